@@ -1,0 +1,242 @@
+#!/usr/bin/env bash
+# Build the Limen kernel and maintain its hook patches.
+#
+# usage: kernel.sh build fast|debug   build, unless the cache has this kernel
+#        kernel.sh tree               print the path of the patched source tree
+#        kernel.sh edit [FILE]...     make kernel/hooks, a git repository with one
+#                                     commit for each patch; FILEs join its base
+#        kernel.sh refresh            rewrite kernel/patches from kernel/hooks
+#        kernel.sh lint               checkpatch, sparse, and the patches' form
+set -euo pipefail
+export LC_ALL=C
+
+here=$(cd "$(dirname "$0")" && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/limen
+# One work folder for each source: the patched tree, the pristine copies of the
+# files that the patches touch, and the object folders.
+work=$cache/work/debian
+if [ -n "${LINUX:-}" ]; then
+	LINUX=$(realpath -m "$LINUX")
+	work=$cache/work/$(sha256sum <<<"$LINUX" | cut -c1-12)
+fi
+tree=$work/linux
+
+say() { echo "kernel: $*" >&2; }
+die() {
+	say "$@"
+	exit 1
+}
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+lock() {
+	mkdir -p "$work"
+	exec 9>"$work/lock"
+	flock -n 9 || {
+		say "waiting for another build"
+		flock 9
+	}
+}
+
+fetch() {
+	[ ! -d "$tree" ] || return 0
+	rm -rf "$tree.new"
+	mkdir "$tree.new"
+	"$here/source.sh" "$tree.new"
+	mv "$tree.new" "$tree"
+}
+
+files_in() { (cd "$1" && find . -name .git -prune -o -type f -printf '%P\n' | sort); }
+patched_files() { sed -n 's|^+++ b/||p' "$here"/patches/*.patch | sort -u; }
+
+# git without the user's settings, so that patches come out the same everywhere.
+plain_git() {
+	GIT_CONFIG_GLOBAL=/dev/null GIT_CONFIG_NOSYSTEM=1 \
+		git -c user.name='The Limen developers' -c user.email=limen@localhost "$@"
+}
+
+# make_series DIR [FILE]...: a repository whose tag "base" has the pristine files.
+make_series() {
+	local dir=$1 file
+	shift
+	mkdir -p "$dir" "$work/pristine"
+	for file in $(patched_files) "$@"; do
+		[ -f "$work/pristine/$file" ] || (cd "$tree" && cp --parents "$file" "$work/pristine")
+		(cd "$work/pristine" && cp --parents "$file" "$dir")
+	done
+	plain_git -C "$dir" init -q -b hooks
+	plain_git -C "$dir" add -A
+	plain_git -C "$dir" commit -q -m 'Linux 7.3'
+	plain_git -C "$dir" tag base
+	plain_git -C "$dir" am -q "$here"/patches/*.patch || die "the patches do not apply to $tree"
+}
+
+format_series() {
+	plain_git -C "$1" format-patch -q --zero-commit --no-signature --no-numbered \
+		--filename-max-length=72 -o "$2" base
+	# Blob names differ between stable releases; the patches do not.
+	sed -i '/^index [0-9a-f]*\.\.[0-9a-f]* [0-7]*$/d' "$2"/*.patch
+}
+
+# Bring the tree to pristine + patches + overlay. Only files whose bytes differ
+# are written, so that make rebuilds no more than it must.
+sync_tree() {
+	local want=$scratch/want file
+	fetch
+	make_series "$want"
+	cp -rn "$work/pristine/." "$want" || true # newer cp fails when it skips a file
+	cp -r "$here/overlay/." "$want"
+	touch "$work/overlaid"
+	files_in "$here/overlay" | comm -13 - "$work/overlaid" | (cd "$tree" && xargs -r rm -f)
+	files_in "$here/overlay" >"$work/overlaid"
+	files_in "$want" | while read -r file; do
+		cmp -s "$want/$file" "$tree/$file" || (cd "$want" && cp --parents "$file" "$tree")
+	done
+}
+
+config_of() {
+	local files=("$here/configs/fast.config")
+	[ "$1" = fast ] || files+=("$here/configs/debug.config")
+	# The last value of an option wins.
+	grep -h '^CONFIG_' "${files[@]}" | tac | awk -F= '!seen[$1]++' | sort
+}
+
+kmake() {
+	local flavour=$1
+	shift
+	# The caller's make flags are not meant for Kbuild.
+	MAKEFLAGS='' KBUILD_BUILD_USER=limen KBUILD_BUILD_HOST=limen \
+		make -C "$tree" O="$work/$flavour" --no-print-directory -j"${JOBS:-$(nproc)}" "$@"
+}
+
+configure() {
+	local lost
+	mkdir -p "$work/$1"
+	config_of "$1" >"$scratch/wanted"
+	kmake "$1" -s KCONFIG_ALLCONFIG="$scratch/wanted" allnoconfig
+	lost=$(grep -vxFf "$work/$1/.config" "$scratch/wanted" || true)
+	[ -z "$lost" ] || die "these options did not take effect:"$'\n'"$lost"
+}
+
+# A name for everything that decides the image's contents.
+input_key() {
+	{
+		grep -E '^(VERSION|PATCHLEVEL|SUBLEVEL|EXTRAVERSION) =' "$tree/Makefile"
+		echo "${LINUX:-}"
+		config_of "$1"
+		cat "$here"/patches/*.patch
+		files_in "$here/overlay" | grep -Ev '^(Documentation|tools)/' |
+			(cd "$here/overlay" && xargs sha256sum)
+		gcc --version
+		pahole --version
+	} | sha256sum | cut -c1-16
+}
+
+# Copy Kbuild's output to LOG, and show a count of objects in its place.
+progress() {
+	local count=0 next=0 line
+	while IFS= read -r line; do
+		echo "$line" >&3
+		case $line in
+		'  CC '* | '  AS '*) count=$((count + 1)) ;;
+		'  '[A-Z]*) ;;
+		*) echo "$line" >&2 ;;
+		esac
+		if ((SECONDS >= next)); then
+			printf 'kernel: %d:%02d, %d objects,%s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$count" "$line" >&2
+			next=$((SECONDS + 20))
+		fi
+	done 3>"$1"
+}
+
+build() {
+	local flavour=$1 image
+	[[ $flavour = fast || $flavour = debug ]] || die "build takes fast or debug, not '$flavour'"
+	[ -d "$tree" ] || { lock && fetch; }
+	image=$cache/kernels/$flavour-$(input_key "$flavour")
+	if [ ! -f "$image/bzImage" ]; then
+		lock
+		say "building the $flavour kernel in $work/$flavour (about 1,500 objects the first time)"
+		sync_tree
+		configure "$flavour"
+		kmake "$flavour" bzImage 2>&1 | progress "$work/$flavour.log" ||
+			die "the build failed; the log is $work/$flavour.log"
+		mkdir -p "$image"
+		cp "$work/$flavour/"{.config,System.map} "$image"
+		cp "$work/$flavour/arch/x86/boot/bzImage" "$image/bzImage.new"
+		mv "$image/bzImage.new" "$image/bzImage"
+	fi
+	touch "$image"
+	# Keep the eight images of this flavour that were used last.
+	find "$cache/kernels" -maxdepth 1 -name "$flavour-*" -printf '%T@ %p\0' |
+		sort -zrn | tail -zn +9 | cut -zd' ' -f2- | xargs -0r rm -r
+	# `limen vm` looks beside its own binary first, then in the cache.
+	mkdir -p "$here/../target/kernel"
+	ln -sfn "$image" "$here/../target/kernel/$flavour"
+	ln -sfn "$image" "$cache/kernels/$flavour"
+	say "the $flavour kernel is $image/bzImage"
+}
+
+# Succeeds when the commits of repository DIR are exactly kernel/patches.
+series_is_saved() {
+	rm -rf "$scratch/formatted"
+	format_series "$1" "$scratch/formatted"
+	diff -ru "$here/patches" "$scratch/formatted" >&2
+}
+
+edit() {
+	local dir=$here/hooks
+	if [ -d "$dir" ]; then
+		{ [ -z "$(git -C "$dir" status --porcelain)" ] && series_is_saved "$dir"; } ||
+			die "$dir has unsaved work: commit it and run 'kernel.sh refresh', or remove the folder"
+		rm -rf "$dir"
+	fi
+	fetch
+	make_series "$dir" "$@"
+	say "edit and commit in $dir, then run 'kernel.sh refresh'"
+}
+
+refresh() {
+	[ -d "$here/hooks" ] || die "run 'kernel.sh edit' first"
+	[ -z "$(git -C "$here/hooks" status --porcelain)" ] || die "$here/hooks has uncommitted changes"
+	format_series "$here/hooks" "$scratch/formatted"
+	rm -f "$here"/patches/*.patch
+	cp "$scratch"/formatted/*.patch "$here/patches"
+}
+
+lint() {
+	local sources objects
+	sync_tree
+	series_is_saved "$scratch/want" || die "kernel/patches was edited by hand: run 'kernel.sh edit', then 'kernel.sh refresh'"
+	! grep -l '^new file mode' "$here"/patches/*.patch || die "new files belong in kernel/overlay"
+
+	local checkpatch=("$tree/scripts/checkpatch.pl" --root="$tree" --quiet --show-types)
+	# Whoever mails a patch signs it off.
+	"${checkpatch[@]}" --no-signoff "$here"/patches/*.patch
+	mapfile -t sources < <(files_in "$here/overlay" | grep '\.[ch]$')
+	(cd "$here/overlay" && "${checkpatch[@]}" --file "${sources[@]}")
+
+	mapfile -t objects < <(printf '%s\n' "${sources[@]}" | sed -n '/^tools\//!s/\.c$/.o/p')
+	configure fast
+	kmake fast -s C=2 W=1 "${objects[@]}" >"$scratch/sparse" 2>&1 || die "$(cat "$scratch/sparse")"
+	! grep -Ff <(printf '%s:\n' "${sources[@]}") "$scratch/sparse" || die "sparse found the above"
+	say "checkpatch and sparse are clean"
+}
+
+command=${1:-}
+shift || true
+case $command in
+build) build "${1:-fast}" ;;
+tree)
+	[ -d "$tree" ] || { lock && fetch; }
+	echo "$tree"
+	;;
+edit) edit "$@" ;;
+refresh) refresh ;;
+lint) lock && lint ;;
+*)
+	sed -n '4,9s/^# //p' "$0" >&2
+	exit 2
+	;;
+esac
