@@ -1,0 +1,37 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+#ifndef _LINUX_BPF_ANYCALL_H
+#define _LINUX_BPF_ANYCALL_H
+
+#include <linux/bpf.h>
+#include <linux/sched.h>
+
+struct bpf_verifier_env;
+struct pt_regs;
+
+static inline bool bpf_prog_is_anycall(const struct bpf_prog *prog)
+{
+	return IS_ENABLED(CONFIG_BPF_ANYCALL) && prog->type == BPF_PROG_TYPE_ANYCALL;
+}
+
+/* For the verifier, on programs for which bpf_prog_is_anycall() holds. */
+void bpf_anycall_restrict_env(struct bpf_verifier_env *env);
+int bpf_anycall_check_prog(struct bpf_verifier_env *env);
+
+/* The architecture says which calls may nest, and runs them. */
+bool arch_bpf_anycall_allows(unsigned long nr);
+long arch_bpf_anycall_dispatch(const struct pt_regs *regs, unsigned long nr);
+
+#ifdef CONFIG_BPF_ANYCALL
+void __bpf_anycall_task_exit(void);
+
+/* Release what a run holds if the task dies in it, as seccomp can make it. */
+static inline void bpf_anycall_task_exit(void)
+{
+	if (unlikely(current->bpf_anycall))
+		__bpf_anycall_task_exit();
+}
+#else
+static inline void bpf_anycall_task_exit(void) { }
+#endif
+
+#endif /* _LINUX_BPF_ANYCALL_H */

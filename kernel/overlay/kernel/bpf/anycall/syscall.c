@@ -1,0 +1,177 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Inner calls: the system calls of an anycall program.
+ *
+ * Each one passes the entry and exit work that it would pass coming from user
+ * space. Where the thread's flags show that there is none, it goes straight to
+ * its handler, as a plain call does.
+ */
+#include <linux/btf.h>
+#include <linux/entry-common.h>
+#include <linux/sched/signal.h>
+#include <linux/sched/task_stack.h>
+#include <asm/syscall.h>
+#include <asm/unistd.h>
+
+#include "run.h"
+
+static __always_inline bool has_work(void)
+{
+	return (read_thread_flags() & BPF_ANYCALL_TIF_WORK) |
+	       READ_ONCE(current_thread_info()->syscall_work);
+}
+
+static bool wants_restart(long ret)
+{
+	return ret == -ERESTARTSYS || ret == -ERESTARTNOINTR ||
+	       ret == -ERESTARTNOHAND || ret == -ERESTART_RESTARTBLOCK;
+}
+
+/* The calls left to a program that has to stop. They touch no signal state. */
+static bool is_cleanup(unsigned long nr)
+{
+	return nr == __NR_close || nr == __NR_close_range;
+}
+
+static long stop(struct bpf_anycall_run *run, enum bpf_anycall_stop why)
+{
+	if (!run->out.stop)
+		run->out.stop = why;
+	return -EINTR;
+}
+
+static long answer(struct bpf_anycall_run *run, long ret)
+{
+	if (run->out.stop)
+		run->out.cleanups++;
+	else
+		run->out.calls++;
+	return ret;
+}
+
+static long exit_work(struct pt_regs *regs, long ret)
+{
+	syscall_set_return_value(current, regs, 0, ret);
+	syscall_exit_to_user_mode_work(regs);
+	return syscall_get_return_value(current, regs);
+}
+
+/* Make the call that is in @regs, with all entry and exit work. */
+static long call_with_work(struct pt_regs *regs, bool resume)
+{
+	long nr = syscall_get_nr(current, regs);
+	long ret;
+
+	syscall_set_return_value(current, regs, -ENOSYS, 0);
+	if (!syscall_enter_from_user_mode_work(regs, &nr)) {
+		ret = syscall_get_return_value(current, regs);
+		/*
+		 * Seccomp has rolled the call back and raised SIGSYS. What is
+		 * left in the register is not a result.
+		 */
+		if (ret == nr && sigismember(&current->pending.signal, SIGSYS))
+			ret = -EINTR;
+	} else if (resume && nr == __NR_restart_syscall) {
+		ret = current->restart_block.fn(&current->restart_block);
+	} else {
+		/* The entry work may have changed nr; the dispatch checks it. */
+		ret = arch_bpf_anycall_dispatch(regs, nr);
+	}
+	return exit_work(regs, ret);
+}
+
+/* Deal with whatever came up during a call, which has returned @ret. */
+static long finish_call(struct bpf_anycall_run *run, struct pt_regs *regs, long ret)
+{
+	bool resume = false;
+
+	for (;;) {
+		/* A deferred fput() must not wait for the end of the run. */
+		bpf_anycall_do_work();
+
+		if (!task_sigpending(current))
+			/* Put back the mask that ppoll() and its kin replace. */
+			restore_saved_sigmask();
+		else if (ret == -EINTR || wants_restart(ret))
+			break;
+
+		if (!wants_restart(ret))
+			return answer(run, ret);
+
+		/* Only task work woke the call. Restart it, as a plain one. */
+		if (ret == -ERESTART_RESTARTBLOCK) {
+			syscall_set_nr(current, regs, __NR_restart_syscall);
+			resume = true;
+		}
+		ret = call_with_work(regs, resume);
+	}
+
+	/* Nobody is going to resume this call. */
+	current->restart_block.fn = do_no_restart_syscall;
+	return stop(run, BPF_ANYCALL_STOP_SIGNAL);
+}
+
+static noinline long slow_call(struct bpf_anycall_run *run, struct pt_regs *regs,
+			       unsigned long nr)
+{
+	bpf_anycall_do_work();
+
+	if (!is_cleanup(nr)) {
+		if (run->out.stop || task_sigpending(current))
+			return stop(run, BPF_ANYCALL_STOP_SIGNAL);
+		/* PTRACE_SEIZE sends no signal, but seccomp can report to it. */
+		if (current->ptrace)
+			return stop(run, BPF_ANYCALL_STOP_TRACED);
+	}
+
+	/* Keep from seccomp and audit what would never run. */
+	if (!arch_bpf_anycall_allows(nr))
+		return answer(run, -ENOSYS);
+
+	return finish_call(run, regs, call_with_work(regs, false));
+}
+
+static noinline long slow_return(long ret)
+{
+	struct pt_regs *regs = current_pt_regs();
+
+	return finish_call(current->bpf_anycall, regs, exit_work(regs, ret));
+}
+
+__bpf_kfunc_start_defs();
+
+/**
+ * bpf_anycall_syscall() - Make a system call
+ * @nr: The call's number.
+ * @a0: The first argument. Pointers are user addresses.
+ * @a1: The second.
+ * @a2: The third.
+ * @a3: The fourth.
+ *
+ * BPF has five argument registers, so the fifth and sixth arguments are in the
+ * context. On the stack each would cost a barrier against store bypass.
+ *
+ * Return: What the call returns, -ENOSYS if it is not on the allow-list, or
+ * -EINTR if the program has to stop.
+ */
+__bpf_kfunc s64 bpf_anycall_syscall(u64 nr, u64 a0, u64 a1, u64 a2, u64 a3)
+{
+	struct bpf_anycall_run *run = current->bpf_anycall;
+	const unsigned long args[] = { a0, a1, a2, a3, run->out.ctx.a4, run->out.ctx.a5 };
+	struct pt_regs *regs = current_pt_regs();
+	long ret;
+
+	syscall_set_nr(current, regs, nr);
+	syscall_set_arguments(current, regs, args);
+	if (unlikely(has_work() || run->out.stop))
+		return slow_call(run, regs, nr);
+
+	ret = arch_bpf_anycall_dispatch(regs, nr);
+	if (unlikely(has_work()))
+		return slow_return(ret);
+
+	run->out.calls++;
+	return ret;
+}
+
+__bpf_kfunc_end_defs();
