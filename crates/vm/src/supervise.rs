@@ -1,0 +1,136 @@
+//! The launcher's side of a run: relay the streams, keep the deadlines, judge the end.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+
+use crate::qemu::Qemu;
+use crate::wire::{self, Message, Ports};
+
+/// How long a failed run waits for its last output to be read.
+const LAST_OUTPUT: Duration = Duration::from_secs(2);
+
+pub struct Limits {
+    /// For the whole run.
+    pub whole: Option<Duration>,
+    /// For the boot, and again for the shutdown.
+    pub boot: Duration,
+}
+
+enum Event {
+    Said(Message),
+    /// stdout or stderr has been copied to its end.
+    Drained(Result<()>),
+    /// The control port closed, so QEMU is exiting.
+    Gone,
+}
+
+/// Sees the guest through to its end, and returns the command's status.
+pub fn supervise((qemu, ports): (Qemu, Ports), limits: &Limits) -> Result<u8> {
+    let events = relay(&ports).context("cannot relay the standard streams")?;
+    let outcome = follow(&events, &ports.control, limits);
+    let (exit, log) = qemu.stop().context("cannot stop QEMU")?;
+    // The channel closes when the relays have finished.
+    while events.recv_timeout(LAST_OUTPUT).is_ok() {}
+
+    let reason = match (outcome, log.report()) {
+        (Ok(Some(status)), None) => return Ok(status),
+        (Ok(_), Some(report)) => format!("the kernel reported: {report}"),
+        (Ok(None), None) if exit.success() => "the guest stopped before the command ended".into(),
+        (Ok(None), None) => format!("QEMU failed ({exit})"),
+        (Err(error), _) => format!("{error:#}"),
+    };
+    match log.excerpt().as_str() {
+        "" => bail!("{reason}"),
+        excerpt => bail!("{reason}\n--- guest log ---\n{excerpt}"),
+    }
+}
+
+/// Starts a thread for each port. All end with QEMU, unless their output is blocked.
+fn relay(ports: &Ports) -> io::Result<Receiver<Event>> {
+    let own = |fd: BorrowedFd| fd.try_clone_to_owned().map(File::from);
+    let (sender, events) = mpsc::channel();
+    // Errors from `Sender::send` are dropped: they mean that the run is over.
+    let spawn = |work: Box<dyn FnOnce(Sender<Event>) + Send>| {
+        let sender = sender.clone();
+        thread::Builder::new().spawn(move || work(sender)).map(drop)
+    };
+
+    let (stdin, port) = (own(io::stdin().as_fd())?, ports.stdin.try_clone()?);
+    spawn(Box::new(move |_running| {
+        // This fails only when the guest has gone, which the control port shows too.
+        let _ = wire::send(stdin, &port);
+    }))?;
+    for (name, port, sink) in [
+        (
+            "stdout",
+            ports.stdout.try_clone()?,
+            own(io::stdout().as_fd())?,
+        ),
+        (
+            "stderr",
+            ports.stderr.try_clone()?,
+            own(io::stderr().as_fd())?,
+        ),
+    ] {
+        spawn(Box::new(move |sender| {
+            let outcome =
+                wire::receive(&port, sink).with_context(|| format!("cannot write to {name}"));
+            let _ = sender.send(Event::Drained(outcome));
+        }))?;
+    }
+    let control = ports.control.try_clone()?;
+    spawn(Box::new(move |sender| {
+        while let Ok(message) = Message::read(&control) {
+            let _ = sender.send(Event::Said(message));
+        }
+        let _ = sender.send(Event::Gone);
+    }))?;
+    Ok(events)
+}
+
+/// Follows the run until QEMU exits. Returns the command's status, if the agent gave one.
+fn follow(events: &Receiver<Event>, control: &File, limits: &Limits) -> Result<Option<u8>> {
+    let deadline = |limit: Duration, what: &str| {
+        let reason = format!("{what} after {} s", limit.as_secs_f64());
+        Some((Instant::now().checked_add(limit)?, reason))
+    };
+    let whole = limits.whole.and_then(|limit| deadline(limit, "timed out"));
+    let mut phase = deadline(limits.boot, "the guest had not booted");
+    let mut status = None;
+    let mut open_streams = 2;
+    loop {
+        let event = match whole.iter().chain(&phase).min() {
+            None => events.recv().unwrap_or(Event::Gone),
+            Some((at, reason)) => {
+                match events.recv_timeout(at.saturating_duration_since(Instant::now())) {
+                    Ok(event) => event,
+                    Err(RecvTimeoutError::Disconnected) => Event::Gone,
+                    Err(RecvTimeoutError::Timeout) => bail!("{reason}"),
+                }
+            }
+        };
+        match event {
+            Event::Said(Message::Booted) => phase = None,
+            Event::Said(Message::Exited(code)) => status = Some(Ok(code)),
+            Event::Said(Message::Failed(reason)) => status = Some(Err(anyhow!(reason))),
+            Event::Drained(outcome) => {
+                outcome?;
+                open_streams -= 1;
+            }
+            Event::Gone if open_streams > 0 => return Ok(None),
+            Event::Gone => return status.transpose(),
+        }
+        // Output may still be queued in QEMU when the agent has written it all,
+        // so the guest stays up until it has arrived.
+        if status.is_some() && open_streams == 0 {
+            wire::dismiss(control).context("QEMU ended early")?;
+            phase = deadline(limits.boot, "the guest had not powered off");
+        }
+    }
+}
