@@ -1,0 +1,63 @@
+# The one entry point. Plain `make` installs what is missing and builds everything.
+#
+#   make demo          search the Linux source by AnyCall and by plain calls
+#   make test          linters, host tests and guest tests
+#   make guest-test    rebuild the kernel and run the guest tests [T=filter] [DEBUG=1]
+#   make test-full     the same, the guest tests on the debug kernel, and the long tests
+#   make lint | bench | kernel | kernel-debug | clean
+
+CARGO_FLAGS := --release --locked
+ifeq ($(DEBUG),1)
+GUEST_KERNEL := kernel-debug
+GUEST_FLAGS := --debug
+else
+GUEST_KERNEL := kernel
+GUEST_FLAGS :=
+endif
+
+.PHONY: all setup kernel kernel-debug tools demo lint host-test guest-test test test-full bench clean
+# Each step uses every core by itself.
+.NOTPARALLEL:
+
+all: kernel tools
+
+setup:
+	@scripts/setup.sh
+
+kernel: setup
+	kernel/kernel.sh build fast
+
+kernel-debug: setup
+	kernel/kernel.sh build debug
+
+tools: setup
+	cargo build $(CARGO_FLAGS)
+
+demo: all
+	scripts/demo.sh
+
+lint: setup
+	cargo fmt --all --check
+	cargo clippy $(CARGO_FLAGS) --workspace --all-targets -- -D warnings
+	scripts/shellcheck.sh
+	kernel/kernel.sh lint
+
+host-test: all
+	cargo test $(CARGO_FLAGS) --workspace
+
+guest-test: $(GUEST_KERNEL) tools
+	scripts/guest-test.sh $(GUEST_FLAGS) $(if $(T),'$(T)')
+
+test: all lint host-test guest-test
+
+test-full: test kernel-debug
+	scripts/guest-test.sh --debug $(if $(T),'$(T)')
+	tree=$$(kernel/kernel.sh tree) && LIMEN_LINUX_TREE=$$tree \
+		cargo test $(CARGO_FLAGS) --workspace --tests -- --ignored full_ --skip guest_
+
+bench: all
+	target/release/limen bench anycall
+
+# The kernels stay in ~/.cache/limen, which all checkouts share.
+clean:
+	rm -rf target
