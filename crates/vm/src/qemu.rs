@@ -70,8 +70,9 @@ impl Accelerator {
     fn kernel_args(self) -> &'static str {
         match self {
             // The TSC ticks once for each instruction. Declare it 1 GHz, and hide
-            // the timers against which the kernel would refine that figure.
-            Self::Icount => "tsc=reliable tsc_early_khz=1000000 nohpet pmtmr=0",
+            // the timers against which the kernel would refine that figure. The
+            // PIT gives the ticks: calibrating the APIC's timer takes half a minute.
+            Self::Icount => "tsc=reliable tsc_early_khz=1000000 nohpet pmtmr=0 nolapic_timer",
             // A busy host would make the clocksource watchdog give up the TSC.
             Self::Tcg => "tsc=reliable",
             Self::Kvm => "",
