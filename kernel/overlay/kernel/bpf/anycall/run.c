@@ -63,7 +63,7 @@ static int read_input(struct bpf_anycall_in *in, const struct bpf_prog *prog,
 
 	if (attr->test.data_in || attr->test.data_size_in || attr->test.data_out ||
 	    attr->test.data_size_out || attr->test.repeat || attr->test.flags ||
-	    attr->test.cpu || attr->test.batch_size)
+	    attr->test.cpu || attr->test.batch_size || attr->test.retval || attr->test.duration)
 		return -EINVAL;
 
 	if (attr->test.ctx_size_in < offsetofend(struct bpf_anycall_in, flags) ||
