@@ -6,6 +6,7 @@
 #        kernel.sh edit [FILE]...     make kernel/hooks, a git repository with one
 #                                     commit for each patch; FILEs join its base
 #        kernel.sh refresh            rewrite kernel/patches from kernel/hooks
+#        kernel.sh selftests DIR      build the selftests in DIR
 #        kernel.sh lint               checkpatch, sparse, and the patches' form
 set -euo pipefail
 export LC_ALL=C
@@ -205,6 +206,18 @@ refresh() {
 	cp "$scratch"/formatted/*.patch "$here/patches"
 }
 
+selftests() {
+	local out
+	out=$(realpath -m "$1")
+	mkdir -p "$out"
+	[ -f "$out/libbpf/libbpf.a" ] || say "building the selftests in $out"
+	sync_tree
+	kmake headers -s headers
+	MAKEFLAGS='' make -C "$tree/tools/testing/selftests/anycall" -s -j"${JOBS:-$(nproc)}" \
+		OUTPUT="$out" KHDR_INCLUDES="-isystem $work/headers/usr/include" \
+		CLANG="${CLANG:-clang-19}" USERCFLAGS=-Werror >/dev/null
+}
+
 lint() {
 	local sources objects
 	sync_tree
@@ -234,9 +247,10 @@ tree)
 	;;
 edit) edit "$@" ;;
 refresh) refresh ;;
+selftests) lock && selftests "${1:?selftests takes a folder}" ;;
 lint) lock && lint ;;
 *)
-	sed -n '4,9s/^# //p' "$0" >&2
+	sed -n '4,10s/^# //p' "$0" >&2
 	exit 2
 	;;
 esac

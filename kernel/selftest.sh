@@ -1,0 +1,82 @@
+#!/usr/bin/env bash
+# Build the kernel and its selftests, and run them in one guest.
+#
+# usage: selftest.sh [--debug] [FILTER]
+#
+# A test runs if FILTER is part of its name, such as seccomp.kill_thread.
+# Exit status: 0 if all went well, 1 after a failure, a timeout or a kernel
+# report, 2 for wrong usage, 3 if FILTER matches no test.
+set -euo pipefail
+export LC_ALL=C
+
+here=$(cd "$(dirname "$0")" && pwd)
+target=$(realpath -m "$here/../target")
+out=$target/selftests
+limen=$target/release/limen
+
+flavour=fast
+vm=(--cpus 2 --timeout 600)
+if [ "${1:-}" = --debug ]; then
+	flavour=debug
+	vm=(--cpus 2 --timeout 2400 --debug)
+	shift
+fi
+if [[ $# -gt 1 || ${1:-} = -* ]]; then
+	sed -n '4,8s/^# \?//p' "$0" >&2
+	exit 2
+fi
+filter=${1:-}
+
+[ -x "$limen" ] || {
+	echo "selftest: $limen is missing: run make" >&2
+	exit 1
+}
+"$here/kernel.sh" selftests "$out"
+
+# The guest's script has one line for each program: ./run_test -t e2big -t ...
+script=
+planned=0
+for source in "$here"/overlay/tools/testing/selftests/anycall/*_test.c; do
+	topic=$(basename "$source" _test.c)
+	options=
+	while read -r name; do
+		[[ $topic.$name = *"$filter"* ]] || continue
+		options+=" -t $name"
+		planned=$((planned + 1))
+	done < <("$out/${topic}_test" -l 2>&1 | awk 'NR > 1 { print $NF }')
+	[ -z "$options" ] || script+="echo '# topic $topic'; ./${topic}_test$options 2>&1"$'\n'
+done
+if ((planned == 0)); then
+	echo "selftest: no kernel selftest matches '$filter'" >&2
+	exit 3
+fi
+
+"$here/kernel.sh" build "$flavour"
+
+# Turn TAP into a line for each test, after whatever the test had to say.
+report() {
+	local line topic
+	while IFS= read -r line; do
+		case $line in
+		'# topic '*) topic=${line##* } ;;
+		'ok '*' # SKIP '*) line=${line#*global.} && echo "skip $topic.${line/ # SKIP/:}" ;;
+		'ok '*) echo "ok   $topic.${line#*global.}" ;;
+		'not ok '*) echo "FAIL $topic.${line#*global.}" ;;
+		'TAP version '* | '1..'* | '# Starting '* | '#  RUN '* | '#    '*) ;;
+		'# PASSED: '* | '# FAILED: '* | '# Totals: '* | '# '*' skipped test(s) '*) ;;
+		*) echo "     $line" ;;
+		esac
+	done
+}
+
+log=$out/$flavour.log
+status=0
+(cd "$out" && "$limen" vm "${vm[@]}" -- sh -c "${script}true" </dev/null) | report | tee "$log" || status=1
+
+passed=$(grep -c '^ok ' "$log" || true)
+skipped=$(grep -c '^skip ' "$log" || true)
+# A test that never reported has failed too.
+failed=$((planned - passed - skipped))
+((status == 0)) || echo "selftest: the guest failed" >&2
+echo "$passed passed, $failed failed, $skipped skipped"
+((status == 0 && failed == 0))
