@@ -62,7 +62,9 @@ impl Accelerator {
                 "-icount",
                 "shift=0,sleep=off",
             ],
-            Self::Tcg => &["-accel", "tcg", "-cpu", EMULATED_CPU],
+            // With a thread for each CPU, one can go on running a stale translation
+            // of code that another has patched, and the kernel dies on an int3.
+            Self::Tcg => &["-accel", "tcg,thread=single", "-cpu", EMULATED_CPU],
             Self::Kvm => &["-accel", "kvm", "-cpu", "host"],
         }
     }
@@ -138,7 +140,9 @@ impl Qemu {
                 "-display",
                 "none",
             ])
-            .args(["-machine", "pc", "-nic", "none"])
+            // This board and firmware are the quickest to boot that have ACPI and PCI.
+            .args(["-machine", "q35,sata=off,smbus=off", "-bios", "qboot.rom"])
+            .args(["-nic", "none"])
             .args(machine.accelerator.qemu_args())
             .args(["-smp", &machine.cpus.to_string()])
             .args(["-m", &format!("{}M", machine.memory_mib)])
