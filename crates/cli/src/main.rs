@@ -1,5 +1,6 @@
 //! The `limen` command. Each subcommand has a module with its `Args` and `run`.
 
+mod cc;
 mod vm;
 
 use std::process::ExitCode;
@@ -12,11 +13,18 @@ use clap::Parser;
 enum Command {
     /// Run a command as root under the Limen kernel, in a virtual machine
     Vm(vm::Args),
+    /// Build a routine as BPF and as its native twin, behind one C function
+    Cc(cc::Args),
 }
 
 fn main() -> ExitCode {
     limen_vm::serve_if_init();
-    match Command::parse() {
-        Command::Vm(args) => vm::run(args),
-    }
+    let (name, result) = match Command::parse() {
+        Command::Vm(args) => return vm::run(args),
+        Command::Cc(args) => ("cc", cc::run(args)),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("limen {name}: {error:#}");
+        ExitCode::FAILURE
+    })
 }

@@ -1,0 +1,130 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* Turn the verifier's log into a source line, its complaint, and what to change. */
+#ifndef EXPLAIN_H
+#define EXPLAIN_H
+
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "image.h"
+
+static const char advice_local[] =
+	"pass a system call an address from the caller, or a local or constant of up to 1024 bytes by name; for mapped memory pass the address that was mapped";
+static const char advice_loop[] =
+	"write the loop with limen_for(), or give it a small constant bound";
+static const char advice_bounds[] =
+	"compare the index or size with a constant first, as an unsigned long, so that the access stays inside the object; if there is such a check, put limen_opaque() on the variable before it";
+static const char advice_leak[] =
+	"a pointer to local, constant or mapped memory is a kernel address, which cannot be stored, compared or returned; use an index, or the caller's address";
+
+/* The first entry whose words are in the complaint applies. */
+static const struct {
+	const char *words, *advice;
+} advice_table[] = {
+	{ "access 'scalar'", "reach the caller's memory through map() or copy_from_user(), and use no mapping after its unmap()" },
+	{ "_or_null", "check the result of map() for NULL before using it" },
+	{ "Possibly NULL", "check the result of map() for NULL before using it" },
+	{ "Unreleased reference", "call unmap() for this map() on every path to a return" },
+	{ "expects referenced", "give unmap() the pointer that map() returned, and only once" },
+	{ "must have zero offset", "give unmap() the pointer that map() returned, unchanged" },
+	{ "is not a const", "give map() a size that is a compile-time constant" },
+	{ "rdonly_mem", "use map() instead of map_readonly() to write" },
+	{ "write into map forbidden", "constants cannot be written; copy this one to a local" },
+	{ "is not a scalar", advice_local },
+	{ "variable stack access", "a local array takes constant indices only; index mapped memory instead" },
+	{ "variable offset stack", "a local array takes constant indices only; index mapped memory instead" },
+	{ "infinite loop", advice_loop },
+	{ "too large. Processed", advice_loop },
+	{ "too complex", advice_loop },
+	{ "combined stack size", "locals have 512 bytes in all; keep large buffers in the caller's memory" },
+	{ "recursive call", "replace recursion with limen_for() and a stack in mapped memory" },
+	{ "back-edge", "replace recursion with limen_for() and a stack in mapped memory" },
+	{ "atomic", "use plain loads and stores, or do the atomic operation in the caller" },
+	{ "indirect", "call functions by name" },
+	{ "leaks addr", advice_leak },
+	{ "pointer comparison", advice_leak },
+	{ "pointer -= pointer", advice_leak },
+	{ "on pointer prohibited", advice_leak },
+	{ "invalid read from stack", "initialise the local, and keep pointers to local or mapped memory out of what is copied to the caller" },
+	{ "type=scalar expected", "the local side of a copy must be a local, a constant or mapped memory" },
+	{ "invalid access", advice_bounds },
+	{ "outside of the allowed", advice_bounds },
+	{ "unbounded", advice_bounds },
+	{ "negative", advice_bounds },
+	{ "out of range", advice_bounds },
+	{ "out of bounds", advice_bounds },
+	{ "invalid write to stack", advice_bounds },
+	{ "", "docs/routines.md has the rules that a routine must keep" },
+};
+
+static const struct image_line *line_of(unsigned long insn)
+{
+	const struct image_line *line = image_lines;
+
+	while (line + 1 < image_lines + ARRAY_SIZE(image_lines) && line[1].insn <= insn)
+		line++;
+	return line;
+}
+
+static bool starts_with(const char *text, const char *prefix)
+{
+	return !strncmp(text, prefix, strlen(prefix));
+}
+
+/* The verifier's running commentary, as opposed to its complaint. */
+static bool is_commentary(const char *line)
+{
+	return starts_with(line, "from ") || starts_with(line, "processed ") ||
+	       starts_with(line, "cur state:") || starts_with(line, "old state:") ||
+	       starts_with(line, "caller:") || starts_with(line, "callee:") ||
+	       starts_with(line, "returning from") || starts_with(line, "to caller at") ||
+	       line[0] == ' ';
+}
+
+/*
+ * The log has a line "N: ..." for each instruction that the verifier visits, and
+ * the complaint follows the last of them. This cuts the log into lines.
+ */
+static void explain_refusal(char *log, char *why, size_t size)
+{
+	static const char * const elsewhere[] = { "alloc_insn=", "detected at insn " };
+	char *report = strstr(log, "\nVerification failed:");
+	const char *complaint = NULL;
+	const struct image_line *at;
+	unsigned long insn = 0;
+	size_t entry = 0;
+	char *line, *rest;
+
+	/* The kernel's own report speaks of registers and kfuncs, not of routines. */
+	if (report)
+		*report = '\0';
+
+	while ((line = strtok_r(log, "\n", &log))) {
+		unsigned long number = strtoul(line, &rest, 10);
+
+		if (rest != line && rest[0] == ':') {
+			insn = number;
+			complaint = starts_with(rest, ": anycall ") ? rest + 2 : NULL;
+		} else if (!complaint && !is_commentary(line)) {
+			complaint = line;
+		}
+	}
+	if (!complaint)
+		complaint = "no reason given";
+
+	for (size_t i = 0; i < ARRAY_SIZE(elsewhere); i++) {
+		rest = strstr(complaint, elsewhere[i]);
+		if (rest)
+			insn = strtoul(rest + strlen(elsewhere[i]), NULL, 10);
+	}
+	while (!strstr(complaint, advice_table[entry].words))
+		entry++;
+
+	at = line_of(insn);
+	snprintf(why, size, "%s:%u: the verifier refuses %s(): %.300s. To fix it: %s.", at->file,
+		 at->line, IMAGE_NAME, complaint, advice_table[entry].advice);
+}
+
+#endif /* EXPLAIN_H */

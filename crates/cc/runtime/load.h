@@ -1,0 +1,204 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* Load a routine's BPF form into the kernel. */
+#ifndef LOAD_H
+#define LOAD_H
+
+#include <stdio.h>
+#include <sys/syscall.h>
+
+#include "btf.h"
+#include "explain.h"
+
+#define WHY_SIZE	1024
+/* The kernel keeps the end of a longer log, which is where the refusal is. */
+#define LOG_SIZE	(256 << 10)
+/* The verifier gives up with EAGAIN whenever a signal arrives. */
+#define LOAD_TRIES	16
+
+/* The parts of union bpf_attr that tokens need are newer than Debian 12's headers. */
+#define TOKEN_FLAG	(1U << 16)
+
+union map_attr {
+	union bpf_attr attr;
+	struct {
+		char before[offsetof(union bpf_attr, map_extra) + 12];
+		int32_t token_fd;
+	};
+};
+
+union prog_attr {
+	union bpf_attr attr;
+	struct {
+		char before[offsetof(union bpf_attr, core_relo_rec_size) + 8];
+		int32_t token_fd;
+	};
+};
+
+static int sys_bpf(int command, void *attr, size_t size)
+{
+	long result = syscall(SYS_bpf, command, attr, size);
+
+	return result < 0 ? -errno : (int)result;
+}
+
+static void *allocate(size_t size)
+{
+	void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	return memory == MAP_FAILED ? NULL : memory;
+}
+
+/* Returns the program's id, or -EINVAL if fd is anything but this routine. */
+static long identify(int fd)
+{
+	struct bpf_prog_info info;
+	union bpf_attr attr;
+	int error;
+
+	memset(&info, 0, sizeof(info));
+	memset(&attr, 0, sizeof(attr));
+	attr.info.bpf_fd = fd;
+	attr.info.info_len = offsetof(struct bpf_prog_info, name) + sizeof(info.name);
+	attr.info.info = (uintptr_t)&info;
+	error = sys_bpf(BPF_OBJ_GET_INFO_BY_FD, &attr, sizeof(attr));
+	if (error)
+		return error;
+	return strncmp(info.name, IMAGE_TAG, sizeof(info.name)) ? -EINVAL : (long)info.id;
+}
+
+/* Returns a frozen map that holds the routine's constants. */
+static int create_constants(int token_fd)
+{
+	union map_attr create;
+	union bpf_attr attr;
+	uint32_t key = 0;
+	int fd, error;
+
+	memset(&create, 0, sizeof(create));
+	create.attr.map_type = BPF_MAP_TYPE_ARRAY;
+	create.attr.key_size = sizeof(key);
+	create.attr.value_size = IMAGE_CONSTANTS_SIZE;
+	create.attr.max_entries = 1;
+	create.attr.map_flags = BPF_F_RDONLY_PROG;
+	if (token_fd >= 0) {
+		create.attr.map_flags |= TOKEN_FLAG;
+		create.token_fd = token_fd;
+	}
+	fd = sys_bpf(BPF_MAP_CREATE, &create, sizeof(create));
+	if (fd < 0)
+		return fd;
+
+	memset(&attr, 0, sizeof(attr));
+	attr.map_fd = fd;
+	attr.key = (uintptr_t)&key;
+	attr.value = (uintptr_t)image_constants;
+	error = sys_bpf(BPF_MAP_UPDATE_ELEM, &attr, sizeof(attr));
+	attr.key = 0;
+	attr.value = 0;
+	error = error ?: sys_bpf(BPF_MAP_FREEZE, &attr, sizeof(attr));
+	if (!error)
+		return fd;
+	close(fd);
+	return error;
+}
+
+static void relocate(struct bpf_insn *insns, const struct kernel_ids *ids, int constants)
+{
+	memcpy(insns, image_insns, sizeof(image_insns));
+	for (struct bpf_insn *insn = insns; insn < insns + ARRAY_SIZE(image_insns); insn++) {
+		if (insn->code == (BPF_JMP | BPF_CALL) && insn->src_reg == BPF_PSEUDO_KFUNC_CALL)
+			insn->imm = ids->kfuncs[insn->imm];
+		else if (insn->code == (BPF_LD | BPF_IMM | BPF_DW) &&
+			 insn->src_reg == BPF_PSEUDO_MAP_VALUE)
+			insn->imm = constants;
+	}
+}
+
+static int verify(union prog_attr *load)
+{
+	int fd = -EAGAIN;
+
+	for (int i = 0; i < LOAD_TRIES && fd == -EAGAIN; i++)
+		fd = sys_bpf(BPF_PROG_LOAD, load, sizeof(*load));
+	return fd;
+}
+
+/* Returns the descriptor. On -ENOEXEC, why says what the verifier objects to. */
+static int load_program(const struct kernel_ids *ids, int constants, int token_fd, char *why)
+{
+	struct {
+		struct bpf_insn insns[ARRAY_SIZE(image_insns)];
+		char log[LOG_SIZE];
+	} *memory = allocate(sizeof(*memory));
+	union prog_attr load;
+	int fd;
+
+	if (!memory)
+		return -ENOMEM;
+	relocate(memory->insns, ids, constants);
+
+	memset(&load, 0, sizeof(load));
+	load.attr.prog_type = ids->prog_type;
+	load.attr.insn_cnt = ARRAY_SIZE(image_insns);
+	load.attr.insns = (uintptr_t)memory->insns;
+	load.attr.license = (uintptr_t)IMAGE_LICENSE;
+	load.attr.prog_flags = BPF_F_SLEEPABLE;
+	memcpy(load.attr.prog_name, IMAGE_TAG, sizeof(IMAGE_TAG));
+	if (token_fd >= 0) {
+		load.attr.prog_flags |= TOKEN_FLAG;
+		load.token_fd = token_fd;
+	}
+	fd = verify(&load);
+
+	/* A log slows the verifier down, so only a refusal gets one. */
+	if (fd < 0 && fd != -EAGAIN && fd != -EMFILE && fd != -ENFILE) {
+		int again;
+
+		load.attr.log_level = 1;
+		load.attr.log_buf = (uintptr_t)memory->log;
+		load.attr.log_size = LOG_SIZE;
+		again = verify(&load);
+		if (again >= 0) {
+			fd = again;
+		} else if (memory->log[0]) {
+			explain_refusal(memory->log, why, WHY_SIZE);
+			fd = -ENOEXEC;
+		}
+	}
+	munmap(memory, sizeof(*memory));
+	return fd;
+}
+
+/* Returns the routine's descriptor, or a negative errno with the reason in why. */
+static int load_image(int token_fd, char *why)
+{
+	int constants = -1, fd = 0;
+	struct kernel_ids ids;
+	int error = btf_find_ids(&ids);
+
+	if (error == -ENOSYS) {
+		snprintf(why, WHY_SIZE, "this kernel has no AnyCall (CONFIG_BPF_ANYCALL); `limen vm` boots one that has");
+		return error;
+	} else if (error) {
+		snprintf(why, WHY_SIZE, "cannot look for AnyCall in /sys/kernel/btf/vmlinux: %s",
+			 strerror(-error));
+		return error == -ENOENT ? -ENOSYS : error;
+	}
+
+	if (IMAGE_CONSTANTS_SIZE) {
+		constants = create_constants(token_fd);
+		fd = constants;
+	}
+	if (fd >= 0)
+		fd = load_program(&ids, constants, token_fd, why);
+	if (constants >= 0)
+		close(constants);
+
+	if (fd == -EPERM)
+		snprintf(why, WHY_SIZE, "loading a routine is not permitted: it takes CAP_BPF or a BPF token, and a seccomp filter must allow bpf()");
+	else if (fd < 0 && fd != -ENOEXEC)
+		snprintf(why, WHY_SIZE, "cannot load the routine: %s", strerror(-fd));
+	return fd;
+}
+
+#endif /* LOAD_H */

@@ -1,0 +1,266 @@
+//! Links a routine's BPF object, so that loading it takes no ELF reader.
+//!
+//! What is left for run time is what only the running kernel knows: the ids of its
+//! kfuncs, and the descriptor of the map that holds the constants.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use object::read::elf::{ElfFile64, ElfSection64, ElfSymbol64};
+use object::{
+    Endianness, Object, ObjectSection, ObjectSymbol, RelocationTarget, SectionIndex, SectionKind,
+    SymbolKind,
+};
+
+use crate::lines::{self, Line};
+
+/// The section of the function that the kernel enters.
+pub const ENTRY_SECTION: &str = "anycall";
+
+const CONTEXT_KFUNC: &str = "bpf_anycall_context";
+const SCRATCH_ALIAS: &str = "__limen_context_with_scratch";
+
+/// The kernel's own list, from `include/linux/license.h`.
+const GPL_COMPATIBLE: [&str; 6] = [
+    "GPL",
+    "GPL v2",
+    "GPL and additional rights",
+    "Dual BSD/GPL",
+    "Dual MIT/GPL",
+    "Dual MPL/GPL",
+];
+
+const OP_CALL: u8 = 0x85;
+const PSEUDO_MAP_VALUE: u8 = 2;
+const PSEUDO_KFUNC_CALL: u8 = 2;
+
+/// One BPF instruction: opcode, registers, offset, immediate.
+#[derive(Clone, Copy)]
+pub struct Insn(pub [u8; 8]);
+
+impl Insn {
+    fn immediate(self) -> i32 {
+        let [_, _, _, _, bytes @ ..] = self.0;
+        i32::from_le_bytes(bytes)
+    }
+
+    fn set_immediate(&mut self, value: i64) -> Result<()> {
+        let value = i32::try_from(value).context("the routine is too large")?;
+        self.0[4..].copy_from_slice(&value.to_le_bytes());
+        Ok(())
+    }
+
+    fn set_source(&mut self, register: u8) {
+        self.0[1] = self.0[1] & 0xf | register << 4;
+    }
+}
+
+/// A routine's BPF form.
+#[derive(Default)]
+pub struct Image {
+    pub insns: Vec<Insn>,
+    pub kfuncs: Vec<String>,
+    pub constants: Vec<u8>,
+    pub lines: Vec<Line>,
+    pub license: String,
+    pub uses_scratch: bool,
+}
+
+type Section<'a> = ElfSection64<'a, 'a, Endianness>;
+type Symbol<'a> = ElfSymbol64<'a, 'a, Endianness>;
+
+struct Linker<'a> {
+    elf: &'a ElfFile64<'a>,
+    lines: HashMap<String, Vec<Line>>,
+    /// Where each section went: an instruction index, or an offset into the constants.
+    placed: HashMap<SectionIndex, usize>,
+    /// Code whose relocations are still to do.
+    pending: Vec<Section<'a>>,
+    image: Image,
+}
+
+/// Links what the entry reaches. Errors start with a place in `source`.
+pub fn link(object: &[u8], source: &Path) -> Result<Image> {
+    let elf = ElfFile64::parse(object)?;
+    let data = |name| {
+        elf.section_by_name(name)
+            .and_then(|section| section.data().ok())
+    };
+    let lines = data(".BTF")
+        .zip(data(".BTF.ext"))
+        .and_then(|(btf, ext)| lines::read(btf, ext));
+    let mut linker = Linker {
+        elf: &elf,
+        lines: lines.context("clang wrote no line table")?,
+        placed: HashMap::new(),
+        pending: Vec::new(),
+        image: Image::default(),
+    };
+    linker.image.license =
+        license(data("license")).with_context(|| source.display().to_string())?;
+    linker.place_code(
+        elf.section_by_name(ENTRY_SECTION)
+            .context("clang wrote no entry")?,
+    )?;
+    if linker.image.lines.is_empty() {
+        linker.image.lines.push(Line {
+            insn: 0,
+            file: source.display().to_string(),
+            number: 1,
+        });
+    }
+
+    while let Some(section) = linker.pending.pop() {
+        for (offset, relocation) in section.relocations() {
+            let RelocationTarget::Symbol(symbol) = relocation.target() else {
+                bail!("clang wrote a relocation without a symbol");
+            };
+            let at = linker.placed[&section.index()] + usize::try_from(offset / 8)?;
+            linker
+                .relocate(at, &elf.symbol_by_index(symbol)?)
+                .with_context(|| linker.place_of(at))?;
+        }
+    }
+    Ok(linker.image)
+}
+
+fn license(section: Option<&[u8]>) -> Result<String> {
+    let choices = GPL_COMPATIBLE.map(|name| format!("{name:?}")).join(", ");
+    let Some(bytes) = section else {
+        bail!(
+            "the routine states no licence. Add LIMEN_LICENSE(...); with one that the kernel takes: {choices}"
+        );
+    };
+    let name = String::from_utf8_lossy(bytes.strip_suffix(b"\0").unwrap_or(bytes));
+    ensure!(
+        GPL_COMPATIBLE.contains(&&*name),
+        "the kernel runs no routine under the licence {name:?}. It takes: {choices}"
+    );
+    Ok(name.into())
+}
+
+impl<'a> Linker<'a> {
+    fn place_of(&self, insn: usize) -> String {
+        let lines = &self.image.lines;
+        let line = &lines[lines
+            .partition_point(|line| line.insn <= insn)
+            .saturating_sub(1)];
+        format!("{}:{}", line.file, line.number)
+    }
+
+    fn place_code(&mut self, section: Section<'a>) -> Result<usize> {
+        if let Some(&start) = self.placed.get(&section.index()) {
+            return Ok(start);
+        }
+        let start = self.image.insns.len();
+        for bytes in section.data()?.chunks_exact(8) {
+            self.image.insns.push(Insn(bytes.try_into()?));
+        }
+        let lines = self.lines.remove(section.name()?).unwrap_or_default();
+        self.image.lines.extend(lines.into_iter().map(|line| Line {
+            insn: start + line.insn,
+            ..line
+        }));
+        self.placed.insert(section.index(), start);
+        self.pending.push(section);
+        Ok(start)
+    }
+
+    fn place_constants(&mut self, section: &Section<'a>) -> Result<usize> {
+        if let Some(&start) = self.placed.get(&section.index()) {
+            return Ok(start);
+        }
+        ensure!(
+            section.relocations().next().is_none(),
+            "a constant holds a pointer, which BPF cannot follow: use an array of arrays, or offsets"
+        );
+        let constants = &mut self.image.constants;
+        let start = constants.len().next_multiple_of(8);
+        constants.resize(start, 0);
+        constants.extend(section.data()?);
+        self.placed.insert(section.index(), start);
+        Ok(start)
+    }
+
+    fn relocate(&mut self, at: usize, symbol: &Symbol<'a>) -> Result<()> {
+        let mut insn = self.image.insns[at];
+        let is_call = insn.0[0] == OP_CALL;
+        let name = symbol.name()?;
+        let Some(index) = symbol.section_index() else {
+            ensure!(
+                is_call,
+                "`{name}` is defined outside the routine: pass its address as an argument"
+            );
+            return self.call_kfunc(at, name);
+        };
+        let section = self.elf.section_by_index(index)?;
+        let address = i64::try_from(symbol.address())?;
+
+        if is_call {
+            let target = i64::try_from(self.place_code(section)?)?
+                + address / 8
+                + i64::from(insn.immediate());
+            insn.set_immediate(target - i64::try_from(at)?)?;
+        } else {
+            let offset = address + i64::from(insn.immediate());
+            match section.kind() {
+                SectionKind::ReadOnlyData | SectionKind::ReadOnlyString => {}
+                SectionKind::Text => {
+                    bail!("a routine cannot take a function's address: call it by name")
+                }
+                _ => bail!(
+                    "`{}` is writable and global, but a routine keeps nothing between runs: \
+                     make it const or local, or have the caller pass memory",
+                    self.variable_at(index, offset)
+                ),
+            }
+            let start = i64::try_from(self.place_constants(&section)?)?;
+            insn.set_source(PSEUDO_MAP_VALUE);
+            insn.set_immediate(0)?;
+            self.image.insns[at + 1].set_immediate(start + offset)?;
+        }
+        self.image.insns[at] = insn;
+        Ok(())
+    }
+
+    fn variable_at(&self, section: SectionIndex, offset: i64) -> &'a str {
+        let mut variables = self
+            .elf
+            .symbols()
+            .filter(|symbol| symbol.kind() == SymbolKind::Data);
+        let found = variables.find(|symbol| {
+            let range = symbol.address()..symbol.address() + symbol.size();
+            symbol.section_index() == Some(section)
+                && u64::try_from(offset).is_ok_and(|at| range.contains(&at))
+        });
+        found
+            .and_then(|symbol| symbol.name().ok())
+            .unwrap_or("a variable")
+    }
+
+    fn call_kfunc(&mut self, at: usize, name: &str) -> Result<()> {
+        let image = &mut self.image;
+        image.uses_scratch |= name == SCRATCH_ALIAS;
+        let name = if name == SCRATCH_ALIAS {
+            CONTEXT_KFUNC
+        } else {
+            name
+        };
+        ensure!(
+            name.starts_with("bpf_anycall_") || name.starts_with("bpf_iter_anycall_"),
+            "a routine cannot call {name}(): it has its own static functions and those of \
+             <limen/routine.h>, where syscall() makes any allowed call"
+        );
+        let index = image
+            .kfuncs
+            .iter()
+            .position(|known| known == name)
+            .unwrap_or_else(|| {
+                image.kfuncs.push(name.into());
+                image.kfuncs.len() - 1
+            });
+        image.insns[at].set_source(PSEUDO_KFUNC_CALL);
+        image.insns[at].set_immediate(index.try_into()?)
+    }
+}

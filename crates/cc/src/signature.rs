@@ -1,0 +1,138 @@
+//! Which function of a file is the routine, and whether it can be one.
+
+use anyhow::{Result, bail, ensure};
+
+/// BPF passes five arguments in registers.
+const MAX_ARGS: usize = 5;
+
+#[derive(Debug, PartialEq)]
+pub struct Signature {
+    pub name: String,
+    arguments: usize,
+    returns: bool,
+}
+
+/// Whether the words around a value in LLVM IR make it a plain integer or pointer.
+fn is_scalar(words: &str) -> bool {
+    let is_type = |word| matches!(word, "i1" | "i8" | "i16" | "i32" | "i64" | "ptr");
+    words.split(' ').any(is_type)
+        && !["byval(", "sret(", "{", "<"]
+            .iter()
+            .any(|mark| words.contains(mark))
+}
+
+impl Signature {
+    /// Reads it from the file's unoptimised LLVM IR.
+    pub fn from_ir(ir: &str) -> Result<Self> {
+        let public: Vec<_> = ir
+            .lines()
+            .filter_map(|line| line.strip_prefix("define "))
+            .filter(|line| {
+                !line.starts_with("internal ") && !line.starts_with("available_externally ")
+            })
+            .filter_map(|line| {
+                let (result, rest) = line.split_once(" @")?;
+                let (name, rest) = rest.split_once('(')?;
+                Some((result, name, &rest[..rest.rfind(')')?]))
+            })
+            .collect();
+        let [(result, name, parameters)] = public[..] else {
+            let names: Vec<_> = public.iter().map(|function| function.1).collect();
+            ensure!(
+                !names.is_empty(),
+                "no routine: it is the file's one function that is not static"
+            );
+            bail!(
+                "only the routine may be public, so make all but one of these static: {}",
+                names.join(", ")
+            );
+        };
+
+        ensure!(
+            name.bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'),
+            "the routine's name must be ASCII letters, digits and underscores"
+        );
+        ensure!(
+            name != "main",
+            "a routine is called by a program, so it cannot be main()"
+        );
+        let returns = !result.ends_with("void");
+        let parameters: Vec<_> = parameters
+            .split(", ")
+            .filter(|parameter| !parameter.is_empty())
+            .collect();
+        ensure!(
+            (!returns || is_scalar(result))
+                && parameters.iter().all(|parameter| is_scalar(parameter)),
+            "{name}() can only take and return integers and pointers, in a fixed number"
+        );
+        ensure!(
+            parameters.len() <= MAX_ARGS,
+            "{name}() has {} arguments and the limit is {MAX_ARGS}: pass a pointer to a structure",
+            parameters.len()
+        );
+        Ok(Self {
+            name: name.into(),
+            arguments: parameters.len(),
+            returns,
+        })
+    }
+
+    /// The BPF program proper: it calls the routine with the words of its context.
+    pub fn bpf_entry(&self) -> String {
+        let arguments: Vec<_> = (0..self.arguments)
+            .map(|i| format!("__ctx->word[{i}]"))
+            .collect();
+        let call = format!("{}({})", self.name, arguments.join(", "));
+        // Asking for the context again frees a register for the whole routine.
+        let body = if self.returns {
+            format!(
+                "long __result = (long){call};\nbpf_anycall_context()->word[LIMEN_WORD_RESULT] = __result;"
+            )
+        } else {
+            format!("{call};\nbpf_anycall_context()->word[LIMEN_WORD_RESULT] = 0;")
+        };
+        format!(
+            "#include <limen/routine.h>\n\
+             #pragma clang diagnostic ignored \"-Wint-conversion\"\n\
+             __attribute__((section(\"{}\"), flatten)) int __limen_entry(struct bpf_anycall_ctx *__ctx)\n\
+             {{\n{body}\nreturn 0;\n}}\n",
+            crate::link::ENTRY_SECTION
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_the_public_function() {
+        let ir = "define internal i32 @helper() #0 {\ndefine dso_local void @f(ptr noundef %0, i8 noundef signext %1) #0 {";
+        let expected = Signature {
+            name: "f".into(),
+            arguments: 2,
+            returns: false,
+        };
+        assert_eq!(Signature::from_ir(ir).unwrap(), expected);
+    }
+
+    #[test]
+    fn refuses_what_registers_cannot_carry() {
+        for function in [
+            "double @f()",
+            "{ i64, i64 } @f()",
+            "i64 @f(float noundef %0)",
+            "i64 @f(i32 noundef %0, ...)",
+            "i64 @f(ptr noundef byval(%struct.s) align 8 %0)",
+        ] {
+            let error =
+                Signature::from_ir(&format!("define dso_local {function} #0 {{")).unwrap_err();
+            assert!(
+                error.to_string().contains("integers and pointers"),
+                "{function}: {error}"
+            );
+        }
+    }
+}
