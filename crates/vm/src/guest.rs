@@ -100,7 +100,7 @@ impl Guest {
     /// The message ends with the kernel's log, if there is one.
     pub fn run(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<i32> {
         ensure!(
-            agent::is_linked(),
+            agent::can_serve(),
             "a program that starts guests must call limen_vm::serve_if_init() first"
         );
         let machine = self.machine()?;
@@ -111,7 +111,7 @@ impl Guest {
         let initramfs = initramfs::build(&job).context("cannot build the initramfs")?;
         let limits = Limits {
             whole: self.timeout,
-            boot: Duration::from_secs(if self.debug { 600 } else { 120 }),
+            phase: Duration::from_secs(if self.debug { 600 } else { 120 }),
         };
         supervise(Qemu::start(&machine, &initramfs)?, &limits).map(i32::from)
     }

@@ -9,6 +9,8 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
@@ -76,7 +78,8 @@ impl Accelerator {
             // PIT gives the ticks: calibrating the APIC's timer takes half a minute.
             Self::Icount => "tsc=reliable tsc_early_khz=1000000 nohpet pmtmr=0 nolapic_timer",
             // A busy host would make the clocksource watchdog give up the TSC.
-            Self::Tcg => "tsc=reliable",
+            // No emulated device needs exact delays, so skip their calibration.
+            Self::Tcg => "tsc=reliable lpj=4000000",
             Self::Kvm => "",
         }
     }
@@ -192,8 +195,12 @@ impl Qemu {
         Ok((Self { child, log }, ports))
     }
 
-    /// Ends QEMU if it still runs, and returns its status and the log.
-    pub fn stop(mut self) -> io::Result<(ExitStatus, Log)> {
+    /// Kills QEMU unless it exits within `grace`, and returns its status and the log.
+    pub fn stop(mut self, grace: Duration) -> io::Result<(ExitStatus, Log)> {
+        let start = Instant::now();
+        while self.child.try_wait()?.is_none() && start.elapsed() < grace {
+            thread::sleep(Duration::from_millis(2));
+        }
         self.child.kill()?;
         Ok((self.child.wait()?, Log::read(&self.log)?))
     }

@@ -15,11 +15,14 @@ use crate::wire::{self, Message, Ports};
 /// How long a failed run waits for its last output to be read.
 const LAST_OUTPUT: Duration = Duration::from_secs(2);
 
+/// How long QEMU may take to exit after it has closed its ports.
+const EXITING: Duration = Duration::from_secs(30);
+
 pub struct Limits {
     /// For the whole run.
     pub whole: Option<Duration>,
-    /// For the boot, and again for the shutdown.
-    pub boot: Duration,
+    /// For each phase that is not the command's: boot, clean-up and power-off.
+    pub phase: Duration,
 }
 
 enum Event {
@@ -34,15 +37,20 @@ enum Event {
 pub fn supervise((qemu, ports): (Qemu, Ports), limits: &Limits) -> Result<u8> {
     let events = relay(&ports).context("cannot relay the standard streams")?;
     let outcome = follow(&events, &ports.control, limits);
-    let (exit, log) = qemu.stop().context("cannot stop QEMU")?;
+    let grace = if outcome.is_ok() {
+        EXITING
+    } else {
+        Duration::ZERO
+    };
+    let (exit, log) = qemu.stop(grace).context("cannot stop QEMU")?;
     // The channel closes when the relays have finished.
     while events.recv_timeout(LAST_OUTPUT).is_ok() {}
 
     let reason = match (outcome, log.report()) {
-        (Ok(Some(status)), None) => return Ok(status),
+        (Ok(Some(status)), None) if exit.success() => return Ok(status),
         (Ok(_), Some(report)) => format!("the kernel reported: {report}"),
         (Ok(None), None) if exit.success() => "the guest stopped before the command ended".into(),
-        (Ok(None), None) => format!("QEMU failed ({exit})"),
+        (Ok(_), None) => format!("QEMU failed ({exit})"),
         (Err(error), _) => format!("{error:#}"),
     };
     match log.excerpt().as_str() {
@@ -101,7 +109,7 @@ fn follow(events: &Receiver<Event>, control: &File, limits: &Limits) -> Result<O
         Some((Instant::now().checked_add(limit)?, reason))
     };
     let whole = limits.whole.and_then(|limit| deadline(limit, "timed out"));
-    let mut phase = deadline(limits.boot, "the guest had not booted");
+    let mut phase = deadline(limits.phase, "the guest had not booted");
     let mut status = None;
     let mut open_streams = 2;
     loop {
@@ -117,8 +125,14 @@ fn follow(events: &Receiver<Event>, control: &File, limits: &Limits) -> Result<O
         };
         match event {
             Event::Said(Message::Booted) => phase = None,
-            Event::Said(Message::Exited(code)) => status = Some(Ok(code)),
-            Event::Said(Message::Failed(reason)) => status = Some(Err(anyhow!(reason))),
+            Event::Said(Message::Finishing) => {
+                phase = deadline(limits.phase, "the guest had not cleaned up")
+            }
+            // The reader of the output may take as long as it likes.
+            Event::Said(Message::Exited(code)) => (status, phase) = (Some(Ok(code)), None),
+            Event::Said(Message::Failed(reason)) => {
+                (status, phase) = (Some(Err(anyhow!(reason))), None)
+            }
             Event::Drained(outcome) => {
                 outcome?;
                 open_streams -= 1;
@@ -130,7 +144,7 @@ fn follow(events: &Receiver<Event>, control: &File, limits: &Limits) -> Result<O
         // so the guest stays up until it has arrived.
         if status.is_some() && open_streams == 0 {
             wire::dismiss(control).context("QEMU ended early")?;
-            phase = deadline(limits.boot, "the guest had not powered off");
+            phase = deadline(limits.phase, "the guest had not powered off");
         }
     }
 }

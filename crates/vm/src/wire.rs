@@ -40,6 +40,8 @@ impl Ports {
 pub enum Message {
     /// The guest is set up and the command comes next.
     Booted,
+    /// The command has ended; the clean-up and the checks come next.
+    Finishing,
     /// The last message of a sound run, with the command's status.
     Exited(u8),
     /// The last message of any other run, with the reason.
@@ -50,6 +52,7 @@ impl Message {
     pub fn write(&self, port: &File) -> io::Result<()> {
         let mut payload = match self {
             Self::Booted => vec![b'B'],
+            Self::Finishing => vec![b'C'],
             Self::Exited(status) => vec![b'E', *status],
             Self::Failed(reason) => [b"F", reason.as_bytes()].concat(),
         };
@@ -60,6 +63,7 @@ impl Message {
     pub fn read(port: &File) -> io::Result<Self> {
         match read_frame(port)?.as_slice() {
             [b'B'] => Ok(Self::Booted),
+            [b'C'] => Ok(Self::Finishing),
             [b'E', status] => Ok(Self::Exited(*status)),
             [b'F', reason @ ..] => Ok(Self::Failed(String::from_utf8_lossy(reason).into())),
             _ => Err(ErrorKind::InvalidData.into()),

@@ -11,7 +11,7 @@ use rustix::process::{Pid, WaitOptions, setsid, wait};
 
 use crate::job::Job;
 
-/// Returns the status as a shell gives it. No process holds `streams` afterwards.
+/// Returns the status as a shell gives it.
 pub fn run(job: &Job, [stdin, stdout, mut stderr]: [File; 3]) -> Result<u8> {
     let mut command = Command::new(&job.argv[0]);
     command
@@ -43,9 +43,7 @@ pub fn run(job: &Job, [stdin, stdout, mut stderr]: [File; 3]) -> Result<u8> {
             });
         }
     };
-    let status = reap_until(pid).context("cannot wait for the command")?;
-    kill_the_rest().context("cannot end the command's children")?;
-    Ok(status)
+    reap_until(pid).context("cannot wait for the command")
 }
 
 /// Reaps orphans, as init must, until `command` ends.
@@ -65,7 +63,8 @@ fn reap_until(command: Pid) -> Result<u8> {
     }
 }
 
-fn kill_the_rest() -> Result<(), Errno> {
+/// Ends every other process, which closes the pipes that they hold.
+pub fn kill_the_rest() -> Result<(), Errno> {
     // SAFETY: kill takes no pointer. Pid -1 is every process in the guest but this one.
     unsafe { libc::kill(-1, libc::SIGKILL) };
     loop {

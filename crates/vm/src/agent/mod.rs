@@ -19,13 +19,13 @@ use crate::initramfs;
 use crate::job::{self, Job};
 use crate::wire::{self, Message, Ports};
 
-static LINKED: AtomicBool = AtomicBool::new(false);
+static CAN_SERVE: AtomicBool = AtomicBool::new(false);
 
 /// Does the work of a guest's init and never returns, if this process is one.
 ///
 /// A program that uses [`Guest`](crate::Guest) calls this at the top of `main`.
 pub fn serve_if_init() {
-    LINKED.store(true, Ordering::Relaxed);
+    CAN_SERVE.store(true, Ordering::Relaxed);
     if process::id() == 1
         && env::args_os()
             .next()
@@ -40,8 +40,8 @@ pub fn serve_if_init() {
 }
 
 /// Whether a copy of this program would act as the agent.
-pub fn is_linked() -> bool {
-    LINKED.load(Ordering::Relaxed)
+pub fn can_serve() -> bool {
+    CAN_SERVE.load(Ordering::Relaxed)
 }
 
 fn serve() -> Result<()> {
@@ -83,6 +83,8 @@ fn work(control: &File, streams: [File; 3]) -> Result<u8> {
         .with_context(|| format!("cannot enter {} in the guest", job.cwd.display()))?;
     Message::Booted.write(control)?;
     let status = command::run(&job, streams)?;
+    Message::Finishing.write(control)?;
+    command::kill_the_rest().context("cannot end the command's children")?;
     checks.run()?;
     Ok(status)
 }
