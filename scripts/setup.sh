@@ -40,7 +40,9 @@ rust_is_complete() {
 
 # kernel/source.sh reads the mirror from apt's lists, which container images leave out.
 apt_has_lists() {
-	[ -n "$(apt-get indextargets 'Origin: Debian' 'Label: Debian')" ]
+	local lists
+	eval "$(apt-config shell lists Dir::State::lists/d)"
+	compgen -G "${lists:?}*_main_binary-*_Packages*" >/dev/null
 }
 
 # shellcheck source=/dev/null
