@@ -177,6 +177,10 @@ impl Qemu {
         })
         .context("cannot make the guest's ports")?;
 
+        if !matches!(machine.accelerator, Accelerator::Kvm) {
+            // An emulated CPU can start a request itself, without waking another thread.
+            command.args(["-global", "virtio-9p-pci.ioeventfd=off"]);
+        }
         share(&mut command, ROOT_TAG, "/".as_ref(), "on");
         for (index, dir) in machine.rw.iter().enumerate() {
             share(&mut command, &rw_tag(index), dir, "off");
