@@ -1,7 +1,7 @@
 //! What the kernel is asked after the command: whether it is tainted, and what it leaked.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, Write};
 use std::thread;
 use std::time::Duration;
 
@@ -53,10 +53,11 @@ impl Checks {
 }
 
 fn scan(mut kmemleak: File) -> io::Result<String> {
-    // An object is a leak only if its contents are the same in two scans.
-    kmemleak.write_all(b"scan")?;
     thread::sleep(LEAK_MIN_AGE);
+    // An object is a leak only if two scans find it unreferenced and unchanged.
     kmemleak.write_all(b"scan")?;
+    kmemleak.write_all(b"scan")?;
+    kmemleak.rewind()?;
     let mut leaks = Vec::new();
     kmemleak.read_to_end(&mut leaks)?;
     Ok(String::from_utf8_lossy(&leaks).into())
