@@ -1,6 +1,9 @@
 //! The `limen` command. Each subcommand has a module with its `Args` and `run`.
 
 mod cc;
+mod du;
+mod find;
+mod report;
 mod vm;
 
 use std::process::ExitCode;
@@ -15,6 +18,10 @@ enum Command {
     Vm(vm::Args),
     /// Build a routine as BPF and as its native twin, behind one C function
     Cc(cc::Args),
+    /// List the files that have given bytes at a given offset
+    Find(find::Args),
+    /// Add up the space that trees take
+    Du(du::Args),
 }
 
 fn main() -> ExitCode {
@@ -22,6 +29,8 @@ fn main() -> ExitCode {
     let (name, result) = match Command::parse() {
         Command::Vm(args) => return vm::run(args),
         Command::Cc(args) => ("cc", cc::run(args)),
+        Command::Find(args) => ("find", find::run(args)),
+        Command::Du(args) => ("du", du::run(args)),
     };
     result.unwrap_or_else(|error| {
         eprintln!("limen {name}: {error:#}");

@@ -1,0 +1,77 @@
+//! Finds out whether io_uring or plain calls are faster, by timing the real work.
+//!
+//! No table could say: it depends on the CPU's mitigations, the kernel and the file system.
+
+use std::time::Duration;
+
+/// Batches timed on each side. The medians decide.
+const SAMPLES: usize = 9;
+
+/// Smaller batches say more about their files than about the engine.
+pub const MIN_ITEMS: usize = 8;
+
+/// Longer vectors are timed in parts, so that one call can decide.
+pub const MAX_ITEMS: usize = 128;
+
+#[derive(Debug, Default)]
+pub struct Race {
+    /// The time for one item.
+    plain: Vec<Duration>,
+    uring: Vec<Duration>,
+    /// Whether io_uring has won, once the race is over.
+    pub verdict: Option<bool>,
+}
+
+impl Race {
+    /// Whether it is io_uring's turn.
+    pub fn wants_uring(&self) -> bool {
+        self.uring.len() < self.plain.len()
+    }
+
+    pub fn record(&mut self, uring: bool, items: usize, time: Duration) {
+        let side = if uring {
+            &mut self.uring
+        } else {
+            &mut self.plain
+        };
+        side.push(time / u32::try_from(items).unwrap_or(u32::MAX));
+        if self.uring.len() == SAMPLES {
+            self.plain.sort();
+            self.uring.sort();
+            self.verdict = Some(self.uring[SAMPLES / 2] < self.plain[SAMPLES / 2]);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each side's first batch takes a second, as on a cold cache.
+    fn verdict(plain: u64, uring: u64) -> bool {
+        let mut race = Race::default();
+        for batch in 0.. {
+            let side = race.wants_uring();
+            let each = if side { uring } else { plain };
+            let items = if side { 64 } else { 8 };
+            let time = Duration::from_nanos(if batch < 2 {
+                1_000_000_000
+            } else {
+                each * items
+            });
+            race.record(side, items.try_into().unwrap(), time);
+            if race.verdict.is_some() {
+                assert_eq!(batch + 1, 2 * SAMPLES);
+                break;
+            }
+        }
+        race.verdict.unwrap()
+    }
+
+    #[test]
+    fn the_median_time_for_one_item_decides() {
+        assert!(verdict(5000, 3000));
+        assert!(!verdict(3000, 5000));
+        assert!(!verdict(3000, 3000));
+    }
+}

@@ -1,0 +1,180 @@
+//! One walk. The routine does the walking; this side takes its records, and steps in
+//! where a tree is deeper than the descriptors allowed.
+
+use std::ffi::CStr;
+
+use super::magic::Magic;
+use super::state::{self, State};
+use super::trail::{self, Trail};
+use super::{Action, Event, FileType, Step, Walker, deferred, routine};
+use crate::routine::Resumer;
+use crate::{Batch, Engine, Error, Stats, Target, batch};
+
+pub fn walk(
+    walker: &Walker,
+    root: &CStr,
+    visitor: impl FnMut(Event) -> Step,
+) -> Result<Stats, Error> {
+    let engine = batch::resolve(walker.engine, routine())?;
+    let in_kernel = engine == Engine::Kernel;
+    let mut walk = Walk {
+        walker,
+        state: State::new(),
+        trail: Trail::new(visitor),
+        resumer: Resumer::new(if in_kernel {
+            walker.engine
+        } else {
+            Engine::Native
+        }),
+        batch: Batch::resolved(if in_kernel { Engine::Native } else { engine })?,
+        stats: Stats::default(),
+    };
+    // io_uring hands each stat to another thread, so there is nothing to race for.
+    let defer = engine == Engine::Uring || (engine == Engine::Auto && walker.magic.is_some());
+    walk.start(root, defer);
+    while walk.state.depth() > 0 && !walk.trail.stopped {
+        walk.advance()?;
+    }
+    walk.stats += walk.batch.stats();
+    Ok(walk.stats)
+}
+
+struct Walk<'a, V> {
+    walker: &'a Walker,
+    state: Box<State>,
+    trail: Trail<V>,
+    resumer: Resumer,
+    /// For the root, and for what the routine defers.
+    batch: Batch,
+    stats: Stats,
+}
+
+impl<V: FnMut(Event) -> Step> Walk<'_, V> {
+    /// Deals with the root as the routine does with any other entry.
+    fn start(&mut self, root: &CStr, defer: bool) {
+        let (walker, state, name) = (self.walker, &mut self.state, root.to_bytes());
+        let target = [Target::new(root)];
+        let stat = match self
+            .batch
+            .stat(&target, libc::AT_SYMLINK_NOFOLLOW)
+            .remove(0)
+        {
+            Ok(stat) => stat,
+            Err(error) => {
+                return self
+                    .trail
+                    .other(name, FileType::Unknown, None, Some((Action::Stat, error)));
+            }
+        };
+        let file_type = FileType::of(&stat);
+
+        let wanted = match &walker.magic {
+            _ if file_type == FileType::Directory && walker.max_depth > 0 => {
+                match trail::open_folder(rustix::fs::CWD, name, &mut self.stats) {
+                    Ok(folder) => {
+                        configure(state, walker, defer, stat.st_dev);
+                        state.start_at(0, folder);
+                        return self.trail.enter(name, &stat);
+                    }
+                    Err(error) => Err((Action::Open, error)),
+                }
+            }
+            Some(magic) if file_type == FileType::Regular => magic
+                .test(&mut self.batch, &target, libc::O_NOFOLLOW)
+                .remove(0)
+                .map_err(|error| (Action::Read, error)),
+            magic => Ok(magic.is_none()),
+        };
+        if !matches!(wanted, Ok(false)) {
+            self.trail.other(name, file_type, Some(&stat), wanted.err());
+        }
+    }
+
+    /// Runs the routine once, unless it is in a pruned folder, and does what it asks for.
+    fn advance(&mut self) -> Result<(), Error> {
+        if let Some(depth) = self.trail.pruned_depth() {
+            while self.state.depth() > depth + 1 {
+                self.trail.leave(None);
+                let folder = self.state.pop();
+                self.stats.close(folder);
+            }
+            self.trail.leave(None);
+            self.back_out();
+            return Ok(());
+        }
+
+        let before = self.state.position();
+        self.state.records_size = 0;
+        // SAFETY: the state is the routine's `struct walk`, and owns what that opens and closes.
+        let run = unsafe { routine().call(self.resumer.engine, [&raw mut *self.state as i64]) }?;
+        self.stats += run.stats();
+        self.deliver();
+
+        match run.value {
+            state::UNMAPPED => return self.resumer.unmapped(),
+            state::LEFT => self.back_out(),
+            state::CROWDED => {
+                let (depth, folder, resume) = self.state.evict();
+                self.trail.closing(depth, resume);
+                self.stats.close(folder);
+            }
+            _ => {
+                return self
+                    .resumer
+                    .returned(self.state.records_size > 0 || self.state.position() != before);
+            }
+        }
+        Ok(())
+    }
+
+    /// Closes the innermost folder, which the trail has left, and has its parent open.
+    fn back_out(&mut self) {
+        let mut child = self.state.pop();
+        while self.state.open() == 0 && self.state.depth() > 0 {
+            let depth = self.state.depth() - 1;
+            self.state.pop();
+            match self.trail.reopen(child.take(), &mut self.stats) {
+                Ok(folder) => self.state.start_at(depth, folder),
+                Err(error) => self.trail.leave(Some(error)),
+            }
+        }
+        self.stats.close(child);
+    }
+
+    /// Passes the records on, after doing what the routine has deferred.
+    fn deliver(&mut self) {
+        if self.state.flags & state::DEFER == 0 {
+            return self
+                .state
+                .records()
+                .for_each(|record| self.trail.take(&record));
+        }
+        let mut records: Vec<_> = self.state.records().collect();
+        if let Some(magic) = &self.walker.magic {
+            deferred::search(&mut records, &mut self.batch, magic);
+        }
+        if self.walker.stat {
+            deferred::stat(&mut records, &mut self.batch);
+        }
+        records.iter().for_each(|record| self.trail.take(record));
+    }
+}
+
+fn configure(state: &mut State, walker: &Walker, defer: bool, device: u64) {
+    let flags = [
+        (walker.stat, state::WANT_STAT),
+        (walker.magic.is_some(), state::WANT_MAGIC),
+        (walker.one_file_system, state::ONE_FILE_SYSTEM),
+        (defer, state::DEFER),
+    ];
+    state.flags = flags
+        .iter()
+        .filter(|(set, _)| *set)
+        .map(|(_, flag)| flag)
+        .sum();
+    (state.max_open, state.max_depth, state.device) = (walker.max_open, walker.max_depth, device);
+    if let Some(Magic { bytes, offset }) = &walker.magic {
+        state.magic[..bytes.len()].copy_from_slice(bytes);
+        (state.magic_size, state.magic_offset) = (bytes.len(), *offset);
+    }
+}

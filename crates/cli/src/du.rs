@@ -1,0 +1,220 @@
+//! `limen du`: the space that trees take, counted and printed as GNU du does.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use limen_anycall::{Action, Entry, Event, FileType, Step};
+
+use crate::report::{Options, Report};
+
+fn parse_block_size(text: &str) -> Result<u64, String> {
+    let (digits, unit) = text
+        .trim()
+        .split_at(text.trim().trim_end_matches(char::is_alphabetic).len());
+    let power = ["", "K", "M", "G", "T"]
+        .iter()
+        .zip(0..)
+        .find(|(name, _)| name.eq_ignore_ascii_case(unit));
+    let size =
+        power.and_then(|(_, power)| digits.parse::<u64>().ok()?.checked_mul(1024_u64.pow(power)));
+    size.filter(|&size| size > 0)
+        .ok_or_else(|| "a block size is a positive number, with K, M, G or T if you like".into())
+}
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  limen du -sh /usr --stats",
+    disable_help_flag = true
+)]
+pub struct Args {
+    /// Trees to add up
+    #[arg(value_name = "DIR", default_value = ".", value_parser = OsStringValueParser::new().map(PathBuf::from))]
+    roots: Vec<PathBuf>,
+    /// Print only the total of each DIR
+    #[arg(short, long, conflicts_with_all = ["max_depth", "all"])]
+    summarize: bool,
+    /// Print files too, and not only folders
+    #[arg(short, long)]
+    all: bool,
+    /// Print nothing more than N levels below each DIR
+    #[arg(short = 'd', long, value_name = "N")]
+    max_depth: Option<usize>,
+    /// Print sizes in units of this many bytes, rounded up
+    #[arg(short = 'B', long, value_name = "SIZE", default_value = "1K", value_parser = parse_block_size)]
+    block_size: u64,
+    /// Print sizes like 4.0K and 1.5G
+    #[arg(short, long, conflicts_with = "block_size")]
+    human_readable: bool,
+    #[command(flatten)]
+    options: Options,
+    /// Print help
+    #[arg(long, action = clap::ArgAction::Help)]
+    help: (),
+}
+
+/// Rounds up, to one decimal below 10.
+fn human(bytes: u128) -> String {
+    let units = "KMGTPEZY"
+        .chars()
+        .zip((1..).map(|power| 1_u128 << (10 * power)));
+    let mut units = units.skip_while(|&(_, unit)| bytes.div_ceil(unit) >= 1024);
+    match units.next() {
+        Some((letter, unit)) if bytes >= 1024 => match (bytes * 10).div_ceil(unit) {
+            tenths @ ..100 => format!("{}.{}{letter}", tenths / 10, tenths % 10),
+            _ => format!("{}{letter}", bytes.div_ceil(unit)),
+        },
+        _ => bytes.to_string(),
+    }
+}
+
+struct Usage<'a> {
+    args: &'a Args,
+    report: Report<'a>,
+    /// The bytes so far in each folder from the root down.
+    totals: Vec<u128>,
+    /// What may come up again: files with several links, and the roots.
+    seen: HashSet<(u64, u64)>,
+    /// The roots' own identities, of which one may turn up inside another.
+    roots: HashSet<(u64, u64)>,
+    device: u64,
+    /// The folder being entered was counted before.
+    skipping: bool,
+}
+
+impl Usage<'_> {
+    /// The bytes that an entry adds, or `None` if it is to be left out.
+    fn weigh(&mut self, entry: &Entry) -> Option<u128> {
+        let stat = entry.stat?;
+        if entry.depth == 0 {
+            self.device = stat.st_dev;
+        }
+        let id = (stat.st_dev, stat.st_ino);
+        let is_folder = entry.file_type == FileType::Directory;
+        let can_recur = (!is_folder && stat.st_nlink > 1) || self.roots.contains(&id);
+        if (self.args.options.one_file_system && stat.st_dev != self.device)
+            || (can_recur && !self.seen.insert(id))
+        {
+            return None;
+        }
+        Some(u128::from(stat.st_blocks.unsigned_abs()) * 512)
+    }
+
+    /// Adds a finished entry to its folder, and prints it if asked to.
+    fn count(&mut self, entry: &Entry, bytes: u128) {
+        if let Some(total) = self.totals.last_mut() {
+            *total += bytes;
+        }
+        let args = self.args;
+        let max_depth = if args.summarize {
+            0
+        } else {
+            args.max_depth.unwrap_or(usize::MAX)
+        };
+        if entry.depth == 0
+            || (entry.depth <= max_depth && (args.all || entry.file_type == FileType::Directory))
+        {
+            let size = if args.human_readable {
+                human(bytes)
+            } else {
+                bytes.div_ceil(args.block_size.into()).to_string()
+            };
+            self.report.line(&format!("{size}\t"), entry.path);
+        }
+    }
+
+    fn visit(&mut self, event: Event) -> Step {
+        let entry = match event {
+            Event::Enter(folder) => {
+                let Some(bytes) = self.weigh(&folder) else {
+                    self.skipping = true;
+                    return Step::Prune;
+                };
+                self.totals.push(bytes);
+                None
+            }
+            Event::Leave(folder) => {
+                if !std::mem::take(&mut self.skipping) {
+                    let bytes = self.totals.pop().unwrap_or(0);
+                    self.count(&folder, bytes);
+                }
+                None
+            }
+            // A folder mounted inside itself has been counted already.
+            Event::Failed(_, Action::Open, error) if error.raw_os_error() == Some(libc::ELOOP) => {
+                None
+            }
+            Event::Failed(entry, action, error) => {
+                self.report.failure(entry.path, action, &error);
+                (action == Action::Open).then_some(entry)
+            }
+            Event::Other(entry) => Some(entry),
+        };
+        if let Some((entry, bytes)) = entry.and_then(|entry| Some((entry, self.weigh(&entry)?))) {
+            self.count(&entry, bytes);
+        }
+        self.report.step()
+    }
+}
+
+/// GNU du keeps one of several slashes at the end.
+fn with_one_slash(root: &Path) -> &Path {
+    let mut bytes = root.as_os_str().as_bytes();
+    while bytes.len() > 2 && bytes.ends_with(b"//") {
+        bytes = &bytes[..bytes.len() - 1];
+    }
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let walker = args.options.walker().stat(true);
+    let mut usage = Usage {
+        args: &args,
+        report: Report::new("du", &args.options),
+        totals: Vec::new(),
+        seen: HashSet::new(),
+        roots: args
+            .roots
+            .iter()
+            .filter_map(|root| root.symlink_metadata().ok())
+            .map(|root| (root.dev(), root.ino()))
+            .collect(),
+        device: 0,
+        skipping: false,
+    };
+    for root in &args.roots {
+        let stats = walker.walk(with_one_slash(root), |event| usage.visit(event));
+        usage.report.stats += stats.with_context(|| format!("--engine {}", args.options.engine))?;
+    }
+    usage.report.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn human_sizes_round_up() {
+        let sizes = [
+            0,
+            1023,
+            1024,
+            1025,
+            10_137,
+            10_138,
+            10_241,
+            1_047_552,
+            1_047_553,
+            3 << 29,
+        ];
+        let texts = [
+            "0", "1023", "1.0K", "1.1K", "9.9K", "10K", "11K", "1023K", "1.0M", "1.5G",
+        ];
+        assert_eq!(sizes.map(human), texts);
+    }
+}
