@@ -1,6 +1,8 @@
 //! The `limen` command. Each subcommand has a module with its `Args` and `run`.
 
+mod bench;
 mod cc;
+mod doctor;
 mod du;
 mod find;
 mod report;
@@ -14,6 +16,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "limen", version)]
 enum Command {
+    /// Say what this machine offers, and how to get the rest
+    Doctor(doctor::Args),
     /// Run a command as root under the Limen kernel, in a virtual machine
     Vm(vm::Args),
     /// Build a routine as BPF and as its native twin, behind one C function
@@ -22,6 +26,8 @@ enum Command {
     Find(find::Args),
     /// Add up the space that trees take
     Du(du::Args),
+    /// Reproduce a paper's experiments
+    Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
@@ -29,6 +35,8 @@ fn main() -> ExitCode {
     let (name, result) = match Command::parse() {
         Command::Vm(args) => return vm::run(args),
         Command::Cc(args) => ("cc", cc::run(args)),
+        Command::Doctor(args) => ("doctor", doctor::run(args)),
+        Command::Bench(args) => ("bench", bench::run(args)),
         Command::Find(args) => ("find", find::run(args)),
         Command::Du(args) => ("du", du::run(args)),
     };

@@ -61,9 +61,12 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
         {
             Ok(stat) => stat,
             Err(error) => {
-                return self
-                    .trail
-                    .other(name, FileType::Unknown, None, Some((Action::Stat, error)));
+                return self.trail.other(
+                    name,
+                    FileType::Unknown,
+                    None,
+                    Some((Action::Stat, error)),
+                );
             }
         };
         let file_type = FileType::of(&stat);

@@ -1,0 +1,15 @@
+//! Builds the routines of the AnyCall paper's experiments.
+
+fn main() -> anyhow::Result<()> {
+    for source in [
+        "routines/getpid.c",
+        "routines/open.c",
+        "routines/close.c",
+        "routines/search.c",
+    ] {
+        limen_cc::Build::new(source)
+            .deny_warnings()
+            .link_into_crate()?;
+    }
+    Ok(())
+}

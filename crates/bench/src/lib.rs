@@ -1,0 +1,7 @@
+//! Limen's benchmarks. They measure and report; no figure is asserted anywhere.
+
+pub mod anycall;
+mod clock;
+mod report;
+
+pub use report::Report;

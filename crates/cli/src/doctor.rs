@@ -1,0 +1,145 @@
+//! `limen doctor`: what this machine offers, and how to get the rest.
+
+use std::fmt::Write as _;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use limen_anycall::Engine;
+use serde_json::json;
+
+use crate::report::escaped;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  limen vm -- limen doctor")]
+pub struct Args {
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+struct Check {
+    part: &'static str,
+    name: &'static str,
+    /// What was found, or what is missing.
+    finding: Result<String, String>,
+    /// What it means to go without, and how to get it.
+    advice: &'static str,
+}
+
+fn found(path: Result<PathBuf>) -> Result<String, String> {
+    path.map(|path| path.display().to_string())
+        .map_err(|error| format!("{error:#}"))
+}
+
+fn checks() -> Vec<Check> {
+    let [routine, _] = limen_anycall::built_in_routines();
+    let (engine, why) = routine.engine();
+    let kvm = limen_vm::kvm_usable();
+    let check = |part, name, finding, advice| Check {
+        part,
+        name,
+        finding,
+        advice,
+    };
+    vec![
+        check(
+            "anycall",
+            "kernel-engine",
+            if engine == Engine::Kernel {
+                Ok(why)
+            } else {
+                Err(why)
+            },
+            "Routines run as their native twins. To try the kernel engine: limen vm -- COMMAND",
+        ),
+        check(
+            "anycall",
+            "uring-engine",
+            limen_anycall::uring_support()
+                .map(|()| "io_uring is allowed".into())
+                .map_err(|error| error.to_string()),
+            "Without the kernel engine, find and the vector calls use plain calls. io_uring takes Linux 6.1, \
+             no seccomp filter, and the sysctl kernel.io_uring_disabled at 0.",
+        ),
+        check(
+            "anycall",
+            "compiler",
+            found(limen_cc::find_clang()),
+            "`limen cc` cannot build routines. On Debian: apt install clang-19",
+        ),
+        check(
+            "vm",
+            "qemu",
+            found(limen_vm::find_qemu()),
+            "`limen vm` cannot start. On Debian: apt install qemu-system-x86",
+        ),
+        check(
+            "vm",
+            "kernel",
+            found(limen_vm::find_kernel(false)),
+            "`limen vm` needs --kernel. In Limen's source: make kernel",
+        ),
+        check(
+            "vm",
+            "debug-kernel",
+            found(limen_vm::find_kernel(true)),
+            "Only `limen vm --debug` needs it. In Limen's source: make kernel-debug",
+        ),
+        check(
+            "vm",
+            "kvm",
+            if kvm {
+                Ok("/dev/kvm".into())
+            } else {
+                Err("the CPU shows no vmx or svm, or /dev/kvm cannot be opened".into())
+            },
+            "Guests are emulated, so they are slow and their time says nothing about hardware. \
+             Turn on virtualization, and join the group kvm.",
+        ),
+    ]
+}
+
+/// Whatever is missing, the examination itself succeeds.
+pub fn run(args: Args) -> Result<ExitCode> {
+    let release =
+        std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_else(|_| "unknown".into());
+    let (release, checks) = (release.trim(), checks());
+    let mut text = String::new();
+    if args.json {
+        let checks = checks.iter().map(|Check { part, name, finding, advice }| {
+            let (Ok(detail) | Err(detail)) = finding;
+            json!({ "part": part, "name": name, "ok": finding.is_ok(), "detail": detail, "advice": finding.is_err().then_some(advice) })
+        });
+        writeln!(
+            text,
+            "{}",
+            json!({ "kernel": release, "checks": checks.collect::<Vec<_>>() })
+        )?;
+    } else {
+        writeln!(text, "Linux {}", escaped(release.as_bytes()))?;
+        for Check {
+            part,
+            name,
+            finding,
+            advice,
+        } in &checks
+        {
+            let (Ok(detail) | Err(detail)) = finding;
+            let mark = if finding.is_ok() { "yes" } else { "no" };
+            writeln!(
+                text,
+                "{part:<8} {name:<14} {mark:<4} {}",
+                escaped(detail.as_bytes())
+            )?;
+            if finding.is_err() {
+                writeln!(text, "{:29}{advice}", "")?;
+            }
+        }
+    }
+    io::stdout()
+        .write_all(text.as_bytes())
+        .context("cannot write the findings")?;
+    Ok(ExitCode::SUCCESS)
+}
