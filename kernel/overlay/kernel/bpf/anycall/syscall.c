@@ -33,6 +33,12 @@ static bool is_cleanup(unsigned long nr)
 	return nr == __NR_close || nr == __NR_close_range;
 }
 
+/* A filter has killed the thread, which lives on until its SIGSYS is delivered. */
+static bool killed_by_seccomp(void)
+{
+	return seccomp_mode(&current->seccomp) > SECCOMP_MODE_FILTER;
+}
+
 static long stop(struct bpf_anycall_run *run, enum bpf_anycall_stop why)
 {
 	if (!run->out.stop)
@@ -116,7 +122,7 @@ static noinline long slow_call(struct bpf_anycall_run *run, struct pt_regs *regs
 {
 	bpf_anycall_do_work();
 
-	if (!is_cleanup(nr)) {
+	if (!is_cleanup(nr) || killed_by_seccomp()) {
 		if (run->out.stop || task_sigpending(current))
 			return stop(run, BPF_ANYCALL_STOP_SIGNAL);
 		/* PTRACE_SEIZE sends no signal, but seccomp can report to it. */
