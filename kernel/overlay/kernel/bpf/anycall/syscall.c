@@ -75,7 +75,8 @@ static long call_with_work(struct pt_regs *regs, bool resume)
 		 * Seccomp has rolled the call back and raised SIGSYS. What is
 		 * left in the register is not a result.
 		 */
-		if (ret == nr && sigismember(&current->pending.signal, SIGSYS))
+		if (ret == syscall_get_nr(current, regs) &&
+		    sigismember(&current->pending.signal, SIGSYS))
 			ret = -EINTR;
 	} else if (resume && nr == __NR_restart_syscall) {
 		ret = current->restart_block.fn(&current->restart_block);
@@ -89,9 +90,21 @@ static long call_with_work(struct pt_regs *regs, bool resume)
 /* Deal with whatever came up during a call, which has returned @ret. */
 static long finish_call(struct bpf_anycall_run *run, struct pt_regs *regs, long ret)
 {
-	bool resume = false;
+	bool resume = false, interrupted;
 
 	for (;;) {
+		/*
+		 * A restart code from a call that nothing interrupted is its
+		 * result. A seccomp filter can give one every time.
+		 */
+		interrupted = signal_pending(current);
+
+		/* restart_syscall() asks for a restart by feigning a signal. */
+		if (ret == -ERESTARTNOINTR) {
+			guard(spinlock_irq)(&current->sighand->siglock);
+			recalc_sigpending();
+		}
+
 		/* A deferred fput() must not wait for the end of the run. */
 		bpf_anycall_do_work();
 
@@ -101,10 +114,10 @@ static long finish_call(struct bpf_anycall_run *run, struct pt_regs *regs, long 
 		else if (ret == -EINTR || wants_restart(ret))
 			break;
 
-		if (!wants_restart(ret))
+		if (!interrupted || !wants_restart(ret))
 			return answer(run, ret);
 
-		/* Only task work woke the call. Restart it, as a plain one. */
+		/* There is no signal to deliver. Restart the call, as a plain one. */
 		if (ret == -ERESTART_RESTARTBLOCK) {
 			syscall_set_nr(current, regs, __NR_restart_syscall);
 			resume = true;
