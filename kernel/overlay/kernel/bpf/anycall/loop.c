@@ -35,7 +35,7 @@ static noinline s64 *slow_step(struct bpf_iter_anycall *it)
 	struct bpf_anycall_run *run = current->bpf_anycall;
 
 	bpf_anycall_do_work();
-	if (!task_sigpending(current))
+	if (!task_sigpending(current) && !run->out.stop)
 		return step(it);
 
 	/* A program that is to stop may still have descriptors to close. */
@@ -81,7 +81,7 @@ __bpf_kfunc s64 *bpf_iter_anycall_next(struct bpf_iter_anycall *it)
 
 	/* This stands in for the visit to user space that RCU Tasks waits for. */
 	rcu_tasks_qs(current, false);
-	if (unlikely(read_thread_flags() & BPF_ANYCALL_TIF_WORK))
+	if (unlikely((read_thread_flags() & BPF_ANYCALL_TIF_WORK) | current->bpf_anycall->out.stop))
 		return slow_step(it);
 	return step(it);
 }
