@@ -70,8 +70,9 @@ report() {
 }
 
 log=$out/$flavour.log
+# One test needs a file with write-back, which the guest has only on the host.
 status=0
-(cd "$out" && "$limen" vm "${vm[@]}" -- sh -c "${script}true" </dev/null) | report | tee "$log" || status=1
+(cd "$out" && "$limen" vm "${vm[@]}" --rw . -- sh -c "${script}true" </dev/null) | report | tee "$log" || status=1
 
 passed=$(grep -c '^ok ' "$log" || true)
 skipped=$(grep -c '^skip ' "$log" || true)

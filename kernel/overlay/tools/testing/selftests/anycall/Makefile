@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-only
 
-TEST_GEN_PROGS := $(patsubst %.c,%,$(wildcard *_test.c))
+TEST_GEN_PROGS := $(patsubst %.c,%,$(sort $(wildcard *_test.c)))
 TEST_GEN_FILES := $(patsubst progs/%.c,%.o,$(wildcard progs/*.bpf.c))
 LOCAL_HDRS := common.h script.h
 EXTRA_CLEAN = $(LIBBPF_DIR)

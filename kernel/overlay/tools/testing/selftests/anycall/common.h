@@ -95,13 +95,20 @@ static inline void expect_refusal(struct __test_metadata *_metadata, int ret, in
 		TH_LOG("no '%s' in:\n%s", message, verifier_log);
 }
 
-static inline __u32 prog_id(struct __test_metadata *_metadata, int prog)
+/* A test that program @name of progs/@file.bpf.c fails to load with @err and @message. */
+#define TEST_REFUSAL(file, name, err, message)						\
+	TEST(name)									\
+	{										\
+		expect_refusal(_metadata, try_load(_metadata, #file, #name), err, message); \
+	}
+
+static inline struct bpf_prog_info prog_info(struct __test_metadata *_metadata, int prog)
 {
 	struct bpf_prog_info info = {};
 	__u32 len = sizeof(info);
 
 	ASSERT_EQ(0, bpf_prog_get_info_by_fd(prog, &info, &len));
-	return info.id;
+	return info;
 }
 
 /* Running */
@@ -147,6 +154,17 @@ static inline struct bpf_anycall_out run(struct __test_metadata *_metadata, int 
 #define CALL(name, ...) { __NR_##name, { __VA_ARGS__ }, NOT_REACHED }
 #define SCRIPT(calls) WORDS(PTR(calls), ARRAY_SIZE(calls))
 #define PINNING_SCRIPT(calls, addr) WORDS(PTR(calls), ARRAY_SIZE(calls), PTR(addr))
+
+#define EXPECT_RESULTS(calls, ...) do {					\
+	const __s64 want[] = { __VA_ARGS__ };				\
+	size_t n;							\
+									\
+	ASSERT_EQ(ARRAY_SIZE(want), ARRAY_SIZE(calls));			\
+	for (n = 0; n < ARRAY_SIZE(want); n++) {			\
+		EXPECT_EQ(want[n], calls[n].ret)			\
+			TH_LOG("call %zu, number %llu", n, calls[n].nr);\
+	}								\
+} while (0)
 
 #define EXPECT_OUTCOME(_out, _calls, _cleanups, _stop) do {	\
 	struct bpf_anycall_out outcome = (_out);		\
@@ -233,6 +251,27 @@ static inline void wait_blocked(struct __test_metadata *_metadata, pid_t tid, lo
 	}
 }
 
+/* A pipe that a script blocks on until the test opens it. */
+struct gate {
+	int fd[2];
+	char byte;
+};
+
+#define WAIT_AT(gate) CALL(read, (gate).fd[0], PTR(&(gate).byte), 1)
+
+static inline struct gate new_gate(struct __test_metadata *_metadata)
+{
+	struct gate gate = {};
+
+	ASSERT_EQ(0, pipe(gate.fd));
+	return gate;
+}
+
+static inline void open_gate(struct __test_metadata *_metadata, struct gate *gate)
+{
+	ASSERT_EQ(1, write(gate->fd[1], "x", 1));
+}
+
 static inline int wait_status(struct __test_metadata *_metadata, pid_t pid)
 {
 	int status;
@@ -247,6 +286,11 @@ static inline pid_t fork_child(struct __test_metadata *_metadata)
 
 	ASSERT_LE(0, pid);
 	return pid;
+}
+
+static inline void __noreturn exit_child(struct __test_metadata *_metadata)
+{
+	_exit(_metadata->exit_code);
 }
 
 static inline long pinned_pages(struct __test_metadata *_metadata, pid_t pid)
@@ -270,6 +314,15 @@ static inline long system_pins(struct __test_metadata *_metadata)
 	ASSERT_LT(0, read_file("/proc/vmstat", text, sizeof(text)));
 	return atol(strstr(text, acquired) + sizeof(acquired)) -
 	       atol(strstr(text, released) + sizeof(released));
+}
+
+/* Close @prog, and see that nothing else holds it. */
+static inline void expect_last_reference(struct __test_metadata *_metadata, int prog)
+{
+	__u32 id = prog_info(_metadata, prog).id;
+
+	close(prog);
+	EXPECT_EQ(-ENOENT, bpf_prog_get_fd_by_id(id));
 }
 
 static inline void *alloc_pages(struct __test_metadata *_metadata, size_t count, int flags)
@@ -305,6 +358,23 @@ static inline void become_nobody(struct __test_metadata *_metadata)
 	ASSERT_EQ(0, setgroups(0, NULL));
 	ASSERT_EQ(0, setgid(NOBODY));
 	ASSERT_EQ(0, setuid(NOBODY));
+}
+
+/* Returns false unless this thread may run on two CPUs. @b is the last of them. */
+static inline bool two_cpus(struct __test_metadata *_metadata, int *a, int *b)
+{
+	cpu_set_t set;
+	int cpu;
+
+	ASSERT_EQ(0, sched_getaffinity(0, sizeof(set), &set));
+	*a = *b = -1;
+	for (cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+		if (CPU_ISSET(cpu, &set)) {
+			*a = *b;
+			*b = cpu;
+		}
+	}
+	return *a >= 0;
 }
 
 static inline void run_on_cpu(struct __test_metadata *_metadata, int cpu)
@@ -345,13 +415,15 @@ static inline void handle_signal(struct __test_metadata *_metadata, int sig, int
 	ASSERT_EQ(0, sigaction(sig, &action, NULL));
 }
 
+#define ANY_CALL (-1)
+
 /* Give @action to call @nr if the 32 bits at @offset of struct seccomp_data equal @value. */
 static inline int filter_if(struct __test_metadata *_metadata, int nr, __u32 offset, __u32 value,
 			    __u32 action, unsigned int flags)
 {
 	struct sock_filter insns[] = {
 		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, nr, 0, 3),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, nr, 0, nr == ANY_CALL ? 0 : 3),
 		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offset),
 		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, value, 0, 1),
 		BPF_STMT(BPF_RET | BPF_K, action),

@@ -151,7 +151,7 @@ TEST(estale)
 {
 	struct probe *p = new_probe(_metadata);
 
-	p->in.prog_id = prog_id(_metadata, p->attr.test.prog_fd);
+	p->in.prog_id = prog_info(_metadata, p->attr.test.prog_fd).id;
 	EXPECT_RUN_WITH(p, prog_fd, load_script(_metadata), -ESTALE, 0);
 	EXPECT_EQ(0, run_attr(&p->attr));
 	EXPECT_EQ(1, runs(p));
@@ -252,12 +252,11 @@ TEST(threads_on_one_cpu_share_no_state)
 TEST(program_outlives_its_descriptor)
 {
 	int prog = load_script(_metadata);
-	__u32 id = prog_id(_metadata, prog);
+	__u32 id = prog_info(_metadata, prog).id;
 	struct call calls[] = { CALL(close, prog), CALL(getpid) };
 
 	RUN_SCRIPT(prog, calls);
-	EXPECT_EQ(0, calls[0].ret);
-	EXPECT_EQ(getpid(), calls[1].ret);
+	EXPECT_RESULTS(calls, 0, getpid());
 	EXPECT_EQ(-ENOENT, bpf_prog_get_fd_by_id(id));
 }
 

@@ -9,6 +9,9 @@
 
 #define __naked __attribute__((naked))
 
+/* An access that the compiler makes as written. */
+#define ACCESS(type, addr) (*(volatile type *)(addr))
+
 struct bpf_iter_anycall {
 	__s64 next;
 	__s64 end;
