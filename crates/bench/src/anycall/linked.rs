@@ -1,7 +1,7 @@
 //! The search's io_uring variant: for each file a linked open, read and close.
 //!
 //! It is given every advantage: it reads at an offset instead of seeking, uses direct
-//! descriptors, and takes no completion for what succeeds.
+//! descriptors, and takes no completion for an open that succeeds.
 
 use std::ffi::CStr;
 
@@ -53,15 +53,12 @@ impl Linked {
                 read.build()
                     .flags(Flags::IO_HARDLINK)
                     .user_data(slot.into()),
-                opcode::Close::new(Fixed(slot))
-                    .build()
-                    .flags(Flags::SKIP_SUCCESS)
-                    .user_data(u64::MAX),
+                opcode::Close::new(Fixed(slot)).build().user_data(u64::MAX),
             ];
             // SAFETY: the kernel copies the path on submission, and the probes live as long
             // as the ring, which is dropped first.
             unsafe { queue.push_multiple(&chain) }?;
-            count += 1;
+            count += 2;
         }
         drop(queue);
 
