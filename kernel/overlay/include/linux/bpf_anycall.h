@@ -6,7 +6,6 @@
 #include <linux/sched.h>
 
 struct bpf_verifier_env;
-struct pt_regs;
 
 static inline bool bpf_prog_is_anycall(const struct bpf_prog *prog)
 {
@@ -16,10 +15,6 @@ static inline bool bpf_prog_is_anycall(const struct bpf_prog *prog)
 /* For the verifier, on programs for which bpf_prog_is_anycall() holds. */
 void bpf_anycall_restrict_env(struct bpf_verifier_env *env);
 int bpf_anycall_check_prog(struct bpf_verifier_env *env);
-
-/* The architecture says which calls may nest, and runs them. */
-bool arch_bpf_anycall_allows(unsigned long nr);
-long arch_bpf_anycall_dispatch(const struct pt_regs *regs, unsigned long nr);
 
 #ifdef CONFIG_BPF_ANYCALL
 void __bpf_anycall_task_exit(void);

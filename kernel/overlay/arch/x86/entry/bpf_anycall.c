@@ -1,9 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* System call dispatch for anycall programs */
 
-#include <linux/bpf_anycall.h>
 #include <linux/errno.h>
-#include <asm/ptrace.h>
+#include <asm/bpf_anycall.h>
 #include <asm/unistd.h>
 
 #define __SYSCALL_NORETURN __SYSCALL
@@ -34,7 +33,7 @@ bool arch_bpf_anycall_allows(unsigned long nr)
  * for a program to aim its branch history at, and no table to index out of
  * bounds under speculation.
  */
-long arch_bpf_anycall_dispatch(const struct pt_regs *regs, unsigned long nr)
+long arch_bpf_anycall_dispatch(unsigned long nr, const struct pt_regs *regs)
 {
 	switch (nr) {
 #define __SYSCALL(nr, sym) case nr: return is_listed(nr) ? __x64_##sym(regs) : -ENOSYS;

@@ -35,7 +35,7 @@ static noinline s64 *slow_step(struct bpf_iter_anycall *it)
 	struct bpf_anycall_run *run = current->bpf_anycall;
 
 	bpf_anycall_do_work();
-	if (!task_sigpending(current) && !run->out.stop)
+	if (!task_sigpending(current) && !run->stop)
 		return step(it);
 
 	/* A program that is to stop may still have descriptors to close. */
@@ -44,8 +44,8 @@ static noinline s64 *slow_step(struct bpf_iter_anycall *it)
 		return step(it);
 	}
 
-	if (!run->out.stop)
-		run->out.stop = BPF_ANYCALL_STOP_SIGNAL;
+	if (!run->stop)
+		run->stop = BPF_ANYCALL_STOP_SIGNAL;
 	it->next = it->end;
 	return NULL;
 }
@@ -81,7 +81,7 @@ __bpf_kfunc s64 *bpf_iter_anycall_next(struct bpf_iter_anycall *it)
 
 	/* This stands in for the visit to user space that RCU Tasks waits for. */
 	rcu_tasks_qs(current, false);
-	if (unlikely((read_thread_flags() & BPF_ANYCALL_TIF_WORK) | current->bpf_anycall->out.stop))
+	if (unlikely((read_thread_flags() & BPF_ANYCALL_TIF_WORK) | current->bpf_anycall->stop))
 		return slow_step(it);
 	return step(it);
 }

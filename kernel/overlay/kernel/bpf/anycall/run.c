@@ -16,6 +16,7 @@
 #include <linux/sched/task_stack.h>
 #include <linux/task_work.h>
 #include <linux/uaccess.h>
+#include <asm/bpf_anycall.h>
 #include <asm/syscall.h>
 
 #include "run.h"
@@ -91,7 +92,7 @@ static void end_run(struct bpf_anycall_run *run)
 
 static void run_prog(struct bpf_anycall_run *run)
 {
-	struct pt_regs *regs = current_pt_regs();
+	struct pt_regs *regs = run->regs;
 	int nr = syscall_get_nr(current, regs);
 	unsigned long args[6];
 
@@ -108,16 +109,17 @@ static void run_prog(struct bpf_anycall_run *run)
 	current->bpf_anycall = run;
 	/* Not bpf_prog_run(), which wants migration disabled. */
 	run->out.retval = run->prog->bpf_func(&run->out.ctx, run->prog->insnsi);
+	run->out.stop = run->stop;
 	end_run(run);
 
-	syscall_set_nr(current, regs, nr);
-	syscall_set_arguments(current, regs, args);
+	arch_bpf_anycall_set_call(regs, nr, args);
 }
 
 static int bpf_anycall_prog_run(struct bpf_prog *prog, const union bpf_attr *attr,
 				union bpf_attr __user *uattr)
 {
 	struct bpf_anycall_run run = {
+		.regs = current_pt_regs(),
 		.prog = prog,
 		.mappings = LIST_HEAD_INIT(run.mappings),
 		.grace = BPF_ANYCALL_GRACE_STEPS,

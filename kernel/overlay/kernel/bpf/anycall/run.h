@@ -10,6 +10,8 @@
 /**
  * struct bpf_anycall_run - One invocation of an anycall program
  * @out: The program's context and the counters, as the caller will get them.
+ * @regs: The task's user registers, which hold the inner call.
+ * @stop: An &enum bpf_anycall_stop, as wide as the flags that it is tested with.
  * @prog: The program. bpf() holds a reference to it for the run.
  * @mappings: What bpf_anycall_map() has pinned.
  * @index: The value that bpf_iter_anycall_next() yielded last.
@@ -21,6 +23,8 @@
  */
 struct bpf_anycall_run {
 	struct bpf_anycall_out out;
+	struct pt_regs *regs;
+	unsigned long stop;
 	struct bpf_prog *prog;
 	struct list_head mappings;
 	s64 index;

@@ -9,13 +9,13 @@
 #include <linux/btf.h>
 #include <linux/entry-common.h>
 #include <linux/sched/signal.h>
-#include <linux/sched/task_stack.h>
+#include <asm/bpf_anycall.h>
 #include <asm/syscall.h>
 #include <asm/unistd.h>
 
 #include "run.h"
 
-static __always_inline bool has_work(void)
+static __always_inline unsigned long pending_work(void)
 {
 	return (read_thread_flags() & BPF_ANYCALL_TIF_WORK) |
 	       READ_ONCE(current_thread_info()->syscall_work);
@@ -41,14 +41,14 @@ static bool killed_by_seccomp(void)
 
 static long stop(struct bpf_anycall_run *run, enum bpf_anycall_stop why)
 {
-	if (!run->out.stop)
-		run->out.stop = why;
+	if (!run->stop)
+		run->stop = why;
 	return -EINTR;
 }
 
 static long answer(struct bpf_anycall_run *run, long ret)
 {
-	if (run->out.stop)
+	if (run->stop)
 		run->out.cleanups++;
 	else
 		run->out.calls++;
@@ -82,14 +82,15 @@ static long call_with_work(struct pt_regs *regs, bool resume)
 		ret = current->restart_block.fn(&current->restart_block);
 	} else {
 		/* The entry work may have changed nr; the dispatch checks it. */
-		ret = arch_bpf_anycall_dispatch(regs, nr);
+		ret = arch_bpf_anycall_dispatch(nr, regs);
 	}
 	return exit_work(regs, ret);
 }
 
 /* Deal with whatever came up during a call, which has returned @ret. */
-static long finish_call(struct bpf_anycall_run *run, struct pt_regs *regs, long ret)
+static long finish_call(struct bpf_anycall_run *run, long ret)
 {
+	struct pt_regs *regs = run->regs;
 	bool resume = false, interrupted;
 
 	for (;;) {
@@ -130,13 +131,14 @@ static long finish_call(struct bpf_anycall_run *run, struct pt_regs *regs, long 
 	return stop(run, BPF_ANYCALL_STOP_SIGNAL);
 }
 
-static noinline long slow_call(struct bpf_anycall_run *run, struct pt_regs *regs,
-			       unsigned long nr)
+static noinline long slow_call(unsigned long nr)
 {
+	struct bpf_anycall_run *run = current->bpf_anycall;
+
 	bpf_anycall_do_work();
 
 	if (!is_cleanup(nr) || killed_by_seccomp()) {
-		if (run->out.stop || task_sigpending(current))
+		if (run->stop || task_sigpending(current))
 			return stop(run, BPF_ANYCALL_STOP_SIGNAL);
 		/* PTRACE_SEIZE sends no signal, but seccomp can report to it. */
 		if (current->ptrace)
@@ -147,14 +149,14 @@ static noinline long slow_call(struct bpf_anycall_run *run, struct pt_regs *regs
 	if (!arch_bpf_anycall_allows(nr))
 		return answer(run, -ENOSYS);
 
-	return finish_call(run, regs, call_with_work(regs, false));
+	return finish_call(run, call_with_work(run->regs, false));
 }
 
 static noinline long slow_return(long ret)
 {
-	struct pt_regs *regs = current_pt_regs();
+	struct bpf_anycall_run *run = current->bpf_anycall;
 
-	return finish_call(current->bpf_anycall, regs, exit_work(regs, ret));
+	return finish_call(run, exit_work(run->regs, ret));
 }
 
 __bpf_kfunc_start_defs();
@@ -177,16 +179,15 @@ __bpf_kfunc s64 bpf_anycall_syscall(u64 nr, u64 a0, u64 a1, u64 a2, u64 a3)
 {
 	struct bpf_anycall_run *run = current->bpf_anycall;
 	const unsigned long args[] = { a0, a1, a2, a3, run->out.ctx.a4, run->out.ctx.a5 };
-	struct pt_regs *regs = current_pt_regs();
+	struct pt_regs *regs = run->regs;
 	long ret;
 
-	syscall_set_nr(current, regs, nr);
-	syscall_set_arguments(current, regs, args);
-	if (unlikely(has_work() || run->out.stop))
-		return slow_call(run, regs, nr);
+	arch_bpf_anycall_set_call(regs, nr, args);
+	if (unlikely(pending_work() | run->stop))
+		return slow_call(nr);
 
-	ret = arch_bpf_anycall_dispatch(regs, nr);
-	if (unlikely(has_work()))
+	ret = arch_bpf_anycall_dispatch(nr, regs);
+	if (unlikely(pending_work()))
 		return slow_return(ret);
 
 	run->out.calls++;
