@@ -25,8 +25,10 @@ enum flags {
 };
 
 enum status {
-	NEXT,		/* only inside the routine: go on with the next entry */
-	ENTERED,	/* only inside the routine: go on with another folder */
+	/* Only inside the routine: */
+	SKIP,		/* there is nothing to record */
+	RECORD,
+	/* For the caller: */
 	AGAIN,		/* the records are full, or a signal came */
 	CROWDED,	/* close the outermost open folder */
 	LEFT,		/* close the innermost folder, which has ended */
@@ -57,6 +59,18 @@ struct level {
 	char dirents[DIRENTS_SIZE];
 };
 
+/* The entry at hand. Helpers say here what became of it, and one place records that. */
+struct entry {
+	const char *name;	/* an address of the caller's */
+	uint64_t size;		/* of its dirent; 0 if this is about the folder itself */
+	int32_t folder;
+	int32_t error;
+	uint8_t kind;
+	uint8_t type;
+	uint8_t failed;
+	uint8_t has_stat;
+};
+
 struct walk {
 	uint64_t flags;
 	uint64_t depth;		/* folders entered and not left */
@@ -74,23 +88,19 @@ struct walk {
 	struct level levels[LEVELS];
 	/* No record starts past RECORDS_SIZE, and no name is longer than its buffer. */
 	char records[RECORDS_SIZE + sizeof(struct record) + DIRENTS_SIZE];
+
+	/* The routine's own. As locals, each store to them would cost a barrier. */
+	struct walk *user;
+	struct entry entry;
 };
 
 _Static_assert(sizeof(struct record) == 160, "the layout is shared");
-_Static_assert(sizeof(struct walk) == 541672, "the layout is shared");
+_Static_assert(sizeof(struct walk) == 541712, "the layout is shared");
 
 #define NAME_OFFSET offsetof(struct dirent64, d_name)
 
-/* An entry of a folder. Only name is an address of the caller's. */
-struct entry {
-	const char *name;
-	unsigned long size;	/* of the dirent */
-	int folder;
-	uint8_t type;
-};
-
 /*
- * Throughout, w is the mapping of the caller's struct walk, and user is its address
+ * Throughout, w is the mapping of the caller's struct walk, and w->user is its address
  * for system calls. Masks change no value: they show the verifier the bounds.
  */
 static struct record *record_in(struct walk *base, const struct walk *w)
@@ -98,31 +108,11 @@ static struct record *record_in(struct walk *base, const struct walk *w)
 	return (struct record *)&base->records[w->records_size & (RECORDS_SIZE - 8)];
 }
 
-static enum status emit(struct walk *w, const struct entry *entry, enum kind kind,
-			enum action failed, bool has_stat)
+static enum status fail(struct walk *w, enum action action)
 {
-	/* Dirents and records are both multiples of 8 bytes long. */
-	unsigned long name_size = entry->size ? entry->size - (NAME_OFFSET & ~7) : 0;
-	int error = failed ? errno : 0;
-	struct record *record;
-
-	/* Nothing about this entry is recorded yet, so it can start over. */
-	if (error == EINTR)
-		return AGAIN;
-	if (error == EMFILE && w->depth - w->closed > 1)
-		return CROWDED;
-
-	record = record_in(w, w);
-	record->size = sizeof(*record) + name_size;
-	record->folder = entry->folder;
-	record->error = error;
-	record->kind = kind;
-	record->type = entry->type;
-	record->failed = failed;
-	record->has_stat = has_stat;
-	w->records_size += sizeof(*record) + name_size;
-	copy_from_user(record->name, name_size & (DIRENTS_SIZE - 1), entry->name);
-	return NEXT;
+	w->entry.failed = action;
+	w->entry.error = errno;
+	return RECORD;
 }
 
 static bool is_crowded(const struct walk *w)
@@ -130,116 +120,124 @@ static bool is_crowded(const struct walk *w)
 	return w->depth - w->closed >= w->max_open;
 }
 
-static enum status compare(struct walk *w, const struct entry *entry, bool has_stat)
+static enum status compare(const struct walk *w)
 {
 	if (w->probe[0] != w->magic[0])
-		return NEXT;
+		return SKIP;
 
 	limen_for(i, 1, MAGIC_WORDS + 1) {
 		if (i == MAGIC_WORDS || i * sizeof(w->magic[0]) >= w->magic_size)
-			return emit(w, entry, OTHER, NONE, has_stat);
+			return RECORD;
 		if (w->probe[i] != w->magic[i])
-			return NEXT;
+			return SKIP;
 	}
 	/* A signal has cut the loop short. */
 	return AGAIN;
 }
 
-static enum status search(struct walk *w, struct walk *user, const struct entry *entry,
-			  bool has_stat)
+static enum status search(struct walk *w)
 {
-	long got;
-	int fd;
-
 	/* The flags are for a file that has become a link or a FIFO since it was listed. */
-	fd = openat(entry->folder, entry->name,
-		    O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
+	int fd = openat(w->entry.folder, w->entry.name,
+			O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
+	long got;
+
 	if (fd < 0)
-		return emit(w, entry, OTHER, READ, has_stat);
-
-	got = pread(fd, user->probe, w->magic_size, w->magic_offset);
-	if (got < 0) {
-		int error = errno;
-
-		close(fd);
-		errno = error;
-		return emit(w, entry, OTHER, READ, has_stat);
-	}
+		return fail(w, READ);
+	got = pread(fd, w->user->probe, w->magic_size, w->magic_offset);
+	if (got < 0)
+		fail(w, READ);
 	close(fd);
 
-	return got == w->magic_size ? compare(w, entry, has_stat) : NEXT;
+	if (got < 0)
+		return RECORD;
+	return got == w->magic_size ? compare(w) : SKIP;
 }
 
-static enum status enter(struct walk *w, const struct entry *entry)
+static enum status enter(struct walk *w)
 {
 	struct level *level;
 	int fd;
 
 	if (w->depth >= w->max_depth ||
 	    (w->flags & ONE_FILE_SYSTEM && record_in(w, w)->stat.st_dev != w->device))
-		return w->flags & WANT_MAGIC ? NEXT : emit(w, entry, OTHER, NONE, true);
+		return w->flags & WANT_MAGIC ? SKIP : RECORD;
 	if (is_crowded(w))
 		return CROWDED;
 
-	fd = openat(entry->folder, entry->name, O_RDONLY | O_CLOEXEC | O_DIRECTORY | O_NOFOLLOW);
+	fd = openat(w->entry.folder, w->entry.name,
+		    O_RDONLY | O_CLOEXEC | O_DIRECTORY | O_NOFOLLOW);
 	if (fd < 0)
-		return emit(w, entry, OTHER, OPEN, true);
+		return fail(w, OPEN);
 
 	level = &w->levels[w->depth++ % LEVELS];
 	level->fd = fd;
 	level->next = 0;
 	level->end = 0;
-	emit(w, entry, ENTER, NONE, true);
-	return ENTERED;
+	w->entry.kind = ENTER;
+	return RECORD;
 }
 
-static enum status visit(struct walk *w, struct walk *user, struct entry *entry)
+static enum status visit(struct walk *w)
 {
-	bool has_stat = entry->type == DT_DIR || entry->type == DT_UNKNOWN ||
-			(w->flags & (WANT_STAT | DEFER)) == WANT_STAT;
-
-	if (has_stat) {
-		if (fstatat(entry->folder, entry->name, &record_in(user, w)->stat,
+	if (w->entry.type == DT_DIR || w->entry.type == DT_UNKNOWN ||
+	    (w->flags & (WANT_STAT | DEFER)) == WANT_STAT) {
+		if (fstatat(w->entry.folder, w->entry.name, &record_in(w->user, w)->stat,
 			    AT_SYMLINK_NOFOLLOW) < 0)
-			return emit(w, entry, OTHER, STAT, false);
-		entry->type = IFTODT(record_in(w, w)->stat.st_mode);
-		if (entry->type == DT_DIR)
-			return enter(w, entry);
+			return fail(w, STAT);
+		w->entry.has_stat = true;
+		w->entry.type = IFTODT(record_in(w, w)->stat.st_mode);
+		if (w->entry.type == DT_DIR)
+			return enter(w);
 	}
 
-	if (w->flags & WANT_MAGIC) {
-		if (entry->type != DT_REG)
-			return NEXT;
-		if (is_crowded(w))
-			return CROWDED;
-		if (!(w->flags & DEFER))
-			return search(w, user, entry, has_stat);
-	}
-	return emit(w, entry, OTHER, NONE, has_stat);
+	if (!(w->flags & WANT_MAGIC))
+		return RECORD;
+	if (w->entry.type != DT_REG)
+		return SKIP;
+	if (is_crowded(w))
+		return CROWDED;
+	return w->flags & DEFER ? RECORD : search(w);
 }
 
-/* Read on in the innermost folder, or leave it. */
+/* Read on in the innermost folder, or find that it has ended. */
 static enum status refill(struct walk *w, struct level *level, char *dirents)
 {
-	struct entry none = { .folder = level->fd, .type = DT_DIR };
 	long got = getdents64(level->fd, dirents, DIRENTS_SIZE);
-	enum status status;
 
 	if (got > 0) {
 		level->next = 0;
 		level->end = got;
-		return ENTERED;
+		return SKIP;
 	}
-
+	w->entry.kind = LEAVE;
 	/* A folder that was removed while open has ended, as for readdir(). */
-	status = emit(w, &none, LEAVE, got < 0 && errno != ENOENT ? LIST : NONE, false);
-	if (status != NEXT)
-		return status;
-	if (w->flags & DEFER || w->depth - w->closed == 1)
-		return LEFT;
-	close(level->fd);
-	w->depth--;
-	return ENTERED;
+	return got < 0 && errno != ENOENT ? fail(w, LIST) : RECORD;
+}
+
+static enum status write_record(struct walk *w)
+{
+	/* Dirents and records are both multiples of 8 bytes long. */
+	size_t name_size = w->entry.size ? w->entry.size - (NAME_OFFSET & ~7) : 0;
+	struct record *record;
+
+	/* Nothing about this entry is recorded yet, so it can start over. */
+	if (w->entry.error == EINTR)
+		return AGAIN;
+	if (w->entry.error == EMFILE && w->depth - w->closed > 1)
+		return CROWDED;
+
+	record = record_in(w, w);
+	record->size = sizeof(*record) + name_size;
+	record->folder = w->entry.folder;
+	record->error = w->entry.error;
+	record->kind = w->entry.kind;
+	record->type = w->entry.type;
+	record->failed = w->entry.failed;
+	record->has_stat = w->entry.has_stat;
+	w->records_size += sizeof(*record) + name_size;
+	copy_from_user(record->name, name_size & (DIRENTS_SIZE - 1), w->entry.name);
+	return RECORD;
 }
 
 static bool is_dot_or_dot_dot(const char *name)
@@ -247,42 +245,42 @@ static bool is_dot_or_dot_dot(const char *name)
 	return name[0] == '.' && (!name[1] || (name[1] == '.' && !name[2]));
 }
 
-/* Go on in the innermost folder until that changes or the caller has to act. */
-static enum status walk_level(struct walk *w, struct walk *user)
+/* Take one entry of the innermost folder, or more of its entries, or leave it. */
+static enum status step(struct walk *w)
 {
 	unsigned long index = (w->depth - 1) % LEVELS;
 	struct level *level = &w->levels[index];
-	char *dirents = user->levels[index].dirents;
+	char *dirents = w->user->levels[index].dirents;
+	enum status status = SKIP;
 
-	limen_for(step, 0, LONG_MAX) {
-		unsigned long next = level->next;
-		const struct dirent64 *dirent;
-		enum status status = NEXT;
-		struct entry entry;
+	w->entry = (struct entry){ .folder = level->fd };
+	if (level->next >= level->end) {
+		status = refill(w, level, dirents);
+	} else {
+		const struct dirent64 *dirent =
+			(struct dirent64 *)&level->dirents[level->next & (DIRENTS_SIZE - 8)];
 
-		if (w->records_size >= RECORDS_SIZE)
-			break;
-		if (next >= level->end)
-			return refill(w, level, dirents);
-
-		dirent = (struct dirent64 *)&level->dirents[next & (DIRENTS_SIZE - 8)];
-		entry = (struct entry){
-			.name = dirents + next + NAME_OFFSET,
-			.size = dirent->d_reclen,
-			.folder = level->fd,
-			.type = dirent->d_type,
-		};
+		w->entry.name = dirents + level->next + NAME_OFFSET;
+		w->entry.size = dirent->d_reclen;
+		w->entry.type = dirent->d_type;
+		level->resume = dirent->d_off;
 		if (!is_dot_or_dot_dot(dirent->d_name))
-			status = visit(w, user, &entry);
-
-		if (status <= ENTERED) {
-			level->next += dirent->d_reclen;
-			level->resume = dirent->d_off;
-		}
-		if (status != NEXT)
-			return status;
+			status = visit(w);
 	}
-	return AGAIN;
+
+	if (status == RECORD)
+		status = write_record(w);
+	if (status > RECORD)
+		return status;
+	level->next += w->entry.size;
+
+	if (w->entry.kind == LEAVE) {
+		if (w->flags & DEFER || w->depth - w->closed == 1)
+			return LEFT;
+		close(w->entry.folder);
+		w->depth--;
+	}
+	return w->records_size < RECORDS_SIZE ? SKIP : AGAIN;
 }
 
 long limen_walk(struct walk *user)
@@ -292,11 +290,15 @@ long limen_walk(struct walk *user)
 
 	if (!w)
 		return UNMAPPED;
-	limen_for(step, 0, LONG_MAX) {
-		status = walk_level(w, user);
-		if (status != ENTERED)
+	w->user = user;
+	limen_for(i, 0, LONG_MAX) {
+		enum status result = step(w);
+
+		if (result != SKIP) {
+			status = result;
 			break;
+		}
 	}
 	unmap(w);
-	return status == ENTERED ? AGAIN : status;
+	return status;
 }

@@ -66,9 +66,10 @@ pub struct State {
     probe: [u8; MAGIC_SIZE],
     levels: [Level; LEVELS],
     records: [u8; RECORDS_SIZE + size_of::<Header>() + DIRENTS_SIZE],
+    routines_own: [u64; 5],
 }
 
-const _: () = assert!(size_of::<Header>() == 160 && size_of::<State>() == 541_672);
+const _: () = assert!(size_of::<Header>() == 160 && size_of::<State>() == 541_712);
 
 impl State {
     /// Too large for the stack, and most of it is never touched in a small tree.

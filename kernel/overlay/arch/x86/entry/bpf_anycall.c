@@ -33,7 +33,7 @@ bool arch_bpf_anycall_allows(unsigned long nr)
  * for a program to aim its branch history at, and no table to index out of
  * bounds under speculation.
  */
-long arch_bpf_anycall_dispatch(unsigned long nr, const struct pt_regs *regs)
+long arch_bpf_anycall_dispatch(const struct pt_regs *regs, unsigned long nr)
 {
 	switch (nr) {
 #define __SYSCALL(nr, sym) case nr: return is_listed(nr) ? __x64_##sym(regs) : -ENOSYS;

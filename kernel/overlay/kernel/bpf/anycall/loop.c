@@ -22,11 +22,12 @@ struct bpf_iter_anycall {
  * The value is handed out from the run. A pointer into @it could outlive the
  * iterator, and then show whatever is spilled to its stack slots.
  */
-static __always_inline s64 *step(struct bpf_iter_anycall *it)
+static __always_inline s64 *step(struct bpf_iter_anycall *it, s64 next)
 {
 	struct bpf_anycall_run *run = current->bpf_anycall;
 
-	run->index = it->next++;
+	run->index = next;
+	it->next = next + 1;
 	return &run->index;
 }
 
@@ -36,12 +37,12 @@ static noinline s64 *slow_step(struct bpf_iter_anycall *it)
 
 	bpf_anycall_do_work();
 	if (!task_sigpending(current) && !run->stop)
-		return step(it);
+		return step(it, it->next);
 
 	/* A program that is to stop may still have descriptors to close. */
 	if (run->grace && !fatal_signal_pending(current)) {
 		run->grace--;
-		return step(it);
+		return step(it, it->next);
 	}
 
 	if (!run->stop)
@@ -76,14 +77,16 @@ __bpf_kfunc int bpf_iter_anycall_new(struct bpf_iter_anycall *it, s64 start, s64
  */
 __bpf_kfunc s64 *bpf_iter_anycall_next(struct bpf_iter_anycall *it)
 {
-	if (it->next >= it->end)
+	s64 next = it->next;
+
+	if (next >= it->end)
 		return NULL;
 
 	/* This stands in for the visit to user space that RCU Tasks waits for. */
 	rcu_tasks_qs(current, false);
 	if (unlikely((read_thread_flags() & BPF_ANYCALL_TIF_WORK) | current->bpf_anycall->stop))
 		return slow_step(it);
-	return step(it);
+	return step(it, next);
 }
 
 /**

@@ -9,12 +9,12 @@
 
 /**
  * struct bpf_anycall_run - One invocation of an anycall program
+ * @index: The value that bpf_iter_anycall_next() yielded last.
  * @out: The program's context and the counters, as the caller will get them.
  * @regs: The task's user registers, which hold the inner call.
  * @stop: An &enum bpf_anycall_stop, as wide as the flags that it is tested with.
  * @prog: The program. bpf() holds a reference to it for the run.
  * @mappings: What bpf_anycall_map() has pinned.
- * @index: The value that bpf_iter_anycall_next() yielded last.
  * @grace: Loop steps left now that a signal is pending.
  *
  * It lies on the kernel stack of the task that runs the program, and only that
@@ -22,12 +22,12 @@
  * program of this type has no other way to run, so the kfuncs rely on that.
  */
 struct bpf_anycall_run {
+	s64 index;
 	struct bpf_anycall_out out;
 	struct pt_regs *regs;
 	unsigned long stop;
 	struct bpf_prog *prog;
 	struct list_head mappings;
-	s64 index;
 	u32 grace;
 };
 

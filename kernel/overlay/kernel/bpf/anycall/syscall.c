@@ -82,7 +82,7 @@ static long call_with_work(struct pt_regs *regs, bool resume)
 		ret = current->restart_block.fn(&current->restart_block);
 	} else {
 		/* The entry work may have changed nr; the dispatch checks it. */
-		ret = arch_bpf_anycall_dispatch(nr, regs);
+		ret = arch_bpf_anycall_dispatch(regs, nr);
 	}
 	return exit_work(regs, ret);
 }
@@ -186,7 +186,7 @@ __bpf_kfunc s64 bpf_anycall_syscall(u64 nr, u64 a0, u64 a1, u64 a2, u64 a3)
 	if (unlikely(pending_work() | run->stop))
 		return slow_call(nr);
 
-	ret = arch_bpf_anycall_dispatch(nr, regs);
+	ret = arch_bpf_anycall_dispatch(regs, nr);
 	if (unlikely(pending_work()))
 		return slow_return(ret);
 

@@ -25,6 +25,6 @@ static __always_inline void arch_bpf_anycall_set_call(struct pt_regs *regs, unsi
 bool arch_bpf_anycall_allows(unsigned long nr);
 
 /* Run the handler of a call that may nest, or return -ENOSYS. */
-long arch_bpf_anycall_dispatch(unsigned long nr, const struct pt_regs *regs);
+long arch_bpf_anycall_dispatch(const struct pt_regs *regs, unsigned long nr);
 
 #endif /* _ASM_X86_BPF_ANYCALL_H */
