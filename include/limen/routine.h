@@ -22,7 +22,8 @@
  *	Copy between the caller's memory and local, constant or mapped memory.
  *
  * limen_for(i, start, end) { ... }
- *	A loop of any length, with a new `long i` from start up to end.
+ * limen_repeat(count) { ... }
+ *	A loop of any length, with a new `long i` from start up to end, or with none.
  *
  * limen_opaque(x)
  *	Makes the compiler forget what it knows about the variable x, so that it

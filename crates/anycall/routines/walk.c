@@ -291,7 +291,7 @@ long limen_walk(struct walk *user)
 	if (!w)
 		return UNMAPPED;
 	w->user = user;
-	limen_for(i, 0, LONG_MAX) {
+	limen_repeat(LONG_MAX) {
 		enum status result = step(w);
 
 		if (result != SKIP) {

@@ -8,7 +8,7 @@ long bench_getpid(long count)
 {
 	long pid = 0;
 
-	limen_for(i, 0, count)
+	limen_repeat(count)
 		pid = getpid();
 	return pid;
 }

@@ -17,7 +17,7 @@ int copy(int from, int to, struct pending *user)
 
 	if (!pending)
 		return -1;
-	limen_for(round, 0, LONG_MAX) {
+	limen_repeat(LONG_MAX) {
 		if (pending->start < pending->end) {
 			n = write(to, user->bytes + pending->start, pending->end - pending->start);
 			if (n < 0)

@@ -61,13 +61,17 @@ __limen_inline bool __limen_step(struct bpf_iter_anycall *it, long *i, long star
 	return *i >= start && *i < end;
 }
 
+/* Declares the iterator __it, which is destroyed however the loop is left. */
+#define __LIMEN_ITERATOR(start, end)							\
+	struct bpf_iter_anycall __it							\
+		__attribute__((cleanup(bpf_iter_anycall_destroy), uninitialized)),	\
+		*__p __attribute__((unused)) = (bpf_iter_anycall_new(&__it, start, end), NULL)
+
 #define limen_for(i, start, end)							\
 	for (long i, __start = (start), __end = (end), __once = 1; __once; __once = 0)	\
-		for (struct bpf_iter_anycall __it					\
-		     __attribute__((cleanup(bpf_iter_anycall_destroy), uninitialized)),	\
-		     *__p __attribute__((unused)) =					\
-			     (bpf_iter_anycall_new(&__it, __start, __end), NULL);	\
-		     __limen_step(&__it, &i, __start, __end);)
+		for (__LIMEN_ITERATOR(__start, __end); __limen_step(&__it, &i, __start, __end);)
+
+#define limen_repeat(count) for (__LIMEN_ITERATOR(0, count); bpf_iter_anycall_next(&__it);)
 
 __limen_inline long __limen_syscall(bool six, long nr, long a0, long a1, long a2, long a3,
 				    long a4, long a5)

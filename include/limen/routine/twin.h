@@ -29,6 +29,8 @@ __limen_inline int __limen_copy(void *to, const void *from, size_t size)
 	for (long __next = (start), __end = (end), i __attribute__((unused));		\
 	     __next < __end && (i = __next++, true);)
 
+#define limen_repeat(count) for (long __left = (count); __left > 0; __left--)
+
 /* The kernel's own list, so that both forms refuse the same calls. */
 __limen_inline bool __limen_allows(long nr)
 {

@@ -1,0 +1,65 @@
+#!/usr/bin/env bash
+# Search the Linux source for shell scripts under the Limen kernel, by AnyCall and
+# by plain system calls, and show both results and costs. `make demo` runs this.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+limen=$PWD/target/release/limen
+magic='#!/bin/sh'
+
+# search ENGINE: leaves ENGINE.found, and prints one column of the table.
+search() {
+	local start end stats
+	start=$(date +%s%N)
+	"$limen" find linux --magic "$magic" --engine "$1" --stats >"$1.found" 2>"$1.stats" || {
+		cat "$1.stats" >&2
+		exit 1
+	}
+	end=$(date +%s%N)
+	stats=$(tail -n 1 "$1.stats")
+	wc -l <"$1.found"
+	sort "$1.found" | sha256sum | cut -c1-12
+	sed -E 's/.*"syscalls":([0-9]+).*/\1/' <<<"$stats"
+	sed -E 's/.*"crossings":([0-9]+).*/\1/' <<<"$stats"
+	# With --icount, a guest nanosecond is one instruction.
+	echo $((end - start))
+}
+
+# The tree arrives on stdin and goes to tmpfs, as 9p would cost ten times the search.
+in_guest() {
+	cd /tmp
+	mkdir linux
+	tar -C linux -x --checkpoint=20000 --checkpoint-action=echo='demo: copying, %{r}T'
+	echo "demo: searching on Linux $(uname -r)" >&2
+	# The first pass is not counted: it also reads the programs and sets access times.
+	search native >/dev/null
+	search kernel >kernel.column
+	search native >native.column
+
+	printf "\nFiles that start with '%s', among %d:\n" "$magic" "$(find linux -type f | wc -l)"
+	sort kernel.found | sed -n '1,3s/^/  /p;4s/.*/  .../p'
+	printf '\n%-20s %14s %14s\n' '' AnyCall 'plain calls'
+	printf '%s\n' matches 'their checksum' 'system calls' 'kernel crossings' 'guest instructions' |
+		paste - kernel.column native.column | awk -F '\t' '{ printf "%-20s %14s %14s\n", $1, $2, $3 }'
+	cmp -s kernel.found native.found || {
+		echo "demo: the two searches disagree" >&2
+		exit 1
+	}
+	printf '\n%s\n%s\n' 'Instructions are counted by an emulator, and include loading the routine.' \
+		'They leave out the cycles that a crossing costs on hardware.'
+}
+
+if [ "${1:-}" = --in-guest ]; then
+	in_guest
+	exit
+fi
+
+tree=$(kernel/kernel.sh tree)
+parts=(.) memory=3G
+if [ "$(awk '$1 == "MemAvailable:" { print $2 }' /proc/meminfo)" -lt $((4 << 20)) ]; then
+	echo "demo: under 4 GiB of memory is free, so only tools/ and scripts/ are searched" >&2
+	parts=(tools scripts) memory=1G
+fi
+echo "demo: booting the Limen kernel and copying $tree into it" >&2
+tar -C "$tree" -c "${parts[@]}" |
+	"$limen" vm --icount --memory "$memory" --timeout 1800 -- "$PWD/scripts/demo.sh" --in-guest
