@@ -218,22 +218,45 @@ selftests() {
 		CLANG="${CLANG:-clang-19}" USERCFLAGS=-Werror >/dev/null
 }
 
+sparse_is_usable() { [ "$("$tree/scripts/checker-valid.sh" sparse "$@")" = 1 ]; }
+
 lint() {
-	local sources objects
+	local sources objects file ignore
 	sync_tree
 	series_is_saved "$scratch/want" || die "kernel/patches was edited by hand: run 'kernel.sh edit', then 'kernel.sh refresh'"
 	! grep -l '^new file mode' "$here"/patches/*.patch || die "new files belong in kernel/overlay"
 
-	local checkpatch=("$tree/scripts/checkpatch.pl" --root="$tree" --quiet --show-types)
+	# Here ENOSYS does mean an invalid system call number.
+	local checkpatch=("$tree/scripts/checkpatch.pl" --root="$tree" --quiet --show-types --ignore ENOSYS)
 	# Whoever mails a patch signs it off.
 	"${checkpatch[@]}" --no-signoff "$here"/patches/*.patch
 	mapfile -t sources < <(files_in "$here/overlay" | grep '\.[ch]$')
-	(cd "$here/overlay" && "${checkpatch[@]}" --file "${sources[@]}")
+	for file in "${sources[@]}"; do
+		case $file in
+		# <asm/syscalls_64.h> dictates the form of __SYSCALL().
+		arch/x86/entry/*) ignore=(--ignore 'MACRO_ARG_UNUSED,TRAILING_SEMICOLON') ;;
+		# Macros define whole tests, and <linux/compiler.h> is out of reach.
+		tools/*) ignore=(--ignore 'COMPLEX_MACRO,MACRO_WITH_FLOW_CONTROL,PREFER_DEFINED_ATTRIBUTE_MACRO,VOLATILE') ;;
+		*) ignore=() ;;
+		esac
+		(cd "$here/overlay" && "${checkpatch[@]}" "${ignore[@]}" --file "$file") ||
+			die "checkpatch found the above in $file"
+	done
+
+	# Kbuild skips a sparse that lacks __typeof_unqual__, as Debian's 0.6.4 does.
+	# The kernel's headers also work with __typeof__ in its place.
+	local flags=
+	sparse_is_usable || flags=-D__typeof_unqual__=__typeof__
+	sparse_is_usable $flags || die "sparse is missing or too old"
 
 	mapfile -t objects < <(printf '%s\n' "${sources[@]}" | sed -n '/^tools\//!s/\.c$/.o/p')
 	configure fast
-	kmake fast -s C=2 W=1 "${objects[@]}" >"$scratch/sparse" 2>&1 || die "$(cat "$scratch/sparse")"
-	! grep -Ff <(printf '%s:\n' "${sources[@]}") "$scratch/sparse" || die "sparse found the above"
+	kmake fast -s C=2 W=1 CF="$flags" "${objects[@]}" >"$scratch/sparse" 2>&1 || die "$(cat "$scratch/sparse")"
+	# No kfunc has a prototype.
+	(cd "$here/overlay" && sed -n "s/^__bpf_kfunc .*\b\(\w\+\)(.*/symbol '\1' was not declared/p" "${sources[@]}") >"$scratch/kfuncs"
+	# After an error in a header, sparse keeps its warnings to itself.
+	! grep -vFf "$scratch/kfuncs" "$scratch/sparse" | grep -Ff <(printf '%s:\n' "${sources[@]}" ' error') ||
+		die "sparse found the above"
 	say "checkpatch and sparse are clean"
 }
 

@@ -102,7 +102,7 @@ static long finish_call(struct bpf_anycall_run *run, long ret)
 
 		/* restart_syscall() asks for a restart by feigning a signal. */
 		if (ret == -ERESTARTNOINTR) {
-			guard(spinlock_irq)(&current->sighand->siglock);
+			guard(spinlock_irq)(&unrcu_pointer(current->sighand)->siglock);
 			recalc_sigpending();
 		}
 
