@@ -55,7 +55,7 @@ TEST(blocked_run_stalls_no_grace_period)
 TEST(spinning_run_stalls_no_grace_period)
 {
 	int prog = load(_metadata, "loop", "spin"), event = open_event_with_prog(_metadata);
-	_Atomic __u64 steps = 0;
+	atomic_ullong steps = 0;
 	struct runner r;
 
 	handle_signal(_metadata, SIGUSR1, 0);

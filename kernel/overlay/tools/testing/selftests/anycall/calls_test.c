@@ -9,10 +9,16 @@
 /* Above the number of any system call. */
 #define NR_LIMIT 1024
 
-static const bool listed[NR_LIMIT] = {
-#define __BPF_ANYCALL(name) [__NR_##name] = true,
+static bool is_listed(int nr)
+{
+	switch (nr) {
+#define __BPF_ANYCALL(name) case __NR_##name:
 #include <asm/bpf_anycall_calls.h>
-};
+		return true;
+	default:
+		return false;
+	}
+}
 
 TEST(results_and_errors)
 {
@@ -117,7 +123,7 @@ TEST(refuses_every_unlisted_number)
 	int nr, count = 0;
 
 	for (nr = 0; nr < NR_LIMIT; nr++)
-		if (!listed[nr])
+		if (!is_listed(nr))
 			nrs[count++] = nr;
 	expect_refused(_metadata, nrs, count);
 }
@@ -137,7 +143,7 @@ TEST(exactly_the_listed_numbers_reach_seccomp)
 
 	RUN_SCRIPT(prog, calls);
 	for (nr = 0; nr < NR_LIMIT; nr++) {
-		EXPECT_EQ(listed[nr] ? -EDOM : -ENOSYS, calls[nr].ret)
+		EXPECT_EQ(is_listed(nr) ? -EDOM : -ENOSYS, calls[nr].ret)
 			TH_LOG("number %d", nr);
 	}
 	EXPECT_EQ(-ENOSYS, calls[NR_LIMIT].ret);

@@ -15,6 +15,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stddef.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
@@ -22,6 +23,10 @@
 
 #include "kselftest_harness.h"
 #include "script.h"
+
+/* Enough for an emulated CPU that runs KASAN and lockdep. */
+#undef TEST_TIMEOUT_DEFAULT
+#define TEST_TIMEOUT_DEFAULT 180
 
 #define PAGE 4096
 #define NOBODY 65534
@@ -186,7 +191,7 @@ struct runner {
 	struct bpf_anycall_out out;
 	int err;
 	pthread_t thread;
-	_Atomic pid_t tid;
+	atomic_int tid;
 };
 
 static inline void *runner_main(void *arg)
@@ -399,7 +404,7 @@ static inline int enter_fs(struct __test_metadata *_metadata, const char *type)
 
 /* Signals and seccomp */
 
-static _Atomic int signals_handled;
+static atomic_int signals_handled;
 static siginfo_t last_signal;
 
 static inline void count_signal(int sig, siginfo_t *info, void *ucontext)

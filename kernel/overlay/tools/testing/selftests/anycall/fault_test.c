@@ -140,7 +140,7 @@ TEST(load_with_barriers)
 {
 	struct bpf_object *obj = open_prog(_metadata, "speculation", "index_mapping");
 	struct bpf_program *prog = bpf_object__find_program_by_name(obj, "index_mapping");
-	LIBBPF_OPTS(bpf_prog_load_opts, opts, .prog_flags = BPF_F_SLEEPABLE);
+	DECLARE_LIBBPF_OPTS(bpf_prog_load_opts, opts, .prog_flags = BPF_F_SLEEPABLE);
 	int fd, n, ret, refusals = 0;
 	bool failed = true;
 	__u32 size;

@@ -32,11 +32,11 @@ static int load_insns(enum bpf_prog_type type, const struct bpf_insn *insns, siz
 	return bpf_prog_load(type, NULL, "GPL", insns, count, opts);
 }
 
-#define LOAD(...) ({								\
-	LIBBPF_OPTS(bpf_prog_load_opts, opts, .prog_flags = BPF_F_SLEEPABLE);	\
-	const struct bpf_insn insns[] = { __VA_ARGS__ };			\
-										\
-	load_insns(BPF_PROG_TYPE_ANYCALL, insns, ARRAY_SIZE(insns), &opts);	\
+#define LOAD(...) ({									\
+	DECLARE_LIBBPF_OPTS(bpf_prog_load_opts, opts, .prog_flags = BPF_F_SLEEPABLE);	\
+	const struct bpf_insn insns[] = { __VA_ARGS__ };				\
+											\
+	load_insns(BPF_PROG_TYPE_ANYCALL, insns, ARRAY_SIZE(insns), &opts);		\
 })
 
 TEST(may_goto)
@@ -80,7 +80,7 @@ TEST(load_acquire_and_store_release_are_allowed)
 static int new_map(struct __test_metadata *_metadata, enum bpf_map_type type, __u32 flags,
 		   bool freeze)
 {
-	LIBBPF_OPTS(bpf_map_create_opts, opts, .map_flags = flags);
+	DECLARE_LIBBPF_OPTS(bpf_map_create_opts, opts, .map_flags = flags);
 	int map = bpf_map_create(type, NULL, sizeof(int), sizeof(int), 1, &opts);
 
 	ASSERT_LE(0, map);
@@ -126,7 +126,7 @@ TEST(other_maps)
 TEST(not_sleepable)
 {
 	const struct bpf_insn insns[] = { SET_R0, EXIT };
-	LIBBPF_OPTS(bpf_prog_load_opts, opts);
+	DECLARE_LIBBPF_OPTS(bpf_prog_load_opts, opts);
 
 	expect_refusal(_metadata, load_insns(BPF_PROG_TYPE_ANYCALL, insns, 2, &opts),
 		       EINVAL, "anycall programs can only be sleepable");
@@ -136,7 +136,7 @@ static void attach_to_script(struct __test_metadata *_metadata, enum bpf_prog_ty
 			     enum bpf_attach_type attach_type, const char *function)
 {
 	struct bpf_object *obj = open_prog(_metadata, "script", "script");
-	LIBBPF_OPTS(bpf_prog_load_opts, opts, .expected_attach_type = attach_type);
+	DECLARE_LIBBPF_OPTS(bpf_prog_load_opts, opts, .expected_attach_type = attach_type);
 	const struct bpf_insn insns[] = { SET_R0, EXIT };
 	int id = btf__find_by_name_kind(bpf_object__btf(obj), function, BTF_KIND_FUNC);
 
@@ -165,7 +165,7 @@ TEST(fexit_of_a_static_function)
 TEST(run_from_the_kernel)
 {
 	int prog = load(_metadata, "run", "return_word");
-	LIBBPF_OPTS(bpf_test_run_opts, opts, .ctx_in = &prog, .ctx_size_in = sizeof(prog));
+	DECLARE_LIBBPF_OPTS(bpf_test_run_opts, opts, .ctx_in = &prog, .ctx_size_in = sizeof(prog));
 
 	ASSERT_EQ(0, bpf_prog_test_run_opts(load(_metadata, "forbidden", "run_from_the_kernel"),
 					    &opts));

@@ -102,7 +102,7 @@ TEST(tracer_leaves_grace_steps)
 /* This test and the next get the CPU only if the loops give way. */
 TEST(signal_ends_nested_loops)
 {
-	_Atomic __u64 steps = 0;
+	atomic_ullong steps = 0;
 	struct runner r;
 
 	handle_signal(_metadata, SIGUSR1, SA_RESTART);
@@ -117,7 +117,7 @@ TEST(signal_ends_nested_loops)
 
 TEST(sigkill_ends_nested_loops)
 {
-	_Atomic __u64 *steps = alloc_pages(_metadata, 1, MAP_SHARED);
+	atomic_ullong *steps = alloc_pages(_metadata, 1, MAP_SHARED);
 	int prog = load(_metadata, "loop", "spin");
 	long pins = system_pins(_metadata);
 	pid_t child;

@@ -31,8 +31,8 @@ TEST(cap_bpf_is_enough)
 
 static int load_empty(int token)
 {
-	LIBBPF_OPTS(bpf_prog_load_opts, opts, .token_fd = token,
-		    .prog_flags = BPF_F_SLEEPABLE | (token ? BPF_F_TOKEN_FD : 0));
+	DECLARE_LIBBPF_OPTS(bpf_prog_load_opts, opts, .token_fd = token,
+			    .prog_flags = BPF_F_SLEEPABLE | (token ? BPF_F_TOKEN_FD : 0));
 	const struct bpf_insn insns[] = {
 		{ .code = BPF_ALU64 | BPF_MOV | BPF_K },
 		{ .code = BPF_JMP | BPF_EXIT },
@@ -54,8 +54,8 @@ TEST(kfuncs_need_a_gpl_licence)
 {
 	struct bpf_object *obj = open_prog(_metadata, "run", "add_to_context");
 	struct bpf_program *prog = bpf_object__find_program_by_name(obj, "add_to_context");
-	LIBBPF_OPTS(bpf_prog_load_opts, opts, .prog_flags = BPF_F_SLEEPABLE,
-		    .log_buf = verifier_log, .log_size = sizeof(verifier_log));
+	DECLARE_LIBBPF_OPTS(bpf_prog_load_opts, opts, .prog_flags = BPF_F_SLEEPABLE,
+			    .log_buf = verifier_log, .log_size = sizeof(verifier_log));
 
 	ASSERT_EQ(0, bpf_object__load(obj));
 	expect_refusal(_metadata,
@@ -65,10 +65,10 @@ TEST(kfuncs_need_a_gpl_licence)
 }
 
 struct fd_message {
-	char byte;
-	struct iovec iov;
 	struct msghdr header;
-	char control[CMSG_SPACE(sizeof(int))] __attribute__((aligned(8)));
+	char control[CMSG_SPACE(sizeof(int))];
+	struct iovec iov;
+	char byte;
 };
 
 static struct cmsghdr *init_message(struct fd_message *m)

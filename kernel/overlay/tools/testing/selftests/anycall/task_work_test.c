@@ -13,7 +13,7 @@
 
 struct request {
 	int trigger;
-	_Atomic __u32 *completions;
+	atomic_uint *completions;
 };
 
 static struct request submit_poll(struct __test_metadata *_metadata)
@@ -157,7 +157,7 @@ TEST(resumes_nanosleep_from_its_restart_block)
 	EXPECT_EQ(1, signals_handled);
 }
 
-static _Atomic int rtnl_rounds;
+static atomic_int rtnl_rounds;
 
 static void *keep_rtnl_busy(void *sock)
 {

@@ -28,7 +28,7 @@ PROG_WITH_MAPPING(pointer_comparison, "if r7 > 0x1000 goto +1; r0 = 0")
 
 PROG(pointer_as_call_number, "r2 = 0; r3 = 0; r4 = 0; r5 = 0; call bpf_anycall_syscall")
 PROG(pointer_as_call_argument,
-     "r1 = 0; r2 = 0; r3 = 0; r4 = 0; r5 = r10; call bpf_anycall_syscall")
+	"r1 = 0; r2 = 0; r3 = 0; r4 = 0; r5 = r10; call bpf_anycall_syscall")
 PROG(pointer_as_address_to_map, "r1 = r10; r2 = 8; call bpf_anycall_map")
 PROG(pointer_as_address_to_copy_from, "r1 = r10; r1 += -8; r2 = 8; r3 = r10; call %[copy_from_user]")
 PROG(pointer_as_loop_bound, "r1 = r10; r1 += -16; r2 = r10; r3 = 0; call bpf_iter_anycall_new")
@@ -43,7 +43,7 @@ __naked void pointer_as_return_value(void)
 
 PROG(copy_of_spilled_pointer, "*(u64 *)(r10 - 8) = r1;" COPY_STACK_OUT)
 PROG(copy_of_overwritten_pointer,
-     "*(u64 *)(r10 - 8) = r1; r1 = 0; *(u8 *)(r10 - 8) = r1;" COPY_STACK_OUT)
+	"*(u64 *)(r10 - 8) = r1; r1 = 0; *(u8 *)(r10 - 8) = r1;" COPY_STACK_OUT)
 PROG(copy_past_the_context, "r2 = r1; r1 = 0; r3 = 128; call bpf_anycall_copy_to_user")
 PROG(load_past_the_context, "r0 = *(u64 *)(r1 + 80)")
 PROG(store_past_the_context, "r0 = 0; *(u64 *)(r1 + 80) = r0")
@@ -53,6 +53,6 @@ PROG(copy_of_uninitialised_stack, "r1 = 0; *(u32 *)(r10 - 8) = r1;" COPY_STACK_O
 
 /* The helper may fill as little as one byte. */
 PROG(stack_after_a_short_copy,
-     "r6 = r1; r2 = *(u64 *)(r1 + 0); r2 &= 7; r2 += 1; r1 = r10; r1 += -8; r3 = 0;"
-     "call %[copy_from_user];"
-     "r0 = *(u64 *)(r10 - 8); *(u64 *)(r6 + 0) = r0")
+	"r6 = r1; r2 = *(u64 *)(r1 + 0); r2 &= 7; r2 += 1; r1 = r10; r1 += -8; r3 = 0;"
+	"call %[copy_from_user];"
+	"r0 = *(u64 *)(r10 - 8); *(u64 *)(r6 + 0) = r0")

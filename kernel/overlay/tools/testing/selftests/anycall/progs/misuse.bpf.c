@@ -44,7 +44,7 @@ WITH_BUF(copy_in_too_much, bpf_copy_from_user(buf, 5, NULL); bpf_anycall_unmap(b
 WITH_BUF(copy_out_too_much, bpf_anycall_copy_to_user(0, buf, 5); bpf_anycall_unmap(buf))
 
 WITH_BUF(missing_unmap, ACCESS(int, buf) = 4)
-WITH_BUF(unmap_on_one_path, if (ctx->word[1]) bpf_anycall_unmap(buf))
+WITH_BUF(unmap_on_one_path, ctx->word[1] ? bpf_anycall_unmap(buf) : (void)0)
 WITH_BUF(use_after_unmap, bpf_anycall_unmap(buf); ACCESS(int, buf) = 4)
 WITH_BUF(copy_after_unmap, bpf_anycall_unmap(buf); bpf_anycall_copy_to_user(0, buf, 4))
 WITH_BUF(double_unmap, bpf_anycall_unmap(buf); bpf_anycall_unmap(buf))

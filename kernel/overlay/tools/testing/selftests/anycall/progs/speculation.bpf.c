@@ -42,10 +42,10 @@ PROG("anycall", count, "r0 = 0; 1: r0 += 1; if r0 != 100 goto 1b; exit")
 
 PROG("anycall", endless_jump, "r0 = 0; 1: if r0 == 0 goto 1b; exit")
 PROG("anycall", endless_for_some_input,
-     "r0 = 0; 1: r2 = *(u64 *)(r1 + 0); if r2 != 0 goto 1b; exit")
+	"r0 = 0; 1: r2 = *(u64 *)(r1 + 0); if r2 != 0 goto 1b; exit")
 PROG("anycall", endless_retry,
-     "1: r1 = 0; r2 = 0; r3 = 0; r4 = 0; r5 = 0; call bpf_anycall_syscall;"
-     "if r0 != 0 goto 1b; exit")
+	"1: r1 = 0; r2 = 0; r3 = 0; r4 = 0; r5 = 0; call bpf_anycall_syscall;"
+	"if r0 != 0 goto 1b; exit")
 
 /* The index is a different constant on each pass, for the table as for the mapping. */
 SEC("anycall")
