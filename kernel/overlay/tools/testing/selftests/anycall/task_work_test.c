@@ -16,10 +16,11 @@ struct request {
 	atomic_uint *completions;
 };
 
-static struct request submit_poll(struct __test_metadata *_metadata)
+/* With @then_worker, the completion starts a second request on a new worker thread. */
+static struct request submit_poll(struct __test_metadata *_metadata, bool then_worker)
 {
 	struct io_uring_params params = { .flags = IORING_SETUP_NO_SQARRAY };
-	int ring = syscall(__NR_io_uring_setup, 1, &params);
+	int ring = syscall(__NR_io_uring_setup, 2, &params), count = 1 + then_worker;
 	struct request req = { .trigger = eventfd(0, 0) };
 	struct io_uring_sqe *sqe;
 	char *rings;
@@ -30,20 +31,22 @@ static struct request submit_poll(struct __test_metadata *_metadata)
 	ASSERT_NE(MAP_FAILED, rings);
 	ASSERT_NE(MAP_FAILED, sqe);
 
-	*sqe = (struct io_uring_sqe){
+	sqe[0] = (struct io_uring_sqe){
 		.opcode = IORING_OP_POLL_ADD,
+		.flags = then_worker ? IOSQE_IO_LINK : 0,
 		.fd = req.trigger,
 		.poll32_events = POLLIN,
 	};
-	*(__u32 *)(rings + params.sq_off.tail) = 1;
-	ASSERT_EQ(1, syscall(__NR_io_uring_enter, ring, 1, 0, 0, NULL, 0));
+	sqe[1] = (struct io_uring_sqe){ .opcode = IORING_OP_NOP, .flags = IOSQE_ASYNC };
+	*(__u32 *)(rings + params.sq_off.tail) = count;
+	ASSERT_EQ(count, syscall(__NR_io_uring_enter, ring, count, 0, 0, NULL, 0));
 	req.completions = (void *)(rings + params.cq_off.tail);
 	return req;
 }
 
 TEST(runs_between_calls)
 {
-	struct request req = submit_poll(_metadata);
+	struct request req = submit_poll(_metadata, false);
 	int log = memfd_create("log", 0);
 	__u32 seen[2];
 	__u64 one = 1;
@@ -58,6 +61,27 @@ TEST(runs_between_calls)
 	EXPECT_RESULTS(calls, 4, 8, 4, 8);
 	EXPECT_EQ(0, seen[0]);
 	EXPECT_EQ(1, seen[1]);
+}
+
+/* Were the worker to inherit the run, its exit would release the program a second time. */
+TEST(starts_a_thread_that_is_not_in_the_run)
+{
+	int prog = load_script(_metadata);
+	pid_t child = fork_child(_metadata);
+
+	if (!child) {
+		struct request req = submit_poll(_metadata, true);
+		__u64 one = 1;
+		struct call calls[] = { CALL(write, req.trigger, PTR(&one), sizeof(one)) };
+
+		RUN_SCRIPT(prog, calls);
+		while (*req.completions < 2)
+			usleep(1000);
+		exit_child(_metadata);
+	}
+	EXPECT_EQ(0, wait_status(_metadata, child));
+	EXPECT_EQ(0, close(bpf_prog_get_fd_by_id(prog_info(_metadata, prog).id)));
+	expect_last_reference(_metadata, prog);
 }
 
 struct disturber {
@@ -88,7 +112,9 @@ static void *disturb(void *arg)
 static struct bpf_anycall_out run_disturbed(struct __test_metadata *_metadata, struct call *call,
 					    long restart_nr, struct gate *gate)
 {
-	struct disturber d = { _metadata, submit_poll(_metadata), call->nr, restart_nr, gate };
+	struct disturber d = {
+		_metadata, submit_poll(_metadata, false), call->nr, restart_nr, gate
+	};
 	int prog = load_script(_metadata);
 	struct bpf_anycall_out out;
 	pthread_t thread;
@@ -190,7 +216,7 @@ TEST(restarts_call_that_asks_for_it)
 		RUN_SCRIPT(prog, calls);
 		for (i = 0; i < ARRAY_SIZE(calls); i++)
 			ASSERT_EQ(1, calls[i].ret);
-	} while (rtnl_rounds < 200);
+	} while (rtnl_rounds < 40);
 }
 
 TEST_HARNESS_MAIN

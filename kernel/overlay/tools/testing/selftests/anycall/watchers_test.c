@@ -36,6 +36,31 @@ TEST(landlock)
 	EXPECT_RESULTS(calls, 0, -EACCES);
 }
 
+/* The other thread gets its domain through task work, which must not end its call. */
+TEST(landlock_enforced_during_the_run)
+{
+	struct landlock_ruleset_attr attr = { .handled_access_fs = LANDLOCK_ACCESS_FS_MAKE_DIR };
+	int ruleset = syscall(__NR_landlock_create_ruleset, &attr, sizeof(attr), 0);
+	struct gate gate = new_gate(_metadata);
+	struct call calls[] = {
+		CALL(mkdir, PTR("before"), 0700),
+		WAIT_AT(gate),
+		CALL(mkdir, PTR("after"), 0700),
+	};
+	int prog = load_script(_metadata);
+	struct runner r;
+
+	if (ruleset < 0)
+		SKIP(return, "Landlock is not enabled");
+	ASSERT_EQ(0, enter_fs(_metadata, "tmpfs"));
+	start_runner(_metadata, &r, prog, SCRIPT(calls));
+	wait_blocked(_metadata, r.tid, __NR_read);
+	ASSERT_EQ(0, syscall(__NR_landlock_restrict_self, ruleset, LANDLOCK_RESTRICT_SELF_TSYNC));
+	open_gate(_metadata, &gate);
+	EXPECT_OUTCOME(join_runner(_metadata, &r), 3, 0, NONE);
+	EXPECT_RESULTS(calls, 0, 1, -EACCES);
+}
+
 TEST(tracepoints)
 {
 	struct call calls[] = {
