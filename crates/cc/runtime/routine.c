@@ -18,8 +18,7 @@
 
 #define HIDDEN __attribute__((visibility("hidden")))
 
-/* Whatever its prototype, a routine takes integers in the first five registers. */
-HIDDEN long LIMEN_TWIN(long a0, long a1, long a2, long a3, long a4);
+HIDDEN long LIMEN_TWIN(const long args[LIMEN_MAX_ARGS]);
 HIDDEN __thread uint64_t LIMEN_TWIN_CALLS;
 
 /*
@@ -222,7 +221,7 @@ static void run_twin(const long *args, struct limen_run *run)
 	uint64_t before = LIMEN_TWIN_CALLS;
 
 	errno = 0;
-	run->value = LIMEN_TWIN(args[0], args[1], args[2], args[3], args[4]);
+	run->value = LIMEN_TWIN(args);
 	run->error = errno;
 	run->engine = LIMEN_ENGINE_NATIVE;
 	run->syscalls = LIMEN_TWIN_CALLS - before;
@@ -252,6 +251,7 @@ static int run_on(enum limen_engine engine, const long *args, struct limen_run *
 	return error;
 }
 
+/* Whatever its prototype, a routine takes integers in the first five registers. */
 long public_function(long a0, long a1, long a2, long a3, long a4) __asm__(LIMEN_FUNCTION);
 long public_function(long a0, long a1, long a2, long a3, long a4)
 {

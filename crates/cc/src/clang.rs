@@ -193,7 +193,7 @@ impl Clang {
                 // By symbol, so that the name cannot clash with one in the code or in libc's headers.
                 format!("-DLIMEN_FUNCTION=\"{name}\""),
                 format!("-DLIMEN_DESCRIPTOR={name}_routine"),
-                format!("-DLIMEN_TWIN=limen_twin_{name}"),
+                format!("-DLIMEN_TWIN=limen_enter_{name}"),
                 format!("-DLIMEN_TWIN_CALLS=limen_calls_{name}"),
             ]);
         command.arg(self.dir.join("runtime").join(file));

@@ -103,7 +103,7 @@ impl Build {
         })?;
         let image = link::link(&fs::read(in_dir("bpf.o"))?, &self.source)?;
 
-        fs::write(in_dir("twin.c"), "")?;
+        fs::write(in_dir("twin.c"), signature.twin_entry())?;
         clang::run(&mut routine(Form::Twin(name), "twin.c", "twin.o"))?;
 
         fs::write(

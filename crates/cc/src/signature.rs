@@ -8,7 +8,8 @@ const MAX_ARGS: usize = 5;
 #[derive(Debug, PartialEq)]
 pub struct Signature {
     pub name: String,
-    arguments: usize,
+    /// For each argument.
+    is_bool: Vec<bool>,
     returns: bool,
 }
 
@@ -74,31 +75,44 @@ impl Signature {
         );
         Ok(Self {
             name: name.into(),
-            arguments: parameters.len(),
+            is_bool: parameters.iter().map(|p| p.starts_with("i1 ")).collect(),
             returns,
         })
     }
 
-    /// The BPF program proper: it calls the routine with the words of its context.
-    pub fn bpf_entry(&self) -> String {
-        let arguments: Vec<_> = (0..self.arguments)
-            .map(|i| format!("__ctx->word[{i}]"))
+    /// Statements that call the routine with `words` and leave its value in `__result`.
+    fn call(&self, words: &str) -> String {
+        let arguments: Vec<_> = (self.is_bool.iter().enumerate())
+            // Only the low byte of a bool's register is defined.
+            .map(|(i, &is_bool)| format!("{}{words}[{i}]", if is_bool { "(char)" } else { "" }))
             .collect();
         let call = format!("{}({})", self.name, arguments.join(", "));
-        // Asking for the context again frees a register for the whole routine.
-        let body = if self.returns {
-            format!(
-                "long __result = (long){call};\nbpf_anycall_context()->word[LIMEN_WORD_RESULT] = __result;"
-            )
+        let value = if self.returns {
+            format!("(long){call}")
         } else {
-            format!("{call};\nbpf_anycall_context()->word[LIMEN_WORD_RESULT] = 0;")
+            format!("({call}, 0)")
         };
+        format!("#pragma clang diagnostic ignored \"-Wint-conversion\"\nlong __result = {value};")
+    }
+
+    /// The BPF program proper: it calls the routine with the words of its context.
+    pub fn bpf_entry(&self) -> String {
+        // Asking for the context again frees a register for the whole routine.
         format!(
             "#include <limen/routine.h>\n\
-             #pragma clang diagnostic ignored \"-Wint-conversion\"\n\
              __attribute__((section(\"{}\"), flatten)) int __limen_entry(struct bpf_anycall_ctx *__ctx)\n\
-             {{\n{body}\nreturn 0;\n}}\n",
-            crate::link::ENTRY_SECTION
+             {{\n{}\nbpf_anycall_context()->word[LIMEN_WORD_RESULT] = __result;\nreturn 0;\n}}\n",
+            crate::link::ENTRY_SECTION,
+            self.call("__ctx->word")
+        )
+    }
+
+    /// What the run-time code calls the twin through, so that both forms convert alike.
+    pub fn twin_entry(&self) -> String {
+        format!(
+            "long limen_enter_{}(const long *__words)\n{{\n{}\nreturn __result;\n}}\n",
+            self.name,
+            self.call("__words")
         )
     }
 }
@@ -112,7 +126,7 @@ mod tests {
         let ir = "define internal i32 @helper() #0 {\ndefine dso_local void @f(ptr noundef %0, i8 noundef signext %1) #0 {";
         let expected = Signature {
             name: "f".into(),
-            arguments: 2,
+            is_bool: vec![false; 2],
             returns: false,
         };
         assert_eq!(Signature::from_ir(ir).unwrap(), expected);
