@@ -3,6 +3,7 @@
 #ifndef LOAD_H
 #define LOAD_H
 
+#include <signal.h>
 #include <stdio.h>
 #include <sys/syscall.h>
 
@@ -116,11 +117,29 @@ static void relocate(struct bpf_insn *insns, const struct kernel_ids *ids, int c
 
 static int verify(union prog_attr *load)
 {
-	int fd = -EAGAIN;
+	int fd = sys_bpf(BPF_PROG_LOAD, load, sizeof(*load));
+	sigset_t all, before;
 
+	if (fd != -EAGAIN)
+		return fd;
+
+	/* A profiler's timer would interrupt every try. Stops cannot be held back. */
+	sigfillset(&all);
+	sigdelset(&all, SIGSYS);
+	sigprocmask(SIG_BLOCK, &all, &before);
 	for (int i = 0; i < LOAD_TRIES && fd == -EAGAIN; i++)
 		fd = sys_bpf(BPF_PROG_LOAD, load, sizeof(*load));
+	sigprocmask(SIG_SETMASK, &before, NULL);
 	return fd;
+}
+
+/*
+ * A seccomp filter can have bpf() return 0, which would pass for a descriptor and
+ * get stdin closed. The kernel itself fails a command that it cannot read.
+ */
+static bool is_faked(int command)
+{
+	return sys_bpf(command, NULL, sizeof(union bpf_attr)) >= 0;
 }
 
 /* Returns the descriptor. On -ENOEXEC, why says what the verifier objects to. */
@@ -185,7 +204,9 @@ static int load_image(int token_fd, char *why)
 		return error == -ENOENT ? -ENOSYS : error;
 	}
 
-	if (IMAGE_CONSTANTS_SIZE) {
+	if (is_faked(BPF_PROG_LOAD) || (IMAGE_CONSTANTS_SIZE && is_faked(BPF_MAP_CREATE))) {
+		fd = -EPERM;
+	} else if (IMAGE_CONSTANTS_SIZE) {
 		constants = create_constants(token_fd);
 		fd = constants;
 	}
