@@ -218,16 +218,17 @@ __limen_inline long __limen_call(bool six, long nr, struct __limen_arg a, struct
 #define send(fd, buf, n, flags) \
 	__L_CALL6(send(fd, buf, n, flags), sendto, __L_VAL(fd), __L_IN(buf, __L_ALL), __L_LEN(n), \
 		  __L_VAL(flags), __L_NONE, __L_NONE)
+/* With MSG_TRUNC, the result of a receive is not the number of bytes written. */
 #define recv(fd, buf, n, flags) \
-	__L_CALL6(recv(fd, buf, n, flags), recvfrom, __L_VAL(fd), __L_FILL(buf, 1), __L_LEN(n), \
-		  __L_VAL(flags), __L_NONE, __L_NONE)
+	__L_CALL6(recv(fd, buf, n, flags), recvfrom, __L_VAL(fd), __L_BOTH(buf, __L_ALL), \
+		  __L_LEN(n), __L_VAL(flags), __L_NONE, __L_NONE)
 #define sendto(fd, buf, n, flags, addr, addr_n) \
 	__L_CALL6(sendto(fd, buf, n, flags, addr, addr_n), sendto, __L_VAL(fd), \
 		  __L_IN(buf, __L_ALL), __L_LEN(n), __L_VAL(flags), __L_IN(addr, __L_ALL), \
 		  __L_LEN(addr_n))
 #define recvfrom(fd, buf, n, flags, addr, addr_n) \
 	__L_CALL6(recvfrom(fd, buf, n, flags, addr, addr_n), recvfrom, __L_VAL(fd), \
-		  __L_FILL(buf, 1), __L_LEN(n), __L_VAL(flags), __L_BOTH(addr, __L_ALL), \
+		  __L_BOTH(buf, __L_ALL), __L_LEN(n), __L_VAL(flags), __L_BOTH(addr, __L_ALL), \
 		  __L_BOTH(addr_n, sizeof(socklen_t)))
 #define sendmsg(fd, msg, flags) \
 	__L_CALL(sendmsg(fd, msg, flags), sendmsg, __L_VAL(fd), \
