@@ -10,6 +10,9 @@ use anyhow::{Context, Result, bail, ensure};
 /// Names the compiler, in place of a search of `PATH`.
 pub const VARIABLE: &str = "LIMEN_CLANG";
 
+/// What the temporary folder is called in the compiler's output.
+pub const OWN_FILES: &str = "<limen>";
+
 /// The first release with version 4 of the BPF instruction set.
 const OLDEST: u32 = 18;
 
@@ -137,7 +140,7 @@ impl Clang {
             .arg(self.dir.join("include"));
         // The same input gives the same object, wherever the temporary folder is.
         let mut map = OsString::from("-ffile-prefix-map=");
-        map.extend([self.dir.as_os_str(), "=limen".as_ref()]);
+        map.extend([self.dir.as_os_str(), "=".as_ref(), OWN_FILES.as_ref()]);
         command.arg(map);
         command
     }

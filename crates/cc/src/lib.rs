@@ -78,6 +78,17 @@ impl Build {
         let metadata =
             fs::metadata(&self.source).with_context(|| format!("cannot read {shown}"))?;
         ensure!(metadata.is_file(), "{shown} is not a regular file");
+        // clang's -include writes the path between quotes, unescaped.
+        ensure!(
+            !shown.to_string().contains(['"', '\n', '\r']),
+            "{:?}: a routine's path cannot hold a double quote or a line break",
+            self.source
+        );
+        let file_name = self.source.file_name().unwrap_or_default();
+        ensure!(
+            !file_name.as_encoded_bytes().starts_with(b"@"),
+            "{shown}: clang takes a name that starts with @ for a file of options"
+        );
 
         let dir = tempfile::tempdir().context("cannot make a temporary folder")?;
         sources::write_to(dir.path())?;

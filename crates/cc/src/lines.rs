@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::ffi::CStr;
 
+use crate::clang::OWN_FILES;
+
 /// The source line of the instructions from `insn` on.
 #[derive(Debug, Clone)]
 pub struct Line {
@@ -43,8 +45,8 @@ pub fn read(btf: &[u8], ext: &[u8]) -> Option<HashMap<String, Vec<Line>>> {
         for _ in 0..count {
             let file = string(word(table, at + 4)?)?;
             let number = word(table, at + 12)? >> 10;
-            // Line 0 is code that the compiler made up, and limen/ is our own.
-            if number != 0 && !file.trim_start_matches("./").starts_with("limen/") {
+            // Line 0 is code that the compiler made up.
+            if number != 0 && !file.trim_start_matches("./").starts_with(OWN_FILES) {
                 let file = file.trim_start_matches("./").into();
                 lines.push(Line {
                     insn: word(table, at)? / 8,
