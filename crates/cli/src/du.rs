@@ -191,7 +191,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let stats = walker.walk(with_one_slash(root), |event| usage.visit(event));
         usage.report.stats += stats.with_context(|| format!("--engine {}", args.options.engine))?;
     }
-    usage.report.finish()
+    Ok(usage.report.finish())
 }
 
 #[cfg(test)]

@@ -229,7 +229,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         };
         report.stats += stats;
     }
-    report.finish()
+    Ok(report.finish())
 }
 
 #[cfg(test)]

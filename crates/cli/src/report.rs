@@ -5,7 +5,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use limen_anycall::{Action, Engine, Stats, Step, Walker};
 
@@ -119,6 +118,9 @@ impl<'a> Report<'a> {
         self.complain(&match action {
             Action::Stat => format!("cannot access '{name}': {cause}"),
             Action::Read => format!("cannot read '{name}': {cause}"),
+            Action::Open if error.raw_os_error() == Some(libc::ELOOP) => {
+                format!("'{name}' is mounted inside itself, and is not entered again")
+            }
             _ => format!("cannot read directory '{name}': {cause}"),
         });
     }
@@ -132,11 +134,10 @@ impl<'a> Report<'a> {
         }
     }
 
-    pub fn finish(mut self) -> Result<ExitCode> {
-        self.write_error
-            .take()
-            .map_or_else(|| self.out.flush(), Err)
-            .context("cannot write the results")?;
+    pub fn finish(mut self) -> ExitCode {
+        if let Some(error) = self.write_error.take().or_else(|| self.out.flush().err()) {
+            self.complain(&format!("cannot write the results: {error}"));
+        }
         if self.options.stats {
             let Stats {
                 syscalls,
@@ -144,16 +145,16 @@ impl<'a> Report<'a> {
                 ..
             } = self.stats;
             let engine = self.stats.engine().to_string();
-            eprintln!(
-                "{}",
-                serde_json::json!({ "engine": engine, "syscalls": syscalls, "crossings": crossings })
-            );
+            let line = serde_json::json!({ "engine": engine, "syscalls": syscalls, "crossings": crossings });
+            self.failed |= io::stderr()
+                .write_all(format!("{line}\n").as_bytes())
+                .is_err();
         }
-        Ok(if self.failed {
+        if self.failed {
             ExitCode::FAILURE
         } else {
             ExitCode::SUCCESS
-        })
+        }
     }
 }
 
