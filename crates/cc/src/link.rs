@@ -31,6 +31,9 @@ const GPL_COMPATIBLE: [&str; 6] = [
     "Dual MPL/GPL",
 ];
 
+/// `LIMEN_SLOT_SIZE`
+const SLOT_SIZE: usize = 1024;
+
 const OP_CALL: u8 = 0x85;
 const PSEUDO_MAP_VALUE: u8 = 2;
 const PSEUDO_KFUNC_CALL: u8 = 2;
@@ -121,6 +124,11 @@ pub fn link(object: &[u8], source: &Path) -> Result<Image> {
                 .relocate(at, &elf.symbol_by_index(symbol)?)
                 .with_context(|| linker.place_of(at))?;
         }
+    }
+    if linker.image.uses_scratch {
+        // A call given one of two strings copies as many bytes as the longer one has.
+        let size = linker.image.constants.len();
+        linker.image.constants.resize(size + size.min(SLOT_SIZE), 0);
     }
     Ok(linker.image)
 }
