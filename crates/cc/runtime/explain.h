@@ -11,7 +11,7 @@
 #include "image.h"
 
 static const char advice_local[] =
-	"pass a system call an address from the caller, or a local or constant of up to 1024 bytes by name; for mapped memory pass the address that was mapped";
+	"pass a system call an address from the caller, or a local or constant of up to 1024 bytes by name; for mapped memory pass the address that was mapped; syscall() and fcntl() take only the caller's addresses";
 static const char advice_loop[] =
 	"write the loop with limen_for(), or give it a small constant bound";
 static const char advice_bounds[] =
@@ -23,7 +23,8 @@ static const char advice_leak[] =
 static const struct {
 	const char *words, *advice;
 } advice_table[] = {
-	{ "access 'scalar'", "reach the caller's memory through map() or copy_from_user(), and use no mapping after its unmap()" },
+	{ "access 'scalar'", "reach the caller's memory through map() or copy_from_user()" },
+	{ "!read_ok", "use no mapping after its unmap(), and unmap it only once" },
 	{ "_or_null", "check the result of map() for NULL before using it" },
 	{ "Possibly NULL", "check the result of map() for NULL before using it" },
 	{ "Unreleased reference", "call unmap() for this map() on every path to a return" },
@@ -39,8 +40,7 @@ static const struct {
 	{ "too large. Processed", advice_loop },
 	{ "too complex", advice_loop },
 	{ "combined stack size", "locals have 512 bytes in all; keep large buffers in the caller's memory" },
-	{ "recursive call", "replace recursion with limen_for() and a stack in mapped memory" },
-	{ "back-edge", "replace recursion with limen_for() and a stack in mapped memory" },
+	{ "back-edge", advice_loop },
 	{ "atomic", "use plain loads and stores, or do the atomic operation in the caller" },
 	{ "indirect", "call functions by name" },
 	{ "leaks addr", advice_leak },

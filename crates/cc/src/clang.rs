@@ -94,6 +94,34 @@ pub fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
+/// Runs the BPF back end. Its advice is for other kinds of program, so ours replaces it.
+pub fn run_for_bpf(command: &mut Command) -> Result<()> {
+    let output = command.output().context("cannot run clang")?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let messages = String::from_utf8_lossy(&output.stderr);
+    ensure!(
+        !messages.contains("BPF stack limit is exceeded"),
+        "locals have 512 bytes in all: keep large buffers in the caller's memory"
+    );
+    let built_in = messages.lines().find_map(|line| {
+        let (place, rest) = line.split_once(": error: A call to built-in function '")?;
+        Some((place, rest.split('\'').next()?)).filter(|(_, name)| name.starts_with("mem"))
+    });
+    if let Some((place, name)) = built_in {
+        bail!(
+            "{place}: {name}() needs a small constant size, as does a loop that clang turns \
+             into it: use copy_from_user(), copy_to_user() or limen_for()"
+        );
+    }
+    eprint!("{messages}");
+    bail!(
+        "clang failed ({}); docs/routines.md has the rules",
+        output.status
+    )
+}
+
 /// The files after the colon of a make rule that clang wrote.
 pub fn prerequisites(rule: &str) -> Vec<PathBuf> {
     let joined = rule.replace("\\\n", " ").replace("\\ ", "\0");

@@ -109,9 +109,8 @@ impl Build {
         let name = &signature.name;
 
         fs::write(in_dir("entry.c"), signature.bpf_entry())?;
-        clang::run(&mut routine(Form::Bpf, "entry.c", "bpf.o")).with_context(|| {
-            format!("{shown} does not compile as BPF; docs/routines.md has the rules")
-        })?;
+        clang::run_for_bpf(&mut routine(Form::Bpf, "entry.c", "bpf.o"))
+            .with_context(|| format!("{shown} does not compile as BPF"))?;
         let image = link::link(&fs::read(in_dir("bpf.o"))?, &self.source)?;
 
         fs::write(in_dir("twin.c"), signature.twin_entry())?;

@@ -35,6 +35,7 @@ const GPL_COMPATIBLE: [&str; 6] = [
 const SLOT_SIZE: usize = 1024;
 
 const OP_CALL: u8 = 0x85;
+const PSEUDO_CALL: u8 = 1;
 const PSEUDO_MAP_VALUE: u8 = 2;
 const PSEUDO_KFUNC_CALL: u8 = 2;
 
@@ -125,12 +126,44 @@ pub fn link(object: &[u8], source: &Path) -> Result<Image> {
                 .with_context(|| linker.place_of(at))?;
         }
     }
+    if let Some(at) = recursive_call(&linker.image.insns) {
+        bail!(
+            "{}: a routine cannot use recursion: write a limen_for() with a stack in mapped memory",
+            linker.place_of(at)
+        );
+    }
     if linker.image.uses_scratch {
         // A call given one of two strings copies as many bytes as the longer one has.
         let size = linker.image.constants.len();
         linker.image.constants.resize(size + size.min(SLOT_SIZE), 0);
     }
     Ok(linker.image)
+}
+
+/// A call that can lead back to itself. The verifier would not say where it is.
+fn recursive_call(insns: &[Insn]) -> Option<usize> {
+    let calls: Vec<_> = (insns.iter().enumerate())
+        .filter(|(_, insn)| insn.0[0] == OP_CALL && insn.0[1] >> 4 == PSEUDO_CALL)
+        .map(|(at, insn)| (at, (at + 1).wrapping_add_signed(insn.immediate() as isize)))
+        .collect();
+    let function_of = |at| {
+        calls
+            .iter()
+            .map(|call| call.1)
+            .filter(|&start| start <= at)
+            .max()
+    };
+
+    calls.iter().find_map(|&(at, callee)| {
+        let mut reached = vec![callee];
+        while let Some(&(_, next)) = calls.iter().find(|(from, to)| {
+            function_of(*from).is_some_and(|caller| reached.contains(&caller))
+                && !reached.contains(to)
+        }) {
+            reached.push(next);
+        }
+        reached.contains(&function_of(at)?).then_some(at)
+    })
 }
 
 fn license(section: Option<&[u8]>) -> Result<String> {
