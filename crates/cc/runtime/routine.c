@@ -303,14 +303,19 @@ static enum limen_engine op_engine(const char **why)
 {
 	enum limen_engine wish = engine_in_environment(), engine = LIMEN_ENGINE_NATIVE;
 	const char *reason = "LIMEN_ENGINE=native asks for the twin";
+	const struct state *state = current;
 	int saved = errno;
 
-	if (wish != LIMEN_ENGINE_NATIVE) {
-		const struct state *state = checked_state(wish == LIMEN_ENGINE_KERNEL);
+	if (wish == LIMEN_ENGINE_NATIVE) {
+		/* load() leaves its reason for engine() to tell. */
+		if (state && state->fd < 0)
+			reason = state->why;
+	} else {
 		/* The kernel judges the caller first, and then refuses these flags. */
 		struct bpf_anycall_in in = { .flags = UINT32_MAX };
 		struct bpf_anycall_out out;
 
+		state = checked_state(wish == LIMEN_ENGINE_KERNEL);
 		reason = state->why;
 		if (state->fd >= 0) {
 			int error = enter_kernel(state, &in, &out);
