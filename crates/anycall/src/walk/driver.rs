@@ -3,10 +3,12 @@
 
 use std::ffi::CStr;
 
+use rustix::process::{Resource, getrlimit};
+
 use super::magic::Magic;
 use super::state::{self, State};
 use super::trail::{self, Trail};
-use super::{Action, Event, FileType, Step, Walker, deferred, routine};
+use super::{Action, Event, FileType, MAX_OPEN, MIN_OPEN, Step, Walker, deferred, routine};
 use crate::routine::Resumer;
 use crate::{Batch, Engine, Error, Stats, Target, batch};
 
@@ -29,9 +31,7 @@ pub fn walk(
         batch: Batch::resolved(if in_kernel { Engine::Native } else { engine })?,
         stats: Stats::default(),
     };
-    // io_uring hands each stat to another thread, so there is nothing to race for.
-    let defer = engine == Engine::Uring || (engine == Engine::Auto && walker.magic.is_some());
-    walk.start(root, defer);
+    walk.start(root, engine);
     while walk.state.depth() > 0 && !walk.trail.stopped {
         walk.advance()?;
     }
@@ -51,7 +51,7 @@ struct Walk<'a, V> {
 
 impl<V: FnMut(Event) -> Step> Walk<'_, V> {
     /// Deals with the root as the routine does with any other entry.
-    fn start(&mut self, root: &CStr, defer: bool) {
+    fn start(&mut self, root: &CStr, engine: Engine) {
         let (walker, state, name) = (self.walker, &mut self.state, root.to_bytes());
         let target = [Target::new(root)];
         let stat = match self
@@ -75,7 +75,9 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
             _ if file_type == FileType::Directory && walker.max_depth > 0 => {
                 match trail::open_folder(rustix::fs::CWD, name, &mut self.stats) {
                     Ok(folder) => {
-                        configure(state, walker, defer, stat.st_dev);
+                        let races = engine == Engine::Auto && can_race(walker);
+                        configure(state, walker, races || engine == Engine::Uring, stat.st_dev);
+                        state.max_open -= usize::from(races);
                         state.start_at(0, folder);
                         return self.trail.enter(name, &stat);
                     }
@@ -161,6 +163,33 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
         }
         records.iter().for_each(|record| self.trail.take(record));
     }
+}
+
+/// Whether to leave the files to a race between io_uring and plain calls.
+///
+/// Plain calls then need a descriptor when the routine has opened all the folders that it may.
+fn can_race(walker: &Walker) -> bool {
+    // io_uring hands each stat to another thread, so only a search has something to race for.
+    walker.magic.is_some() && walker.max_open > MIN_OPEN && descriptors_abound()
+}
+
+/// Whether the highest descriptors, which go last, are free: enough for a walk and a ring.
+fn descriptors_abound() -> bool {
+    let limit = getrlimit(Resource::Nofile).current;
+    let mut fd = limit
+        .and_then(|limit| limit.try_into().ok())
+        .unwrap_or(i32::MAX);
+    let mut highest = [(); MAX_OPEN + 1].map(|()| {
+        fd -= 1;
+        libc::pollfd {
+            fd,
+            events: 0,
+            revents: 0,
+        }
+    });
+    // SAFETY: the pointer and the count are the array's.
+    unsafe { libc::poll(highest.as_mut_ptr(), highest.len() as libc::nfds_t, 0) };
+    highest.iter().all(|fd| fd.revents == libc::POLLNVAL)
 }
 
 fn configure(state: &mut State, walker: &Walker, defer: bool, device: u64) {
