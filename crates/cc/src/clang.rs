@@ -39,9 +39,10 @@ const BPF: &[&str] = &[
     // Only an inlined function can tell that an argument points to a local.
     "-mllvm",
     "-inline-threshold=100000",
-    // libc's headers, as the twin sees them.
+    // libc's headers, as the twin sees them, apart from 128-bit floats, which BPF lacks.
     "-D__x86_64__",
     "-D__float128=long double",
+    "-D__TC__=__DC__",
     "-idirafter",
     "/usr/include/x86_64-linux-gnu",
 ];
