@@ -104,6 +104,8 @@ impl<V: FnMut(Event) -> Step> Trail<V> {
         });
     }
 
+    // `Event::Enter` as a function would take one lifetime only.
+    #[allow(clippy::redundant_closure)]
     pub fn enter(&mut self, name: &[u8], stat: &libc::stat) {
         let start = self.name(name);
         let depth = self.folders.len();
