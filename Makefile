@@ -40,6 +40,7 @@ lint: setup
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --workspace --all-targets -- -D warnings
 	scripts/shellcheck.sh
+	scripts/checkpatch.sh
 	kernel/kernel.sh lint
 
 host-test: all
@@ -56,7 +57,7 @@ test-full: test kernel-debug
 		cargo test $(CARGO_FLAGS) --workspace --tests -- --ignored full_ --skip guest_
 
 bench: all
-	target/release/limen bench anycall
+	target/release/limen bench anycall --tree "$$(kernel/kernel.sh tree)"
 
 # The kernels stay in ~/.cache/limen, which all checkouts share.
 clean:

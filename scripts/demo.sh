@@ -29,7 +29,10 @@ search() {
 in_guest() {
 	cd /tmp
 	mkdir linux
-	tar -C linux -x --checkpoint=20000 --checkpoint-action=echo='demo: copying, %{r}T'
+	# Nothing may come over 9p during a search, as waiting for it moves the clock.
+	cp "$limen" . && limen=/tmp/limen
+	# shellcheck disable=SC2016 # tar's shell expands it
+	tar -C linux -x --checkpoint=25600 --checkpoint-action=exec='echo "demo: copied $((TAR_CHECKPOINT * 10 / 1024)) MiB" >&2'
 	echo "demo: searching on Linux $(uname -r)" >&2
 	# The first pass is not counted: it also reads the programs and sets access times.
 	search native >/dev/null

@@ -1,6 +1,7 @@
 //! The experiments of "AnyCall: Fast and Flexible System-Call Aggregation" by Gerhorst,
 //! Herzog, Reif, Schröder-Preikschat and Hönig, and Limen's own tools beside their peers.
 
+mod barriers;
 mod linked;
 mod micro;
 mod native;
@@ -165,6 +166,17 @@ fn add_load(
         })?);
     }
     report.add(&format!("{name}-load"), "anycall", clock.unit(), &loads);
+    let counts = routines
+        .iter()
+        .map(|routine| barriers::count(routine.load(None)?));
+    if let Some(count) = counts.sum::<Result<Option<usize>>>()? {
+        report.add(
+            &format!("{name}-barriers"),
+            "anycall",
+            "barriers in the code",
+            &[count as f64],
+        );
+    }
     // Where AnyCall saves nothing, it never pays off, and there is no such figure.
     if saving.iter().all(|&saving| saving > 0.0) {
         let calls = paired(&loads, saving, |load, saving| load / saving);

@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# Compare `limen find` and `limen du` with GNU's tools on one tree. With the kernel
+# engine, also have the kernel's own tracepoint count the crossings.
+#
+# usage: linux_tree.sh LIMEN TREE ENGINE...
+set -euo pipefail
+export LC_ALL=C
+limen=$1 tree=$2 magic='#!/bin/sh'
+shift 2
+out=$(mktemp -d)
+trap 'rm -rf "$out"' EXIT
+
+find "$tree" -type f -print0 | xargs -0 head -v -c ${#magic} | grep -a -B1 -xF "$magic" |
+	sed -n 's/^==> \(.*\) <==$/\1/p' >"$out/find"
+du "$tree" >"$out/du"
+[ -s "$out/find" ]
+
+# The tracepoint sees every system call of the process, inner or not. Those that are
+# not among the work's inner calls are crossings, start-up and output included.
+count_crossings() {
+	local trace=/sys/kernel/tracing seen syscalls crossings
+	echo >"$trace/trace"
+	sh -c 'echo $$ >"$0/set_event_pid" && echo 1 >"$0/events/raw_syscalls/sys_enter/enable" && exec "$@"' \
+		"$trace" "$limen" "$@" --engine kernel --stats 2>"$out/stats" >/dev/null
+	echo 0 >"$trace/events/raw_syscalls/sys_enter/enable"
+	seen=$(awk '$1 == "entries:" || $1 == "overrun:" { n += $2 } END { print n }' "$trace"/per_cpu/*/stats)
+	syscalls=$(sed -E 's/.*"syscalls":([0-9]+).*/\1/' "$out/stats")
+	crossings=$(sed -E 's/.*"crossings":([0-9]+).*/\1/' "$out/stats")
+	echo "$1: $syscalls system calls in $crossings crossings; the whole process made $((seen - syscalls + crossings))"
+	((seen >= syscalls && (seen - syscalls + crossings) * 500 <= syscalls))
+}
+
+for engine; do
+	"$limen" find "$tree" --magic "$magic" --engine "$engine" | cmp - "$out/find"
+	"$limen" du "$tree" --engine "$engine" | cmp - "$out/du"
+	echo "$engine: agrees with GNU on $(wc -l <"$out/find") matches and $(wc -l <"$out/du") folders"
+	if [ "$engine" = kernel ]; then
+		count_crossings find "$tree" --magic "$magic"
+		count_crossings du "$tree"
+	fi
+done

@@ -1,0 +1,175 @@
+//! The product as a whole: the examples, `doctor`, `bench`, and the Linux source tree.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+const LIMEN: &str = env!("CARGO_BIN_EXE_limen");
+
+fn root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+/// Runs a script at the top of the checkout, with `$LIMEN` and a scratch folder `$OUT`.
+fn sh(script: &str) -> String {
+    let out = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let mut command = Command::new("bash");
+    command
+        .args(["-euo", "pipefail", "-c", script])
+        .env("LIMEN", LIMEN)
+        .env("OUT", out.path());
+    let output = command
+        .current_dir(root())
+        .stdin(Stdio::null())
+        .stderr(Stdio::inherit())
+        .output()
+        .unwrap();
+    let stdout = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success(), "{script}\n{stdout}");
+    stdout
+}
+
+#[test]
+fn figure_1_adds_up_as_wc_does_on_both_engines() {
+    let output = sh(r#"
+        "$LIMEN" cc examples/total_size/total_size.c -o "$OUT/total_size.o" --verify never
+        cc -Wall -Werror -Iinclude examples/total_size/main.c "$OUT/total_size.o" -o "$OUT/total_size"
+        echo "$(cat Makefile Cargo.toml | wc -c) bytes"
+        LIMEN_ENGINE=native "$OUT/total_size" Makefile Cargo.toml 2>&1 | sort
+        "$LIMEN" vm --timeout 300 -- "$OUT/total_size" Makefile Cargo.toml 2>&1 | sort
+    "#);
+    let lines: Vec<_> = output.lines().collect();
+    assert_eq!([lines[1], lines[3]], [lines[0]; 2]);
+    assert!(
+        lines[2].starts_with("system calls: 2, crossings: 2 "),
+        "{output}"
+    );
+    assert!(
+        lines[4].starts_with("system calls: 2, crossings: 1 "),
+        "{output}"
+    );
+}
+
+fn check<'a>(doctor: &'a Value, name: &str) -> &'a Value {
+    doctor["checks"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|check| check["name"] == name)
+        .unwrap()
+}
+
+#[test]
+fn doctor_tells_what_is_there_and_how_to_get_the_rest() {
+    let json = |script| serde_json::from_str::<Value>(&sh(script)).unwrap();
+    let here = json(r#""$LIMEN" doctor --json"#);
+    assert_eq!(check(&here, "qemu")["ok"], true);
+    assert_eq!(check(&here, "qemu")["advice"], Value::Null);
+
+    let bare = json(r#"PATH=/nowhere LIMEN_CLANG= "$LIMEN" doctor --json"#);
+    assert_eq!(check(&bare, "compiler")["ok"], false);
+    assert!(
+        check(&bare, "compiler")["advice"]
+            .as_str()
+            .unwrap()
+            .contains("apt install clang-19")
+    );
+    assert!(sh(r#"PATH=/nowhere "$LIMEN" doctor"#).contains("apt install qemu-system-x86"));
+
+    let guest = json(
+        r#"PATH=/usr/bin "$LIMEN" vm --timeout 300 -- env PATH=/nowhere "$LIMEN" doctor --json"#,
+    );
+    assert_eq!(check(&guest, "kernel-engine")["ok"], true);
+}
+
+/// The benchmark checks that its variants agree. This checks that all of them ran.
+#[test]
+fn bench_has_every_experiment_and_says_what_each_figure_is() {
+    let report = sh(r#"
+        mkdir -p "$OUT/tree/sub"
+        for i in $(seq 40); do echo '#!/bin/sh' >"$OUT/tree/sub/$i.sh"; echo text >"$OUT/tree/$i"; done
+        "$LIMEN" bench anycall --json --tree "$OUT/tree"
+    "#);
+    let report: Value = serde_json::from_str(&report).unwrap();
+    let results = report["results"].as_array().unwrap();
+    for (name, variants, unit) in [
+        (
+            "getpid-300",
+            &["plain", "anycall"][..],
+            "guest instructions a call",
+        ),
+        ("getpid-load", &["anycall"], "guest instructions"),
+        (
+            "open-close-300",
+            &["plain", "anycall", "io_uring"],
+            "guest instructions a file",
+        ),
+        (
+            "search",
+            &["libc", "sys", "sys-burst", "anycall", "io_uring"],
+            "guest instructions a file",
+        ),
+        (
+            "search-chunk-4096",
+            &["sys-burst", "anycall"],
+            "guest instructions a file",
+        ),
+        (
+            "native-search",
+            &["twin", "io_uring", "ripgrep", "find-xargs"],
+            "ms",
+        ),
+    ] {
+        for variant in variants {
+            let result = results
+                .iter()
+                .find(|result| result["name"] == name && result["variant"] == *variant);
+            let result = result.unwrap_or_else(|| panic!("no {name} {variant}"));
+            let figures = ["min", "median", "max"].map(|key| result[key].as_f64().unwrap());
+            assert!(result["unit"] == unit && figures.is_sorted(), "{result}");
+        }
+    }
+    assert_eq!(report["machine"]["guest"]["files"], 80);
+}
+
+#[test]
+fn bench_refuses_emulated_time() {
+    let output = sh(r#"! LIMEN_VM=tcg "$LIMEN" bench anycall --tree docs 2>&1"#);
+    assert!(output.contains("emulated time says nothing"), "{output}");
+}
+
+#[test]
+fn the_manual_lists_every_libc_like_call() {
+    let manual = fs::read_to_string(root().join("docs/routines.md")).unwrap();
+    let header = fs::read_to_string(root().join("include/limen/routine/calls.h")).unwrap();
+    let names = header
+        .lines()
+        .filter_map(|line| line.strip_prefix("#define ")?.split_once('('));
+    let calls: Vec<_> = names
+        .map(|(name, _)| name)
+        .filter(|name| !name.starts_with('_'))
+        .collect();
+    let missing: Vec<_> = calls
+        .iter()
+        .filter(|name| !manual.contains(&format!("`{name}`")))
+        .collect();
+    assert!(
+        calls.contains(&"getdents64") && missing.is_empty(),
+        "{missing:?}"
+    );
+}
+
+#[test]
+#[ignore = "long"]
+fn full_every_engine_agrees_with_gnu_on_the_linux_source() {
+    let output = sh(r#"
+        compare=$PWD/crates/cli/tests/linux_tree.sh
+        "$compare" "$LIMEN" "$LIMEN_LINUX_TREE" native uring auto
+        tar -C "$LIMEN_LINUX_TREE" -c . | "$LIMEN" vm --memory 3G --timeout 3000 -- \
+            sh -c 'mkdir /tmp/linux && tar -C /tmp/linux -x && "$0" "$LIMEN" /tmp/linux kernel' "$compare"
+    "#);
+    println!("{output}");
+    assert_eq!(output.matches("agrees with GNU").count(), 4);
+}
