@@ -25,8 +25,15 @@ static inline void bpf_anycall_task_exit(void)
 	if (unlikely(current->bpf_anycall))
 		__bpf_anycall_task_exit();
 }
+
+/* An oops rewinds the stack that the run lies on. What it held is leaked. */
+static inline void bpf_anycall_task_oops(void)
+{
+	current->bpf_anycall = NULL;
+}
 #else
 static inline void bpf_anycall_task_exit(void) { }
+static inline void bpf_anycall_task_oops(void) { }
 #endif
 
 #endif /* _LINUX_BPF_ANYCALL_H */

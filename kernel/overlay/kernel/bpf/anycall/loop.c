@@ -45,8 +45,7 @@ static noinline s64 *slow_step(struct bpf_iter_anycall *it)
 		return step(it, it->next);
 	}
 
-	if (!run->stop)
-		run->stop = BPF_ANYCALL_STOP_SIGNAL;
+	bpf_anycall_stop(run, BPF_ANYCALL_STOP_SIGNAL);
 	it->next = it->end;
 	return NULL;
 }

@@ -52,6 +52,8 @@ static void *map(u64 uaddr, u32 size, bool writable)
 	void *base;
 	int pinned;
 
+	/* The verifier may know @size from a branch. Map no less under speculation. */
+	barrier_nospec();
 	if (!size || size > BPF_ANYCALL_MAP_MAX || !access_ok(u64_to_user_ptr(uaddr), size))
 		return NULL;
 

@@ -11,6 +11,7 @@
 #include <linux/btf.h>
 #include <linux/compat.h>
 #include <linux/filter.h>
+#include <linux/livepatch.h>
 #include <linux/resume_user_mode.h>
 #include <linux/sched/signal.h>
 #include <linux/sched/task_stack.h>
@@ -32,6 +33,9 @@ void bpf_anycall_do_work(void)
 		if (flags & _TIF_NOTIFY_SIGNAL) {
 			clear_notify_signal();
 			task_work_run();
+			/* A live patch is waiting for this task to leave the kernel. */
+			if (klp_patch_pending(current))
+				bpf_anycall_stop(current->bpf_anycall, BPF_ANYCALL_STOP_SIGNAL);
 		}
 		if (flags & _TIF_NOTIFY_RESUME)
 			resume_user_mode_work(current_pt_regs());

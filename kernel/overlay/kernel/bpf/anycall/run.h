@@ -35,6 +35,13 @@ struct bpf_anycall_run {
 #define BPF_ANYCALL_TIF_WORK (_TIF_SIGPENDING | _TIF_NOTIFY_SIGNAL | _TIF_NOTIFY_RESUME | \
 			      _TIF_NEED_RESCHED | _TIF_NEED_RESCHED_LAZY)
 
+/* The first reason stands. */
+static inline void bpf_anycall_stop(struct bpf_anycall_run *run, enum bpf_anycall_stop why)
+{
+	if (!run->stop)
+		run->stop = why;
+}
+
 extern const struct bpf_func_proto bpf_anycall_copy_from_user_proto;
 
 void bpf_anycall_do_work(void);

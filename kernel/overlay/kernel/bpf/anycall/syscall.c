@@ -39,11 +39,15 @@ static bool killed_by_seccomp(void)
 	return seccomp_mode(&current->seccomp) > SECCOMP_MODE_FILTER;
 }
 
-static long stop(struct bpf_anycall_run *run, enum bpf_anycall_stop why)
+/* Whether the program has to stop, rather than make or restart a call. */
+static bool must_stop(struct bpf_anycall_run *run)
 {
-	if (!run->stop)
-		run->stop = why;
-	return -EINTR;
+	if (task_sigpending(current))
+		bpf_anycall_stop(run, BPF_ANYCALL_STOP_SIGNAL);
+	/* PTRACE_SEIZE sends no signal, but seccomp can report to the tracer. */
+	else if (current->ptrace)
+		bpf_anycall_stop(run, BPF_ANYCALL_STOP_TRACED);
+	return run->stop;
 }
 
 static long answer(struct bpf_anycall_run *run, long ret)
@@ -109,10 +113,11 @@ static long finish_call(struct bpf_anycall_run *run, long ret)
 		/* A deferred fput() must not wait for the end of the run. */
 		bpf_anycall_do_work();
 
+		/* Put back the mask that ppoll() and its kin replace. */
 		if (!task_sigpending(current))
-			/* Put back the mask that ppoll() and its kin replace. */
 			restore_saved_sigmask();
-		else if (ret == -EINTR || wants_restart(ret))
+
+		if ((ret == -EINTR || wants_restart(ret)) && must_stop(run))
 			break;
 
 		if (!interrupted || !wants_restart(ret))
@@ -128,7 +133,7 @@ static long finish_call(struct bpf_anycall_run *run, long ret)
 
 	/* Nobody is going to resume this call. */
 	current->restart_block.fn = do_no_restart_syscall;
-	return stop(run, BPF_ANYCALL_STOP_SIGNAL);
+	return -EINTR;
 }
 
 static noinline long slow_call(unsigned long nr)
@@ -137,13 +142,8 @@ static noinline long slow_call(unsigned long nr)
 
 	bpf_anycall_do_work();
 
-	if (!is_cleanup(nr) || killed_by_seccomp()) {
-		if (run->stop || task_sigpending(current))
-			return stop(run, BPF_ANYCALL_STOP_SIGNAL);
-		/* PTRACE_SEIZE sends no signal, but seccomp can report to it. */
-		if (current->ptrace)
-			return stop(run, BPF_ANYCALL_STOP_TRACED);
-	}
+	if ((!is_cleanup(nr) || killed_by_seccomp()) && must_stop(run))
+		return -EINTR;
 
 	/* Keep from seccomp and audit what would never run. */
 	if (!arch_bpf_anycall_allows(nr))

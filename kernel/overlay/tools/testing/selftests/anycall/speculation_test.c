@@ -55,6 +55,32 @@ TEST(barrier_where_paths_disagree)
 	EXPECT_EQ(!mitigations_off(), barrier_at(_metadata, prog, ADD_REGISTERS, BEFORE));
 }
 
+TEST(barrier_where_only_speculation_disagrees)
+{
+	int prog = load(_metadata, "speculation", "other_offset_if_mispredicted");
+
+	EXPECT_EQ(!mitigations_off(), barrier_at(_metadata, prog, ADD_REGISTERS, BEFORE));
+}
+
+TEST(barrier_outlives_a_dead_jump)
+{
+	if (mitigations_off())
+		SKIP(return, "the kernel was booted with mitigations=off");
+
+	EXPECT_TRUE(barrier_at(_metadata, load(_metadata, "speculation", "unset_at_dead_jump"),
+			       BPF_JMP | BPF_JA, BEFORE));
+}
+
+TEST(barrier_where_a_pointer_is_taken_for_null)
+{
+	int taken = load(_metadata, "speculation", "null_if_taken");
+	int not_taken = load(_metadata, "speculation", "null_unless_taken");
+	__u8 xor = BPF_ALU64 | BPF_XOR | BPF_K;
+
+	EXPECT_EQ(!mitigations_off(), barrier_at(_metadata, taken, xor, BEFORE));
+	EXPECT_EQ(!mitigations_off(), barrier_at(_metadata, not_taken, xor, BEFORE));
+}
+
 TEST(barrier_against_store_bypass)
 {
 	int prog = load(_metadata, "speculation", "spill");

@@ -40,6 +40,21 @@ PROG("anycall", jump_never, JUMP_NEVER)
 PROG("socket", jump_never_in_filter, JUMP_NEVER)
 PROG("anycall", count, "r0 = 0; 1: r0 += 1; if r0 != 100 goto 1b; exit")
 
+/* Only a misprediction leaves r2 unset, and no real path takes the second jump. */
+PROG("anycall", unset_at_dead_jump,
+	"r0 = *(u32 *)(r1 + 0); r0 &= 1; if r0 > 1 goto 1f; r2 = r0;"
+	"1: if r2 > 1 goto 2f; exit; 2: r0 = 2; exit")
+/* A mask fits the real path, and a misprediction brings another offset. */
+PROG("anycall", other_offset_if_mispredicted,
+	"r0 = *(u32 *)(r1 + 0); r0 &= 1; r3 = r10; r4 = -16; if r0 > 1 goto 1f; r4 = -8;"
+	"1: r3 += r4; *(u8 *)(r3 + 0) = r0; exit")
+PROG("anycall", null_if_taken,
+	"r1 = 0; r2 = 1; call bpf_anycall_map; if r0 == 0 goto 1f;"
+	"r1 = r0; call bpf_anycall_unmap; r0 = 0; exit; 1: r0 ^= 1; exit")
+PROG("anycall", null_unless_taken,
+	"r1 = 0; r2 = 1; call bpf_anycall_map; if r0 != 0 goto 1f;"
+	"r0 ^= 1; exit; 1: r1 = r0; call bpf_anycall_unmap; r0 = 0; exit")
+
 PROG("anycall", endless_jump, "r0 = 0; 1: if r0 == 0 goto 1b; exit")
 PROG("anycall", endless_for_some_input,
 	"r0 = 0; 1: r2 = *(u64 *)(r1 + 0); if r2 != 0 goto 1b; exit")
