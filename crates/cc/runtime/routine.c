@@ -63,7 +63,7 @@ static void keep(struct state *state, int fd)
 	state->fd = id < 0 ? (int)id : fcntl(fd, F_DUPFD_CLOEXEC, 3);
 	if (id >= 0 && state->fd < 0)
 		state->fd = -errno;
-	state->why = state->fd < 0 ? "cannot keep the routine's descriptor" :
+	state->why = state->fd < 0 ? "cannot copy the descriptor of the routine" :
 				     "the kernel has AnyCall and accepted the routine";
 }
 

@@ -42,10 +42,8 @@ pub fn getpid(report: &mut Report, clock: Clock) -> Result<()> {
                         (0..calls).for_each(|_| _ = black_box(rustix::process::getpid()));
                     } else {
                         // SAFETY: the routine takes a count, and touches nothing.
-                        ensure!(
-                            unsafe { call(getpid_routine(), engine, [calls.into()]) }? == pid,
-                            "getpid() is wrong"
-                        );
+                        let result = unsafe { call(getpid_routine(), engine, [calls.into()]) }?;
+                        ensure!(result == pid, "getpid() is wrong");
                     }
                     Ok(())
                 })

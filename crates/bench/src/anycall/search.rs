@@ -145,10 +145,8 @@ impl Search {
                         out.as_raw_fd().into(),
                     ];
                     // SAFETY: the chunk describes the text, and the routine writes only its probe.
-                    ensure!(
-                        unsafe { call(search_routine(), engine, args) }? == 0,
-                        "the routine could not read a file"
-                    );
+                    let result = unsafe { call(search_routine(), engine, args) }?;
+                    ensure!(result == 0, "the routine could not read a file");
                 }
             }
         }
