@@ -79,7 +79,8 @@ pub fn under_signals<T>(work: impl FnOnce() -> T) -> T {
     let done = AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(|| {
-            while !done.load(Ordering::Relaxed) {
+            // A slow kernel may get nothing done between two signals, so they have to end.
+            for _ in (0..1000).take_while(|_| !done.load(Ordering::Relaxed)) {
                 // SAFETY: the target thread outlives the scope.
                 unsafe { libc::pthread_kill(target, libc::SIGUSR1) };
                 thread::sleep(Duration::from_micros(100));
