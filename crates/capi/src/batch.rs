@@ -34,8 +34,8 @@ unsafe fn targets<'a>(
 ) -> Result<Vec<Target<'a>>, c_int> {
     // SAFETY: the caller's promise.
     let paths = unsafe { array(paths, count) }?;
-    // SAFETY: likewise.
     let target = |&path: &*const c_char| {
+        // SAFETY: likewise.
         (!path.is_null()).then(|| Target::at_raw(folder, unsafe { CStr::from_ptr(path) }))
     };
     paths

@@ -5,9 +5,9 @@ use std::os::fd::OwnedFd;
 
 use anyhow::{Result, ensure};
 use limen_anycall::{Batch, Engine, Routine, Target, routine};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{CWD, Mode, OFlags};
 
-use super::{add_load, call};
+use super::{add_barriers, add_load, call};
 use crate::Report;
 use crate::clock::{Clock, time};
 use crate::report::{interleave, paired};
@@ -15,6 +15,7 @@ use crate::report::{interleave, paired};
 /// As in the paper: each routine is invoked this often, with up to [`MAX_CALLS`] calls.
 const INVOCATIONS: u16 = 150;
 const MAX_CALLS: u16 = 300;
+/// The break-even point comes from the last.
 const CALLS: [u16; 5] = [1, 4, 16, 150, MAX_CALLS];
 
 pub fn getpid_routine() -> &'static Routine {
@@ -28,27 +29,25 @@ fn each(calls: u16, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
         / f64::from(calls))
 }
 
+fn getpid_on(engine: Engine, calls: u16) -> Result<()> {
+    if engine == Engine::Native {
+        // rustix has the instruction inline, so this is as cheap as a plain call gets.
+        (0..calls).for_each(|_| _ = black_box(rustix::process::getpid()));
+        return Ok(());
+    }
+    // SAFETY: the routine takes a count, and touches nothing.
+    let pid = unsafe { call(getpid_routine(), engine, [calls.into()]) }?;
+    ensure!(pid > 0, "getpid() failed");
+    Ok(())
+}
+
 pub fn getpid(report: &mut Report, clock: Clock) -> Result<()> {
-    let pid = i64::from(std::process::id());
     let unit = format!("{} a call", clock.unit());
+    let engines = [Engine::Native, Engine::Kernel];
+    let mut saving = Vec::new();
     for calls in CALLS {
-        let [plain, anycall] = interleave(
-            clock.rounds(),
-            &[Engine::Native, Engine::Kernel],
-            |&engine| {
-                each(calls, || {
-                    if engine == Engine::Native {
-                        // rustix has the instruction inline, so this is as cheap as a plain call gets.
-                        (0..calls).for_each(|_| _ = black_box(rustix::process::getpid()));
-                    } else {
-                        // SAFETY: the routine takes a count, and touches nothing.
-                        let result = unsafe { call(getpid_routine(), engine, [calls.into()]) }?;
-                        ensure!(result == pid, "getpid() is wrong");
-                    }
-                    Ok(())
-                })
-            },
-        )?;
+        let measure = |&engine: &Engine| each(calls, || getpid_on(engine, calls));
+        let [plain, anycall] = interleave(clock.rounds(), &engines, measure)?;
         let name = format!("getpid-{calls}");
         report.add(&name, "plain", &unit, &plain);
         report.add(&name, "anycall", &unit, &anycall);
@@ -58,92 +57,94 @@ pub fn getpid(report: &mut Report, clock: Clock) -> Result<()> {
             ("plain", &plain),
             clock.unit(),
         );
-        if calls == MAX_CALLS {
-            add_load(
-                report,
-                clock,
-                "getpid",
-                &[getpid_routine()],
-                &paired(&plain, &anycall, |plain, anycall| plain - anycall),
-            )?;
-        }
+        saving = paired(&plain, &anycall, |plain, anycall| plain - anycall);
     }
-    Ok(())
+    add_load(report, clock, "getpid", &[getpid_routine()], &saving)?;
+    add_barriers(report, clock, "getpid", &[getpid_routine()], || {
+        getpid_on(Engine::Kernel, MAX_CALLS).map(|()| MAX_CALLS.into())
+    })
 }
 
-/// Within one page, as that is cheapest to map.
-#[repr(align(4096))]
-struct Descriptors([i32; MAX_CALLS as usize]);
+/// Opens unnamed files in the working directory, and then closes them all.
+#[repr(C, align(4096))]
+struct Files {
+    /// Within one page, as that is cheapest to map.
+    raw: [i32; MAX_CALLS as usize],
+    owned: Vec<OwnedFd>,
+    targets: [Target<'static>; MAX_CALLS as usize],
+    uring: Batch,
+}
+
+fn vector_routines() -> [&'static Routine; 2] {
+    [routine!(bench_open), routine!(bench_close)]
+}
+
+impl Files {
+    fn open_and_close(&mut self, engine: Engine, files: u16) -> Result<()> {
+        match engine {
+            Engine::Kernel => {
+                let ([open, close], count) = (vector_routines(), files.into());
+                let (folder, fds) = (c".".as_ptr() as i64, self.raw.as_mut_ptr() as i64);
+                // SAFETY: it fills at most the array.
+                let opened = unsafe { call(open, engine, [folder, fds, count]) }?;
+                // SAFETY: it closes what has just been opened.
+                let closed = unsafe { call(close, engine, [fds, opened]) }?;
+                ensure!(closed == count, "cannot open and close {count} files");
+            }
+            Engine::Uring => {
+                let targets = &self.targets[..files.into()];
+                let fds = self
+                    .uring
+                    .open(targets, libc::O_TMPFILE | libc::O_RDWR, 0o600);
+                let fds = fds.into_iter().collect::<Result<_, _>>()?;
+                self.uring
+                    .close(fds)
+                    .into_iter()
+                    .collect::<Result<(), _>>()?;
+            }
+            _ => {
+                let (flags, mode) = (OFlags::TMPFILE | OFlags::RDWR, Mode::RUSR | Mode::WUSR);
+                for _ in 0..files {
+                    self.owned.push(rustix::fs::openat(CWD, c".", flags, mode)?);
+                }
+                self.owned.clear();
+            }
+        }
+        Ok(())
+    }
+}
 
 pub fn open_and_close(report: &mut Report, clock: Clock) -> Result<()> {
-    let routines = [routine!(bench_open), routine!(bench_close)];
-    routines
-        .iter()
-        .try_for_each(|routine| routine.load(None).map(drop))?;
+    for routine in vector_routines() {
+        routine.load(None)?;
+    }
+    let mut files = Files {
+        raw: [-1; MAX_CALLS as usize],
+        owned: Vec::with_capacity(MAX_CALLS.into()),
+        targets: [Target::new(c"."); MAX_CALLS as usize],
+        uring: Batch::new(Engine::Uring)?,
+    };
     let unit = format!("{} a file", clock.unit());
-    let mut uring = Batch::new(Engine::Uring)?;
-    let mut descriptors = Descriptors([-1; MAX_CALLS as usize]);
-    let mut owned: Vec<OwnedFd> = Vec::with_capacity(MAX_CALLS.into());
-
-    for files in CALLS {
-        let (count, targets) = (i64::from(files), vec![Target::new(c"."); files.into()]);
-        let engines = [Engine::Native, Engine::Kernel, Engine::Uring];
-        let [plain, anycall, linked] = interleave(clock.rounds(), &engines, |&engine| {
-            each(files, || {
-                match engine {
-                    Engine::Kernel => {
-                        let fds = descriptors.0.as_mut_ptr() as i64;
-                        // SAFETY: the first fills the array, and the second closes what it opened.
-                        let done = unsafe {
-                            [
-                                call(routines[0], engine, [c".".as_ptr() as i64, fds, count])?,
-                                call(routines[1], engine, [fds, count])?,
-                            ]
-                        };
-                        ensure!(
-                            done == [count; 2],
-                            "cannot open and close {count} temporary files"
-                        );
-                    }
-                    Engine::Uring => {
-                        let fds = uring.open(&targets, libc::O_TMPFILE | libc::O_RDWR, 0o600);
-                        let fds = fds.into_iter().collect::<Result<_, _>>()?;
-                        uring.close(fds).into_iter().collect::<Result<(), _>>()?;
-                    }
-                    _ => {
-                        for _ in 0..files {
-                            owned.push(rustix::fs::openat(
-                                rustix::fs::CWD,
-                                c".",
-                                OFlags::TMPFILE | OFlags::RDWR,
-                                Mode::RUSR | Mode::WUSR,
-                            )?);
-                        }
-                        owned.clear();
-                    }
-                }
-                Ok(())
-            })
-        })?;
-        let name = format!("open-close-{files}");
+    let engines = [Engine::Native, Engine::Kernel, Engine::Uring];
+    let mut saving = Vec::new();
+    for count in CALLS {
+        let measure = |&engine: &Engine| each(count, || files.open_and_close(engine, count));
+        let [plain, anycall, uring] = interleave(clock.rounds(), &engines, measure)?;
+        let name = format!("open-close-{count}");
         report.add(&name, "plain", &unit, &plain);
         report.add(&name, "anycall", &unit, &anycall);
-        report.add(&name, "io_uring", &unit, &linked);
+        report.add(&name, "io_uring", &unit, &uring);
         report.add_ratio(
             &name,
             ("anycall", &anycall),
             ("plain", &plain),
             clock.unit(),
         );
-        if files == MAX_CALLS {
-            add_load(
-                report,
-                clock,
-                "open-close",
-                &routines,
-                &paired(&plain, &anycall, |plain, anycall| (plain - anycall) / 2.0),
-            )?;
-        }
+        saving = paired(&plain, &anycall, |plain, anycall| (plain - anycall) / 2.0);
     }
-    Ok(())
+    add_load(report, clock, "open-close", &vector_routines(), &saving)?;
+    add_barriers(report, clock, "open-close", &vector_routines(), || {
+        files.open_and_close(Engine::Kernel, MAX_CALLS)?;
+        Ok(2.0 * f64::from(MAX_CALLS))
+    })
 }

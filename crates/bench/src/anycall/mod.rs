@@ -166,17 +166,6 @@ fn add_load(
         })?);
     }
     report.add(&format!("{name}-load"), "anycall", clock.unit(), &loads);
-    let counts = routines
-        .iter()
-        .map(|routine| barriers::count(routine.load(None)?));
-    if let Some(count) = counts.sum::<Result<Option<usize>>>()? {
-        report.add(
-            &format!("{name}-barriers"),
-            "anycall",
-            "barriers in the code",
-            &[count as f64],
-        );
-    }
     // Where AnyCall saves nothing, it never pays off, and there is no such figure.
     if saving.iter().all(|&saving| saving > 0.0) {
         let calls = paired(&loads, saving, |load, saving| load / saving);
@@ -185,6 +174,27 @@ fn add_load(
             "anycall",
             &format!("system calls, by {}", clock.unit()),
             &calls,
+        );
+    }
+    Ok(())
+}
+
+/// Adds how many barriers `routines` execute in `work`, as [`barriers::for_each_call`] counts.
+/// On hardware the time has them already, and kernel breakpoints may be forbidden.
+fn add_barriers(
+    report: &mut Report,
+    clock: Clock,
+    name: &str,
+    routines: &[&'static Routine],
+    work: impl FnMut() -> Result<f64>,
+) -> Result<()> {
+    if clock == Clock::Instructions {
+        let count = barriers::for_each_call(routines, work)?;
+        report.add(
+            &format!("{name}-barriers"),
+            "anycall",
+            "barriers executed a system call",
+            &[count],
         );
     }
     Ok(())

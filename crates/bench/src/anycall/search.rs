@@ -13,7 +13,7 @@ use limen_anycall::{Engine, Routine, Stats, Step, Walker, routine};
 use rustix::fs::{CWD, Mode, OFlags, SeekFrom};
 
 use super::linked::{self, Linked};
-use super::{MAGIC, add_load, call, tree};
+use super::{MAGIC, add_barriers, add_load, call, tree};
 use crate::Report;
 use crate::clock::{Clock, time};
 use crate::report::{interleave, paired};
@@ -225,7 +225,10 @@ pub fn run(report: &mut Report, clock: Clock, paths: &[CString]) -> Result<()> {
         report.add(&format!("search-chunk-{size}"), "sys-burst", &unit, &twin);
         report.add(&format!("search-chunk-{size}"), "anycall", &unit, &anycall);
     }
-    Ok(())
+    add_barriers(report, clock, "search", &[search_routine()], || {
+        search.measure(burst(Engine::Kernel))?;
+        Ok(search.files * CALLS_A_FILE)
+    })
 }
 
 /// The walks behind `limen find` and `limen du`, which list the tree as well.
@@ -268,6 +271,14 @@ pub fn walks(report: &mut Report, clock: Clock, files: usize) -> Result<()> {
             (twin - anycall) * files as f64 / stats.syscalls as f64
         });
         add_load(report, clock, name, &[walk_routine], &saving)?;
+        add_barriers(report, clock, name, &[walk_routine], || {
+            // The root's own event comes before the routine has run, and the next after one run.
+            let mut steps = [Step::Continue].into_iter();
+            let walker = walker.clone().engine(Engine::Kernel);
+            Ok(walker
+                .walk(tree::ROOT, |_| steps.next().unwrap_or(Step::Stop))?
+                .in_kernel as f64)
+        })?;
     }
     Ok(())
 }
