@@ -53,6 +53,7 @@ test: all lint host-test guest-test
 
 test-full: test kernel-debug
 	scripts/guest-test.sh --debug $(if $(T),'$(T)')
+	LIMEN_TEST_DEBUG=1 cargo test $(CARGO_FLAGS) --workspace --test anycall cc::
 	tree=$$(kernel/kernel.sh tree) && LIMEN_LINUX_TREE=$$tree \
 		cargo test $(CARGO_FLAGS) --workspace --tests -- --ignored full_ --skip guest_
 

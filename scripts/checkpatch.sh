@@ -6,8 +6,8 @@ cd "$(dirname "$0")/.."
 ignore=(
 	# These ask for the kernel's own macros, headers and errno rules.
 	PREFER_DEFINED_ATTRIBUTE_MACRO ENOSYS AVOID_EXTERNS STRCPY STRNCPY VOLATILE
-	# Loops and declarations cannot go in parentheses.
-	COMPLEX_MACRO
+	# Macros that stand for loops, declarations and lists.
+	COMPLEX_MACRO TRAILING_SEMICOLON
 )
 # batch.h is generated.
 git ls-files -z '*.c' '*.h' ':!kernel' ':!include/limen/batch.h' |

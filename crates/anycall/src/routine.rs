@@ -213,6 +213,8 @@ pub(crate) struct Resumer {
 impl Resumer {
     /// Far more signals in a row than chance brings. A seccomp filter can bring them.
     const MAX_STALLS: u32 = 100_000;
+    /// Signals can come faster than a run starts. They do not stop the twin.
+    const KERNEL_STALLS: u32 = 32;
 
     pub fn new(engine: Engine) -> Self {
         Self { engine, stalls: 0 }
@@ -232,12 +234,39 @@ impl Resumer {
     /// The routine has returned, with or without getting anywhere.
     pub fn returned(&mut self, progress: bool) -> Result<(), Error> {
         self.stalls = if progress { 0 } else { self.stalls + 1 };
-        if self.stalls > Self::MAX_STALLS {
+        if self.engine == Engine::Auto && self.stalls > Self::KERNEL_STALLS {
+            self.engine = Engine::Native;
+        } else if self.stalls > Self::MAX_STALLS {
             return Err(Error::new(
                 libc::EINTR,
                 "one system call is interrupted every time it is tried",
             ));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_auto_leaves_a_kernel_that_gets_nowhere() {
+        for (engine, then) in [
+            (Engine::Auto, Engine::Native),
+            (Engine::Kernel, Engine::Kernel),
+        ] {
+            let mut resumer = Resumer::new(engine);
+            for progress in [false, true].repeat(100) {
+                resumer.returned(progress).unwrap();
+            }
+            assert_eq!(resumer.engine, engine);
+
+            let error = std::iter::repeat_with(|| resumer.returned(false)).find_map(Result::err);
+            assert_eq!(
+                (resumer.engine, error.unwrap().errno()),
+                (then, libc::EINTR)
+            );
+        }
     }
 }

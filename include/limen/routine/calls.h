@@ -100,8 +100,7 @@ __limen_inline long __limen_call(bool six, long nr, struct __limen_arg a, struct
 		     __L_VAL(f))
 
 /* The last argument of these is optional. */
-#define __L_FIRST(x, ...) x
-#define __L_OPTIONAL(...) __L_VAL(__L_FIRST(__VA_ARGS__ __VA_OPT__(,) 0, 0))
+#define __L_OPTIONAL(...) __L_VAL(__VA_OPT__((long)(__VA_ARGS__) ?:) 0)
 #define open(path, flags, ...) \
 	__L_CALL(open(path, flags), openat, __L_VAL(AT_FDCWD), __L_STR(path), __L_VAL(flags), \
 		 __L_OPTIONAL(__VA_ARGS__))

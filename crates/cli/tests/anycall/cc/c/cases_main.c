@@ -20,10 +20,12 @@ static void report(const struct limen_routine *routine, enum limen_engine engine
 
 int main(int argc, char **argv)
 {
+	enum limen_engine engine;
+
 	CHECK(argc == 2);
 	has_kernel = !strcmp(argv[1], "kernel");
-#define CASE(name) \
-	report(&case_##name##_routine, has_kernel ? LIMEN_ENGINE_KERNEL : LIMEN_ENGINE_NATIVE);
+	engine = has_kernel ? LIMEN_ENGINE_KERNEL : LIMEN_ENGINE_NATIVE;
+#define CASE(name) report(&case_##name##_routine, engine);
 	CASES
 	return 0;
 }

@@ -176,7 +176,8 @@ long ROUTINE(int *user, long n)
 #ifdef CASE_endless_loop
 long ROUTINE(int *user, long n)
 {
-	while (getpid()) {}			// => verifier: limen_for()
+	while (getpid())			// => verifier: limen_for()
+		;
 	return 0;
 }
 #endif
@@ -184,7 +185,8 @@ long ROUTINE(int *user, long n)
 #ifdef CASE_unbounded_loop
 long ROUTINE(int *user, long n)
 {
-	for (long i = 0; i < n; i++) getpid();	// => verifier: limen_for()
+	for (long i = 0; i < n; i++, getpid())	// => verifier: limen_for()
+		;
 	return 0;
 }
 #endif
