@@ -10,8 +10,9 @@ shift 2
 out=$(mktemp -d)
 trap 'rm -rf "$out"' EXIT
 
-find "$tree" -type f -print0 | xargs -0 head -v -c ${#magic} | grep -a -B1 -xF "$magic" |
-	sed -n 's/^==> \(.*\) <==$/\1/p' >"$out/find"
+# shellcheck disable=SC2016 # the inner shell expands it
+find "$tree" -type f -print0 | xargs -0 sh -c 'head -v -c "$0" "$@"; echo' ${#magic} |
+	grep -a -B1 -xF "$magic" | sed -n 's/^==> \(.*\) <==$/\1/p' >"$out/find"
 du "$tree" >"$out/du"
 [ -s "$out/find" ]
 

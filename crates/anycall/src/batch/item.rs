@@ -27,24 +27,32 @@ pub struct Item {
     pub buffer: *mut c_void,
     pub size: u64,
     pub offset: i64,
-    pub padding: [i64; 2],
+    /// The file was a regular one a moment ago. To the routine this is padding.
+    pub regular: bool,
+    pub padding: i64,
 }
 
 impl Item {
+    /// No system call has this result.
+    pub const PENDING: i64 = i64::MIN;
+
     pub const EMPTY: Self = Self {
-        result: -(libc::ECANCELED as i64),
+        result: Self::PENDING,
         fd: -1,
         flags: 0,
         path: ptr::null(),
         buffer: ptr::null_mut(),
         size: 0,
         offset: 0,
-        padding: [0; 2],
+        regular: false,
+        padding: 0,
     };
 
     pub fn outcome(&self) -> io::Result<usize> {
         usize::try_from(self.result).map_err(|_| {
-            io::Error::from_raw_os_error(i32::try_from(-self.result).unwrap_or(libc::EIO))
+            io::Error::from_raw_os_error(
+                i32::try_from(self.result.unsigned_abs()).unwrap_or(libc::EIO),
+            )
         })
     }
 }

@@ -28,6 +28,7 @@ pub(crate) fn routine() -> &'static Routine {
 pub struct Target<'a> {
     folder: RawFd,
     path: &'a CStr,
+    regular: bool,
     borrow: PhantomData<BorrowedFd<'a>>,
 }
 
@@ -47,7 +48,16 @@ impl<'a> Target<'a> {
         Self {
             folder,
             path,
+            regular: false,
             borrow: PhantomData,
+        }
+    }
+
+    /// The same, for a file that has just been seen to be a regular one.
+    pub(crate) fn regular(self) -> Self {
+        Self {
+            regular: true,
+            ..self
         }
     }
 
@@ -56,6 +66,7 @@ impl<'a> Target<'a> {
             fd: self.folder,
             path: self.path.as_ptr(),
             flags,
+            regular: self.regular,
             ..Item::EMPTY
         }
     }

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::{fs, io};
 
 use io_uring::squeue::{Entry, Flags};
-use io_uring::types::{DestinationSlot, Fd, Fixed};
+use io_uring::types::{self, DestinationSlot, Fd, Fixed};
 use io_uring::{IoUring, opcode};
 use rustix::thread::{Pid, gettid};
 
@@ -16,6 +16,9 @@ const MAX_ITEMS: u32 = 128;
 
 /// The requests for one item of [`Operation::Read`].
 const CHAIN: u32 = 3;
+
+const HAS_ROOM: &str = "the queue has room for a chain for each slot";
+const PAGE_SIZE: u64 = 4096;
 
 /// Whether io_uring can be used here, and if not, why.
 ///
@@ -45,6 +48,8 @@ pub struct Ring {
     owner: Pid,
     /// The size of the ring's own descriptor table, and so of a submission.
     slots: u32,
+    /// False once a file system has shown that it cannot read without waiting.
+    try_cached: bool,
 }
 
 impl std::fmt::Debug for Ring {
@@ -84,6 +89,7 @@ impl Ring {
             ring,
             owner: gettid(),
             slots,
+            try_cached: true,
         })
     }
 
@@ -98,7 +104,7 @@ impl Ring {
 
     /// Gives each of up to [`capacity`](Self::capacity) items its result.
     ///
-    /// An error means that none was started, and that the ring is of no more use.
+    /// An error means that none has had an effect, and that the ring is of no more use.
     ///
     /// # Safety
     ///
@@ -110,51 +116,31 @@ impl Ring {
         stats: &mut Stats,
     ) -> io::Result<()> {
         let mut attributes = Vec::new();
-        if operation == Operation::Stat {
-            attributes.resize(items.len(), MaybeUninit::<libc::statx>::zeroed());
-        }
-
-        let mut queue = self.ring.submission();
-        for (index, item) in (0..).zip(&*items) {
-            let mut push = |entry: Entry| {
-                // SAFETY: what the request points to outlives `wait`, which sees it complete.
-                let pushed = unsafe { queue.push(&entry.user_data(index.into())) };
-                pushed.expect("the queue has room for a chain for each slot");
-            };
+        // SAFETY: the caller vouches for the items, and `attributes` outlives the requests.
+        unsafe {
             match operation {
-                Operation::Open => push(
-                    open(item)
+                Operation::Open => self.each(items, stats, |item, _| {
+                    [open(item)
                         .mode(u32::try_from(item.size).unwrap_or(0))
-                        .build(),
-                ),
-                Operation::Close => push(opcode::Close::new(Fd(item.fd)).build()),
+                        .build()]
+                }),
+                Operation::Close => self.each(items, stats, |item, _| {
+                    [opcode::Close::new(Fd(item.fd)).build()]
+                }),
                 Operation::Stat => {
-                    let buffer = attributes[index as usize].as_mut_ptr().cast();
-                    let statx = opcode::Statx::new(Fd(item.fd), item.path, buffer);
-                    push(
-                        statx
-                            .flags(item.flags | libc::AT_NO_AUTOMOUNT)
-                            .mask(libc::STATX_BASIC_STATS)
-                            .build(),
-                    );
+                    attributes.resize(items.len(), MaybeUninit::<libc::statx>::zeroed());
+                    let buffers = attributes.as_mut_ptr();
+                    self.each(items, stats, |item, slot| {
+                        [statx(item, buffers.wrapping_add(slot as usize).cast())]
+                    })
                 }
-                Operation::Read => read_chain(item, index).into_iter().for_each(push),
+                Operation::Read => self.read(items, stats),
             }
-        }
-        drop(queue);
-        self.wait(items, stats)?;
+        }?;
 
         let calls = operation.syscalls() * items.len() as u64;
         stats.syscalls += calls;
         stats.in_uring += calls;
-        if operation == Operation::Read {
-            // This closes all the files at once. Should it fail, the next use of a slot does.
-            stats.crossings += 1;
-            let _ = self
-                .ring
-                .submitter()
-                .register_files_update(0, &[-1; MAX_ITEMS as usize][..items.len()]);
-        }
         for (item, attributes) in items
             .iter()
             .zip(&attributes)
@@ -166,10 +152,110 @@ impl Ring {
         Ok(())
     }
 
-    /// Submits, and takes the one completion that each item has.
-    fn wait(&mut self, items: &mut [Item], stats: &mut Stats) -> io::Result<()> {
+    /// Makes the `requests`, which have one completion, for each item that has no result yet.
+    ///
+    /// # Safety
+    ///
+    /// What the requests point to must be valid until this returns.
+    unsafe fn each<const N: usize>(
+        &mut self,
+        items: &mut [Item],
+        stats: &mut Stats,
+        requests: impl Fn(&Item, u32) -> [Entry; N],
+    ) -> io::Result<()> {
+        let mut count = 0;
+        let mut queue = self.ring.submission();
+        for (slot, item) in (0..)
+            .zip(&*items)
+            .filter(|(_, item)| item.result == Item::PENDING)
+        {
+            let requests = requests(item, slot).map(|request| request.user_data(slot.into()));
+            // SAFETY: the caller's promise; `wait` sees the requests complete.
+            unsafe { queue.push_multiple(&requests) }.expect(HAS_ROOM);
+            count += 1;
+        }
+        drop(queue);
+        self.wait(count, stats, |slot, result| {
+            items[slot].result = result.into()
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for `run`.
+    unsafe fn read(&mut self, items: &mut [Item], stats: &mut Stats) -> io::Result<()> {
+        // SAFETY: the caller's promise.
+        let result = unsafe {
+            self.read_cached(items, stats)
+                .and_then(|()| self.each(items, stats, read_chain))
+        };
+
+        // This closes all the files at once. Should it fail, only a linked open is safe in a slot.
+        stats.crossings += 1;
+        let nothing = &[-1; MAX_ITEMS as usize][..items.len()];
+        self.try_cached &= self
+            .ring
+            .submitter()
+            .register_files_update(0, nothing)
+            .is_ok();
+        result
+    }
+
+    /// Reads the regular files that are in the cache, and leaves the other items pending.
+    ///
+    /// An open that need not wait is done before the next request is looked at. So the read
+    /// can follow without a link, which would put it off until all the files are open.
+    /// If the open is not done, the read finds an empty slot.
+    ///
+    /// # Safety
+    ///
+    /// As for `run`.
+    unsafe fn read_cached(&mut self, items: &mut [Item], stats: &mut Stats) -> io::Result<()> {
+        let mut count = 0;
+        let mut queue = self.ring.submission();
+        for (slot, item) in (0..)
+            .zip(&*items)
+            .filter(|(_, item)| self.try_cached && item.regular)
+        {
+            let requests = [
+                open_into(item, slot).user_data((MAX_ITEMS + slot).into()),
+                read_from(item, slot)
+                    .rw_flags(libc::RWF_NOWAIT)
+                    .build()
+                    .user_data(slot.into()),
+            ];
+            // SAFETY: the caller's promise; `wait` sees the requests complete.
+            unsafe { queue.push_multiple(&requests) }.expect(HAS_ROOM);
+            count += requests.len();
+        }
+        drop(queue);
+
+        let mut supported = true;
+        self.wait(count, stats, |slot, result| {
+            supported &= result != -libc::EOPNOTSUPP;
+            let (Some(item), Ok(size)) = (items.get_mut(slot), u64::try_from(result)) else {
+                return;
+            };
+            // A short read that ends with a page may have met the end of the cache, not of the file.
+            if size == item.size
+                || size == 0
+                || (item.offset.unsigned_abs() + size) % PAGE_SIZE != 0
+            {
+                item.result = result.into();
+            }
+        })?;
+        self.try_cached &= supported;
+        Ok(())
+    }
+
+    /// Submits, and gives `take` the user data and the result of `left` completions.
+    fn wait(
+        &mut self,
+        mut left: usize,
+        stats: &mut Stats,
+        mut take: impl FnMut(usize, i32),
+    ) -> io::Result<()> {
         let queued = self.ring.submission().len();
-        let mut left = items.len();
         while left > 0 {
             stats.crossings += 1;
             if let Err(error) = self.ring.submit_and_wait(left) {
@@ -190,7 +276,7 @@ impl Ring {
             for completion in self.ring.completion() {
                 let index =
                     usize::try_from(completion.user_data()).expect("an index that we stored");
-                items[index].result = completion.result().into();
+                take(index, completion.result());
                 left -= 1;
             }
         }
@@ -202,29 +288,38 @@ fn open(item: &Item) -> opcode::OpenAt {
     opcode::OpenAt::new(Fd(item.fd), item.path).flags(item.flags)
 }
 
-/// Opens into the ring's own table and reads. Only the last request, or the first to fail,
-/// has a completion.
+fn statx(item: &Item, buffer: *mut types::statx) -> Entry {
+    opcode::Statx::new(Fd(item.fd), item.path, buffer)
+        .flags(item.flags | libc::AT_NO_AUTOMOUNT)
+        .mask(libc::STATX_BASIC_STATS)
+        .build()
+}
+
+/// Opens into a slot of the ring's own table.
+fn open_into(item: &Item, slot: u32) -> Entry {
+    let slot = DestinationSlot::try_from_slot_target(slot).ok();
+    open(item)
+        .flags(item.flags & !libc::O_CLOEXEC)
+        .file_index(slot)
+        .build()
+}
+
+fn read_from(item: &Item, slot: u32) -> opcode::Read {
+    let size = u32::try_from(item.size).unwrap_or(u32::MAX);
+    opcode::Read::new(Fixed(slot), item.buffer.cast(), size).offset(item.offset.unsigned_abs())
+}
+
+/// Reads any file. Only the last request, or the first to fail, has a completion.
 fn read_chain(item: &Item, slot: u32) -> [Entry; CHAIN as usize] {
     let link = Flags::IO_LINK | Flags::SKIP_SUCCESS;
-    let destination = DestinationSlot::try_from_slot_target(slot).ok();
-    let (size, offset) = (
-        u32::try_from(item.size).unwrap_or(u32::MAX),
-        item.offset.unsigned_abs(),
-    );
     [
-        open(item)
-            .flags(item.flags & !libc::O_CLOEXEC)
-            .file_index(destination)
-            .build()
-            .flags(link),
+        open_into(item, slot).flags(link),
         // Unlike pread(), io_uring would wait on a FIFO and consume its data. This advice,
         // which is the default anyway, fails on one with the same ESPIPE.
         opcode::Fadvise::new(Fixed(slot), 0, libc::POSIX_FADV_NORMAL)
             .build()
             .flags(link),
-        opcode::Read::new(Fixed(slot), item.buffer.cast(), size)
-            .offset(offset)
-            .build(),
+        read_from(item, slot).build(),
     ]
 }
 

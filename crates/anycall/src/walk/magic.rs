@@ -15,7 +15,8 @@ impl Magic {
     pub fn test(&self, batch: &mut Batch, files: &[Target], flags: i32) -> Vec<io::Result<bool>> {
         let size = self.bytes.len();
         let mut probes = vec![0; files.len() * size];
-        let counts = batch.read(files, flags, self.offset, probes.chunks_exact_mut(size));
+        let files: Vec<_> = files.iter().map(|file| file.regular()).collect();
+        let counts = batch.read(&files, flags, self.offset, probes.chunks_exact_mut(size));
         let probes = counts.into_iter().zip(probes.chunks_exact(size));
         probes
             .map(|(count, probe)| Ok(count? == size && probe == self.bytes))

@@ -11,7 +11,8 @@ use crate::clock::{Clock, time};
 use crate::report::{Samples, interleave};
 
 /// Each is a shell command that prints a line for each match. $0 is `limen`, $1 the tree
-/// and $2 the magic, which has no character that is special in a pattern.
+/// and $2 the magic, which has no character that is special in a pattern. The peers are
+/// told to stop at the start of each file too.
 const VARIANTS: [(&str, &str); 5] = [
     (
         "twin",
@@ -24,11 +25,12 @@ const VARIANTS: [(&str, &str); 5] = [
     ("auto", r#"exec "$0" find "$1" --magic "$2""#),
     (
         "ripgrep",
-        r#"rg --no-config -uuu --encoding none --multiline -l "\A$2" "$1"; [ $? -le 1 ]"#,
+        r#"rg --no-config -uuu -E none -m1 -Hbo "^($2)?" "$1" | grep -a ":0:$2\$"; [ $? -le 1 ]"#,
     ),
     (
         "find-xargs",
-        r#"find "$1" -type f -print0 | xargs -0 head -v -c "${#2}" | grep -axF "$2"; [ $? -le 1 ]"#,
+        r#"find "$1" -type f -print0 | xargs -0 sh -c 'head -v -c "$0" "$@"; echo' "${#2}" |
+           grep -axF "$2"; [ $? -le 1 ]"#,
     ),
 ];
 
