@@ -22,6 +22,8 @@ enum flags {
 	ONE_FILE_SYSTEM = 4,
 	/* The caller stats or reads the files, so it needs each folder still open. */
 	DEFER = 8,
+	/* With DEFER, leave folders for the caller to close, so that it gets larger batches. */
+	LINGER = 16,
 };
 
 enum status {
@@ -75,6 +77,7 @@ struct walk {
 	uint64_t flags;
 	uint64_t depth;		/* folders entered and not left */
 	uint64_t closed;	/* the outermost of them, that the caller has closed */
+	uint64_t lingering;	/* folders left and still open: the first LEAVE records' */
 	uint64_t max_open;
 	uint64_t max_depth;
 	uint64_t device;
@@ -95,7 +98,7 @@ struct walk {
 };
 
 _Static_assert(sizeof(struct record) == 160, "the layout is shared");
-_Static_assert(sizeof(struct walk) == 541712, "the layout is shared");
+_Static_assert(sizeof(struct walk) == 541720, "the layout is shared");
 
 #define NAME_OFFSET offsetof(struct dirent64, d_name)
 
@@ -117,7 +120,13 @@ static enum status fail(struct walk *w, enum action action)
 
 static bool is_crowded(const struct walk *w)
 {
-	return w->depth - w->closed >= w->max_open;
+	return w->depth - w->closed + w->lingering >= w->max_open;
+}
+
+/* How to have the caller free a descriptor. It closes what lingers anyway. */
+static enum status make_room(const struct walk *w)
+{
+	return w->lingering ? AGAIN : CROWDED;
 }
 
 static enum status compare(const struct walk *w)
@@ -163,7 +172,7 @@ static enum status enter(struct walk *w)
 	    (w->flags & ONE_FILE_SYSTEM && record_in(w, w)->stat.st_dev != w->device))
 		return w->flags & WANT_MAGIC ? SKIP : RECORD;
 	if (is_crowded(w))
-		return CROWDED;
+		return make_room(w);
 
 	fd = openat(w->entry.folder, w->entry.name,
 		    O_RDONLY | O_CLOEXEC | O_DIRECTORY | O_NOFOLLOW);
@@ -196,7 +205,7 @@ static enum status visit(struct walk *w)
 	if (w->entry.type != DT_REG)
 		return SKIP;
 	if (is_crowded(w))
-		return CROWDED;
+		return make_room(w);
 	return w->flags & DEFER ? RECORD : search(w);
 }
 
@@ -224,8 +233,8 @@ static enum status write_record(struct walk *w)
 	/* Nothing about this entry is recorded yet, so it can start over. */
 	if (w->entry.error == EINTR)
 		return AGAIN;
-	if (w->entry.error == EMFILE && w->depth - w->closed > 1)
-		return CROWDED;
+	if (w->entry.error == EMFILE && w->depth - w->closed + w->lingering > 1)
+		return make_room(w);
 
 	record = record_in(w, w);
 	record->size = sizeof(*record) + name_size;
@@ -275,9 +284,12 @@ static enum status step(struct walk *w)
 	level->next += w->entry.size;
 
 	if (w->entry.kind == LEAVE) {
-		if (w->flags & DEFER || w->depth - w->closed == 1)
+		if ((w->flags & (DEFER | LINGER)) == DEFER || w->depth - w->closed == 1)
 			return LEFT;
-		close(w->entry.folder);
+		if (w->flags & DEFER)
+			w->lingering++;
+		else
+			close(w->entry.folder);
 		w->depth--;
 	}
 	return w->records_size < RECORDS_SIZE ? SKIP : AGAIN;

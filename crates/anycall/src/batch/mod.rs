@@ -235,10 +235,11 @@ impl Batch {
     ) -> &[Item] {
         let count = items.len();
         self.items.fill(items);
-        if self
-            .ring
-            .as_ref()
-            .is_some_and(|ring| !ring.is_this_threads(&mut self.stats))
+        if count > 0
+            && self
+                .ring
+                .as_ref()
+                .is_some_and(|ring| !ring.is_this_threads(&mut self.stats))
         {
             self.ring = None;
         }

@@ -4,7 +4,7 @@ use std::io;
 
 use super::Action;
 use super::magic::Magic;
-use super::state::{Header, OTHER, Record};
+use super::state::{Header, LEAVE, OTHER, Record};
 use crate::{Batch, Target};
 
 fn is_file(header: &Header) -> bool {
@@ -52,4 +52,19 @@ pub fn stat(records: &mut [Record], batch: &mut Batch) {
             Err(error) => fail(header, Action::Stat, &error),
         }
     }
+}
+
+/// Closes the folders of the first `count` records that leave one.
+///
+/// # Safety
+///
+/// Those descriptors must be the caller's to close.
+pub unsafe fn close(records: &[Record], batch: &mut Batch, count: usize) {
+    let left = records.iter().filter(|record| record.header.kind == LEAVE);
+    let folders: Vec<_> = left
+        .take(count)
+        .map(|record| record.header.folder)
+        .collect();
+    // SAFETY: the caller's promise. Closing a folder that was only read cannot fail.
+    unsafe { batch.close_raw(&folders) };
 }

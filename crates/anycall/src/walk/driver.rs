@@ -75,9 +75,7 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
             _ if file_type == FileType::Directory && walker.max_depth > 0 => {
                 match trail::open_folder(rustix::fs::CWD, name, &mut self.stats) {
                     Ok(folder) => {
-                        let races = engine == Engine::Auto && can_race(walker);
-                        configure(state, walker, races || engine == Engine::Uring, stat.st_dev);
-                        state.max_open -= usize::from(races);
+                        configure(state, walker, engine, stat.st_dev);
                         state.start_at(0, folder);
                         return self.trail.enter(name, &stat);
                     }
@@ -154,6 +152,7 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
                 .records()
                 .for_each(|record| self.trail.take(&record));
         }
+        let lingering = self.state.take_lingering();
         let mut records: Vec<_> = self.state.records().collect();
         if let Some(magic) = &self.walker.magic {
             deferred::search(&mut records, &mut self.batch, magic);
@@ -161,16 +160,10 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
         if self.walker.stat {
             deferred::stat(&mut records, &mut self.batch);
         }
+        // SAFETY: the routine has left these folders, and the state has handed them over.
+        unsafe { deferred::close(&records, &mut self.batch, lingering) };
         records.iter().for_each(|record| self.trail.take(record));
     }
-}
-
-/// Whether to leave the files to a race between io_uring and plain calls.
-///
-/// Plain calls then need a descriptor when the routine has opened all the folders that it may.
-fn can_race(walker: &Walker) -> bool {
-    // io_uring hands each stat to another thread, so only a search has something to race for.
-    walker.magic.is_some() && walker.max_open > MIN_OPEN && descriptors_abound()
 }
 
 /// Whether the highest descriptors, which go last, are free: enough for a walk and a ring.
@@ -192,19 +185,26 @@ fn descriptors_abound() -> bool {
     highest.iter().all(|fd| fd.revents == libc::POLLNVAL)
 }
 
-fn configure(state: &mut State, walker: &Walker, defer: bool, device: u64) {
+fn configure(state: &mut State, walker: &Walker, engine: Engine, device: u64) {
+    let uring = engine == Engine::Uring;
+    // io_uring hands each stat to another thread, so only a search has something to race for.
+    let may_race = engine == Engine::Auto && walker.magic.is_some() && walker.max_open > MIN_OPEN;
+    let roomy = (uring || may_race) && descriptors_abound();
+    // In a race, plain calls need a descriptor when the routine has opened all that it may.
+    let max_open = walker.max_open - usize::from(may_race && roomy);
     let flags = [
         (walker.stat, state::WANT_STAT),
         (walker.magic.is_some(), state::WANT_MAGIC),
         (walker.one_file_system, state::ONE_FILE_SYSTEM),
-        (defer, state::DEFER),
+        (uring || roomy, state::DEFER),
+        (roomy, state::LINGER),
     ];
     state.flags = flags
         .iter()
         .filter(|(set, _)| *set)
         .map(|(_, flag)| flag)
         .sum();
-    (state.max_open, state.max_depth, state.device) = (walker.max_open, walker.max_depth, device);
+    (state.max_open, state.max_depth, state.device) = (max_open, walker.max_depth, device);
     if let Some(Magic { bytes, offset }) = &walker.magic {
         state.magic[..bytes.len()].copy_from_slice(bytes);
         (state.magic_size, state.magic_offset) = (bytes.len(), *offset);

@@ -13,6 +13,7 @@ pub const WANT_STAT: u64 = 1;
 pub const WANT_MAGIC: u64 = 2;
 pub const ONE_FILE_SYSTEM: u64 = 4;
 pub const DEFER: u64 = 8;
+pub const LINGER: u64 = 16;
 
 pub const CROWDED: i64 = 3;
 pub const LEFT: i64 = 4;
@@ -56,6 +57,7 @@ pub struct State {
     pub flags: u64,
     depth: usize,
     closed: usize,
+    lingering: usize,
     pub max_open: usize,
     pub max_depth: usize,
     pub device: u64,
@@ -69,7 +71,7 @@ pub struct State {
     routines_own: [u64; 5],
 }
 
-const _: () = assert!(size_of::<Header>() == 160 && size_of::<State>() == 541_712);
+const _: () = assert!(size_of::<Header>() == 160 && size_of::<State>() == 541_720);
 
 impl State {
     /// Too large for the stack, and most of it is never touched in a small tree.
@@ -128,6 +130,11 @@ impl State {
             unsafe { OwnedFd::from_raw_fd(level.fd) },
             level.resume,
         )
+    }
+
+    /// Hands over how many of the first `LEAVE` records have a folder that is still open.
+    pub fn take_lingering(&mut self) -> usize {
+        std::mem::take(&mut self.lingering)
     }
 
     pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
