@@ -1,7 +1,10 @@
 //! Vector calls: one operation on many files, with a result for each.
 
+mod cached;
 mod item;
+mod queue;
 mod race;
+mod request;
 mod uring;
 
 use std::ffi::CStr;

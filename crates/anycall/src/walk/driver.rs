@@ -166,13 +166,13 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
     }
 }
 
-/// Whether the highest descriptors, which go last, are free: enough for a walk and a ring.
+/// Whether the highest descriptors, which go last, are free: enough for a walk and its rings.
 fn descriptors_abound() -> bool {
     let limit = getrlimit(Resource::Nofile).current;
     let mut fd = limit
         .and_then(|limit| limit.try_into().ok())
         .unwrap_or(i32::MAX);
-    let mut highest = [(); MAX_OPEN + 1].map(|()| {
+    let mut highest = [(); MAX_OPEN + 2].map(|()| {
         fd -= 1;
         libc::pollfd {
             fd,

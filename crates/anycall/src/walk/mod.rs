@@ -101,7 +101,7 @@ impl Walker {
     }
 
     /// Keeps at most this many files open, from [`MIN_OPEN`] to [`MAX_OPEN`], or fewer if
-    /// the process runs out. An io_uring ring comes on top.
+    /// the process runs out. io_uring takes up to two more.
     #[must_use]
     pub fn max_open(self, max_open: usize) -> Self {
         Self { max_open, ..self }
