@@ -75,10 +75,12 @@ TEST(barrier_where_a_pointer_is_taken_for_null)
 {
 	int taken = load(_metadata, "speculation", "null_if_taken");
 	int not_taken = load(_metadata, "speculation", "null_unless_taken");
+	int mispredicted = load(_metadata, "speculation", "null_if_mispredicted");
 	__u8 xor = BPF_ALU64 | BPF_XOR | BPF_K;
 
 	EXPECT_EQ(!mitigations_off(), barrier_at(_metadata, taken, xor, BEFORE));
 	EXPECT_EQ(!mitigations_off(), barrier_at(_metadata, not_taken, xor, BEFORE));
+	EXPECT_EQ(!mitigations_off(), barrier_at(_metadata, mispredicted, xor, BEFORE));
 }
 
 TEST(barrier_against_store_bypass)

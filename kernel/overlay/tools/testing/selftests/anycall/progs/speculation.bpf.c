@@ -54,6 +54,11 @@ PROG("anycall", null_if_taken,
 PROG("anycall", null_unless_taken,
 	"r1 = 0; r2 = 1; call bpf_anycall_map; if r0 != 0 goto 1f;"
 	"r0 ^= 1; exit; 1: r1 = r0; call bpf_anycall_unmap; r0 = 0; exit")
+/* The second check is decided, and only its misprediction takes r6 for a number. */
+PROG("anycall", null_if_mispredicted,
+	"r1 = 0; r2 = 1; call bpf_anycall_map; if r0 == 0 goto 2f;"
+	"r6 = r0; if r6 == 0 goto 1f; r6 = 0;"
+	"1: r6 ^= 1; r1 = r0; call bpf_anycall_unmap; 2: r0 = 0; exit")
 
 PROG("anycall", endless_jump, "r0 = 0; 1: if r0 == 0 goto 1b; exit")
 PROG("anycall", endless_for_some_input,
