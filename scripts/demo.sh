@@ -9,27 +9,26 @@ magic='#!/bin/sh'
 
 # search ENGINE: leaves ENGINE.found, and prints one column of the table.
 search() {
-	local start end stats
-	start=$(date +%s%N)
-	"$limen" find linux --magic "$magic" --engine "$1" --stats >"$1.found" 2>"$1.stats" || {
+	local stats TIMEFORMAT='%3U %3S'
+	{ time "$limen" find linux --magic "$magic" --engine "$1" --stats >"$1.found" 2>"$1.stats"; } 2>"$1.time" || {
 		cat "$1.stats" >&2
 		exit 1
 	}
-	end=$(date +%s%N)
 	stats=$(tail -n 1 "$1.stats")
 	wc -l <"$1.found"
 	sort "$1.found" | sha256sum | cut -c1-12
 	sed -E 's/.*"syscalls":([0-9]+).*/\1/' <<<"$stats"
 	sed -E 's/.*"crossings":([0-9]+).*/\1/' <<<"$stats"
-	# With --icount, a guest nanosecond is one instruction.
-	echo $((end - start))
+	# A guest nanosecond is one instruction. Unlike the clock, CPU time does not
+	# jump when the guest is idle, as it is while it waits for a host file.
+	awk '{ printf "%.0f million\n", ($1 + $2) * 1000 }' "$1.time"
 }
 
-# The tree arrives on stdin and goes to tmpfs, as 9p would cost ten times the search.
+# The tree, from stdin, and limen go to tmpfs, as 9p would cost ten times the search.
 in_guest() {
+	export LC_ALL=C
 	cd /tmp
 	mkdir linux
-	# Nothing may come over 9p during a search, as waiting for it moves the clock.
 	cp "$limen" . && limen=/tmp/limen
 	# shellcheck disable=SC2016 # tar's shell expands it
 	tar -C linux -x --checkpoint=25600 --checkpoint-action=exec='echo "demo: copied $((TAR_CHECKPOINT * 10 / 1024)) MiB" >&2'
