@@ -5,6 +5,8 @@
 # usage: linux_tree.sh LIMEN TREE ENGINE...
 set -euo pipefail
 export LC_ALL=C
+# Cargo's path would have the dynamic loader try some hundred files.
+unset LD_LIBRARY_PATH
 limen=$1 tree=$2 magic='#!/bin/sh'
 shift 2
 out=$(mktemp -d)
@@ -17,7 +19,8 @@ du "$tree" >"$out/du"
 [ -s "$out/find" ]
 
 # The tracepoint sees every system call of the process, inner or not. Those that are
-# not among the work's inner calls are crossings, start-up and output included.
+# not among the work's inner calls are crossings, start-up and output included. The
+# sum below is a bound, as it has the routine's runs twice.
 count_crossings() {
 	local trace=/sys/kernel/tracing seen syscalls crossings
 	echo >"$trace/trace"
@@ -27,7 +30,7 @@ count_crossings() {
 	seen=$(awk '$1 == "entries:" || $1 == "overrun:" { n += $2 } END { print n }' "$trace"/per_cpu/*/stats)
 	syscalls=$(sed -E 's/.*"syscalls":([0-9]+).*/\1/' "$out/stats")
 	crossings=$(sed -E 's/.*"crossings":([0-9]+).*/\1/' "$out/stats")
-	echo "$1: $syscalls system calls in $crossings crossings; the whole process made $((seen - syscalls + crossings))"
+	echo "$1: $syscalls system calls in $crossings crossings; the whole process made at most $((seen - syscalls + crossings))"
 	((seen >= syscalls && (seen - syscalls + crossings) * 500 <= syscalls))
 }
 
