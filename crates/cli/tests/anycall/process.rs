@@ -138,7 +138,8 @@ fn stops(engines: &[&str]) {
             stdout.read_exact(&mut got).unwrap();
             thread::scope(|scope| {
                 let reader = scope.spawn(|| stdout.read_to_end(&mut got).unwrap());
-                while !reader.is_finished() {
+                // The storm ends, as on the debug kernel it is faster than a run can start.
+                for _ in (0..300).take_while(|_| !reader.is_finished()) {
                     for signal in [Signal::STOP, Signal::WINCH, Signal::CONT] {
                         kill_process(pid, signal).unwrap();
                         thread::sleep(Duration::from_micros(200));
