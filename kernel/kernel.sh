@@ -99,8 +99,8 @@ sync_tree() {
 config_of() {
 	local files=("$here/configs/fast.config")
 	[ "$1" = fast ] || files+=("$here/configs/debug.config")
-	# The last value of an option wins.
-	grep -h '^CONFIG_' "${files[@]}" | tac | awk -F= '!seen[$1]++' | sort
+	# The last value of an option wins, and what is not named is off.
+	grep -h '^CONFIG_' "${files[@]}" | tac | awk -F= '!seen[$1]++ && $2 != "n"' | sort
 }
 
 kmake() {
