@@ -1,0 +1,83 @@
+//! How both halves wait: spin while the core is spare, else yield, then sleep.
+//!
+//! A yield tells which it is. One that returns at once found nobody else to
+//! run. One that takes a whole time slice found a stranger, who would get a
+//! slice for every call, whereas a sleeper is let in as soon as it is woken.
+
+/// Nanoseconds of spinning before the first yield.
+const SPIN: u64 = 20_000;
+/// Nanoseconds without work before sleeping.
+const AWAKE: u64 = 50_000;
+/// A yield that took longer let someone else run.
+const SHARED: u64 = 2_000;
+/// A yield that took longer lost a time slice.
+const CROWDED: u64 = 700_000;
+/// After losing time slices, sleep at once for this many times as long.
+const PENALTY: u64 = 16;
+/// But for no more nanoseconds than this.
+const MAX_PENALTY: u64 = 200_000_000;
+/// How many prompt yields in a row show that the core is spare.
+const PROMPT: u32 = 3;
+
+/// What to do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Look again at once, some dozens of times.
+    Spin,
+    /// Call `sched_yield`, then [`Patience::yielded`].
+    Yield,
+    /// Sleep behind a bell.
+    Sleep,
+}
+
+/// What one thread has learnt about its core. Times are monotonic nanoseconds.
+#[derive(Clone, Copy, Debug)]
+pub struct Patience {
+    may_spin: bool,
+    prompt_yields: u32,
+    crowded_until: u64,
+}
+
+impl Patience {
+    /// For a thread that may run on this many CPUs together with the other half.
+    pub const fn new(cpus: usize) -> Self {
+        Self {
+            may_spin: cpus > 1,
+            prompt_yields: 0,
+            crowded_until: 0,
+        }
+    }
+
+    /// Whether a wait begins with spinning, which takes no clock to know.
+    #[inline]
+    pub fn spins(&self) -> bool {
+        self.may_spin && self.prompt_yields >= PROMPT
+    }
+
+    /// The next step of a wait that began at `since`.
+    #[inline]
+    pub fn step(&self, since: u64, now: u64) -> Step {
+        let waited = now.saturating_sub(since);
+        if self.spins() && waited < SPIN {
+            Step::Spin
+        } else if waited < AWAKE && now >= self.crowded_until {
+            Step::Yield
+        } else {
+            Step::Sleep
+        }
+    }
+
+    /// Learns from a yield.
+    #[inline]
+    pub fn yielded(&mut self, before: u64, after: u64) {
+        let took = after.saturating_sub(before);
+        self.prompt_yields = if took < SHARED {
+            self.prompt_yields.saturating_add(1)
+        } else {
+            0
+        };
+        if took > CROWDED {
+            self.crowded_until = after + took.saturating_mul(PENALTY).min(MAX_PENALTY);
+        }
+    }
+}

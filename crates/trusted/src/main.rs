@@ -1,0 +1,3 @@
+//! The trusted half.
+#![no_std]
+#![no_main]
