@@ -10,6 +10,8 @@ packages=(
 	ca-certificates zlib1g-dev pkg-config clang-19 qemu-system-x86
 	# Linters and tests
 	sparse shellcheck ripgrep strace
+	# Programs for the library OS. redis-tools has the server too, and starts no service.
+	musl-tools redis-tools sqlite3
 )
 
 say() { echo "setup: $*" >&2; }

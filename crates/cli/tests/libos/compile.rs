@@ -1,0 +1,78 @@
+//! Building the programs in `c/`.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+
+use tempfile::TempDir;
+
+/// A way to compile and link.
+#[derive(Clone, Copy)]
+pub struct Build {
+    suffix: &'static str,
+    compiler: &'static str,
+    flags: &'static [&'static str],
+}
+
+const fn build(
+    suffix: &'static str,
+    compiler: &'static str,
+    flags: &'static [&'static str],
+) -> Build {
+    Build {
+        suffix,
+        compiler,
+        flags,
+    }
+}
+
+pub const GLIBC: Build = build("", "cc", &["-fPIE", "-pie"]);
+pub const NO_PIE: Build = build("-no-pie", "cc", &["-fno-PIE", "-no-pie"]);
+pub const STATIC: Build = build("-static", "cc", &["-static"]);
+pub const STATIC_PIE: Build = build("-static-pie", "cc", &["-fPIE", "-static-pie"]);
+pub const MUSL: Build = build("-musl", "musl-gcc", &[]);
+pub const MUSL_STATIC: Build = build("-musl-static", "musl-gcc", &["-static"]);
+
+/// Where programs and scratch folders are.
+pub fn home() -> PathBuf {
+    let home = Path::new(env!("CARGO_TARGET_TMPDIR")).join("libos");
+    fs::create_dir_all(&home).unwrap();
+    home.canonicalize().unwrap()
+}
+
+pub fn scratch() -> TempDir {
+    tempfile::tempdir_in(home()).unwrap()
+}
+
+impl Build {
+    /// The program made from `c/TOPIC.c`, once for all tests.
+    pub fn of(self, topic: &str) -> PathBuf {
+        static MADE: LazyLock<Mutex<HashMap<PathBuf, Arc<OnceLock<()>>>>> =
+            LazyLock::new(Mutex::default);
+        let program = home().join(format!("{topic}{}", self.suffix));
+        let made = Arc::clone(MADE.lock().unwrap().entry(program.clone()).or_default());
+        made.get_or_init(|| self.compile(topic, &program));
+        program
+    }
+
+    fn compile(self, topic: &str, program: &Path) {
+        let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/libos/c");
+        // Another run of the suite may be executing the old file.
+        let dir = scratch();
+        let new = dir.path().join("new");
+        let output = Command::new(self.compiler)
+            .args(["-O1", "-g", "-Wall", "-Werror", "-pthread"])
+            .args(["-U_FORTIFY_SOURCE", "-D_GNU_SOURCE"])
+            .args(self.flags)
+            .current_dir(sources)
+            .args([&format!("{topic}.c"), "case.c", "-lm", "-o"])
+            .arg(&new)
+            .output()
+            .unwrap_or_else(|error| panic!("{}: {error}; run `make setup`", self.compiler));
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success(), "{stderr}");
+        fs::rename(new, program).unwrap();
+    }
+}

@@ -1,0 +1,19 @@
+//! Programs must not be able to tell `limen run` from Linux.
+//!
+//! Each test runs natively first, which shows that it expects the right thing, and then
+//! inside. The C programs stay in `target/tmp/libos`. `LIMEN_TEST_CASE` keeps the cases
+//! whose names contain it, and `LIMEN_TEST_TIMEOUT` sets the seconds that a run may take.
+
+mod cases;
+#[allow(dead_code, reason = "the tests of AnyCall use the rest")]
+#[path = "../anycall/command.rs"]
+mod command;
+mod compile;
+mod debian;
+mod loading;
+mod place;
+mod process;
+mod reports;
+mod role;
+mod running;
+mod streams;

@@ -1,0 +1,114 @@
+//! What a run takes from whoever starts it: signals, limits, a terminal, stdin.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::{mem, ptr};
+
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, kill_process_group, setrlimit};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+
+use crate::place::Place;
+use crate::role::Role;
+
+#[test]
+fn sigint_and_sigterm_reach_the_handlers() {
+    for place in Place::all() {
+        for waiting in ["poll", "spin"] {
+            let mut role = Role::new(&place, "signals", "catcher");
+            let mut running = role.start();
+            running.tell(waiting);
+            running.says("ready");
+            // As a terminal does for Ctrl-C. Both halves get it, and the program only once.
+            kill_process_group(running.pid(), Signal::INT).unwrap();
+            running.says("Interrupt");
+            running.signal(Signal::TERM);
+            running.says("Terminated");
+            running.finish().exits(7);
+        }
+    }
+}
+
+#[test]
+fn an_unhandled_signal_ends_the_run() {
+    for place in Place::each() {
+        for signal in [Signal::TERM, Signal::USR1] {
+            let mut role = Role::new(&place, "signals", "sleeper");
+            // With the other end of stdin held here, nothing else can end it.
+            let (stdin, _writer) = UnixStream::pair().unwrap();
+            role.command.stdin(OwnedFd::from(stdin));
+            let mut running = role.start();
+            running.says("ready");
+            running.signal(signal);
+            running.finish().exits(128 + signal.as_raw());
+        }
+    }
+}
+
+#[test]
+fn ignored_and_blocked_signals_are_inherited() {
+    for place in Place::each() {
+        let mut role = Role::new(&place, "signals", "inherited");
+        // SAFETY: the closure allocates nothing, and zeroes are an empty set of signals.
+        unsafe {
+            role.command.pre_exec(|| {
+                let mut set = mem::zeroed();
+                libc::sigaddset(&mut set, libc::SIGUSR2);
+                libc::sigprocmask(libc::SIG_BLOCK, &set, ptr::null_mut());
+                libc::signal(libc::SIGHUP, libc::SIG_IGN);
+                Ok(())
+            })
+        };
+        role.start().finish().exits(0);
+    }
+}
+
+#[test]
+fn a_program_can_raise_its_descriptor_limit() {
+    let limit = Rlimit {
+        current: Some(256),
+        ..getrlimit(Resource::Nofile)
+    };
+    if limit.maximum.is_some_and(|hard| hard < 4096) {
+        return eprintln!("skipped: the hard limit on descriptors is below 4096");
+    }
+    for place in Place::each() {
+        let mut role = Role::new(&place, "process", "raising_the_descriptor_limit");
+        let lower = move || Ok(setrlimit(Resource::Nofile, limit)?);
+        // SAFETY: the closure makes one system call and allocates nothing.
+        unsafe { role.command.pre_exec(lower) };
+        role.start().finish().exits(0);
+    }
+}
+
+#[test]
+fn waiting_for_stdin_holds_up_no_other_thread() {
+    for place in Place::each() {
+        let place = place.with(&["--vprocs", "1"]);
+        let mut role = Role::new(&place, "threads", "read_stdin_beside_a_thread");
+        let mut running = role.start();
+        running.says("still running");
+        running.tell("input");
+        running.finish().exits(0);
+    }
+}
+
+#[test]
+fn a_terminal_is_read_by_lines() {
+    for place in Place::each() {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let mut keyboard = File::from(openpt(flags).unwrap());
+        unlockpt(&keyboard).unwrap();
+        let mut role = Role::new(&place, "process", "terminal");
+        role.command
+            .stdin(ioctl_tiocgptpeer(&keyboard, flags).unwrap());
+        let mut running = role.start();
+        running.says("ready");
+        keyboard.write_all(b"one\nthree\n\x04").unwrap();
+        running.says("raw");
+        keyboard.write_all(b"x").unwrap();
+        running.finish().exits(0);
+    }
+}

@@ -1,0 +1,35 @@
+//! A C program's part in a test that also has a side outside the sandbox.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use tempfile::TempDir;
+
+use crate::compile::{GLIBC, scratch};
+use crate::place::Place;
+use crate::running::Running;
+
+pub struct Role {
+    pub command: Command,
+    dir: TempDir,
+}
+
+impl Role {
+    /// `ROLE(name)` of `c/TOPIC.c`, in a new folder and with a pipe for stdin.
+    pub fn new(place: &Place, topic: &str, name: &str) -> Self {
+        // A failing test's output then ends with the run that failed.
+        eprintln!("{topic} {name}: {place:?}");
+        let dir = scratch();
+        let mut command = place.command(dir.path(), GLIBC.of(topic), &[name]);
+        command.stdin(Stdio::piped());
+        Self { command, dir }
+    }
+
+    pub fn start(&mut self) -> Running {
+        Running::start(&mut self.command)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+}
