@@ -70,6 +70,14 @@ fn checks() -> Vec<Check> {
             "`limen cc` cannot build routines. On Debian: apt install clang-19",
         ),
         check(
+            "libos",
+            "landlock",
+            limen_host::landlock_abi()
+                .map(|abi| format!("version {abi}"))
+                .map_err(|error| error.to_string()),
+            "`limen run` refuses to start, as it could not enforce its policy.",
+        ),
+        check(
             "vm",
             "qemu",
             found(limen_vm::find_qemu()),

@@ -6,6 +6,7 @@ mod doctor;
 mod du;
 mod find;
 mod report;
+mod run;
 mod vm;
 
 use std::process::ExitCode;
@@ -26,6 +27,8 @@ enum Command {
     Find(find::Args),
     /// Add up the space that trees take
     Du(du::Args),
+    /// Run an unmodified program in a sandbox
+    Run(run::Args),
     /// Reproduce a paper's experiments
     Bench(bench::Args),
 }
@@ -34,6 +37,7 @@ fn main() -> ExitCode {
     limen_vm::serve_if_init();
     let (name, result) = match Command::parse() {
         Command::Vm(args) => return vm::run(args),
+        Command::Run(args) => return run::run(args),
         Command::Cc(args) => ("cc", cc::run(args)),
         Command::Doctor(args) => ("doctor", doctor::run(args)),
         Command::Bench(args) => ("bench", bench::run(args)),

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use limen_anycall::{Action, Engine, Stats, Step, Walker};
+pub use limen_host::escaped;
 
 const ENGINES: [Engine; 4] = [Engine::Auto, Engine::Kernel, Engine::Uring, Engine::Native];
 
@@ -45,22 +46,6 @@ impl Options {
     pub fn separator(&self) -> u8 {
         if self.null { 0 } else { b'\n' }
     }
-}
-
-/// A name as text that a terminal shows and does not obey.
-pub fn escaped(name: &[u8]) -> String {
-    let mut text = String::new();
-    for chunk in name.utf8_chunks() {
-        for c in chunk.valid().chars() {
-            if c.is_control() {
-                text.extend(c.escape_default());
-            } else {
-                text.push(c);
-            }
-        }
-        text.extend(chunk.invalid().escape_ascii().map(char::from));
-    }
-    text
 }
 
 pub struct Report<'a> {
@@ -155,16 +140,5 @@ impl<'a> Report<'a> {
         } else {
             ExitCode::SUCCESS
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn names_cannot_drive_a_terminal() {
-        assert_eq!(
-            super::escaped(b"\x1b[2J\n\xff\xc2\x9b\xc3\xa9"),
-            "\\u{1b}[2J\\n\\xff\\u{9b}é"
-        );
     }
 }

@@ -1,0 +1,112 @@
+//! Locks, and the permitted `fcntl` and `ioctl` commands.
+
+use std::io::IsTerminal;
+use std::os::fd::AsFd;
+
+use limen_ring::call::ioctl_sizes;
+use limen_ring::split;
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+use rustix::io::Errno;
+
+use super::{Answer, Call, done, value};
+use crate::fault::{Fault, Result, fail};
+use crate::policy::place::Access;
+use crate::policy::walk::mind_remote;
+use crate::sys::{self, fd, output, word};
+
+/// What `F_SETFL` may change. `O_ASYNC` would have the kernel send signals.
+const SETTABLE: OFlags = OFlags::APPEND.union(OFlags::DIRECT).union(OFlags::NOATIME);
+
+impl Call<'_> {
+    /// Tries for a lock at once, and leaves any waiting to a worker.
+    fn try_or_wait(
+        &self,
+        waits: bool,
+        attempt: impl FnOnce(bool) -> Result<u64>,
+    ) -> Result<Answer> {
+        mind_remote(&self.handle()?.place, self.patient)?;
+        match attempt(waits && self.patient) {
+            Err(Fault::Errno(Errno::AGAIN)) if waits && !self.patient => Err(Fault::Blocks),
+            result => result.and_then(|_| done()),
+        }
+    }
+
+    pub(super) fn flock(&self, operation: i32) -> Result<Answer> {
+        self.try_or_wait(operation & libc::LOCK_NB == 0, |wait| {
+            let operation = if wait {
+                operation
+            } else {
+                operation | libc::LOCK_NB
+            };
+            // SAFETY: it takes a number.
+            unsafe { self.numeric(libc::SYS_flock, [word(operation), 0, 0]) }
+        })
+    }
+
+    pub(super) fn lock(&self, command: i32) -> Result<Answer> {
+        let prompt = match command {
+            libc::F_GETLK | libc::F_SETLK | libc::F_OFD_GETLK | libc::F_OFD_SETLK => command,
+            libc::F_SETLKW => libc::F_SETLK,
+            libc::F_OFD_SETLKW => libc::F_OFD_SETLK,
+            _ => return fail(Errno::INVAL),
+        };
+        self.try_or_wait(prompt != command, |wait| {
+            let mut lock = [0; size_of::<libc::flock>()];
+            self.buffer.read(0, &mut lock);
+            let command = word(if wait { command } else { prompt });
+            // SAFETY: these commands take a `struct flock`.
+            unsafe {
+                sys::call(
+                    libc::SYS_fcntl,
+                    [fd(self.handle()?), command, output(&mut lock)],
+                )
+            }?;
+            self.buffer.write(0, &lock);
+            Ok(0)
+        })
+    }
+
+    pub(super) fn fcntl(&self, command: i32, argument: u64) -> Result<Answer> {
+        let handle = self.handle()?;
+        match command {
+            libc::F_SETFL => {
+                let old = fcntl_getfl(handle)?;
+                let new =
+                    (old & !SETTABLE) | (OFlags::from_bits_retain(split(argument).0) & SETTABLE);
+                // Whoever opened it to append may have meant that.
+                if handle.inherited && (old & !new).contains(OFlags::APPEND) {
+                    return fail(Errno::PERM);
+                }
+                if new != old {
+                    fcntl_setfl(handle, new)?;
+                }
+                done()
+            }
+            libc::F_GETPIPE_SZ | libc::F_SETPIPE_SZ | libc::F_GET_SEALS | libc::F_ADD_SEALS => {
+                // SAFETY: these commands take a number.
+                value(unsafe { self.numeric(libc::SYS_fcntl, [word(command), argument, 0]) }?)
+            }
+            _ => fail(Errno::INVAL),
+        }
+    }
+
+    pub(super) fn ioctl(&self, request: u64) -> Result<Answer> {
+        let handle = self.handle()?;
+        let (takes, gives) = ioctl_sizes(request).ok_or(Errno::NOTTY)?;
+        // Those that take something set a terminal's modes, and may wait for its output.
+        if takes > 0 {
+            if !handle.as_fd().is_terminal() {
+                return fail(Errno::NOTTY);
+            }
+            self.view().need(&handle.place, Access::Device)?;
+        }
+        self.mind(takes > 0 || handle.slow)?;
+        // There is room to spare, in case a driver has its own idea of the request.
+        let mut data = [0; 1024];
+        self.buffer.read(0, &mut data[..takes]);
+        // SAFETY: each permitted request takes a pointer to a plain structure that fits.
+        unsafe { sys::call(libc::SYS_ioctl, [fd(handle), request, output(&mut data)]) }?;
+        self.buffer.write(0, &data[..gives]);
+        done()
+    }
+}

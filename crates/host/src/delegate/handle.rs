@@ -1,0 +1,257 @@
+//! The host's descriptors, by the numbers that the trusted half gave them.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI32};
+use std::sync::{Arc, Mutex};
+
+use limen_ring::call::{Description, Kind};
+use limen_ring::layout::{HANDLES, Region, STREAMS};
+use limen_ring::stream::{OUTPUT_ENDED, Status};
+use rustix::event::epoll;
+use rustix::fs::{FileType, OFlags, fcntl_getfl};
+use rustix::io::Errno;
+
+use crate::fault::{Result, corrupt};
+use crate::policy::place::{Access, Meta, Place, Storage};
+use crate::sys::{self, lock};
+
+/// The major number of /dev/null and its kin.
+const MEMORY_DEVICES: u32 = 1;
+
+#[derive(Clone, Copy)]
+pub struct Socket {
+    pub family: i32,
+    pub kind: i32,
+}
+
+pub struct Handle {
+    pub place: Place,
+    pub description: Description,
+    pub file_type: FileType,
+    pub socket: Option<Socket>,
+    /// Others share its description, whose `O_NONBLOCK` is not ours to set.
+    pub inherited: bool,
+    /// Reading and writing can wait whatever the flags. It is never buffered.
+    pub slow: bool,
+    /// Closing can wait.
+    pub lingers: AtomicBool,
+    /// `RWF_NOWAIT` has not been refused yet.
+    pub takes_nowait: AtomicBool,
+    /// It was bound to an address that it may listen on.
+    pub may_listen: AtomicBool,
+    /// It is in the poller's set.
+    pub watched: AtomicBool,
+    /// What went wrong behind the program's back, or 0.
+    error: AtomicI32,
+    /// The program has heard of that.
+    pub told: AtomicBool,
+}
+
+fn is_pollable(file: impl AsFd) -> rustix::io::Result<bool> {
+    let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+    Ok(epoll::add(
+        set,
+        file,
+        epoll::EventData::new_u64(0),
+        epoll::EventFlags::IN,
+    )
+    .is_ok())
+}
+
+impl Handle {
+    /// `flags` are what `F_GETFL` is to give. A socket must come with its `socket`.
+    pub fn new(
+        place: Place,
+        meta: &Meta,
+        flags: OFlags,
+        socket: Option<Socket>,
+    ) -> rustix::io::Result<Self> {
+        let kind = match (meta.kind, socket) {
+            (_, Some(socket)) if socket.kind != libc::SOCK_STREAM => Kind::MessageSocket,
+            (_, Some(socket)) if socket.family == libc::AF_UNIX => Kind::ByteSocket,
+            (_, Some(_)) => Kind::Tcp,
+            _ if flags.contains(OFlags::PATH) => Kind::Plain,
+            (FileType::RegularFile, _) => match place.storage {
+                Storage::Local | Storage::Remote => Kind::File,
+                Storage::Synthetic | Storage::Proc => Kind::Plain,
+            },
+            (FileType::Fifo, _) => Kind::Pollable,
+            (FileType::Directory | FileType::BlockDevice, _) => Kind::Plain,
+            (FileType::CharacterDevice, _) if meta.major == MEMORY_DEVICES => Kind::Plain,
+            _ if is_pollable(&place)? => Kind::Pollable,
+            _ => Kind::Plain,
+        };
+        let is_driver = meta.kind == FileType::CharacterDevice && meta.major != MEMORY_DEVICES;
+        let waits_for_disk = flags.intersects(OFlags::DSYNC | OFlags::DIRECT);
+        let slow = match kind {
+            Kind::File => place.storage == Storage::Remote || waits_for_disk,
+            Kind::Plain => {
+                place.storage == Storage::Remote || is_driver || meta.kind == FileType::BlockDevice
+            }
+            _ => false,
+        };
+        Ok(Self {
+            description: Description {
+                kind,
+                flags: flags.bits(),
+                inode: (meta.id.device, meta.id.inode),
+            },
+            file_type: meta.kind,
+            socket,
+            inherited: false,
+            slow,
+            lingers: AtomicBool::new(slow || is_driver),
+            takes_nowait: AtomicBool::new(true),
+            may_listen: AtomicBool::new(false),
+            watched: AtomicBool::new(false),
+            error: AtomicI32::new(0),
+            told: AtomicBool::new(false),
+            place,
+        })
+    }
+
+    /// A pipe, a socket or the like that the program has made, and that has no name.
+    pub fn nameless(
+        fd: OwnedFd,
+        flags: OFlags,
+        socket: Option<Socket>,
+    ) -> rustix::io::Result<Self> {
+        let meta = Meta::of(&fd)?;
+        // All eventfds share one inode, which is not the program's to change.
+        let access = match meta.kind {
+            FileType::Unknown => Access::Device,
+            _ => Access::Write,
+        };
+        Self::new(Place::new(fd, access, Storage::Local), &meta, flags, socket)
+    }
+
+    /// It can be used as it was opened, and leads to nothing else.
+    pub fn inherited(fd: OwnedFd) -> rustix::io::Result<Self> {
+        let (meta, flags) = (Meta::of(&fd)?, fcntl_getfl(&fd)?);
+        let is_place = meta.is_dir() || flags.contains(OFlags::PATH);
+        let socket = match meta.kind {
+            FileType::Socket if !is_place => Some(Socket {
+                family: sys::int_option(&fd, libc::SO_DOMAIN)?,
+                kind: sys::int_option(&fd, libc::SO_TYPE)?,
+            }),
+            _ => None,
+        };
+        let access = if is_place {
+            Access::None
+        } else {
+            Access::Device
+        };
+        let storage = Storage::of(&fd).unwrap_or(Storage::Remote);
+        let mut handle = Self::new(Place::new(fd, access, storage), &meta, flags, socket)?;
+        handle.inherited = true;
+        if handle.kind() == Kind::Tcp {
+            handle.description.kind = Kind::ByteSocket;
+        }
+        Ok(handle)
+    }
+
+    #[inline]
+    pub fn kind(&self) -> Kind {
+        self.description.kind
+    }
+
+    /// As it was opened.
+    pub fn flags(&self) -> OFlags {
+        OFlags::from_bits_retain(self.description.flags)
+    }
+
+    /// What its stream's status starts as.
+    pub fn first_status(&self) -> Status {
+        let flags = if self.slow { OUTPUT_ENDED } else { 0 };
+        Status { retired: 0, flags }
+    }
+
+    /// Keeps an error for later, unless one is kept already.
+    pub fn defer(&self, error: Errno) {
+        if self
+            .error
+            .compare_exchange(0, error.raw_os_error(), Relaxed, Relaxed)
+            .is_ok()
+        {
+            self.told.store(false, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub fn deferred(&self) -> Option<Errno> {
+        let error = self.error.load(Relaxed);
+        (error != 0).then(|| Errno::from_raw_os_error(error))
+    }
+
+    /// Reports the deferred error, and forgets it.
+    pub fn take_deferred(&self) -> rustix::io::Result<()> {
+        match self.error.swap(0, Relaxed) {
+            0 => Ok(()),
+            error => Err(Errno::from_raw_os_error(error)),
+        }
+    }
+}
+
+impl AsFd for Handle {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.place.as_fd()
+    }
+}
+
+/// Whoever holds a handle keeps its descriptor open, even after `Close`.
+pub struct Handles {
+    region: Region,
+    table: Mutex<Vec<Option<Arc<Handle>>>>,
+}
+
+impl Handles {
+    pub fn new(region: Region, inherited: Vec<Option<Arc<Handle>>>) -> Self {
+        for (number, handle) in (0..).zip(&inherited) {
+            if let Some(handle) = handle {
+                handle.first_status().store(region.stream(number));
+            }
+        }
+        let table = Mutex::new(inherited);
+        Self { region, table }
+    }
+
+    #[inline]
+    pub fn get(&self, number: u32) -> Option<Arc<Handle>> {
+        lock(&self.table).get(number as usize)?.clone()
+    }
+
+    /// Gives the reply's extra words.
+    pub fn install(&self, number: u64, handle: Handle) -> Result<[u64; 4]> {
+        let what = "a new handle";
+        let Ok(number @ ..HANDLES) = u32::try_from(number) else {
+            return corrupt(what, number);
+        };
+        let (mut table, index) = (lock(&self.table), number as usize);
+        if table.len() <= index {
+            table.resize(index + 1, None);
+        }
+        if table[index].is_some() {
+            return corrupt(what, number);
+        }
+        if number < STREAMS {
+            handle.first_status().store(self.region.stream(number));
+        }
+        Ok(table[index].insert(Arc::new(handle)).description.encode())
+    }
+
+    pub fn remove(&self, number: u32) -> Option<Arc<Handle>> {
+        lock(&self.table).get_mut(number as usize)?.take()
+    }
+
+    pub fn retain(&self, keep: impl Fn(&Handle) -> bool) {
+        for entry in lock(&self.table).iter_mut() {
+            entry.take_if(|handle| !keep(handle));
+        }
+    }
+
+    pub fn all(&self) -> Vec<Arc<Handle>> {
+        lock(&self.table).iter().flatten().cloned().collect()
+    }
+}

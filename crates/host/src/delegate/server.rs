@@ -1,0 +1,285 @@
+//! A delegate thread's loop.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::{hint, thread};
+
+use limen_ring::bell::ASLEEP;
+use limen_ring::call::{Op, Request};
+use limen_ring::patience::{Patience, Step};
+use limen_ring::queue::Consumer;
+use rustix::event::Timespec;
+
+use super::buffers::Tools;
+use super::workers::Job;
+use super::{Process, engine};
+use crate::calls::Call;
+use crate::fault::{Fault, Result};
+use crate::say::cause;
+use crate::sys::{self, lock, now};
+
+/// Requests to serve before ringing and looking elsewhere.
+const BURST: usize = 32;
+/// Looks at shared memory between two looks at the clock.
+const SPINS: usize = 32;
+/// Busy turns between two looks at the clock.
+const TURNS: u32 = 8;
+/// Nanoseconds between two harvests while busy or spinning.
+const HARVEST_EVERY: u64 = 8_000;
+/// Nanoseconds between two signals to a cancelled call.
+const INTERRUPT_EVERY: u32 = 1_000_000;
+
+struct Server<'a> {
+    process: &'a Arc<Process>,
+    index: usize,
+    requests: Consumer<'static>,
+    tools: Tools,
+    patience: Patience,
+    harvested: u64,
+    /// While cancelled calls are under way: when they were last interrupted.
+    interrupted: Option<u64>,
+}
+
+/// Runs delegate 0, which starts the others. Returns when all output is with the host.
+pub fn serve(process: &Arc<Process>) {
+    for index in 1..process.lanes.len() {
+        let shared = Arc::clone(process);
+        let thread = thread::Builder::new().name(format!("delegate-{index}"));
+        if let Err(error) = thread.spawn(move || run(&shared, index)) {
+            process.fail(format!("cannot start a delegate thread: {}", cause(error)));
+        }
+    }
+    run(process, 0);
+    // After a failure the sandbox is being killed, and may still write.
+    while !process.is_ending() {
+        _ = process.poller.sleep(&mut Vec::new(), None);
+    }
+    if let Err(fault) = lock(&process.buffers).finish(process) {
+        process.fail_with(fault);
+    }
+}
+
+fn run(process: &Arc<Process>, index: usize) {
+    let served = engine::new(process.uring)
+        .map_err(Fault::Engine)
+        .and_then(|engine| {
+            let events = Vec::new();
+            Server {
+                process,
+                index,
+                requests: Consumer::new(process.region.requests(index)),
+                tools: Tools { engine, events },
+                patience: Patience::new(sys::cpus()),
+                harvested: 0,
+                interrupted: None,
+            }
+            .run()
+        });
+    if let Err(fault) = served {
+        process.fail_with(fault);
+    }
+}
+
+impl Server<'_> {
+    fn run(&mut self) -> Result<()> {
+        let mut turns = 0u32;
+        while !self.process.is_ending() {
+            if !self.turn()? {
+                self.wait()?;
+                continue;
+            }
+            self.process.ring();
+            turns = turns.wrapping_add(1);
+            if turns % TURNS == 0 && (self.watches() || self.interrupted.is_some()) {
+                self.chores(now())?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn watches(&self) -> bool {
+        self.index == 0 && self.process.poller.is_watching()
+    }
+
+    #[inline]
+    fn log_is_behind(&self) -> bool {
+        // The first pairs with the writer's release, the second with the end of a round.
+        self.process.region.log().tail.load(Acquire) != self.process.drained.load(Acquire)
+    }
+
+    #[inline]
+    fn round_is_due(&self) -> bool {
+        self.index == 0
+            && (!self.tools.events.is_empty()
+                || self.log_is_behind()
+                || self.process.region.room().is_raised())
+    }
+
+    #[inline]
+    fn has_work(&self) -> bool {
+        self.requests.is_ready() || self.round_is_due() || self.process.is_ending()
+    }
+
+    /// Does what there is to do now. False if there was nothing.
+    #[inline]
+    fn turn(&mut self) -> Result<bool> {
+        let mut served = 0;
+        while served < BURST {
+            let Some(message) = self.requests.pop() else {
+                break;
+            };
+            self.answer(Request::decode(message)?)?;
+            served += 1;
+        }
+        if !self.round_is_due() {
+            return Ok(served > 0);
+        }
+        if served > 0 {
+            self.process.ring();
+        }
+        self.round()?;
+        Ok(true)
+    }
+
+    fn round(&mut self) -> Result<()> {
+        lock(&self.process.buffers).round(self.process, &mut self.tools)
+    }
+
+    #[inline]
+    fn answer(&mut self, request: Request) -> Result<()> {
+        let process = self.process;
+        let lane = &process.lanes[self.index];
+        if request.op == Op::Cancel {
+            if lane.cancel(request.slot) {
+                self.interrupt(now());
+            }
+            return Ok(());
+        }
+        if request.op != Op::Sync && self.log_is_behind() {
+            self.round()?;
+        }
+        let mut call = Call::new(process, request, process.handles.get(request.handle));
+        let mut outcome = call.make(Some(&mut self.tools));
+        if matches!(outcome, Err(Fault::Blocks)) {
+            let (lane, handle) = (self.index, call.handle);
+            match process.workers.submit(
+                process,
+                Job {
+                    lane,
+                    request,
+                    handle,
+                },
+            ) {
+                Ok(()) => return Ok(()),
+                Err(fault) => outcome = Err(fault),
+            }
+        }
+        lane.reply(request.slot, outcome)
+    }
+
+    fn interrupt(&mut self, now: u64) {
+        self.interrupted = self.process.lanes[self.index].interrupt().then_some(now);
+    }
+
+    /// What is done by the clock.
+    fn chores(&mut self, now: u64) -> Result<()> {
+        if self
+            .interrupted
+            .is_some_and(|last| now - last >= INTERRUPT_EVERY.into())
+        {
+            self.interrupt(now);
+        }
+        if now - self.harvested >= HARVEST_EVERY {
+            self.harvest(now)?;
+        }
+        Ok(())
+    }
+
+    fn harvest(&mut self, now: u64) -> Result<()> {
+        if !self.watches() {
+            return Ok(());
+        }
+        self.harvested = now;
+        if self.process.lanes.len() == 1 {
+            return Ok(self.process.poller.harvest(&mut self.tools.events)?);
+        }
+        // Another delegate's `Sync` must not pass events that are harvested but not raised.
+        let mut buffers = lock(&self.process.buffers);
+        self.process.poller.harvest(&mut self.tools.events)?;
+        if !self.tools.events.is_empty() {
+            buffers.round(self.process, &mut self.tools)?;
+            self.process.ring();
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn spin(&self) -> bool {
+        (0..SPINS).any(|_| {
+            let found = self.has_work();
+            if !found {
+                hint::spin_loop();
+            }
+            found
+        })
+    }
+
+    /// Returns when there may be work.
+    fn wait(&mut self) -> Result<()> {
+        if self.patience.spins() && self.spin() {
+            return Ok(());
+        }
+        let since = now();
+        let mut time = since;
+        loop {
+            match self.patience.step(since, time) {
+                Step::Spin => {
+                    self.chores(time)?;
+                    if self.spin() {
+                        return Ok(());
+                    }
+                    time = now();
+                }
+                Step::Yield => {
+                    thread::yield_now();
+                    let before = std::mem::replace(&mut time, now());
+                    self.patience.yielded(before, time);
+                    // Whoever ran meanwhile may have sent something.
+                    self.chores(time)?;
+                    if self.has_work() {
+                        return Ok(());
+                    }
+                    time = now();
+                }
+                Step::Sleep => return self.sleep(),
+            }
+        }
+    }
+
+    fn sleep(&mut self) -> Result<()> {
+        let bell = self.process.region.delegate_bell(self.index);
+        let (tv_sec, tv_nsec) = (0, INTERRUPT_EVERY.into());
+        let is_timed = self.interrupted.is_some();
+        let mut harvested = false;
+        bell.lie_down();
+        if self.has_work() {
+            bell.get_up();
+            return Ok(());
+        }
+        if self.index == 0 {
+            let timeout = is_timed.then_some(Timespec { tv_sec, tv_nsec });
+            harvested = self
+                .process
+                .poller
+                .sleep(&mut self.tools.events, timeout.as_ref())?;
+        } else {
+            let timeout = is_timed.then_some(libc::timespec { tv_sec, tv_nsec });
+            sys::futex_wait(bell.0, ASLEEP, timeout.as_ref());
+        }
+        bell.get_up();
+        let time = now();
+        self.harvested = if harvested { time } else { 0 };
+        self.chores(time)
+    }
+}

@@ -1,0 +1,31 @@
+//! The untrusted half of the library OS.
+//!
+//! A run has three processes. The caller of [`Sandbox::run`] becomes the
+//! *supervisor*, which stands in for the program: it has the program's pid and
+//! takes its signals. Its child, the *delegate*, does the host's work within
+//! the policy. The delegate's child, the *sandbox*, is the trusted half and the
+//! program. Nothing that the sandbox writes into shared memory is believed.
+
+mod caller;
+mod calls;
+mod config;
+mod delegate;
+mod fault;
+mod keeper;
+mod policy;
+mod program;
+mod say;
+mod spawn;
+mod supervisor;
+mod sys;
+
+pub use config::{Grants, Io, Sandbox, default_environment};
+pub use limen_ring::layout::{MAX_DELEGATES, MAX_VPROCS};
+pub use policy::wall::landlock_abi;
+pub use say::escaped;
+
+/// The trusted half, a static executable.
+pub static IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/image"));
+
+/// The exit status when the run itself fails, as `env` and `timeout` use it.
+pub const OWN_FAILURE: u8 = 125;

@@ -1,0 +1,103 @@
+//! What the program may reach. It is fixed for the run, and decided on
+//! descriptors: a path is resolved once, and the call acts on what was found.
+
+mod defaults;
+pub mod hints;
+pub mod net;
+pub mod place;
+mod procfs;
+pub mod tmp;
+pub mod tree;
+pub mod unix;
+pub mod view;
+pub mod walk;
+pub mod wall;
+
+use std::env;
+use std::path::{self, Path};
+
+use anyhow::{Context, Result, anyhow};
+
+use crate::Grants;
+use crate::say::{cause, quoted, say};
+use hints::Hints;
+use net::Network;
+use place::{Access, Mounts, Place};
+use tmp::PrivateTmp;
+use tree::Tree;
+use unix::UnixSockets;
+
+/// What all of a run's processes share.
+pub struct Policy {
+    pub tree: Tree,
+    pub mounts: Mounts,
+    pub network: Network,
+    pub unix: UnixSockets,
+    pub hints: Hints,
+    /// The caller's working directory.
+    pub start: Place,
+}
+
+impl Policy {
+    /// Also gives the private /tmp, unless the real one is granted.
+    pub fn new(grants: &Grants, program: &Path) -> Result<(Self, Option<PrivateTmp>)> {
+        let mut tree = Tree::new().context("cannot open / and /proc")?;
+        for (paths, access) in [
+            (defaults::READ, Access::Read),
+            (defaults::DEVICES, Access::Device),
+        ] {
+            // No system has them all.
+            paths
+                .iter()
+                .for_each(|path| _ = tree.grant(path.as_ref(), access));
+        }
+        let mut grant = |path: &Path, access| {
+            path::absolute(path)
+                .and_then(|path| Ok(tree.grant(&path, access)?))
+                .map_err(|error| anyhow!("cannot grant {}: {}", quoted(path), cause(error)))
+        };
+        grant(program, Access::Read)?;
+        let mut given = Vec::new();
+        for (paths, access) in [(&grants.read, Access::Read), (&grants.write, Access::Write)] {
+            for path in paths {
+                given.push((path, access, grant(path, access)?));
+            }
+        }
+        let unix = UnixSockets::new(&grants.unix, &mut tree)?;
+        let cwd = env::current_dir()
+            .ok()
+            .and_then(|cwd| tree.insert(&cwd).ok());
+
+        let tmp = tree.needs_private_tmp().then(PrivateTmp::new).transpose()?;
+        tree.settle(tmp.as_ref())
+            .context("cannot open the private /tmp")?;
+        for (path, access, node) in given {
+            if tree.is_proc(node) {
+                say(format_args!(
+                    "{} is in /proc, which no flag opens further",
+                    quoted(path)
+                ));
+            } else if access == Access::Read && tree.is_in_writable(node) {
+                say(format_args!(
+                    "{} stays writable, as it is in a --rw folder",
+                    quoted(path)
+                ));
+            }
+        }
+        let start = match cwd {
+            Some(node) => tree.place(node),
+            None => tree
+                .unnamed_cwd()
+                .context("cannot open the working directory")?,
+        };
+        let policy = Self {
+            tree,
+            mounts: Mounts::default(),
+            network: Network::new(grants),
+            unix,
+            hints: Hints::default(),
+            start,
+        };
+        Ok((policy, tmp))
+    }
+}

@@ -1,0 +1,261 @@
+//! The granted files and the way to each, held open from the start of the run.
+//!
+//! Access changes only at a node. Whatever else is in a folder has that folder's
+//! access, so a walk that leaves the tree downwards needs no further check. No
+//! node is kept where the program could rename it.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::fs::{CWD, FileType, Mode, OFlags, readlinkat};
+use rustix::io::{Errno, Result};
+
+use super::place::{Access, Identity, Meta, Place, Storage, pin};
+use super::tmp::PrivateTmp;
+
+pub const ROOT: usize = 0;
+const PROC: usize = 1;
+/// Linux's limit on the symbolic links in one path.
+pub const MAX_LINKS: usize = 40;
+
+pub struct Node {
+    pub place: Place,
+    pub meta: Meta,
+    pub parent: usize,
+    name: Vec<u8>,
+    children: Vec<usize>,
+    /// What was granted on this very node.
+    granted: Access,
+}
+
+/// The private /tmp's place in the tree.
+struct Overlay {
+    node: usize,
+    /// What it hides.
+    real: Place,
+    /// Where it is on the host.
+    path: Vec<u8>,
+}
+
+pub struct Tree {
+    /// Parents come before their children.
+    nodes: Vec<Node>,
+    tmp: Option<usize>,
+    overlay: Option<Overlay>,
+}
+
+impl Tree {
+    pub fn new() -> Result<Self> {
+        let (fd, meta) = pin(CWD, b"/")?;
+        let storage = Storage::of(&fd)?;
+        let mut tree = Self {
+            nodes: Vec::new(),
+            tmp: None,
+            overlay: None,
+        };
+        tree.push(ROOT, b"", Place::new(fd, Access::None, storage), meta);
+        let proc = tree.add(ROOT, b"proc")?;
+        if tree.nodes[proc].place.storage != Storage::Proc {
+            return Err(Errno::NOENT);
+        }
+        tree.tmp = tree.insert("/tmp".as_ref()).ok();
+        Ok(tree)
+    }
+
+    fn push(&mut self, parent: usize, name: &[u8], mut place: Place, meta: Meta) -> usize {
+        let index = self.nodes.len();
+        place.node = Some(index);
+        self.nodes.push(Node {
+            place,
+            meta,
+            parent,
+            name: name.into(),
+            children: Vec::new(),
+            granted: Access::None,
+        });
+        if index != ROOT {
+            self.nodes[parent].children.push(index);
+        }
+        index
+    }
+
+    fn add(&mut self, parent: usize, name: &[u8]) -> Result<usize> {
+        let folder = &self.nodes[parent].place;
+        let (fd, meta) = pin(folder, name)?;
+        let mut place = folder.child(fd);
+        if meta.is_mount {
+            place.storage = Storage::of(&place)?;
+        }
+        Ok(self.push(parent, name, place, meta))
+    }
+
+    fn descend(&mut self, mut at: usize, path: &[u8], links: &mut usize) -> Result<usize> {
+        if path.starts_with(b"/") {
+            at = ROOT;
+        }
+        for name in path.split(|&byte| byte == b'/') {
+            if self.is_proc(at) {
+                break;
+            }
+            let next = match (name, self.child(at, name)) {
+                (b"" | b".", _) => at,
+                (b"..", _) => self.nodes[at].parent,
+                (_, Some(child)) => child,
+                (_, None) => self.add(at, name)?,
+            };
+            at = if self.nodes[next].meta.kind == FileType::Symlink {
+                *links = links.checked_sub(1).ok_or(Errno::LOOP)?;
+                let text = readlinkat(&self.nodes[next].place, c"", Vec::new())?;
+                self.descend(at, text.as_bytes(), links)?
+            } else {
+                next
+            };
+        }
+        Ok(at)
+    }
+
+    /// Adds an absolute path, with the folders and links on the way. It stops at /proc.
+    pub fn insert(&mut self, path: &Path) -> Result<usize> {
+        self.descend(ROOT, path.as_os_str().as_bytes(), &mut { MAX_LINKS })
+    }
+
+    pub fn grant(&mut self, path: &Path, access: Access) -> Result<usize> {
+        let node = self.insert(path)?;
+        self.nodes[node].granted = self.nodes[node].granted.max(access);
+        Ok(node)
+    }
+
+    /// False if /tmp itself is granted, or all of / for writing.
+    pub fn needs_private_tmp(&self) -> bool {
+        let granted = |node: usize| self.nodes[node].granted;
+        granted(ROOT) != Access::Write && self.tmp.is_none_or(|tmp| granted(tmp) == Access::None)
+    }
+
+    /// Ends the building: hands access down, lays the private /tmp over the real one,
+    /// and cuts off the nodes that change nothing.
+    pub fn settle(&mut self, private: Option<&PrivateTmp>) -> Result<()> {
+        for index in 0..self.nodes.len() {
+            let inherited = self.nodes[self.nodes[index].parent].place.access;
+            let node = &mut self.nodes[index];
+            if node.place.storage != Storage::Proc {
+                node.place.access = node.granted.max(inherited);
+            }
+        }
+        let hidden = private.and(self.tmp);
+        for index in (PROC + 1..self.nodes.len()).rev() {
+            let (node, parent) = (&self.nodes[index], self.nodes[index].parent);
+            let inherited = self.nodes[parent].place.access;
+            let matters = inherited == Access::None
+                || node.place.access > inherited
+                || !node.children.is_empty()
+                || [Some(index), Some(parent)].contains(&hidden);
+            if !matters {
+                self.nodes[parent].children.retain(|&child| child != index);
+                self.nodes[index].place.node = None;
+            }
+        }
+        private.map_or(Ok(()), |private| self.cover_tmp(private))
+    }
+
+    fn cover_tmp(&mut self, private: &PrivateTmp) -> Result<()> {
+        let path = private.path().as_os_str().as_bytes().to_vec();
+        let (fd, meta) = pin(CWD, &path)?;
+        let storage = Storage::of(&fd)?;
+        let mut place = Place::new(fd, Access::Write, storage);
+        let node = match self.tmp {
+            Some(node) => node,
+            None => self.push(ROOT, b"tmp", place.clone(), meta),
+        };
+        place.node = Some(node);
+        let mut real = std::mem::replace(&mut self.nodes[node].place, place);
+        real.node = None;
+        (self.nodes[node].meta, self.nodes[node].granted) = (meta, Access::Write);
+        self.overlay = Some(Overlay { node, real, path });
+        Ok(())
+    }
+
+    /// A working directory that no path leads to.
+    pub fn unnamed_cwd(&self) -> Result<Place> {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let fd = rustix::fs::open("/proc/self/cwd", flags, Mode::empty())?;
+        let (storage, id) = (Storage::of(&fd)?, Meta::of(&fd)?.id);
+        let access = self.access_above(&fd, id);
+        Ok(Place::new(fd, access, storage))
+    }
+
+    /// The access of a folder, from the nearest node above where it is now.
+    pub fn access_above(&self, folder: &OwnedFd, mut id: Identity) -> Access {
+        let mut upper = None;
+        loop {
+            if let Some(node) = self.find(id) {
+                return node.place.access;
+            }
+            match pin(upper.as_ref().unwrap_or(folder), b"..") {
+                Ok((fd, meta)) if meta.id != id => (upper, id) = (Some(fd), meta.id),
+                _ => return Access::None,
+            }
+        }
+    }
+
+    pub fn find(&self, id: Identity) -> Option<&Node> {
+        let mut kept = self.nodes.iter().filter(|node| node.place.node.is_some());
+        kept.find(|node| node.meta.id == id)
+    }
+
+    pub fn node(&self, index: usize) -> &Node {
+        &self.nodes[index]
+    }
+
+    pub fn place(&self, index: usize) -> Place {
+        self.nodes[index].place.clone()
+    }
+
+    pub fn child(&self, index: usize, name: &[u8]) -> Option<usize> {
+        let mut children = self.nodes[index].children.iter().copied();
+        children.find(|&child| self.nodes[child].name == name)
+    }
+
+    pub fn proc(&self) -> &Node {
+        &self.nodes[PROC]
+    }
+
+    pub fn is_proc(&self, index: usize) -> bool {
+        self.nodes[index].place.storage == Storage::Proc
+    }
+
+    /// Whether a node is writable through the grant of a folder above it.
+    pub fn is_in_writable(&self, index: usize) -> bool {
+        let node = &self.nodes[index];
+        node.place.access == Access::Write && node.granted != Access::Write
+    }
+
+    /// The real /tmp, if `folder` is the private one.
+    pub fn hidden_by(&self, folder: &Place) -> Option<&Place> {
+        let overlay = self.overlay.as_ref()?;
+        (folder.node == Some(overlay.node)).then_some(&overlay.real)
+    }
+
+    /// A path of the host, as the program knows it.
+    pub fn disguise(&self, path: Vec<u8>) -> Vec<u8> {
+        let overlay = self.overlay.as_ref();
+        match overlay.and_then(|overlay| path.strip_prefix(&overlay.path[..])) {
+            Some(rest @ ([] | [b'/', ..])) => [b"/tmp", rest].concat(),
+            _ => path,
+        }
+    }
+
+    /// What was granted, and whether it is a folder.
+    pub fn grants(&self) -> impl Iterator<Item = (&Arc<OwnedFd>, Access, bool)> {
+        let granted =
+            |node: &&Node| node.granted != Access::None && node.place.storage != Storage::Proc;
+        let nodes = self.nodes.iter().filter(granted);
+        nodes.map(|node| (&node.place.fd, node.granted, node.meta.is_dir()))
+    }
+
+    /// How many descriptors it holds.
+    pub fn descriptors(&self) -> usize {
+        self.nodes.len()
+    }
+}

@@ -1,0 +1,242 @@
+//! Resolving a path.
+//!
+//! The kernel is never left to follow a link, cross a mount or go up, since any of
+//! those could change the access. Each is a step of its own here, from a descriptor
+//! to a descriptor, so a name that is swapped meanwhile leads nowhere new.
+
+use std::borrow::Cow;
+
+use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, openat2, readlinkat};
+use rustix::io::Errno;
+
+use super::place::{Access, Meta, Place, Storage, pin};
+use super::procfs::Turn;
+use super::tree::{MAX_LINKS, Node, ROOT};
+use super::view::View;
+use crate::fault::{Fault, Result, fail};
+
+/// What to do when the path's last name is a symbolic link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Last {
+    Follow,
+    /// Follow it only before a slash.
+    Keep,
+    /// The call is about the folder's entry, and judges a slash itself.
+    Entry,
+}
+
+/// A file that exists.
+pub struct Found {
+    pub place: Place,
+    pub meta: Meta,
+    /// A link's text, where it is not the host's.
+    pub text: Option<Vec<u8>>,
+}
+
+/// Where a path ends. Nothing has been checked against the policy yet.
+pub struct Entry {
+    pub folder: Place,
+    /// One name, which may be `.` or `..`.
+    pub name: Vec<u8>,
+    /// Whether a slash follows it.
+    pub slash: bool,
+    pub found: Option<Found>,
+}
+
+impl Entry {
+    pub fn existing(self) -> Result<Found> {
+        self.found.ok_or(Errno::NOENT.into())
+    }
+
+    /// The name for a call that never follows it.
+    pub fn spelling(&self) -> Vec<u8> {
+        [&self.name[..], if self.slash { b"/" } else { b"" }].concat()
+    }
+}
+
+impl Found {
+    pub fn new(place: Place, meta: Meta) -> Self {
+        let text = None;
+        Self { place, meta, text }
+    }
+
+    pub fn link_text(self) -> Result<Vec<u8>> {
+        match self.text {
+            Some(text) => Ok(text),
+            None => Ok(readlinkat(&self.place, c"", Vec::new())?.into_bytes()),
+        }
+    }
+}
+
+impl From<&Node> for Found {
+    fn from(node: &Node) -> Self {
+        Self::new(node.place.clone(), node.meta)
+    }
+}
+
+fn is_slash(byte: &u8) -> bool {
+    *byte == b'/'
+}
+
+/// Splits off the first name. The rest is empty or starts with a slash.
+pub fn first_name(path: &[u8]) -> (&[u8], &[u8]) {
+    let path = &path[path.iter().take_while(|byte| is_slash(byte)).count()..];
+    path.split_at(path.iter().position(is_slash).unwrap_or(path.len()))
+}
+
+/// Splits off all folders before the last name, unless they go up.
+fn leading_folders(path: &[u8]) -> Option<(&[u8], &[u8])> {
+    let start = path.iter().position(|byte| !is_slash(byte))?;
+    let end = path.iter().rposition(|byte| !is_slash(byte))?;
+    let cut = start + path[start..end].iter().rposition(is_slash)?;
+    let folders = &path[start..cut];
+    let goes_up = folders.split(is_slash).any(|name| name == b"..");
+    (!goes_up).then_some((folders, &path[cut..]))
+}
+
+/// Sends a call to a worker if the place may make it wait.
+pub fn mind_remote(place: &Place, patient: bool) -> Result<()> {
+    if place.storage == Storage::Remote && !patient {
+        return Err(Fault::Blocks);
+    }
+    Ok(())
+}
+
+impl View {
+    /// Resolves a path that is not empty. Unless `patient`, it stays off remote file systems.
+    pub fn resolve(
+        &self,
+        mut folder: Place,
+        path: &[u8],
+        last: Last,
+        patient: bool,
+    ) -> Result<Entry> {
+        let mut path = Cow::Borrowed(path);
+        for _ in 0..=MAX_LINKS {
+            if path.starts_with(b"/") {
+                folder = self.policy.tree.place(ROOT);
+            }
+            match self.walk_to_link(&mut folder, &path, last, patient)? {
+                Turn::End(entry) => return Ok(entry),
+                Turn::Link(rest) => path = Cow::Owned(rest),
+            }
+        }
+        fail(Errno::LOOP)
+    }
+
+    /// Moves `folder` along the path, up to its end or the first link to follow.
+    fn walk_to_link(
+        &self,
+        folder: &mut Place,
+        mut path: &[u8],
+        last: Last,
+        patient: bool,
+    ) -> Result<Turn> {
+        let tree = &self.policy.tree;
+        let mut may_leap = true;
+        loop {
+            if folder.storage == Storage::Proc {
+                return self.walk_proc(folder, path, last);
+            }
+            let (name, rest) = first_name(path);
+            let name = if name.is_empty() { b"." } else { name };
+            let is_last = rest.iter().all(is_slash);
+            let found = match (folder.node.map(|node| (node, tree.node(node))), name) {
+                (Some((_, node)), _) if !node.meta.is_dir() => return fail(Errno::NOTDIR),
+                (Some((_, node)), b".") => Some(node.into()),
+                (Some((_, node)), b"..") => Some(tree.node(node.parent).into()),
+                (node, _) => node
+                    .and_then(|(index, _)| tree.child(index, name))
+                    .map(|child| tree.node(child).into()),
+            };
+            let found: Option<Found> = if found.is_some() {
+                found
+            } else {
+                if let Some(real) = tree.hidden_by(folder) {
+                    if self.policy.unix.names(real, name) {
+                        *folder = real.clone();
+                    }
+                }
+                mind_remote(folder, patient)?;
+                if let Some((folders, rest)) = leading_folders(path).filter(|_| may_leap) {
+                    may_leap = false;
+                    if let Some(reached) = leap(folder, folders)? {
+                        (*folder, path) = (reached, rest);
+                        continue;
+                    }
+                }
+                self.step(folder, name, patient)?
+            };
+
+            let slash = !rest.is_empty();
+            let follows = !is_last || last == Last::Follow || (last == Last::Keep && slash);
+            match found {
+                Some(link) if link.meta.kind == FileType::Symlink && follows => {
+                    mind_remote(&link.place, patient)?;
+                    self.check_link_owner(folder, &link)?;
+                    return Ok(Turn::Link([&link.link_text()?, rest].concat()));
+                }
+                Some(file) if slash && !file.meta.is_dir() && !(is_last && last == Last::Entry) => {
+                    return fail(Errno::NOTDIR);
+                }
+                found if is_last => {
+                    mind_remote(found.as_ref().map_or(folder, |found| &found.place), patient)?;
+                    return Ok(Turn::End(Entry {
+                        folder: folder.clone(),
+                        name: name.into(),
+                        slash,
+                        found,
+                    }));
+                }
+                Some(next) => (*folder, path) = (next.place, rest),
+                None => return fail(Errno::NOENT),
+            }
+        }
+    }
+
+    /// One step that the tree does not know.
+    fn step(&self, folder: &Place, name: &[u8], patient: bool) -> Result<Option<Found>> {
+        let (fd, meta) = match pin(folder, name) {
+            Err(Errno::NOENT) => return Ok(None),
+            result => result?,
+        };
+        let (tree, goes_up) = (&self.policy.tree, name == b"..");
+        let mut place = folder.child(fd);
+        if goes_up {
+            if let Some(node) = tree.find(meta.id) {
+                return Ok(Some(node.into()));
+            }
+            // Someone may have moved the folder out of its grant.
+            place.access = tree.access_above(&place.fd, meta.id);
+        }
+        if goes_up || meta.is_mount {
+            place.storage = self.policy.mounts.storage(&place, meta.id, patient)?;
+        }
+        if place.storage == Storage::Proc {
+            place.access = Access::None;
+        }
+        Ok(Some(Found::new(place, meta)))
+    }
+
+    /// Linux's `protected_symlinks`: a stranger's link in a folder like /tmp may be a trap.
+    fn check_link_owner(&self, folder: &Place, link: &Found) -> Result<()> {
+        if link.meta.owner != self.user {
+            let folder = Meta::of(folder)?;
+            if folder.mode.contains(Mode::SVTX | Mode::WOTH) && folder.owner != link.meta.owner {
+                return fail(Errno::ACCESS);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Many steps down in one call, unless a link or a mount is among them.
+fn leap(folder: &Place, folders: &[u8]) -> Result<Option<Place>> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let plainly = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+    match openat2(folder, folders, flags, Mode::empty(), plainly) {
+        Ok(fd) => Ok(Some(folder.child(fd))),
+        Err(error @ (Errno::NOENT | Errno::NOTDIR)) => fail(error),
+        Err(_) => Ok(None),
+    }
+}

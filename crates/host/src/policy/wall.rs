@@ -1,0 +1,138 @@
+//! Landlock: a second wall around the delegate, and one around the sandbox.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::{Context, Result, bail};
+use landlock::{
+    ABI, Access as _, AccessFs, AccessNet, BitFlags, NetPort, PathBeneath, Ruleset, RulesetAttr,
+    RulesetCreated, RulesetCreatedAttr, Scope, make_bitflags,
+};
+use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
+
+use super::Policy;
+use super::place::Access;
+use crate::say::cause;
+use crate::sys;
+
+/// The rights that we know how to grant. An older kernel enforces those that it has.
+const KNOWN: ABI = ABI::V6;
+
+const READ: BitFlags<AccessFs> = make_bitflags!(AccessFs::{ReadFile | ReadDir | IoctlDev});
+const WRITE: BitFlags<AccessFs> = make_bitflags!(AccessFs::{WriteFile | Truncate | IoctlDev});
+const NEVER: BitFlags<AccessFs> = make_bitflags!(AccessFs::{Execute | MakeChar | MakeBlock});
+
+/// The version of Landlock's interface, if it is one that a sandbox can use.
+///
+/// # Errors
+/// The kernel has no Landlock, or too old a one. The text says what to do.
+pub fn landlock_abi() -> Result<u64> {
+    const VERSION: u64 = 1;
+    // SAFETY: with this flag, the call takes no pointer and makes no descriptor.
+    match unsafe { sys::call(libc::SYS_landlock_create_ruleset, [0, 0, VERSION]) } {
+        Ok(abi @ 2..) => Ok(abi),
+        Ok(_) => bail!("this kernel's Landlock is too old; the sandbox needs Linux 6.1 or later"),
+        Err(error) => bail!(
+            "Landlock is not available ({}); the sandbox needs Linux 6.1 or later, \
+             with CONFIG_SECURITY_LANDLOCK and with landlock in the lsm= list",
+            cause(error)
+        ),
+    }
+}
+
+fn finish(ruleset: RulesetCreated) -> Result<OwnedFd> {
+    Option::from(ruleset).context("Landlock made no ruleset")
+}
+
+/// A domain that allows nothing.
+pub fn for_sandbox() -> Result<OwnedFd> {
+    let ruleset = Ruleset::default()
+        .handle_access(AccessFs::from_all(KNOWN))?
+        .handle_access(AccessNet::from_all(KNOWN))?
+        .scope(Scope::from_all(KNOWN))?;
+    finish(ruleset.create().context("cannot make a Landlock ruleset")?)
+}
+
+/// A domain that allows as little beyond the policy as Landlock can express.
+pub fn for_delegate<'a>(
+    policy: &Policy,
+    inherited: impl Iterator<Item = &'a OwnedFd>,
+) -> Result<OwnedFd> {
+    landlock_abi()?;
+    let mut ruleset = Ruleset::default()
+        .handle_access(AccessFs::from_all(KNOWN))?
+        .scope(Scope::Signal)?;
+    if policy.unix.abstract_names.is_empty() {
+        ruleset = ruleset.scope(Scope::AbstractUnixSocket)?;
+    }
+    let network = &policy.network;
+    let mut ports = Vec::new();
+    for (right, rules) in [
+        (AccessNet::BindTcp, &network.listen),
+        (AccessNet::ConnectTcp, &network.connect),
+    ] {
+        if network.all || rules.iter().any(|rule| rule.port() == 0) {
+            continue;
+        }
+        ruleset = ruleset.handle_access(right)?;
+        let source = (right == AccessNet::BindTcp && !network.connect.is_empty()).then_some(0);
+        let numbers = rules.iter().map(SocketAddr::port).chain(source);
+        ports.extend(numbers.map(|port| NetPort::new(port, right)));
+    }
+    let mut ruleset = ruleset.create().context("cannot make a Landlock ruleset")?;
+    for port in ports {
+        ruleset = ruleset.add_rule(port)?;
+    }
+
+    let mut allow = |file: BorrowedFd, rights| {
+        (&mut ruleset)
+            .add_rule(PathBeneath::new(file, rights))
+            .map(drop)
+    };
+    for (file, access, is_folder) in policy.tree.grants() {
+        let mut rights = match access {
+            Access::None | Access::Read => READ,
+            Access::Device => READ | WRITE,
+            Access::Write => AccessFs::from_all(KNOWN) & !NEVER,
+        };
+        if !is_folder {
+            rights &= AccessFs::from_file(KNOWN);
+        }
+        allow(file.as_fd(), rights).context("cannot add a Landlock rule")?;
+    }
+    // A rule cannot name files that come and go. Landlock shuts other processes' private ones anyway.
+    allow(policy.tree.proc().place.as_fd(), AccessFs::ReadFile.into())?;
+    for socket in &policy.unix.named {
+        allow(
+            socket.folder.as_fd(),
+            AccessFs::MakeSock | AccessFs::RemoveFile,
+        )?;
+    }
+    for file in inherited {
+        // For /dev/stdout and its kin. Pipes and sockets take no rule, and need none.
+        if let Some(rights) = rights_held(file) {
+            _ = allow(file.as_fd(), rights);
+        }
+    }
+    finish(ruleset)
+}
+
+/// What a descriptor allows, unless it is a folder.
+fn rights_held(file: &OwnedFd) -> Option<BitFlags<AccessFs>> {
+    let kind = FileType::from_raw_mode(fstat(file).ok()?.st_mode);
+    let flags = fcntl_getfl(file).ok()?;
+    let read = AccessFs::ReadFile | AccessFs::IoctlDev;
+    match flags & OFlags::ACCMODE {
+        _ if kind == FileType::Directory || flags.contains(OFlags::PATH) => None,
+        OFlags::WRONLY => Some(WRITE),
+        OFlags::RDWR => Some(read | WRITE),
+        _ => Some(read),
+    }
+}
+
+/// Puts the calling thread, and all that it starts, into a domain. It takes no lock.
+pub fn enter(ruleset: BorrowedFd) -> rustix::io::Result<()> {
+    rustix::thread::set_no_new_privs(true)?;
+    // SAFETY: the call takes no pointer.
+    unsafe { sys::call(libc::SYS_landlock_restrict_self, [sys::fd(ruleset), 0]) }.map(drop)
+}

@@ -1,0 +1,65 @@
+//! Messages for the user.
+
+use std::fmt::Display;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+
+/// A name as text that a terminal shows and does not obey.
+pub fn escaped(name: &[u8]) -> String {
+    let mut text = String::new();
+    for chunk in name.utf8_chunks() {
+        for c in chunk.valid().chars() {
+            if c.is_control() {
+                text.extend(c.escape_default());
+            } else {
+                text.push(c);
+            }
+        }
+        text.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
+    text
+}
+
+/// A path in quotes, [`escaped`].
+pub fn quoted(path: impl AsRef<Path>) -> String {
+    format!("'{}'", escaped(path.as_ref().as_os_str().as_bytes()))
+}
+
+/// An error's text, without its number.
+pub fn cause(error: impl Into<io::Error>) -> String {
+    let text = error.into().to_string();
+    text.split(" (os error").next().unwrap_or_default().into()
+}
+
+/// Writes to stderr, which may be non-blocking. With stderr gone, the exit status still tells.
+pub fn write(mut text: &[u8]) {
+    let stderr = rustix::stdio::stderr();
+    while !text.is_empty() {
+        match rustix::io::write(stderr, text) {
+            Ok(len @ 1..) => text = &text[len..],
+            Err(Errno::AGAIN) => _ = poll(&mut [PollFd::new(&stderr, PollFlags::OUT)], None),
+            Err(Errno::INTR) => {}
+            Ok(0) | Err(_) => return,
+        }
+    }
+}
+
+/// Writes one line in the command's name.
+pub fn say(message: impl Display) {
+    write(format!("limen run: {message}\n").as_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn names_cannot_drive_a_terminal() {
+        assert_eq!(
+            super::escaped(b"\x1b[2J\n\xff\xc2\x9b\xc3\xa9"),
+            "\\u{1b}[2J\\n\\xff\\u{9b}é"
+        );
+    }
+}

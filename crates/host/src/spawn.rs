@@ -1,0 +1,260 @@
+//! Starting the sandbox: the trusted image with no privilege and three descriptors.
+
+use std::convert::Infallible;
+use std::ffi::{CString, OsString, c_char, c_int, c_void};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::ptr;
+
+use anyhow::{Context, Result, anyhow};
+use limen_ring::layout::{self, LEND_FD, REGION_FD, Region, WAKE_FD};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
+use rustix::io::Errno;
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
+use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, shutdown, socketpair};
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, getrlimit, setrlimit};
+
+use crate::Sandbox;
+use crate::policy::wall;
+use crate::say::cause;
+use crate::sys::{self, fd, input, word};
+
+/// The delegate's ends of what the sandbox starts with.
+pub struct Ends {
+    pub region: Region,
+    pub wake: OwnedFd,
+    pub lend: OwnedFd,
+}
+
+/// All that the sandbox needs to start.
+pub struct Launch {
+    image: OwnedFd,
+    /// Each with the number that it gets. All are above 2 here.
+    descriptors: [(OwnedFd, i32); 3],
+    wall: OwnedFd,
+    arguments: Vec<CString>,
+    environment: Vec<CString>,
+}
+
+pub struct Child {
+    pub pid: i32,
+    pub pidfd: OwnedFd,
+}
+
+const SEALABLE: MemfdFlags = MemfdFlags::CLOEXEC.union(MemfdFlags::ALLOW_SEALING);
+const FIXED_SIZE: SealFlags = SealFlags::GROW
+    .union(SealFlags::SHRINK)
+    .union(SealFlags::SEAL);
+
+/// Linux 6.3 and later want to be told whether a memory file is executable.
+fn memory_file(name: &str, execution: MemfdFlags) -> rustix::io::Result<OwnedFd> {
+    match memfd_create(name, SEALABLE | execution) {
+        Err(Errno::INVAL) => memfd_create(name, SEALABLE),
+        result => result,
+    }
+}
+
+fn image_file(image: &[u8]) -> io::Result<OwnedFd> {
+    let mut file = File::from(memory_file("limen-trusted", MemfdFlags::EXEC)?);
+    file.write_all(image)?;
+    fcntl_add_seals(&file, FIXED_SIZE | SealFlags::WRITE)?;
+    Ok(file.into())
+}
+
+fn region_file() -> io::Result<(OwnedFd, Region)> {
+    let file = memory_file("limen-region", MemfdFlags::NOEXEC_SEAL)?;
+    ftruncate(&file, layout::SIZE as u64)?;
+    fcntl_add_seals(&file, FIXED_SIZE)?;
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: a new mapping that is never removed. The seals keep each page of it backed.
+    unsafe {
+        let start = mmap(
+            ptr::null_mut(),
+            layout::SIZE,
+            access,
+            MapFlags::SHARED,
+            &file,
+            0,
+        )?;
+        _ = madvise(start, layout::SIZE, Advice::LinuxDontDump);
+        Ok((file, Region::new(start.cast())))
+    }
+}
+
+/// The limit on file sizes is meant for the program's files, but covers memory files too.
+fn without_size_limit<T>(make: impl FnOnce() -> io::Result<T>) -> Result<T> {
+    let limit = getrlimit(Resource::Fsize);
+    let lift = |maximum| {
+        let current = maximum;
+        setrlimit(Resource::Fsize, Rlimit { current, maximum })
+    };
+    _ = lift(None).or_else(|_| lift(limit.maximum));
+    let made = make();
+    setrlimit(Resource::Fsize, limit)?;
+    made.map_err(|error| match sys::errno(&error) {
+        Errno::FBIG => {
+            anyhow!("the hard limit on file sizes is too low; set only the soft one (ulimit -Sf)")
+        }
+        Errno::NOMEM => anyhow!("the limit on address space (ulimit -v) or memory is too low"),
+        _ => error.into(),
+    })
+}
+
+fn c_strings(strings: impl Iterator<Item = OsString>) -> Result<Vec<CString>> {
+    strings
+        .map(|string| CString::new(string.into_vec()))
+        .collect::<Result<_, _>>()
+        .context("an argument or a variable holds a NUL")
+}
+
+fn pointers(strings: &[CString]) -> Vec<*const c_char> {
+    let each = strings.iter().map(|string| string.as_ptr());
+    each.chain([ptr::null()]).collect()
+}
+
+/// What the child reads, and where it leaves the step that failed.
+struct Handover<'a> {
+    launch: &'a Launch,
+    arguments: Vec<*const c_char>,
+    environment: Vec<*const c_char>,
+    parent: Pid,
+    failure: Option<(&'static str, Errno)>,
+}
+
+impl Launch {
+    pub fn new(sandbox: &Sandbox) -> Result<(Self, Ends)> {
+        let (image, (file, region)) =
+            without_size_limit(|| Ok((image_file(sandbox.image)?, region_file()?)))
+                .context("cannot make the sandbox's memory files")?;
+        let channels = || -> io::Result<_> {
+            let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
+            let (lend, borrow) = socketpair(family, SocketType::DGRAM, flags, None)?;
+            shutdown(&borrow, Shutdown::Write)?;
+            Ok((wake.try_clone()?, wake, lend, borrow))
+        };
+        let (waker, wake, lend, borrow) =
+            channels().context("cannot make the sandbox's descriptors")?;
+        let variables = sandbox.environment.iter();
+        let launch = Self {
+            image,
+            descriptors: [(file, REGION_FD), (waker, WAKE_FD), (borrow, LEND_FD)],
+            wall: wall::for_sandbox()?,
+            arguments: c_strings(sandbox.command.iter().cloned())?,
+            environment: c_strings(
+                variables.map(|(name, value)| [&**name, &**value].join("=".as_ref())),
+            )?,
+        };
+        Ok((launch, Ends { region, wake, lend }))
+    }
+
+    /// The sandbox is killed when the calling thread ends, which must block all signals.
+    pub fn start(self) -> Result<Child> {
+        extern "C" fn child(handover: *mut c_void) -> c_int {
+            // SAFETY: the parent thread lent this, and sleeps until we execute or exit.
+            let handover = unsafe { &mut *handover.cast::<Handover>() };
+            handover.failure = handover.execute().err();
+            crate::OWN_FAILURE.into()
+        }
+
+        let mut handover = Handover {
+            launch: &self,
+            arguments: pointers(&self.arguments),
+            environment: pointers(&self.environment),
+            parent: process::getpid(),
+            failure: None,
+        };
+        let mut stack = Vec::<u128>::with_capacity(4096);
+        let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
+        let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PIDFD | libc::SIGCHLD;
+        let mut pidfd: c_int = -1;
+        // SAFETY: as in `posix_spawn`, the child borrows our memory on a stack of its
+        // own while this thread sleeps. It takes no lock and runs no signal handler.
+        let pid = unsafe {
+            libc::clone(
+                child,
+                top.cast(),
+                flags,
+                (&raw mut handover).cast(),
+                &raw mut pidfd,
+            )
+        };
+        if pid < 0 {
+            return Err(io::Error::last_os_error()).context("cannot start the sandbox");
+        }
+        // SAFETY: CLONE_PIDFD made this descriptor for us.
+        let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
+        match handover.failure {
+            Some((step, error)) => Err(anyhow!("the sandbox cannot {step}: {}", cause(error))),
+            None => Ok(Child { pid, pidfd }),
+        }
+    }
+}
+
+impl Handover<'_> {
+    fn execute(&self) -> Result<Infallible, (&'static str, Errno)> {
+        let step = |name| move |error| (name, error);
+        process::setsid().map_err(step("start a session"))?;
+        drop_capabilities().map_err(step("drop its capabilities"))?;
+        forbid_core_dumps().map_err(step("turn core dumps off"))?;
+        wall::enter(self.launch.wall.as_fd()).map_err(step("enter its Landlock domain"))?;
+        self.tie_to_parent()
+            .map_err(step("tie its life to the delegate's"))?;
+        self.arrange_descriptors()
+            .map_err(step("arrange its descriptors"))?;
+        (1..=64).for_each(sys::reset_signal);
+        sys::mask_signals(libc::SIG_SETMASK, 0);
+        let args = [
+            fd(&self.launch.image),
+            input(c""),
+            input(&self.arguments[..]),
+            input(&self.environment[..]),
+            word(libc::AT_EMPTY_PATH),
+        ];
+        // SAFETY: both lists hold C strings and end with a null pointer.
+        let error = unsafe { sys::call(libc::SYS_execveat, args) }.err();
+        Err(("execute the trusted image", error.unwrap_or(Errno::IO)))
+    }
+
+    fn tie_to_parent(&self) -> rustix::io::Result<()> {
+        process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        // It may have died before that.
+        let alive = process::getppid() == Some(self.parent);
+        alive.then_some(()).ok_or(Errno::SRCH)
+    }
+
+    fn arrange_descriptors(&self) -> rustix::io::Result<()> {
+        let rest = [3, u32::MAX.into(), libc::CLOSE_RANGE_CLOEXEC.into()];
+        // SAFETY: the child has its own table of descriptors, and these calls take no pointer.
+        unsafe {
+            for (from, to) in &self.launch.descriptors {
+                sys::call(libc::SYS_dup2, [fd(from), word(*to)])?;
+            }
+            sys::call(libc::SYS_close_range, rest).map(drop)
+        }
+    }
+}
+
+/// Under `no_new_privs`, not even root gets them back from `execve`.
+fn drop_capabilities() -> rustix::io::Result<()> {
+    const VERSION_3: u32 = 0x2008_0522;
+    let (mut header, sets) = ([VERSION_3, 0], [0u32; 6]);
+    // SAFETY: `prctl` takes no pointer here, and `capset` gets a header and two empty triples.
+    unsafe {
+        // This fails past the last capability, and for those who have none.
+        _ = (0..64).try_for_each(|capability| {
+            sys::call(libc::SYS_prctl, [word(libc::PR_CAPBSET_DROP), capability]).map(drop)
+        });
+        sys::call(libc::SYS_capset, [sys::output(&mut header), input(&sets)]).map(drop)
+    }
+}
+
+/// A limit of 1 is too small for a file, and unlike 0 it also stops a dump to a pipe.
+fn forbid_core_dumps() -> rustix::io::Result<()> {
+    let maximum = Some(getrlimit(Resource::Core).maximum.unwrap_or(1).min(1));
+    let current = maximum;
+    setrlimit(Resource::Core, Rlimit { current, maximum })
+}
