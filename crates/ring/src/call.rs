@@ -192,14 +192,14 @@ ops! {
 /// How many bytes a permitted `ioctl` takes and gives. Nothing else is permitted.
 pub fn ioctl_sizes(request: u64) -> Option<(usize, usize)> {
     Some(match request {
-        0x5401 => (0, 36),          // TCGETS
-        0x5402..=0x5404 => (36, 0), // TCSETS, TCSETSW, TCSETSF
-        0x540f => (0, 4),           // TIOCGPGRP
-        0x5411 => (0, 4),           // TIOCOUTQ
-        0x5413 => (0, 8),           // TIOCGWINSZ
-        0x541b => (0, 4),           // FIONREAD
-        0x8905 => (0, 4),           // SIOCATMARK
-        0x802c_542a => (0, 44),     // TCGETS2
+        0x5401 => (0, 36),                    // TCGETS
+        0x5402..=0x5404 => (36, 0),           // TCSETS, TCSETSW, TCSETSF
+        0x540f => (0, 4),                     // TIOCGPGRP
+        0x5411 => (0, 4),                     // TIOCOUTQ
+        0x5413 => (0, 8),                     // TIOCGWINSZ
+        0x541b => (0, 4),                     // FIONREAD
+        0x8905 => (0, 4),                     // SIOCATMARK
+        0x802c_542a => (0, 44),               // TCGETS2
         0x402c_542b..=0x402c_542d => (44, 0), // TCSETS2, TCSETSW2, TCSETSF2
         _ => return None,
     })

@@ -1,0 +1,283 @@
+//! An open file: a handle of the delegate, and what we keep about it.
+
+use alloc::rc::{Rc, Weak};
+use alloc::vec::Vec;
+use core::cell::{Cell, OnceCell, RefCell};
+
+use limen_ring::call::{Description, Kind, Op};
+use limen_ring::layout::{HANDLES, STREAMS};
+use limen_ring::stream::{Drainer, Status};
+use linux_raw_sys::general::*;
+
+use super::epoll::{Epoll, Interest};
+use super::inode::Inode;
+use crate::kernel::Locked;
+use crate::link::{self, Slot};
+use crate::platform::region;
+use crate::task::timer::NEVER;
+use crate::task::wait::{Queue, Ticket};
+use crate::task::{time, wait};
+use crate::{Errno, Result};
+
+struct Handles {
+    /// By handle.
+    files: Vec<Weak<File>>,
+    /// The lowest first, since only low handles can be buffered.
+    free: alloc::collections::BinaryHeap<core::cmp::Reverse<u32>>,
+    /// Those whose files are gone, to be closed when waiting is possible.
+    dropped: Vec<Handle>,
+}
+
+static ALL: Locked<Handles> = Locked::new(Handles {
+    files: Vec::new(),
+    free: alloc::collections::BinaryHeap::new(),
+    dropped: Vec::new(),
+});
+
+/// A number that no other file has.
+pub struct Handle(u32);
+
+impl Handle {
+    pub fn take() -> Result<Self> {
+        let mut all = ALL.borrow_mut();
+        if let Some(free) = all.free.pop() {
+            return Ok(Self(free.0));
+        }
+        let next = all.files.len() as u32;
+        if next == HANDLES {
+            return Err(Errno::ENFILE);
+        }
+        all.files.push(Weak::new());
+        Ok(Self(next))
+    }
+
+    /// As the argument `new`.
+    pub fn argument(&self) -> usize {
+        self.0 as usize
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        ALL.borrow_mut().free.push(core::cmp::Reverse(self.0));
+    }
+}
+
+/// Which way data goes.
+#[derive(Clone, Copy)]
+pub enum Way {
+    In,
+    Out,
+}
+
+pub struct File {
+    pub handle: u32,
+    pub kind: Kind,
+    /// What `F_GETFL` gives.
+    pub flags: Cell<u32>,
+    /// Others may use its offset, or take its input.
+    pub is_inherited: bool,
+    /// For a regular file.
+    pub inode: Option<Rc<Inode>>,
+    pub epoll: OnceCell<Epoll>,
+    /// The bytes read ahead, while that goes on.
+    pub ring: RefCell<Option<Drainer<'static>>>,
+    /// For a socket: bytes written behind, modulo 2³².
+    pub written: Cell<u32>,
+    /// Reads in a row with no seek; for a socket, those that found nothing.
+    pub streak: Cell<u32>,
+    /// A socket that has been buffered, or never may be.
+    pub is_decided: Cell<bool>,
+    /// A socket's timeouts by [`Way`], or 0.
+    pub timeouts: [Cell<u64>; 2],
+    /// Whether the delegate raises its line.
+    pub is_watched: Cell<bool>,
+    pub waiters: Queue,
+    pub interests: RefCell<Vec<Rc<Interest>>>,
+}
+
+impl File {
+    fn with(handle: Handle, description: [u64; 4], nonblocking: Option<bool>) -> Rc<Self> {
+        let Description { kind, flags, inode } = link::sound(Description::decode(description));
+        let file = Rc::new(Self {
+            handle: core::mem::ManuallyDrop::new(handle).0,
+            kind,
+            flags: Cell::new(flags),
+            is_inherited: nonblocking.is_none(),
+            inode: (kind == Kind::File).then(|| Inode::get(inode)),
+            epoll: OnceCell::new(),
+            ring: RefCell::new(None),
+            written: Cell::new(0),
+            streak: Cell::new(0),
+            is_decided: Cell::new(false),
+            timeouts: Default::default(),
+            is_watched: Cell::new(false),
+            waiters: Queue::default(),
+            interests: RefCell::default(),
+        });
+        nonblocking
+            .into_iter()
+            .for_each(|on| file.set_nonblocking(on));
+        ALL.borrow_mut().files[file.handle as usize] = Rc::downgrade(&file);
+        file
+    }
+
+    /// For a handle that the delegate has just installed. Of `flags`, `O_NONBLOCK` counts.
+    pub fn new(handle: Handle, description: [u64; 4], flags: u32) -> Rc<Self> {
+        Self::with(handle, description, Some(flags & O_NONBLOCK != 0))
+    }
+
+    pub fn inherited(handle: Handle, description: [u64; 4]) -> Rc<Self> {
+        Self::with(handle, description, None)
+    }
+
+    pub fn set_nonblocking(&self, on: bool) {
+        self.flags
+            .set(self.flags.get() & !O_NONBLOCK | if on { O_NONBLOCK } else { 0 });
+    }
+
+    #[inline]
+    pub fn is_socket(&self) -> bool {
+        matches!(
+            self.kind,
+            Kind::ByteSocket | Kind::MessageSocket | Kind::Tcp
+        )
+    }
+
+    /// Whether it can fail to be ready.
+    #[inline]
+    pub fn is_pollable(&self) -> bool {
+        !matches!(self.kind, Kind::File | Kind::Plain)
+    }
+
+    /// Fails unless it was opened for data to go this way.
+    #[inline]
+    pub fn check(&self, way: Way) -> Result<()> {
+        let only = [O_RDONLY, O_WRONLY][way as usize];
+        let mode = self.flags.get() & (O_ACCMODE | O_PATH);
+        if self.epoll.get().is_some() {
+            Err(Errno::EINVAL)
+        } else if mode == only || mode == O_RDWR {
+            Ok(())
+        } else {
+            Err(Errno::EBADF)
+        }
+    }
+
+    #[inline]
+    pub fn may_buffer(&self) -> bool {
+        self.handle < STREAMS
+            && self.flags.get() & (O_DSYNC | O_DIRECT) == 0
+            && !link::settings().write_through
+            && self.inode.as_ref().is_none_or(|inode| inode.may_buffer())
+    }
+
+    /// What the delegate says of a buffered handle.
+    #[inline]
+    pub fn status(&self) -> Status {
+        Status::load(region().stream(self.handle))
+    }
+
+    /// A call on the handle without bytes.
+    pub fn call(&self, op: Op, arguments: &[usize]) -> Result {
+        link::call(op, self.handle, arguments)
+    }
+
+    /// A slot for reading or writing, which a signal interrupts unless it is a disk's.
+    #[inline]
+    pub fn slot(&self) -> Slot {
+        Slot::take().interruptible(self.is_pollable())
+    }
+
+    /// Has the delegate raise the handle's line from now on.
+    pub fn watch(&self) -> Result<()> {
+        if !self.is_watched.get() {
+            self.call(Op::Watch, &[])?;
+            self.is_watched.set(true);
+        }
+        Ok(())
+    }
+
+    /// Tells all who wait for it that its readiness may have changed.
+    pub fn notify(&self) {
+        self.waiters.wake();
+        self.interests.borrow().iter().for_each(Interest::notify);
+    }
+
+    /// Repeats an attempt for as long as it gives `EAGAIN`, if the file blocks.
+    #[inline]
+    pub fn persist<T>(
+        &self,
+        way: Way,
+        may_wait: bool,
+        mut attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        if !may_wait || self.flags.get() & O_NONBLOCK != 0 || !self.is_pollable() {
+            return attempt();
+        }
+        let timeout = self.timeouts[way as usize].get();
+        let deadline = if timeout == 0 {
+            NEVER
+        } else {
+            time::after(timeout)
+        };
+        loop {
+            let (ticket, was_watched) = (Ticket::take(), self.is_watched.get());
+            self.waiters.join();
+            match attempt() {
+                Err(Errno::EAGAIN) if was_watched => {}
+                Err(Errno::EAGAIN) => {
+                    self.watch()?;
+                    continue;
+                }
+                done => return done,
+            }
+            ticket.wait(deadline).map_err(|errno| match errno {
+                Errno::ETIMEDOUT => Errno::EAGAIN,
+                _ if timeout != 0 => wait::never_restart(errno),
+                _ => errno,
+            })?;
+        }
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        self.interests.take().iter().for_each(|it| it.withdraw());
+        let mut all = ALL.borrow_mut();
+        all.files[self.handle as usize] = Weak::new();
+        all.dropped.push(Handle(self.handle));
+    }
+}
+
+/// What closing one of a file's descriptors does. Gives a deferred error, if there is one.
+pub fn close(file: Rc<File>) -> Result {
+    let handle = file.handle;
+    if let Some(file) = Rc::into_inner(file) {
+        drop(file);
+        let _number = ALL.borrow_mut().dropped.pop();
+        return link::call(Op::Close, handle, &[]);
+    }
+    Ok(0)
+}
+
+/// Closes the handles of files that went when a call was done with them.
+#[inline]
+pub fn close_dropped() {
+    let next = || ALL.borrow_mut().dropped.pop();
+    while let Some(handle) = next() {
+        let _ = link::call(Op::Close, handle.0, &[]);
+    }
+}
+
+/// A virtual interrupt on a handle's line.
+pub fn interrupt(handle: u32) {
+    let file = ALL
+        .borrow()
+        .files
+        .get(handle as usize)
+        .and_then(Weak::upgrade);
+    if let Some(file) = file {
+        file.notify();
+    }
+}

@@ -1,0 +1,9 @@
+//! Descriptors, the files behind them, and their buffers.
+
+pub mod epoll;
+pub mod file;
+pub mod inode;
+pub mod input;
+pub mod output;
+pub mod ready;
+pub mod table;

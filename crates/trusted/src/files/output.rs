@@ -1,0 +1,129 @@
+//! Writing: behind, through the log, or by a delegated call.
+
+use limen_ring::Corrupt;
+use limen_ring::call::{ADDRESS, HERE, Kind, Op};
+use limen_ring::layout::BUFFER;
+use limen_ring::stream::{OUTPUT_ENDED, WINDOW};
+use linux_raw_sys::general::{SI_USER, SIGPIPE};
+use linux_raw_sys::net::*;
+
+use super::file::{File, Way};
+use super::input::gather;
+use crate::kernel::Locked;
+use crate::task::signal::{self, Info};
+use crate::task::thread;
+use crate::user::Buffers;
+use crate::{Errno, Result, link};
+
+/// The program has connected a socket, so it may be its own peer.
+pub static HAS_CONNECTED: Locked<bool> = Locked::new(false);
+
+fn raise_on_broken_pipe(result: Result) -> Result {
+    if result == Err(Errno::EPIPE) {
+        let _ = signal::send(
+            Info::from_self(SIGPIPE, SI_USER as i32),
+            Some(thread::current()),
+        );
+    }
+    result
+}
+
+impl File {
+    /// How many bytes a socket can take behind, or `None` if it is not written behind.
+    #[inline]
+    pub fn credit(&self) -> Option<u32> {
+        let status = self.ring.borrow().is_some().then(|| self.status());
+        let status = status.filter(|status| status.flags & OUTPUT_ENDED == 0)?;
+        let credit = WINDOW.checked_sub(self.written.get().wrapping_sub(status.retired));
+        let (what, value) = ("a stream's count of bytes sent", status.retired.into());
+        Some(link::sound(credit.ok_or(Corrupt { what, value })))
+    }
+
+    /// One delegated write. Also says whether all that it offered was taken.
+    fn write_once(&self, from: &Buffers, at: usize, offset: u64) -> Result<(usize, bool)> {
+        let (mut slot, len) = (self.slot(), (from.len() - at).min(BUFFER));
+        from.share(at, slot.bytes(0, len))?;
+        let count = slot.call(Op::Write, self.handle, &[len, offset as usize])?;
+        Ok((count, count == len))
+    }
+
+    /// `write`, or `pwrite` with an offset other than [`HERE`].
+    #[inline]
+    pub fn write(&self, from: &Buffers, offset: u64) -> Result {
+        self.check(Way::Out)?;
+        if self.is_socket() && offset == HERE {
+            return self.send(from, 0, &[]);
+        }
+        let _changing = self.change();
+        gather(from.len(), |done| {
+            let len = (from.len() - done).min(BUFFER);
+            if offset != HERE {
+                self.write_once(from, done, offset + done as u64)
+            } else if self.kind != Kind::File {
+                let written = self.persist(Way::Out, true, || self.write_once(from, done, HERE));
+                raise_on_broken_pipe(written.map(|(count, _)| count)).map(|count| (count, true))
+            } else if len > 0 && self.may_buffer() && self.status().flags & OUTPUT_ENDED == 0 {
+                link::append(self.handle, len, |place| from.share(done, place))
+                    .map(|()| (len, true))
+            } else {
+                self.write_once(from, done, HERE)
+            }
+        })
+    }
+
+    /// Writes to a socket behind. `None` if it is not written behind.
+    #[inline]
+    fn send_behind(&self, from: &Buffers, at: usize) -> Result<Option<usize>> {
+        // The window may be shut only because the delegate has not run yet.
+        if self.credit() == Some(0) {
+            link::sync();
+        }
+        // Nothing may wait between taking the credit and using it.
+        link::make_room((from.len() - at).min(WINDOW as usize));
+        let len = match self.credit() {
+            None => return Ok(None),
+            Some(0) => return Err(Errno::EAGAIN),
+            Some(credit) => (from.len() - at).min(credit as usize),
+        };
+        link::append(self.handle, len, |place| from.share(at, place))?;
+        self.written
+            .set(self.written.get().wrapping_add(len as u32));
+        if *HAS_CONNECTED.borrow() {
+            link::note_act();
+        }
+        Ok(Some(len))
+    }
+
+    fn send_once(&self, from: &Buffers, at: usize, flags: u32, address: &[u8]) -> Result {
+        let flags = flags & !(MSG_DONTWAIT | MSG_NOSIGNAL);
+        if flags & !MSG_MORE == 0 && from.len() > 0 {
+            if let Some(count) = self.send_behind(from, at)? {
+                return Ok(count);
+            }
+        }
+        let (mut slot, len) = (self.slot(), (from.len() - at).min(BUFFER - ADDRESS));
+        if self.kind == Kind::MessageSocket && len < from.len() {
+            return Err(Errno::EMSGSIZE);
+        }
+        slot.put(0, address);
+        from.share(at, slot.bytes(ADDRESS, len))?;
+        let count = slot.call(Op::Send, self.handle, &[len, flags as usize, address.len()])?;
+        drop(slot);
+        self.consider_buffering();
+        Ok(count)
+    }
+
+    /// `sendmsg`, without control messages.
+    #[inline]
+    pub fn send(&self, from: &Buffers, flags: u32, address: &[u8]) -> Result {
+        let sent = gather(from.len(), |done| {
+            let attempt = || self.send_once(from, done, flags, address);
+            let count = self.persist(Way::Out, flags & MSG_DONTWAIT == 0, attempt)?;
+            Ok((count, self.kind != Kind::MessageSocket))
+        });
+        if flags & MSG_NOSIGNAL == 0 && self.kind != Kind::MessageSocket {
+            return raise_on_broken_pipe(sent);
+        }
+        sent
+    }
+}

@@ -1,0 +1,342 @@
+//! The trusted half's end of everything shared: delegated calls, the
+//! write-behind log and virtual interrupts.
+
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+use core::fmt;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use limen_ring::bytes::Bytes;
+use limen_ring::call::{Op, Reply, Request};
+use limen_ring::layout::{BUFFER, Counter, MAX_DELEGATES, MAX_VPROCS, SLOTS, Setting};
+use limen_ring::{Corrupt, bitmap, contract, log, queue};
+
+use crate::kernel::{self, Booted};
+use crate::platform::{self, region};
+use crate::runtime::{OWN_FAILURE, give_up};
+use crate::task::thread::{self, Thread};
+use crate::task::wait::Queue;
+use crate::task::{sched, signal};
+use crate::{Errno, Result, files};
+
+/// How often a caller looks for its reply before it leaves the waiting to its processor.
+const LOOKS: u32 = 256;
+
+/// A private copy of the launcher's settings.
+pub struct Settings {
+    pub vprocs: usize,
+    pub trace: bool,
+    pub write_through: bool,
+    pub pid: u32,
+}
+
+/// One of the launcher's settings. Read it once.
+pub fn setting(setting: Setting) -> u64 {
+    region().setting(setting).load(Relaxed)
+}
+
+enum State {
+    Idle,
+    Asked(&'static Thread),
+    Answered(Reply),
+}
+
+struct Link {
+    settings: Settings,
+    requests: RefCell<Vec<queue::Producer<'static>>>,
+    replies: RefCell<Vec<queue::Consumer<'static>>>,
+    log: RefCell<log::Writer<'static>>,
+    slots: RefCell<Vec<State>>,
+    free: RefCell<Vec<u32>>,
+    want_slot: Queue,
+    /// Counts acts that may have made one of our own handles ready.
+    acts: Cell<u64>,
+    /// How many of them the interrupt lines are known to reflect.
+    synced: Cell<u64>,
+}
+
+static LINK: Booted<Link> = Booted::new();
+
+pub fn init() {
+    let count = |which, most| limen_ring::size(setting(which)).clamp(1, most);
+    let delegates = 0..count(Setting::Delegates, MAX_DELEGATES);
+    let requests = delegates
+        .clone()
+        .map(|n| queue::Producer::new(region().requests(n)));
+    let replies = delegates.map(|n| queue::Consumer::new(region().replies(n)));
+    LINK.set(Link {
+        settings: Settings {
+            vprocs: count(Setting::Vprocs, MAX_VPROCS),
+            trace: setting(Setting::Trace) != 0,
+            write_through: setting(Setting::WriteThrough) != 0,
+            pid: count(Setting::Pid, thread::FIRST_TID as usize - 1) as u32,
+        },
+        requests: RefCell::new(requests.collect()),
+        replies: RefCell::new(replies.collect()),
+        log: RefCell::new(log::Writer::new(region().log())),
+        slots: RefCell::default(),
+        free: RefCell::default(),
+        want_slot: Queue::default(),
+        acts: Cell::new(0),
+        synced: Cell::new(0),
+    });
+}
+
+#[inline]
+pub fn settings() -> &'static Settings {
+    &LINK.settings
+}
+
+/// Ends the run if the delegate broke the protocol.
+#[inline]
+pub fn sound<T>(result: core::result::Result<T, Corrupt>) -> T {
+    result.unwrap_or_else(|corrupt| {
+        give_up(
+            OWN_FAILURE,
+            format_args!("the delegate broke the protocol: {corrupt}"),
+        )
+    })
+}
+
+#[inline]
+fn ring(delegate: usize) {
+    if region().delegate_bell(delegate).ring() {
+        platform::wake_delegate(delegate);
+    }
+}
+
+#[inline]
+fn send(delegate: usize, request: &Request) {
+    // A slot has at most a request and its cancellation in a queue, which holds that many.
+    if !sound(LINK.requests.borrow_mut()[delegate].push(&request.encode())) {
+        let (what, value) = (
+            "the slot of a reply to an unread request",
+            request.slot.into(),
+        );
+        sound(Err(Corrupt { what, value }))
+    }
+    ring(delegate);
+}
+
+/// The right to make delegated calls, one at a time, and a buffer for them.
+pub struct Slot {
+    id: u32,
+    interruptible: bool,
+    /// The last reply's extra words.
+    pub extra: [u64; 4],
+}
+
+impl Slot {
+    #[inline]
+    pub fn take() -> Self {
+        let id = loop {
+            if let Some(id) = LINK.free.borrow_mut().pop() {
+                break id;
+            }
+            let count = LINK.slots.borrow().len() as u32;
+            if count < SLOTS {
+                LINK.slots.borrow_mut().push(State::Idle);
+                break count;
+            }
+            LINK.want_slot.wait_firmly();
+        };
+        Self {
+            id,
+            interruptible: false,
+            extra: [0; 4],
+        }
+    }
+
+    /// Lets a signal's handler cancel calls that wait.
+    #[inline]
+    pub fn interruptible(mut self, interruptible: bool) -> Self {
+        self.interruptible = interruptible;
+        self
+    }
+
+    /// The buffer's bytes from `start` on, `len` of them.
+    #[inline]
+    pub fn bytes(&self, start: usize, len: usize) -> Bytes<'static> {
+        region().slot(self.id).slice(start..start + len)
+    }
+
+    pub fn put(&self, start: usize, bytes: &[u8]) {
+        region().slot(self.id).write(start, bytes);
+    }
+
+    /// A private copy of the buffer's first bytes.
+    pub fn get(&self, len: usize) -> Vec<u8> {
+        let mut bytes = alloc::vec![0; len];
+        region().slot(self.id).read(0, &mut bytes);
+        bytes
+    }
+
+    /// Makes a call, and gives its checked result. Other threads run meanwhile.
+    pub fn call(&mut self, op: Op, handle: u32, arguments: &[usize]) -> Result {
+        let (slot, me, local) = (self.id, thread::current(), platform::local());
+        let args = core::array::from_fn(|n| arguments.get(n).map_or(0, |&word| word as u64));
+        let request = Request {
+            op,
+            slot,
+            handle,
+            args,
+        };
+        let delegate = local.index % LINK.replies.borrow().len();
+        LINK.slots.borrow_mut()[slot as usize] = State::Asked(me);
+        send(delegate, &request);
+        local.count(Counter::Delegated);
+
+        if sched::may_spin() {
+            let (word, number) = LINK.replies.borrow()[delegate].awaited();
+            kernel::unlocked(|| {
+                for _ in (0..LOOKS).take_while(|_| word.load(Relaxed) != number) {
+                    core::hint::spin_loop();
+                }
+            });
+            take_replies();
+        }
+        let mut cancelled = false;
+        let reply = loop {
+            if let State::Answered(reply) = LINK.slots.borrow()[slot as usize] {
+                break reply;
+            }
+            if self.interruptible && !cancelled && signal::is_due() {
+                cancelled = true;
+                let op = Op::Cancel;
+                send(delegate, &Request { op, ..request });
+            }
+            sched::block();
+        };
+        if !matches!(op, Op::Sync | Op::Poll | Op::Stat | Op::Statx) {
+            note_act();
+        }
+        self.extra = reply.extra;
+        match sound(contract::check(&request, cancelled, &reply)) {
+            Ok(value) => Ok(value as usize),
+            Err(errno) => Err(match Errno::new(errno.into()) {
+                Errno::EINTR => Errno::ERESTARTSYS,
+                errno => errno,
+            }),
+        }
+    }
+}
+
+impl Drop for Slot {
+    #[inline]
+    fn drop(&mut self) {
+        LINK.free.borrow_mut().push(self.id);
+        LINK.want_slot.wake();
+    }
+}
+
+/// A call without bytes.
+pub fn call(op: Op, handle: u32, arguments: &[usize]) -> Result {
+    Slot::take().call(op, handle, arguments)
+}
+
+/// Notes that the program did something whose effect it may look for.
+#[inline]
+pub fn note_act() {
+    LINK.acts.set(LINK.acts.get() + 1);
+}
+
+/// Waits until the host has all that was written, and we have all that it knows.
+pub fn sync() {
+    let acts = LINK.acts.get();
+    let _ = call(Op::Sync, 0, &[]);
+    LINK.synced.set(LINK.synced.get().max(acts));
+    poll();
+}
+
+/// Syncs if the program could otherwise miss the effect of its own acts, and says if it did.
+#[inline]
+pub fn catch_up() -> bool {
+    let behind = LINK.synced.get() != LINK.acts.get();
+    if behind {
+        sync()
+    } else {
+        poll()
+    }
+    behind
+}
+
+/// Waits until the log has room for `len` bytes, at most [`BUFFER`], and gives their place.
+#[inline]
+pub fn make_room(len: usize) -> Bytes<'static> {
+    loop {
+        if let Some(place) = sound(LINK.log.borrow_mut().reserve(len)) {
+            return region().log_bytes().slice(place);
+        }
+        sync();
+    }
+}
+
+/// Adds a record to the log. It waits only as [`make_room`] does.
+#[inline]
+pub fn append(handle: u32, len: usize, fill: impl FnOnce(Bytes<'_>) -> Result<()>) -> Result<()> {
+    fill(make_room(len))?;
+    LINK.log.borrow_mut().commit(handle, len);
+    ring(0);
+    Ok(())
+}
+
+/// Has the delegate print a line: `kind` is [`log::TRACE`] or [`log::REMARK`].
+pub fn say(kind: u32, text: fmt::Arguments<'_>) {
+    let text = alloc::fmt::format(text);
+    let text = &text.as_bytes()[..text.len().min(BUFFER)];
+    let _ = append(kind, text.len(), |place| {
+        place.write(0, text);
+        Ok(())
+    });
+}
+
+/// Tells the delegate that a stream's ring has room.
+pub fn raise_room(handle: u32) {
+    region().room().raise(handle);
+    ring(0);
+}
+
+#[inline]
+fn take_replies() {
+    for replies in LINK.replies.borrow_mut().iter_mut() {
+        while let Some(message) = replies.pop() {
+            let (reply, mut slots) = (Reply::decode(message), LINK.slots.borrow_mut());
+            let Some(state @ &mut State::Asked(caller)) = slots.get_mut(reply.slot as usize) else {
+                let (what, value) = ("the slot of a call in flight", reply.slot.into());
+                return sound(Err(Corrupt { what, value }));
+            };
+            *state = State::Answered(reply);
+            sched::wake(caller);
+        }
+    }
+}
+
+/// Takes replies and virtual interrupts, and wakes whom they concern.
+#[inline]
+pub fn poll() {
+    take_replies();
+    region().events().take(files::file::interrupt);
+    if region().signals().load(Relaxed) != 0 {
+        bitmap::ones(region().signals().swap(0, Relaxed))
+            .for_each(|bit| signal::from_host(bit + 1));
+    }
+}
+
+/// Tells, without the lock, when [`poll`] has become worth calling.
+pub struct Lookout([Option<(&'static AtomicU64, u64)>; MAX_DELEGATES]);
+
+impl Lookout {
+    pub fn new() -> Self {
+        let replies = LINK.replies.borrow();
+        Self(core::array::from_fn(|n| Some(replies.get(n)?.awaited())))
+    }
+
+    #[inline]
+    pub fn sees_news(&self) -> bool {
+        let mut awaited = self.0.iter().map_while(|entry| *entry);
+        awaited.any(|(word, number)| word.load(Relaxed) == number)
+            || region().events().is_raised()
+            || region().signals().load(Relaxed) != 0
+    }
+}

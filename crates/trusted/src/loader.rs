@@ -1,0 +1,365 @@
+//! Loads the program and its interpreter, and builds its first stack.
+
+use alloc::rc::Rc;
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use limen_ring::call::{Kind, Op};
+use limen_ring::layout::TEXT;
+use linux_raw_sys::auxvec::*;
+use linux_raw_sys::elf::*;
+use linux_raw_sys::general::*;
+
+use crate::cpu::{self, Frame};
+use crate::files::file::File;
+use crate::kernel::BOOT;
+use crate::runtime::give_up;
+use crate::sys::{self, memory, paths};
+use crate::task::handler::USER_END;
+use crate::task::thread;
+use crate::user::{self, Buffers, Plain};
+use crate::{Errno, PAGE, platform};
+
+/// Linux's limits: scripts in a chain, a script's first line, and the program headers' size.
+const MAX_SCRIPTS: usize = 4;
+const FIRST_LINE: usize = 256;
+const MAX_HEADERS: usize = 65536;
+const ET_EXEC: u16 = 2;
+/// The first thread's stack follows `ulimit -s` within these bounds.
+const STACK: [u64; 2] = [128 << 10, 1 << 30];
+const STACK_GUARD: usize = 1 << 20;
+
+// SAFETY: ELF's headers are integers with no gaps.
+unsafe impl Plain for Elf_Ehdr {}
+// SAFETY: as above.
+unsafe impl Plain for Elf_Phdr {}
+
+enum Failure {
+    Call(Errno),
+    Format(&'static str),
+}
+
+impl From<Errno> for Failure {
+    fn from(errno: Errno) -> Self {
+        Self::Call(errno)
+    }
+}
+
+type Result<T> = core::result::Result<T, Failure>;
+
+fn require(condition: bool, otherwise: &'static str) -> Result<()> {
+    condition.then_some(()).ok_or(Failure::Format(otherwise))
+}
+
+/// A program's file, with its first bytes.
+struct Executable {
+    file: Rc<File>,
+    size: usize,
+    head: Vec<u8>,
+}
+
+/// An ELF file in memory.
+struct Image {
+    /// What was added to its addresses.
+    bias: usize,
+    entry: usize,
+    headers: usize,
+    header_count: usize,
+    interpreter: Option<Vec<u8>>,
+    stack_is_code: bool,
+}
+
+impl Executable {
+    fn open(path: &[u8]) -> Result<Self> {
+        let place = paths::Place::named(AT_FDCWD, path.to_vec(), true)?;
+        let file = place.open(O_RDONLY | O_NONBLOCK, 0)?;
+        require(file.kind == Kind::File, "it is not a regular file")?;
+        place.call(Op::Access, &[AT_EACCESS as usize, X_OK as usize])?;
+        let size = file.call(Op::Seek, &[0, SEEK_END as usize])?;
+        let mut executable = Self {
+            file,
+            size,
+            head: Vec::new(),
+        };
+        executable.head = executable.read(0, size.min(FIRST_LINE))?;
+        Ok(executable)
+    }
+
+    fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
+        const CUT: &str = "the file is cut short";
+        require(
+            offset.checked_add(len).is_some_and(|end| end <= self.size),
+            CUT,
+        )?;
+        let mut bytes = alloc::vec![0; len];
+        let to = Buffers::one(bytes.as_mut_ptr() as usize, len)?;
+        require(self.file.read(&to, offset as u64)? == len, CUT)?;
+        Ok(bytes)
+    }
+
+    /// A script's interpreter, and its argument if it has one.
+    fn script(&self) -> Option<Result<Vec<Vec<u8>>>> {
+        // Linux would stumble over a byte order mark or a carriage return.
+        let head = self
+            .head
+            .strip_prefix(b"\xef\xbb\xbf")
+            .unwrap_or(&self.head);
+        let line = head
+            .strip_prefix(b"#!")?
+            .split(|byte| b"\n\0".contains(byte))
+            .next()?;
+        let words = line.trim_ascii().splitn(2, u8::is_ascii_whitespace);
+        let words: Vec<_> = words.map(|word| word.trim_ascii().to_vec()).collect();
+        Some(require(!words[0].is_empty(), "its #! line names no interpreter").map(|()| words))
+    }
+
+    fn segments(&self) -> Result<(Elf_Ehdr, Vec<Elf_Phdr>)> {
+        require(
+            self.head.starts_with(&ELFMAG),
+            "it is neither an ELF program nor a #! script",
+        )?;
+        let header: Elf_Ehdr = user::read(self.read(0, size_of::<Elf_Ehdr>())?.as_ptr() as usize)?;
+        let ours = header.e_ident[EI_CLASS] == ELFCLASS && header.e_ident[EI_DATA] == ELFDATA;
+        require(
+            ours && header.e_machine == EM_CURRENT,
+            "it is not a program for x86-64",
+        )?;
+        require(
+            matches!(header.e_type, ET_EXEC | ET_DYN),
+            "it is an ELF file, but no program",
+        )?;
+        let (each, count) = (usize::from(header.e_phentsize), usize::from(header.e_phnum));
+        let sound = each == size_of::<Elf_Phdr>() && each * count <= MAX_HEADERS;
+        require(sound, "its program headers are malformed")?;
+        let bytes = self.read(header.e_phoff, each * count)?;
+        let segments = bytes
+            .chunks(each)
+            .map(|it| user::read(it.as_ptr() as usize));
+        Ok((header, segments.collect::<crate::Result<_>>()?))
+    }
+
+    fn map_segment(&self, segment: &Elf_Phdr, bias: usize) -> Result<()> {
+        let has = |flag, protection| {
+            if segment.p_flags & flag != 0 {
+                protection
+            } else {
+                0
+            }
+        };
+        let protection = has(PF_R, PROT_READ) | has(PF_W, PROT_WRITE) | has(PF_X, PROT_EXEC);
+        let (address, flags) = (segment.p_vaddr.wrapping_add(bias), MAP_PRIVATE | MAP_FIXED);
+        let (start, file_end) = (address & !(PAGE - 1), address + segment.p_filesz);
+        let (mut mapped, end) = (start, address + segment.p_memsz);
+        if segment.p_filesz > 0 {
+            mapped = file_end.next_multiple_of(PAGE);
+            let offset = segment.p_offset & !(PAGE - 1);
+            memory::map_file(start, mapped - start, protection, flags, &self.file, offset)?;
+            if end > file_end && protection & PROT_WRITE != 0 {
+                user::write_all(file_end, &[0u8; PAGE][..mapped - file_end])?;
+            }
+        }
+        if end > mapped {
+            platform::map(mapped, end - mapped, protection, flags)?;
+        }
+        Ok(())
+    }
+
+    fn load(&self) -> Result<Image> {
+        let (header, segments) = self.segments()?;
+        let of_kind = |kind| segments.iter().filter(move |it| it.p_type == kind);
+        let (mut low, mut high, mut align) = (usize::MAX, 0, PAGE);
+        for it in of_kind(PT_LOAD) {
+            let fits = it
+                .p_vaddr
+                .checked_add(it.p_memsz)
+                .is_some_and(|end| end <= USER_END);
+            let sound =
+                fits && it.p_filesz <= it.p_memsz && it.p_vaddr % PAGE == it.p_offset % PAGE;
+            require(sound, "a segment is malformed")?;
+            let stored = it
+                .p_offset
+                .checked_add(it.p_filesz)
+                .is_some_and(|end| end <= self.size);
+            require(stored || it.p_filesz == 0, "the file is cut short")?;
+            (low, high) = (
+                low.min(it.p_vaddr & !(PAGE - 1)),
+                high.max(it.p_vaddr + it.p_memsz),
+            );
+            if it.p_align.is_power_of_two() && it.p_align <= 1 << 30 {
+                align = align.max(it.p_align);
+            }
+        }
+        require(low < high, "it has nothing to load")?;
+        let (len, flags) = (
+            (high - low).next_multiple_of(PAGE),
+            MAP_PRIVATE | MAP_NORESERVE,
+        );
+        let bias = if header.e_type == ET_EXEC {
+            let taken = |_| Failure::Format("its fixed addresses cannot be had");
+            platform::map(low, len, PROT_NONE, flags | MAP_FIXED_NOREPLACE).map_err(taken)?;
+            0
+        } else {
+            let start = platform::map(0, len + align - PAGE, PROT_NONE, flags)?;
+            start.next_multiple_of(align).wrapping_sub(low)
+        };
+        of_kind(PT_LOAD).try_for_each(|segment| self.map_segment(segment, bias))?;
+
+        let interpreter = of_kind(PT_INTERP).next().map(|it| {
+            const MALFORMED: &str = "its interpreter's name is malformed";
+            require((2..=PATH_MAX as usize).contains(&it.p_filesz), MALFORMED)?;
+            let mut name = self.read(it.p_offset, it.p_filesz)?;
+            let end = name.iter().position(|&byte| byte == 0);
+            name.truncate(end.ok_or(Failure::Format(MALFORMED))?);
+            Ok::<_, Failure>(name)
+        });
+        let holder =
+            of_kind(PT_LOAD).find(|it| header.e_phoff.wrapping_sub(it.p_offset) < it.p_filesz);
+        let headers = holder.map_or(0, |it| it.p_vaddr + (header.e_phoff - it.p_offset));
+        let entry = header.e_entry.wrapping_add(bias);
+        require(
+            (1..USER_END).contains(&entry),
+            "its entry point is no address",
+        )?;
+        Ok(Image {
+            bias,
+            entry,
+            headers: headers.wrapping_add(bias),
+            header_count: segments.len(),
+            interpreter: interpreter.transpose()?,
+            stack_is_code: of_kind(PT_GNU_STACK).any(|it| it.p_flags & PF_X != 0),
+        })
+    }
+}
+
+/// Builds the first stack, and gives its pointer.
+fn build_stack(path: &[u8], arguments: &[Vec<u8>], program: &Image, base: usize) -> Result<usize> {
+    let environment = &BOOT.environment;
+    let texts = || {
+        arguments
+            .iter()
+            .map(Vec::as_slice)
+            .chain(environment.iter().copied())
+    };
+    let (mut strings, mut offsets) = (Vec::<u8>::new(), Vec::new());
+    for text in texts().chain([path, b"x86_64"]) {
+        offsets.push(strings.len());
+        strings.extend(text.iter().chain(&[0]));
+    }
+    offsets.push(strings.len());
+    strings.extend(
+        [cpu::random(), cpu::random(), 0]
+            .map(u64::to_ne_bytes)
+            .as_flattened(),
+    );
+
+    let limit = BOOT.limits[RLIMIT_STACK as usize][0].clamp(STACK[0], STACK[1]) as usize;
+    let size = limit
+        .max(4 * (strings.len() + 8 * offsets.len()))
+        .next_multiple_of(PAGE);
+    let flags = MAP_PRIVATE | MAP_NORESERVE | MAP_STACK;
+    let bottom = platform::map(0, STACK_GUARD + size, PROT_NONE, flags)? + STACK_GUARD;
+    let code = if program.stack_is_code { PROT_EXEC } else { 0 };
+    platform::protect(bottom, size, PROT_READ | PROT_WRITE | code)?;
+    let strings_at = bottom + size - strings.len();
+    user::write_all(strings_at, &strings)?;
+
+    let mut addresses = offsets.iter().map(|offset| strings_at + offset);
+    let mut words = alloc::vec![arguments.len()];
+    for count in [arguments.len(), environment.len()] {
+        words.extend(addresses.by_ref().take(count).chain([0]));
+    }
+    let named = [AT_EXECFN, AT_PLATFORM, AT_RANDOM]
+        .into_iter()
+        .zip(addresses);
+    let passed_on = [
+        AT_UID,
+        AT_EUID,
+        AT_GID,
+        AT_EGID,
+        AT_HWCAP,
+        AT_HWCAP2,
+        AT_CLKTCK,
+        AT_MINSIGSTKSZ,
+    ];
+    let passed_on = passed_on.map(|key| (key, BOOT.auxiliary(key)));
+    let own = [
+        (AT_PHDR, program.headers),
+        (AT_PHENT, size_of::<Elf_Phdr>()),
+        (AT_PHNUM, program.header_count),
+        (AT_PAGESZ, PAGE),
+        (AT_BASE, base),
+        (AT_ENTRY, program.entry),
+        (AT_FLAGS, 0),
+        (AT_SECURE, 0),
+        (AT_NULL, 0),
+    ];
+    let known = passed_on
+        .into_iter()
+        .filter(|&entry| entry != (AT_MINSIGSTKSZ, 0));
+    words.extend(
+        named
+            .chain(known)
+            .chain(own)
+            .flat_map(|(key, value)| [key as usize, value]),
+    );
+    let pointer = (strings_at - 8 * words.len()) & !15;
+    user::write_all(pointer, &words)?;
+    Ok(pointer)
+}
+
+/// Loads `path`, with `current` naming the file at hand. Gives the entry point and the stack.
+fn load(path: &[u8], current: &mut Vec<u8>) -> Result<(usize, usize)> {
+    let mut arguments: Vec<_> = BOOT.arguments.iter().map(|it| it.to_vec()).collect();
+    let mut executable = Executable::open(path)?;
+    let mut scripts = 0;
+    while let Some(words) = executable.script().transpose()? {
+        scripts += 1;
+        require(scripts <= MAX_SCRIPTS, "scripts nest too deeply")?;
+        let script = core::mem::replace(current, words[0].clone());
+        arguments.splice(..arguments.len().min(1), words.into_iter().chain([script]));
+        executable = Executable::open(current)?;
+    }
+    let program = executable.load()?;
+    let (base, entry) = match &program.interpreter {
+        Some(name) => {
+            current.clone_from(name);
+            let interpreter = Executable::open(name)?.load()?;
+            (interpreter.bias, interpreter.entry)
+        }
+        None => (0, program.entry),
+    };
+    Ok((entry, build_stack(path, &arguments, &program, base)?))
+}
+
+/// Makes the first thread's frame that of the program's start, or ends the run as a shell would.
+pub fn start_program(frame: &mut Frame) {
+    let mut path = alloc::vec![0; TEXT];
+    platform::region().program().read(0, &mut path);
+    path.truncate(path.iter().position(|&byte| byte == 0).unwrap_or(0));
+    let mut current = path.clone();
+    let (entry, stack) = load(&path, &mut current).unwrap_or_else(|failure| {
+        let (status, why) = match failure {
+            Failure::Call(errno) if errno == Errno::ENOENT => (127, sys::describe(errno)),
+            Failure::Call(errno) => (126, sys::describe(errno)),
+            Failure::Format(why) => (126, why),
+        };
+        let [path, current] = [&path, &current].map(|it| String::from_utf8_lossy(it));
+        if path == current {
+            give_up(status, format_args!("cannot run {path}: {why}"));
+        }
+        give_up(
+            status,
+            format_args!("cannot run {path}: its interpreter {current}: {why}"),
+        )
+    });
+    sys::set_name(
+        thread::current(),
+        path.rsplit(|&byte| byte == b'/').next().unwrap_or(&[]),
+    );
+    // Interrupts are enabled, and bit 1 is always set.
+    (
+        frame.registers.rip,
+        frame.registers.rsp,
+        frame.registers.rflags,
+    ) = (entry, stack, 0x202);
+}

@@ -1,0 +1,271 @@
+//! From `execve` to the filter. No code of the program runs before the filter
+//! is on, so only here may the trusted half make any system call.
+
+use alloc::vec::Vec;
+use core::arch::{asm, global_asm};
+use core::cell::Cell;
+use core::ffi::{CStr, c_char};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicUsize};
+
+use limen_ring::layout::{self, REGION_FD};
+use linux_raw_sys::auxvec::{AT_HWCAP2, AT_SYSINFO_EHDR};
+use linux_raw_sys::general::*;
+use syscalls::Sysno;
+
+use super::entry::{TICK, on_signal};
+use super::{Local, REGION, clock, filter, gate};
+use crate::platform::{Boot, Interrupt};
+use crate::runtime::{OWN_FAILURE, give_up};
+use crate::{cpu, kernel, task};
+
+/// Each stack of a virtual processor: the idle loop's, and the signal handler's.
+const STACK: usize = 128 << 10;
+/// The timer's period in CPU time. The host rounds it up to its own tick.
+const PERIOD_NS: usize = 1_000_000;
+/// Far from the libraries, whose neighbourhood the rewriter needs.
+const REGION_HINT: usize = 0x2aaa_0000_0000;
+const HWCAP2_FSGSBASE: usize = 2;
+
+/// How many virtual processors are ready for the filter.
+static READY: AtomicUsize = AtomicUsize::new(0);
+
+global_asm!(
+    ".globl _start",
+    "_start:",
+    // Find the relocations, which are all relative, and apply them.
+    "    lea rbx, [rip + __ehdr_start]",
+    "    lea rdx, [rip + _DYNAMIC]",
+    "    xor ecx, ecx",
+    "2:  mov rax, [rdx]",
+    "    cmp rax, {rela}",
+    "    cmove rsi, [rdx + 8]",
+    "    cmp rax, {rela_size}",
+    "    cmove rcx, [rdx + 8]",
+    "    add rdx, 16",
+    "    test rax, rax",
+    "    jnz 2b",
+    "    add rsi, rbx",
+    "3:  sub rcx, 24",
+    "    jb 4f",
+    "    mov rax, [rsi + rcx + 16]",
+    "    add rax, rbx",
+    "    mov rdx, [rsi + rcx]",
+    "    mov [rbx + rdx], rax",
+    "    jmp 3b",
+    "4:  mov rdi, rsp",
+    "    call {start}",
+    rela = const linux_raw_sys::elf::DT_RELA,
+    rela_size = const linux_raw_sys::elf::DT_RELASZ,
+    start = sym start,
+);
+
+/// A call without which the trusted half cannot start.
+///
+/// # Safety
+/// Whatever it does to memory must be sound.
+unsafe fn must<const N: usize>(call: Sysno, arguments: [usize; N]) -> usize {
+    // SAFETY: the caller's.
+    unsafe { gate::call(call, arguments) }.unwrap_or_else(|errno| cannot(call.name(), errno))
+}
+
+fn cannot(what: &str, errno: crate::Errno) -> ! {
+    let why = crate::sys::describe(errno);
+    give_up(
+        OWN_FAILURE,
+        format_args!("the sandbox cannot start: {what}: {why}"),
+    )
+}
+
+fn new_stack() -> usize {
+    super::map_private(STACK).unwrap_or_else(|errno| cannot("a stack", errno))
+}
+
+/// Runs `body` as virtual processor `index`.
+fn with_local(index: usize, body: impl FnOnce()) -> ! {
+    let mut local = Local {
+        this: core::ptr::null(),
+        frame: Cell::new(core::ptr::null_mut()),
+        index,
+        vproc: Cell::new(None),
+        ticked: AtomicBool::new(false),
+        interrupt: Cell::new(Interrupt::Tick),
+    };
+    local.this = &raw const local;
+    // SAFETY: `start` checked for FSGSBASE, and this function never returns.
+    unsafe { asm!("wrgsbase {}", in(reg) &raw const local, options(nostack)) };
+    body();
+    task::sched::run_vproc()
+}
+
+/// Gives this thread its signal stack and its timer.
+fn prepare_vproc() {
+    let stack = [new_stack(), 0, STACK];
+    let (mut event, mut timer) = ([0u32; 16], 0u32);
+    let period = [0, PERIOD_NS, 0, PERIOD_NS];
+    // SAFETY: each call gets the structure that it expects: `stack_t`, `struct
+    // sigevent` and `struct itimerspec`. The stack is never unmapped.
+    unsafe {
+        must(Sysno::sigaltstack, [stack.as_ptr() as usize]);
+        event[2..5].copy_from_slice(&[TICK, SIGEV_THREAD_ID, must(Sysno::gettid, []) as u32]);
+        let (event, id) = (event.as_ptr() as usize, &raw mut timer as usize);
+        must(
+            Sysno::timer_create,
+            [CLOCK_THREAD_CPUTIME_ID as usize, event, id],
+        );
+        must(
+            Sysno::timer_settime,
+            [timer as usize, 0, period.as_ptr() as usize],
+        );
+    }
+    // Release: the filter comes after the calls above.
+    READY.fetch_add(1, Release);
+}
+
+extern "C" fn vproc_thread(index: usize) -> ! {
+    with_local(index, prepare_vproc)
+}
+
+/// Starts all virtual processors but the caller, and puts on the filter.
+pub fn start_vprocs(count: usize) {
+    let flags = (SA_SIGINFO | SA_ONSTACK | SA_NODEFER | SA_RESTORER) as usize;
+    let restorer = &raw const gate::limen_signal_return as usize;
+    let action = [on_signal as *const () as usize, flags, restorer, 0];
+    for signal in [SIGSYS, SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, TICK] {
+        // SAFETY: it reads a `struct sigaction`.
+        unsafe {
+            must(
+                Sysno::rt_sigaction,
+                [signal as usize, action.as_ptr() as usize, 0, 8],
+            )
+        };
+    }
+    for index in 1..count {
+        let flags =
+            CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD | CLONE_SYSVSEM;
+        let result: usize;
+        // SAFETY: the new thread has a stack of its own, and never comes back here.
+        unsafe {
+            asm!(
+                "syscall",
+                "test rax, rax",
+                "jnz 2f",
+                "mov rdi, r9",
+                "call {thread}",
+                "2:",
+                thread = sym vproc_thread,
+                inout("rax") Sysno::clone as usize => result,
+                in("rdi") flags as usize, in("rsi") new_stack() + STACK, in("r9") index,
+                out("rcx") _, out("r11") _,
+            );
+        }
+        if let Err(errno) = crate::Errno::from_ret(result) {
+            cannot("a thread for a virtual processor", errno);
+        }
+    }
+    prepare_vproc();
+    // Acquire pairs with the release in `prepare_vproc`.
+    while READY.load(Acquire) < count {
+        super::yield_now();
+    }
+    if let Err(errno) = filter::install() {
+        cannot("the seccomp filter", errno);
+    }
+}
+
+/// Takes the strings of an array that ends in NULL, and moves past it.
+///
+/// # Safety
+/// `at` must point to such an array, which lives for ever.
+unsafe fn strings(at: &mut *const usize) -> Vec<&'static [u8]> {
+    // SAFETY: the caller's.
+    let next = || unsafe {
+        let text = at.read() as *const c_char;
+        *at = at.add(1);
+        (!text.is_null()).then(|| CStr::from_ptr(text).to_bytes())
+    };
+    core::iter::from_fn(next).collect()
+}
+
+/// # Safety
+/// `stack` must be where the kernel left the count of arguments.
+unsafe fn auxiliary_vector(stack: *const usize) -> &'static [[usize; 2]] {
+    // SAFETY: the environment follows the arguments, and the vector follows that.
+    unsafe {
+        let environment = stack.add(stack.read() + 2);
+        let count = (0..).take_while(|&n| *environment.add(n) != 0).count();
+        let vector = environment.add(count + 1).cast::<[usize; 2]>();
+        let count = (0..).take_while(|&n| (*vector.add(n))[0] != 0).count();
+        core::slice::from_raw_parts(vector, count)
+    }
+}
+
+/// # Safety
+/// As for [`auxiliary_vector`].
+unsafe fn gather(stack: *const usize) -> Boot {
+    // SAFETY: the caller's; and each call gets a buffer of the size that it is told or expects.
+    unsafe {
+        let mut at = stack.add(1);
+        let mut boot = Boot {
+            arguments: strings(&mut at),
+            environment: strings(&mut at),
+            auxiliary: auxiliary_vector(stack),
+            uname: [0; 390],
+            limits: [[0; 2]; 16],
+            groups: alloc::vec![0; must(Sysno::getgroups, [])],
+            affinity: alloc::vec![0; 1024],
+            priority: must(Sysno::getpriority, []),
+        };
+        must(Sysno::uname, [boot.uname.as_mut_ptr() as usize]);
+        for (resource, limit) in boot.limits.iter_mut().enumerate() {
+            must(
+                Sysno::prlimit64,
+                [0, resource, 0, limit.as_mut_ptr() as usize],
+            );
+        }
+        must(
+            Sysno::getgroups,
+            [boot.groups.len(), boot.groups.as_mut_ptr() as usize],
+        );
+        let mask = [0, boot.affinity.len(), boot.affinity.as_mut_ptr() as usize];
+        boot.affinity.truncate(must(Sysno::sched_getaffinity, mask));
+        boot
+    }
+}
+
+unsafe extern "C" fn start(stack: *const usize) -> ! {
+    let (access, fd) = ((PROT_READ | PROT_WRITE) as usize, REGION_FD as usize);
+    let mapping = [REGION_HINT, layout::SIZE, access, MAP_SHARED as usize, fd];
+    // SAFETY: without MAP_FIXED it replaces nothing.
+    let Ok(region) = (unsafe { gate::call(Sysno::mmap, mapping) }) else {
+        // There is nowhere to say why.
+        super::exit(OWN_FAILURE);
+    };
+    REGION.store(region as *mut u8, Relaxed);
+    // SAFETY: closing touches no memory, and `_start` passes the first stack pointer.
+    let auxiliary = unsafe {
+        must(Sysno::close, [fd]);
+        auxiliary_vector(stack)
+    };
+    let has =
+        |[key, value]: &[usize; 2]| *key == AT_HWCAP2 as usize && value & HWCAP2_FSGSBASE != 0;
+    let fsgsbase = auxiliary.iter().any(has).then_some(()).ok_or("FSGSBASE");
+    if let Err(feature) = fsgsbase.and_then(|()| cpu::init()) {
+        give_up(
+            OWN_FAILURE,
+            format_args!("the library OS needs a CPU with {feature}"),
+        );
+    }
+    with_local(0, || {
+        // SAFETY: as above, and the kernel says where its vDSO is.
+        let boot = unsafe {
+            let boot = gather(stack);
+            match boot.auxiliary(AT_SYSINFO_EHDR) {
+                0 => {}
+                base => clock::init(base),
+            }
+            boot
+        };
+        kernel::boot(boot);
+    })
+}

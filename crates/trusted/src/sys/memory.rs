@@ -1,0 +1,148 @@
+//! The program's address space, which the platform keeps for it.
+
+use core::ops::Range;
+
+use limen_ring::call::{Kind, Op};
+use linux_raw_sys::general::*;
+
+use crate::files::file::File;
+use crate::files::table;
+use crate::kernel::{Booted, Locked};
+use crate::link::Slot;
+use crate::task::wait::Mutex;
+use crate::{Errno, PAGE, Result, cpu, platform, rewrite};
+
+/// Where the heap of `brk` starts, before a random number of pages is added.
+const HEAP: usize = 0x5600_0000_0000;
+/// The device number of /dev/zero.
+const ZERO: u64 = 1 << 8 | 5;
+
+/// Held from asking for a descriptor to mapping it, so that none is mistaken for another.
+static LENDING: Booted<Mutex> = Booted::new();
+/// The heap's start and end.
+static BREAK: Locked<Range<usize>> = Locked::new(0..0);
+
+pub fn init() {
+    LENDING.set(Mutex::default());
+    let start = HEAP + (cpu::random() as usize & 0xfff_ffff) * PAGE;
+    BREAK.replace(start..start);
+}
+
+/// Tells the rewriter that a range is about to change, if it is a valid one.
+fn touch(start: usize, len: usize) {
+    let end = len
+        .checked_next_multiple_of(PAGE)
+        .and_then(|len| start.checked_add(len));
+    if let Some(end) = end.filter(|&end| start % PAGE == 0 && start < end) {
+        rewrite::forget(start..end);
+    }
+}
+
+pub fn map_file(
+    start: usize,
+    len: usize,
+    protection: u32,
+    flags: u32,
+    file: &File,
+    offset: usize,
+) -> Result {
+    file.expose();
+    let _lending = LENDING.lock();
+    file.call(Op::Lend, &[])?;
+    if flags & MAP_FIXED != 0 {
+        touch(start, len);
+    }
+    let start = platform::map_lent(start, len, protection, flags, offset)?;
+    if protection == PROT_READ | PROT_EXEC && flags & MAP_TYPE == MAP_PRIVATE {
+        rewrite::add_code(start..start + len.next_multiple_of(PAGE));
+    }
+    Ok(start)
+}
+
+fn is_zero_device(file: &File) -> Result<bool> {
+    let (mut slot, mut device) = (Slot::take(), [0; 8]);
+    slot.call(Op::Stat, file.handle, &[])?;
+    slot.bytes(core::mem::offset_of!(stat, st_rdev), 8)
+        .read(0, &mut device);
+    Ok(u64::from_ne_bytes(device) == ZERO)
+}
+
+pub fn mmap(
+    start: usize,
+    len: usize,
+    protection: u32,
+    flags: u32,
+    fd: i32,
+    offset: usize,
+) -> Result {
+    if offset % PAGE != 0 {
+        return Err(Errno::EINVAL);
+    }
+    if flags & MAP_ANONYMOUS == 0 {
+        let file = table::get(fd)?;
+        if file.flags.get() & O_PATH != 0 {
+            return Err(Errno::EBADF);
+        }
+        if file.kind == Kind::File {
+            return map_file(start, len, protection, flags, &file, offset);
+        }
+        if !is_zero_device(&file)? {
+            return Err(Errno::ENODEV);
+        }
+    }
+    if flags & MAP_FIXED != 0 {
+        touch(start, len);
+    }
+    platform::map(start, len, protection, flags)
+}
+
+pub fn munmap(start: usize, len: usize) -> Result {
+    touch(start, len);
+    platform::unmap(start, len)
+}
+
+pub fn mprotect(start: usize, len: usize, protection: u32) -> Result {
+    touch(start, len);
+    // The first stack has its whole size from the start, so nothing grows down.
+    platform::protect(start, len, protection & !PROT_GROWSDOWN)
+}
+
+pub fn mremap(start: usize, len: usize, new_len: usize, flags: u32, to: usize) -> Result {
+    touch(start, len);
+    if flags & MREMAP_FIXED != 0 {
+        touch(to, new_len);
+    }
+    platform::remap(start, len, new_len, flags, to)
+}
+
+pub fn madvise(start: usize, len: usize, advice: u32) -> Result {
+    if advice == MADV_DONTNEED {
+        touch(start, len);
+    }
+    platform::advise(start, len, advice)
+}
+
+/// Moves the heap's end if it can, and gives where it is.
+pub fn brk(end: usize) -> usize {
+    let mut heap = BREAK.borrow_mut();
+    let old = heap.end.next_multiple_of(PAGE);
+    let moved = match end
+        .checked_next_multiple_of(PAGE)
+        .filter(|_| end >= heap.start)
+    {
+        None => false,
+        Some(new) if new < old => platform::unmap(new, old - new).is_ok(),
+        Some(new) if new > old => platform::map(
+            old,
+            new - old,
+            PROT_READ | PROT_WRITE,
+            MAP_PRIVATE | MAP_FIXED_NOREPLACE,
+        )
+        .is_ok(),
+        Some(_) => true,
+    };
+    if moved {
+        heap.end = end;
+    }
+    heap.end
+}

@@ -1,0 +1,115 @@
+//! The system calls. [`calls`] lists them; each other module has one family.
+
+mod calls;
+mod clocks;
+mod descriptors;
+mod identity;
+mod io;
+pub mod memory;
+pub mod paths;
+mod polling;
+mod signals;
+mod sockets;
+mod threads;
+mod trace;
+
+use alloc::collections::BTreeSet;
+use alloc::string::String;
+use core::fmt;
+
+use limen_ring::log::REMARK;
+use syscalls::Sysno;
+
+pub use self::identity::{descriptor_limit, set_name, uid};
+use crate::cpu::Frame;
+use crate::kernel::Locked;
+use crate::task::{handler, time};
+use crate::{Errno, Result, link};
+
+/// How many unsupported calls are named.
+const MAX_NAMED: usize = 256;
+
+pub fn init() {
+    time::init();
+    identity::init();
+    memory::init();
+}
+
+/// A result as the program gets it in rax.
+#[inline]
+pub fn encode(result: Result) -> usize {
+    result.unwrap_or_else(|errno| (-errno.into_raw()) as usize)
+}
+
+/// An errno's text.
+pub fn describe(errno: Errno) -> &'static str {
+    errno.description().unwrap_or("Unknown error")
+}
+
+/// Names something that is not supported, once, and gives `ENOSYS`.
+#[cold]
+pub fn unsupported(what: fmt::Arguments<'_>) -> Errno {
+    static NAMED: Locked<BTreeSet<String>> = Locked::new(BTreeSet::new());
+    let name = alloc::fmt::format(what);
+    if NAMED.borrow().len() < MAX_NAMED && NAMED.borrow_mut().insert(name) {
+        link::say(
+            REMARK,
+            format_args!("{what} is not supported, and fails with ENOSYS"),
+        );
+    }
+    Errno::ENOSYS
+}
+
+#[inline]
+fn arguments(frame: &Frame) -> [usize; 6] {
+    let it = &frame.registers;
+    [it.rdi, it.rsi, it.rdx, it.r10, it.r8, it.r9]
+}
+
+/// Answers the hottest calls that touch no state, and says whether this was one.
+#[inline]
+pub fn answer_unlocked(frame: &mut Frame) -> bool {
+    const GETPID: usize = Sysno::getpid as usize;
+    const GETPPID: usize = Sysno::getppid as usize;
+    const CLOCK_GETTIME: usize = Sysno::clock_gettime as usize;
+    const GETTIMEOFDAY: usize = Sysno::gettimeofday as usize;
+    let [first, second, ..] = arguments(frame);
+    let result = match frame.registers.rax {
+        _ if link::settings().trace => return false,
+        GETPID => identity::getpid(),
+        GETPPID => identity::getppid(),
+        GETTIMEOFDAY => clocks::gettimeofday(first, second),
+        CLOCK_GETTIME if !time::is_cpu_clock(first as i32) => {
+            clocks::clock_gettime(first as i32, second)
+        }
+        _ => return false,
+    };
+    frame.registers.rax = encode(result);
+    true
+}
+
+/// Does the call in the frame, and leaves the frame as the program must find it.
+#[inline]
+pub fn serve(frame: &mut Frame) {
+    let (number, arguments) = (frame.registers.rax as u32 as usize, arguments(frame));
+    let call = Sysno::new(number);
+    let line = link::settings()
+        .trace
+        .then(|| trace::begin(number, arguments));
+    if call == Some(Sysno::rt_sigreturn) {
+        handler::leave(frame);
+        return line
+            .into_iter()
+            .for_each(|line| line.end(Ok(frame.registers.rax)));
+    }
+    let result = match call {
+        Some(call) => calls::dispatch(call, arguments, frame),
+        None => Err(unsupported(format_args!("system call {number}"))),
+    };
+    line.into_iter().for_each(|line| line.end(result));
+    if result == Err(Errno::ERESTARTSYS) {
+        handler::interrupt_call(frame);
+    } else {
+        frame.registers.rax = encode(result);
+    }
+}

@@ -1,0 +1,180 @@
+//! Calls that make threads and ask about them.
+
+use linux_raw_sys::general::*;
+
+use super::unsupported;
+use crate::cpu::{self, Frame};
+use crate::kernel::BOOT;
+use crate::task::handler::USER_END;
+use crate::task::thread::{self, Thread};
+use crate::task::{sched, signal};
+use crate::{Errno, PAGE, Result, link, platform, user};
+
+const ARCH_GET_FS: u32 = 0x1003;
+/// What makes a thread, and what else one may ask for.
+const THREAD: u32 = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD;
+const OPTIONAL: u32 = CLONE_SYSVSEM
+    | CLONE_SETTLS
+    | CLONE_PARENT_SETTID
+    | CLONE_CHILD_SETTID
+    | CLONE_CHILD_CLEARTID
+    | CLONE_DETACHED
+    | CLONE_IO
+    | CSIGNAL;
+
+pub fn tid() -> usize {
+    thread::current().tid.get() as usize
+}
+
+/// The thread with this id; for 0, the current one.
+pub fn find(tid: i32) -> Result<&'static Thread> {
+    match tid {
+        0 => Ok(thread::current()),
+        _ => thread::find(tid as u32).ok_or(Errno::ESRCH),
+    }
+}
+
+pub fn clone(
+    frame: &Frame,
+    flags: usize,
+    stack: usize,
+    [parent, child]: [usize; 2],
+    tls: usize,
+) -> Result {
+    let has = |flag: u32| flags & flag as usize != 0;
+    if flags & !(OPTIONAL as usize) != THREAD as usize {
+        if (has(CLONE_THREAD) && !has(CLONE_SIGHAND)) || (has(CLONE_SIGHAND) && !has(CLONE_VM)) {
+            return Err(Errno::EINVAL);
+        }
+        return Err(unsupported(format_args!("fork (clone for a new process)")));
+    }
+    if has(CLONE_SETTLS) && tls >= USER_END {
+        return Err(Errno::EPERM);
+    }
+    let mut frame = *frame;
+    frame.registers.rax = 0;
+    if stack != 0 {
+        frame.registers.rsp = stack;
+    }
+    let new = thread::create(&frame, signal::blocked())?;
+    new.fs_base.set(if has(CLONE_SETTLS) {
+        tls
+    } else {
+        cpu::fs_base()
+    });
+    new.extended.borrow_mut().save();
+    new.name.set(thread::current().name.get());
+    new.futex
+        .clear_tid
+        .set(if has(CLONE_CHILD_CLEARTID) { child } else { 0 });
+    for (flag, word) in [(CLONE_PARENT_SETTID, parent), (CLONE_CHILD_SETTID, child)] {
+        if has(flag) {
+            let _ = user::write(word, new.tid.get());
+        }
+    }
+    sched::wake(new);
+    Ok(new.tid.get() as usize)
+}
+
+pub fn clone3(frame: &Frame, arguments: usize, size: usize) -> Result {
+    if size > PAGE {
+        return Err(Errno::E2BIG);
+    }
+    if size < CLONE_ARGS_SIZE_VER0 as usize {
+        return Err(Errno::EINVAL);
+    }
+    let [flags, _, child, parent, _, stack, stack_size, tls]: [usize; 8] = user::read(arguments)?;
+    clone(
+        frame,
+        flags,
+        stack.wrapping_add(stack_size),
+        [parent, child],
+        tls,
+    )
+}
+
+pub fn set_tid_address(word: usize) -> Result {
+    thread::current().futex.clear_tid.set(word);
+    Ok(tid())
+}
+
+pub fn set_robust_list(head: usize, size: usize) -> Result {
+    if size != size_of::<robust_list_head>() {
+        return Err(Errno::EINVAL);
+    }
+    thread::current().futex.robust_list.set(head);
+    Ok(0)
+}
+
+pub fn get_robust_list(tid: i32, head: usize, size: usize) -> Result {
+    user::write(head, find(tid)?.futex.robust_list.get())?;
+    user::write(size, size_of::<robust_list_head>()).map(|()| 0)
+}
+
+/// GS is the trusted half's, so its codes are as invalid as unknown ones.
+pub fn arch_prctl(code: u32, address: usize) -> Result {
+    match code {
+        ARCH_SET_FS if address >= USER_END => return Err(Errno::EPERM),
+        ARCH_SET_FS => cpu::set_fs_base(address),
+        ARCH_GET_FS => user::write(address, cpu::fs_base())?,
+        _ => return Err(Errno::EINVAL),
+    }
+    Ok(0)
+}
+
+pub fn sched_yield() -> Result {
+    // The thread may be waiting for one on a processor that the host has put aside.
+    if !sched::yield_turn() && link::settings().vprocs > 1 {
+        crate::kernel::unlocked(platform::yield_now);
+    }
+    Ok(0)
+}
+
+pub fn sched_getaffinity(tid: i32, len: u32, to: usize) -> Result {
+    let mask = &BOOT.affinity;
+    let used = mask
+        .iter()
+        .rposition(|&byte| byte != 0)
+        .map_or(0, |last| last + 1);
+    if len % 8 != 0 || (len as usize) < used {
+        return Err(Errno::EINVAL);
+    }
+    find(tid)?;
+    let len = mask.len().min(len as usize);
+    user::write_all(to, &mask[..len]).map(|()| len)
+}
+
+/// Threads belong to virtual processors and not to CPUs, so a valid mask changes nothing.
+pub fn sched_setaffinity(tid: i32, len: u32, from: usize) -> Result {
+    let wanted = user::read_all::<u8>(from, BOOT.affinity.len().min(len as usize))?;
+    find(tid)?;
+    let meets = wanted
+        .iter()
+        .zip(&BOOT.affinity)
+        .any(|(wanted, allowed)| wanted & allowed != 0);
+    if meets { Ok(0) } else { Err(Errno::EINVAL) }
+}
+
+pub fn sched_getparam(tid: i32, to: usize) -> Result {
+    find(tid)?;
+    user::write(to, 0u32).map(|()| 0)
+}
+
+pub fn priority_bound(policy: u32, realtime: usize) -> Result {
+    match policy {
+        SCHED_FIFO | SCHED_RR => Ok(realtime),
+        SCHED_NORMAL | SCHED_BATCH | SCHED_IDLE | SCHED_DEADLINE => Ok(0),
+        _ => Err(Errno::EINVAL),
+    }
+}
+
+/// Gives each virtual processor one of the allowed CPUs.
+pub fn getcpu(cpu: usize, node: usize) -> Result {
+    let is_allowed = |cpu: &usize| BOOT.affinity[cpu / 8] >> (cpu % 8) & 1 != 0;
+    let mut allowed = (0..8 * BOOT.affinity.len()).filter(is_allowed).cycle();
+    user::write_optional(
+        cpu,
+        allowed.nth(platform::local().index).unwrap_or(0) as u32,
+    )?;
+    user::write_optional(node, 0u32).map(|()| 0)
+}

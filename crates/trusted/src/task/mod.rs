@@ -1,0 +1,11 @@
+//! The program's threads, and what they wait for.
+
+pub mod futex;
+pub mod handler;
+mod idle;
+pub mod sched;
+pub mod signal;
+pub mod thread;
+pub mod time;
+pub mod timer;
+pub mod wait;

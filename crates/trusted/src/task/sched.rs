@@ -1,0 +1,254 @@
+//! M threads on N virtual processors.
+//!
+//! Each processor runs its own queue in turn. A woken thread joins the waker's
+//! queue, where a switch costs nanoseconds, unless one of the two runs long
+//! enough to pay for waking another processor. Ticks preempt, and rebalance.
+
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+
+use super::idle::{self, Rest};
+use super::thread::{self, State, Thread};
+use super::timer;
+use crate::kernel::{self, Booted};
+use crate::{cpu, link, platform};
+
+/// Cycles of running that pay for waking another processor.
+const LONG: u64 = 100_000;
+/// Cycles of running after which a thread has had its turn.
+const TURN: u64 = 2_000_000;
+
+#[repr(align(128))]
+pub struct Vproc {
+    pub current: Cell<Option<&'static Thread>>,
+    queue: RefCell<VecDeque<&'static Thread>>,
+    /// The idle loop's place while a thread runs.
+    idle_stack_pointer: Cell<usize>,
+    /// The cycle at which the current thread was switched in.
+    since: Cell<u64>,
+    /// The current thread has outrun a turn, so only ticks make this processor look for news.
+    pub(super) engrossed: Cell<bool>,
+    pub(super) rest: Rest,
+}
+
+pub(super) static VPROCS: Booted<Vec<Vproc>> = Booted::new();
+
+pub fn init() {
+    let vproc = |_| Vproc {
+        current: Cell::new(None),
+        queue: RefCell::default(),
+        idle_stack_pointer: Cell::new(0),
+        since: Cell::new(0),
+        engrossed: Cell::new(false),
+        rest: Rest::new(),
+    };
+    VPROCS.set((0..link::settings().vprocs).map(vproc).collect());
+}
+
+#[inline]
+pub fn this_vproc() -> &'static Vproc {
+    platform::local().vproc.get().expect("not yet a processor")
+}
+
+impl Vproc {
+    #[inline]
+    fn burst(&self) -> u64 {
+        platform::cycles().saturating_sub(self.since.get())
+    }
+
+    /// Threads that run or wait here.
+    fn load(&self) -> usize {
+        self.queue.borrow().len() + usize::from(self.current.get().is_some())
+    }
+
+    fn give(&self, thread: &'static Thread) {
+        self.queue.borrow_mut().push_back(thread);
+        self.rest.rouse();
+    }
+
+    /// Takes over the registers for `thread`, and gives where its stack was left.
+    #[inline]
+    fn adopt(&self, thread: &'static Thread, now: u64) -> usize {
+        self.current.set(Some(thread));
+        self.since.set(now);
+        platform::local().frame.set(thread.frame);
+        cpu::set_fs_base(thread.fs_base.get());
+        thread.extended.borrow().restore();
+        thread.stack_pointer.get()
+    }
+}
+
+/// The cycles that a thread has run.
+pub fn cycles_of(thread: &Thread) -> u64 {
+    let runs = |vproc: &&Vproc| {
+        vproc
+            .current
+            .get()
+            .is_some_and(|it| core::ptr::eq(it, thread))
+    };
+    thread.cycles.get() + VPROCS.iter().find(runs).map_or(0, Vproc::burst)
+}
+
+pub fn start_first(thread: &'static Thread) {
+    thread.state.set(State::Runnable);
+    VPROCS[0].queue.borrow_mut().push_back(thread);
+}
+
+/// Makes a blocked thread runnable.
+#[inline]
+pub fn wake(thread: &'static Thread) {
+    if thread.state.get() != State::Blocked {
+        return;
+    }
+    thread.state.set(State::Runnable);
+    let here = this_vproc();
+    if VPROCS.len() > 1 {
+        let running = here
+            .current
+            .get()
+            .filter(|it| it.state.get() == State::Runnable);
+        let ahead = running.or(here.queue.borrow().front().copied());
+        let long = |it: &Thread| it.burst.get() > LONG;
+        let worth = ahead.is_some_and(|ahead| long(ahead) || long(thread) || here.engrossed.get());
+        // A thread that is being woken on its way to blocking has not left its stack yet.
+        let own = here
+            .current
+            .get()
+            .is_some_and(|it| core::ptr::eq(it, thread));
+        if worth && !own {
+            if let Some(other) = VPROCS.iter().find(|vproc| vproc.load() == 0) {
+                return other.give(thread);
+            }
+        }
+    }
+    here.queue.borrow_mut().push_back(thread);
+}
+
+/// Whether the current thread should spin for a reply: the core is spare, and
+/// no other thread could use the time and be done with it.
+#[inline]
+pub fn may_spin() -> bool {
+    let here = this_vproc();
+    let queue = here.queue.borrow();
+    here.rest.spins() && queue.front().is_none_or(|next| next.burst.get() > TURN)
+}
+
+/// Runs whoever is next here. The current thread goes on when its turn comes again.
+#[inline]
+fn switch() {
+    let (here, me) = (this_vproc(), thread::current());
+    let next = here.queue.borrow_mut().pop_front();
+    let now = platform::cycles();
+    me.burst.set(now.saturating_sub(here.since.replace(now)));
+    me.cycles.set(me.cycles.get() + me.burst.get());
+    if next.is_some_and(|next| core::ptr::eq(next, me)) {
+        return;
+    }
+    here.engrossed.set(false);
+    me.fs_base.set(cpu::fs_base());
+    me.extended.borrow_mut().save();
+    here.current.set(None);
+    let to = next.map_or(here.idle_stack_pointer.get(), |next| here.adopt(next, now));
+    // SAFETY: `to` was stored by `switch` or made by `thread::create`, and nobody runs
+    // on that stack. Ours is safe from other processors until the lock is dropped.
+    unsafe { cpu::switch(me.stack_pointer.as_ptr(), to) };
+}
+
+/// Lets others run until someone wakes the current thread, for whatever reason.
+#[inline]
+pub fn block() {
+    thread::current().state.set(State::Blocked);
+    link::poll();
+    switch();
+}
+
+/// Gives the others in this processor's queue their turn, and says whether there were any.
+pub fn yield_turn() -> bool {
+    link::poll();
+    timer::expire();
+    let queue = &this_vproc().queue;
+    let others = !queue.borrow().is_empty();
+    if others {
+        queue.borrow_mut().push_back(thread::current());
+        switch();
+    }
+    others
+}
+
+/// Leaves the current thread for good.
+pub fn vanish() -> ! {
+    thread::current().state.set(State::Ended);
+    switch();
+    unreachable!("an ended thread ran")
+}
+
+/// The timer has ticked while the current thread ran.
+#[cold]
+pub fn tick() {
+    let here = this_vproc();
+    let had_turn = here.burst() > TURN;
+    here.engrossed.set(had_turn);
+    link::poll();
+    timer::expire();
+    timer::expire_cpu_timers();
+    rebalance(here);
+    if had_turn {
+        idle::post_lookout();
+        yield_turn();
+    }
+}
+
+/// Hands waiting threads to processors with less to do.
+fn rebalance(here: &Vproc) {
+    while let Some(other) = VPROCS.iter().min_by_key(|vproc| vproc.load()) {
+        if other.load() + 1 >= here.load() {
+            return;
+        }
+        // Threads that take turns quickly are cheaper together, unless they are many.
+        let mut queue = here.queue.borrow_mut();
+        let crowded = here.engrossed.get() || queue.len() > 2;
+        let worth = |thread: &&Thread| crowded || thread.burst.get() > LONG;
+        match queue
+            .iter()
+            .rposition(worth)
+            .and_then(|at| queue.remove(at))
+        {
+            Some(thread) => other.give(thread),
+            None => return,
+        }
+    }
+}
+
+/// A thread that waits behind a long runner elsewhere.
+fn steal() -> Option<&'static Thread> {
+    let mut busy = VPROCS.iter().filter(|vproc| vproc.current.get().is_some());
+    busy.find_map(|vproc| {
+        let mut queue = vproc.queue.borrow_mut();
+        (!queue.is_empty() && vproc.burst() > LONG).then(|| queue.pop_back())?
+    })
+}
+
+/// A virtual processor's life, on the host thread's own stack.
+pub fn run_vproc() -> ! {
+    kernel::lock();
+    let local = platform::local();
+    let here = &VPROCS[local.index];
+    local.vproc.set(Some(here));
+    // Set while a wait may still spin or yield: only after work is more work likely.
+    let mut idle_since = None;
+    loop {
+        link::poll();
+        timer::expire();
+        let own = here.queue.borrow_mut().pop_front();
+        if let Some(thread) = own.or_else(steal) {
+            let to = here.adopt(thread, platform::cycles());
+            // SAFETY: as in `switch`.
+            unsafe { cpu::switch(here.idle_stack_pointer.as_ptr(), to) };
+            idle_since = Some(super::time::now());
+        } else if !idle_since.is_some_and(|since| here.rest.linger(since)) {
+            idle_since = None;
+            idle::sleep(here);
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Clocks and Linux's forms of time. Inside, a time is nanoseconds.
+
+use linux_raw_sys::general::*;
+
+use super::{sched, thread};
+use crate::kernel::Booted;
+use crate::{Errno, Result, link, platform, user};
+
+pub const SECOND: u64 = 1_000_000_000;
+
+/// The time and the cycle count at boot.
+static START: Booted<(u64, u64)> = Booted::new();
+
+pub fn init() {
+    START.set((now(), platform::cycles()));
+}
+
+/// The monotonic time, in which all deadlines are.
+#[inline]
+pub fn now() -> u64 {
+    platform::clock(CLOCK_MONOTONIC).expect("no monotonic clock")
+}
+
+/// Whether a clock counts CPU time.
+pub fn is_cpu_clock(id: i32) -> bool {
+    id < 0
+        || matches!(
+            id as u32,
+            CLOCK_PROCESS_CPUTIME_ID | CLOCK_THREAD_CPUTIME_ID
+        )
+}
+
+/// How long a thread has had a virtual processor.
+fn time_of(thread: &thread::Thread) -> u64 {
+    let (time, cycles) = (now() - START.0, platform::cycles().saturating_sub(START.1));
+    (u128::from(sched::cycles_of(thread)) * u128::from(time) / u128::from(cycles.max(1))) as u64
+}
+
+/// Reads any clock. Those of CPU time need the lock.
+#[inline]
+pub fn read(id: i32) -> Result<u64> {
+    // A negative id has a flag for threads in bit 2, and an inverted id above it.
+    let owner = !(id >> 3) as u32;
+    match id {
+        _ if id as u32 == CLOCK_THREAD_CPUTIME_ID => Ok(time_of(thread::current())),
+        0.. => platform::clock(id as u32),
+        _ if id & 3 == 3 => Err(Errno::EINVAL),
+        _ if id & 4 != 0 && owner == 0 => Ok(time_of(thread::current())),
+        _ if id & 4 != 0 => thread::find(owner).map(time_of).ok_or(Errno::EINVAL),
+        _ if owner == 0 || owner == link::settings().pid => {
+            platform::clock(CLOCK_PROCESS_CPUTIME_ID)
+        }
+        _ => Err(Errno::EINVAL),
+    }
+}
+
+#[inline]
+pub fn timespec(time: u64) -> [u64; 2] {
+    [time / SECOND, time % SECOND]
+}
+
+#[inline]
+pub fn timeval(time: u64) -> [u64; 2] {
+    [time / SECOND, time % SECOND / 1000]
+}
+
+fn parse([seconds, part]: [i64; 2], unit: u64) -> Result<u64> {
+    if seconds < 0 || part as u64 >= SECOND / unit {
+        return Err(Errno::EINVAL);
+    }
+    let whole = (seconds as u64).saturating_mul(SECOND);
+    Ok(whole
+        .saturating_add(part as u64 * unit)
+        .min(i64::MAX as u64))
+}
+
+pub fn from_timespec(time: [i64; 2]) -> Result<u64> {
+    parse(time, 1)
+}
+
+pub fn from_timeval(time: [i64; 2]) -> Result<u64> {
+    parse(time, 1000)
+}
+
+/// The deadline after a wait of this length; 0, which has always passed, for no wait.
+#[inline]
+pub fn after(wait: u64) -> u64 {
+    if wait == 0 { 0 } else { now() + wait }
+}
+
+/// The deadline at which `clock` will show `time`, if nobody sets it.
+pub fn at(clock: u32, time: u64) -> Result<u64> {
+    if clock == CLOCK_MONOTONIC {
+        return Ok(time);
+    }
+    Ok(after(time.saturating_sub(platform::clock(clock)?)))
+}
+
+/// The deadline for a relative `struct timespec`, or for NULL.
+pub fn deadline(timeout: usize) -> Result<u64> {
+    let timeout = user::read_optional(timeout)?
+        .map(from_timespec)
+        .transpose()?;
+    Ok(timeout.map_or(super::timer::NEVER, after))
+}
+
+/// The deadline for a timeout in milliseconds, where a negative one is none.
+#[inline]
+pub fn deadline_ms(timeout: i32) -> u64 {
+    u64::try_from(timeout).map_or(super::timer::NEVER, |ms| after(ms * 1_000_000))
+}
+
+#[inline]
+pub fn has_passed(deadline: u64) -> bool {
+    deadline == 0 || (deadline != super::timer::NEVER && now() >= deadline)
+}
