@@ -93,6 +93,11 @@ pub fn run(args: Args) -> ExitCode {
         );
         return ExitCode::from(OWN_FAILURE);
     }
+    // SAFETY: nothing on the way here starts a thread.
+    ExitCode::from(unsafe { sandbox(args).run() })
+}
+
+pub fn sandbox(args: Args) -> Sandbox {
     let addresses = |lists: Vec<Endpoints>| lists.into_iter().flat_map(|list| list.0).collect();
     let mut sandbox = Sandbox::new(args.command);
     sandbox.grants = Grants {
@@ -118,8 +123,7 @@ pub fn run(args: Args) -> ExitCode {
     sandbox.write_through = args.write_through;
     sandbox.trace = args.trace;
     sandbox.stats = args.stats;
-    // SAFETY: nothing on the way here starts a thread.
-    ExitCode::from(unsafe { sandbox.run() })
+    sandbox
 }
 
 fn count(most: usize) -> RangedU64ValueParser<usize> {

@@ -101,7 +101,14 @@ impl Call<'_> {
         let policy = &self.view().policy;
         match self.socket_of()?.family {
             libc::AF_INET | libc::AF_INET6 if policy.network.all => {}
-            libc::AF_INET | libc::AF_INET6 => policy.check_destination(&parse(&address)?)?,
+            libc::AF_INET | libc::AF_INET6 => {
+                let peer = parse(&address)?;
+                let is_answer = self.socket_of()?.kind == libc::SOCK_DGRAM
+                    && self.handle()?.may_listen.load(Relaxed);
+                if !(is_answer && policy.network.has_heard(&peer)) {
+                    policy.check_destination(&peer)?;
+                }
+            }
             libc::AF_UNIX => match unix_name(&address)? {
                 UnixName::Unnamed => return fail(Errno::INVAL),
                 UnixName::Abstract(name) => self.check_abstract("connecting to", name)?,
@@ -110,6 +117,17 @@ impl Call<'_> {
             _ => return fail(Errno::ACCESS),
         }
         Ok(address.into())
+    }
+
+    /// A datagram socket that serves may answer whoever has written to it.
+    pub(super) fn note_sender(&self, address: &[u8]) -> Result<()> {
+        let network = &self.view().policy.network;
+        if !network.all && self.handle()?.may_listen.load(Relaxed) {
+            parse(address)
+                .into_iter()
+                .for_each(|peer| network.hear(peer));
+        }
+        Ok(())
     }
 
     fn socket_file(&self, path: &[u8]) -> Result<Destination> {

@@ -73,10 +73,6 @@ impl Call<'_> {
                 let old = fcntl_getfl(handle)?;
                 let new =
                     (old & !SETTABLE) | (OFlags::from_bits_retain(split(argument).0) & SETTABLE);
-                // Whoever opened it to append may have meant that.
-                if handle.inherited && (old & !new).contains(OFlags::APPEND) {
-                    return fail(Errno::PERM);
-                }
                 if new != old {
                     fcntl_setfl(handle, new)?;
                 }

@@ -2,6 +2,7 @@
 
 use std::mem;
 use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{
     AF_INET, AF_INET6, AF_UNIX, SOCK_CLOEXEC, SOCK_DGRAM, SOCK_NONBLOCK, SOCK_SEQPACKET,
@@ -139,7 +140,7 @@ impl Call<'_> {
         ];
         // SAFETY: it writes `len` and at most that much of the address, and gives a descriptor.
         let mut handle = new_handle(unsafe { sys::open(libc::SYS_accept4, args) }?, socket, 0)?;
-        *handle.lingers.get_mut() = listener.lingers.load(std::sync::atomic::Ordering::Relaxed);
+        *handle.lingers.get_mut() = listener.lingers.load(Relaxed);
         let extra = self.install(new, handle)?.extra;
         let value = self.give_address(&address, len.unsigned_abs() as usize);
         Ok(Answer { value, extra })
@@ -225,6 +226,9 @@ impl Call<'_> {
         let (socket, bytes) = (self.socket_of()?, self.payload(ADDRESS, len));
         let mut address = [0; ADDRESS];
         let received = self.receive_into(bytes, flags & RECEIVE_FLAGS, &mut address)?;
+        if socket.kind == SOCK_DGRAM {
+            self.note_sender(&address[..received.address_len.min(ADDRESS)])?;
+        }
         let address_len = self.give_address(&address, received.address_len);
         // With MSG_TRUNC, TCP throws the bytes away.
         let discards =
@@ -247,6 +251,18 @@ impl Call<'_> {
         address: &mut [u8],
     ) -> Result<Received> {
         let socket = self.handle()?;
+        // Another thread may have started to read ahead, and its bytes come first.
+        let is_plain = flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) == 0;
+        let mut buffers =
+            (is_plain && socket.kind() == Kind::Tcp).then(|| lock(&self.process.buffers));
+        if let Some(stream) = buffers
+            .as_mut()
+            .and_then(|buffers| buffers.stream(self.request.handle))
+        {
+            if stream.is_reading_ahead() || stream.unread()? > 0 {
+                return fail(Errno::AGAIN);
+            }
+        }
         let mut vector = sys::iovec(bytes);
         // SAFETY: zeroes are an empty message.
         let mut message: libc::msghdr = unsafe { mem::zeroed() };

@@ -106,6 +106,11 @@ impl Buffers {
         self.log.refresh()?;
         while let Some(record) = self.log.pop()? {
             self.take_record(process, engine, record)?;
+            if self.gather.is_full() {
+                self.end_run(engine)?;
+                self.log.release();
+                process.ring();
+            }
         }
         if !matches!(self.run, Run::Sockets(_)) {
             self.end_run(engine)?;
@@ -161,7 +166,7 @@ impl Buffers {
                 !stream.queued[Way::Out as usize]
                     || (last == number && is_small && bytes.len() < SMALL)
             }),
-            (last, _) => last == run && !self.gather.is_full(),
+            (last, _) => last == run,
         };
         if !goes_on {
             self.end_run(engine)?;

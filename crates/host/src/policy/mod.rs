@@ -39,7 +39,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// Also gives the private /tmp, unless the real one is granted.
+    /// Also gives what holds the private folders, unless the real ones are granted.
     pub fn new(grants: &Grants, program: &Path) -> Result<(Self, Option<PrivateTmp>)> {
         let mut tree = Tree::new().context("cannot open / and /proc")?;
         for (paths, access) in [
@@ -68,9 +68,8 @@ impl Policy {
             .ok()
             .and_then(|cwd| tree.insert(&cwd).ok());
 
-        let tmp = tree.needs_private_tmp().then(PrivateTmp::new).transpose()?;
-        tree.settle(tmp.as_ref())
-            .context("cannot open the private /tmp")?;
+        let mut tmp = None;
+        tree.settle(&mut tmp)?;
         for (path, access, node) in given {
             if tree.is_proc(node) {
                 say(format_args!(

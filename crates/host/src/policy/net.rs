@@ -1,17 +1,25 @@
 //! Which IP addresses the program may use.
 
+use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Mutex;
 
 use rustix::io::Errno;
 
 use super::Policy;
 use crate::Grants;
 use crate::fault::{Result, fail};
+use crate::sys::lock;
+
+/// At least this many of the latest senders can be answered.
+const SENDERS: usize = 4096;
 
 pub struct Network {
     pub all: bool,
     pub listen: Vec<SocketAddr>,
     pub connect: Vec<SocketAddr>,
+    /// Who has sent a datagram to a served address: the latest, and those before.
+    heard: Mutex<[HashSet<SocketAddr>; 2]>,
 }
 
 /// An IPv4 address is the same in its IPv6 form.
@@ -61,7 +69,20 @@ impl Network {
             all: grants.net,
             listen: grants.listen.iter().map(canonical).collect(),
             connect: grants.connect.iter().map(canonical).collect(),
+            heard: Mutex::default(),
         }
+    }
+
+    pub fn hear(&self, sender: SocketAddr) {
+        let [latest, earlier] = &mut *lock(&self.heard);
+        if latest.len() == SENDERS {
+            *earlier = std::mem::take(latest);
+        }
+        latest.insert(sender);
+    }
+
+    pub fn has_heard(&self, sender: &SocketAddr) -> bool {
+        lock(&self.heard).iter().any(|set| set.contains(sender))
     }
 
     pub fn may_serve(&self, address: &SocketAddr) -> bool {

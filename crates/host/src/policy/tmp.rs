@@ -1,4 +1,4 @@
-//! The private /tmp: a folder of the host that nobody else can enter.
+//! The private /tmp and /dev/shm, in a folder of the host that nobody else can enter.
 
 use std::ffi::CStr;
 use std::fs::{self, Permissions};
@@ -15,6 +15,9 @@ use super::place::pin;
 use super::view::path_through;
 use crate::say::{cause, quoted, say};
 
+/// The folders that each run has its own of.
+pub const PRIVATE: [&str; 2] = ["/tmp", "/dev/shm"];
+
 const FOLDER: OFlags = OFlags::DIRECTORY
     .union(OFlags::NOFOLLOW)
     .union(OFlags::CLOEXEC);
@@ -24,7 +27,6 @@ pub struct PrivateTmp {
     /// It keeps others out, whatever mode the program gives to its /tmp.
     outer: PathBuf,
     outer_fd: OwnedFd,
-    inner: PathBuf,
 }
 
 impl PrivateTmp {
@@ -44,18 +46,20 @@ impl PrivateTmp {
             .permissions(Permissions::from_mode(0o700))
             .tempdir_in(parent.canonicalize()?)
             .map_err(|error| io::Error::from(error.kind()))?;
-        let inner = outer.path().join("tmp");
-        fs::create_dir(&inner)?;
-        fs::set_permissions(&inner, Permissions::from_mode(0o1777))?;
         Ok(Self {
             outer_fd: rustix::fs::open(outer.path(), FOLDER, Mode::empty())?,
             outer: outer.keep(),
-            inner,
         })
     }
 
-    pub fn path(&self) -> &Path {
-        &self.inner
+    /// Makes the folder that stands for one of [`PRIVATE`].
+    pub fn add(&self, path: &str) -> io::Result<PathBuf> {
+        let folder = self
+            .outer
+            .join(Path::new(path).file_name().unwrap_or_default());
+        fs::create_dir(&folder)?;
+        fs::set_permissions(&folder, Permissions::from_mode(0o1777))?;
+        Ok(folder)
     }
 
     /// The program chose the depth and the modes. So this does not descend: it

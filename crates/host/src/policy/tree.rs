@@ -9,11 +9,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use anyhow::Context;
 use rustix::fs::{CWD, FileType, Mode, OFlags, readlinkat};
 use rustix::io::{Errno, Result};
 
 use super::place::{Access, Identity, Meta, Place, Storage, pin};
-use super::tmp::PrivateTmp;
+use super::tmp::{PRIVATE, PrivateTmp};
 
 pub const ROOT: usize = 0;
 const PROC: usize = 1;
@@ -30,20 +31,22 @@ pub struct Node {
     granted: Access,
 }
 
-/// The private /tmp's place in the tree.
+/// A private folder's place in the tree.
 struct Overlay {
     node: usize,
     /// What it hides.
     real: Place,
-    /// Where it is on the host.
-    path: Vec<u8>,
+    /// Where it is for the program, and on the host.
+    path: &'static str,
+    host_path: Vec<u8>,
 }
 
 pub struct Tree {
     /// Parents come before their children.
     nodes: Vec<Node>,
-    tmp: Option<usize>,
-    overlay: Option<Overlay>,
+    /// The host's folders that a run has its own of.
+    shared: Vec<(usize, &'static str)>,
+    overlays: Vec<Overlay>,
 }
 
 impl Tree {
@@ -52,15 +55,18 @@ impl Tree {
         let storage = Storage::of(&fd)?;
         let mut tree = Self {
             nodes: Vec::new(),
-            tmp: None,
-            overlay: None,
+            shared: Vec::new(),
+            overlays: Vec::new(),
         };
         tree.push(ROOT, b"", Place::new(fd, Access::None, storage), meta);
         let proc = tree.add(ROOT, b"proc")?;
         if tree.nodes[proc].place.storage != Storage::Proc {
             return Err(Errno::NOENT);
         }
-        tree.tmp = tree.insert("/tmp".as_ref()).ok();
+        for path in PRIVATE {
+            let node = tree.insert(path.as_ref());
+            tree.shared.extend(node.map(|node| (node, path)));
+        }
         Ok(tree)
     }
 
@@ -127,15 +133,9 @@ impl Tree {
         Ok(node)
     }
 
-    /// False if /tmp itself is granted, or all of / for writing.
-    pub fn needs_private_tmp(&self) -> bool {
-        let granted = |node: usize| self.nodes[node].granted;
-        granted(ROOT) != Access::Write && self.tmp.is_none_or(|tmp| granted(tmp) == Access::None)
-    }
-
-    /// Ends the building: hands access down, lays the private /tmp over the real one,
-    /// and cuts off the nodes that change nothing.
-    pub fn settle(&mut self, private: Option<&PrivateTmp>) -> Result<()> {
+    /// Ends the building: hands access down, cuts off the nodes that change nothing,
+    /// and lays private folders over the shared ones that are neither named nor writable.
+    pub fn settle(&mut self, private: &mut Option<PrivateTmp>) -> anyhow::Result<()> {
         for index in 0..self.nodes.len() {
             let inherited = self.nodes[self.nodes[index].parent].place.access;
             let node = &mut self.nodes[index];
@@ -143,36 +143,53 @@ impl Tree {
                 node.place.access = node.granted.max(inherited);
             }
         }
-        let hidden = private.and(self.tmp);
+        let mut hidden = std::mem::take(&mut self.shared);
+        hidden.retain(|&(index, _)| {
+            let node = &self.nodes[index];
+            node.granted == Access::None && node.place.access != Access::Write
+        });
         for index in (PROC + 1..self.nodes.len()).rev() {
             let (node, parent) = (&self.nodes[index], self.nodes[index].parent);
             let inherited = self.nodes[parent].place.access;
             let matters = inherited == Access::None
                 || node.place.access > inherited
                 || !node.children.is_empty()
-                || [Some(index), Some(parent)].contains(&hidden);
+                || hidden
+                    .iter()
+                    .any(|&(node, _)| node == index || node == parent);
             if !matters {
                 self.nodes[parent].children.retain(|&child| child != index);
                 self.nodes[index].place.node = None;
             }
         }
-        private.map_or(Ok(()), |private| self.cover_tmp(private))
+        for (node, path) in hidden {
+            let private = match private {
+                Some(private) => private,
+                None => private.insert(PrivateTmp::new()?),
+            };
+            private
+                .add(path)
+                .and_then(|folder| Ok(self.cover(node, path, &folder)?))
+                .with_context(|| format!("cannot make a private {path}"))?;
+        }
+        Ok(())
     }
 
-    fn cover_tmp(&mut self, private: &PrivateTmp) -> Result<()> {
-        let path = private.path().as_os_str().as_bytes().to_vec();
-        let (fd, meta) = pin(CWD, &path)?;
+    fn cover(&mut self, node: usize, path: &'static str, folder: &Path) -> Result<()> {
+        let host_path = folder.as_os_str().as_bytes().to_vec();
+        let (fd, meta) = pin(CWD, &host_path)?;
         let storage = Storage::of(&fd)?;
         let mut place = Place::new(fd, Access::Write, storage);
-        let node = match self.tmp {
-            Some(node) => node,
-            None => self.push(ROOT, b"tmp", place.clone(), meta),
-        };
         place.node = Some(node);
         let mut real = std::mem::replace(&mut self.nodes[node].place, place);
         real.node = None;
         (self.nodes[node].meta, self.nodes[node].granted) = (meta, Access::Write);
-        self.overlay = Some(Overlay { node, real, path });
+        self.overlays.push(Overlay {
+            node,
+            real,
+            path,
+            host_path,
+        });
         Ok(())
     }
 
@@ -231,19 +248,24 @@ impl Tree {
         node.place.access == Access::Write && node.granted != Access::Write
     }
 
-    /// The real /tmp, if `folder` is the private one.
+    /// The host's folder, if `folder` is a private one.
     pub fn hidden_by(&self, folder: &Place) -> Option<&Place> {
-        let overlay = self.overlay.as_ref()?;
-        (folder.node == Some(overlay.node)).then_some(&overlay.real)
+        let mut overlays = self.overlays.iter();
+        Some(
+            &overlays
+                .find(|overlay| folder.node == Some(overlay.node))?
+                .real,
+        )
     }
 
     /// A path of the host, as the program knows it.
     pub fn disguise(&self, path: Vec<u8>) -> Vec<u8> {
-        let overlay = self.overlay.as_ref();
-        match overlay.and_then(|overlay| path.strip_prefix(&overlay.path[..])) {
-            Some(rest @ ([] | [b'/', ..])) => [b"/tmp", rest].concat(),
-            _ => path,
+        for overlay in &self.overlays {
+            if let Some(rest @ ([] | [b'/', ..])) = path.strip_prefix(&overlay.host_path[..]) {
+                return [overlay.path.as_bytes(), rest].concat();
+            }
         }
+        path
     }
 
     /// What was granted, and whether it is a folder.
@@ -256,6 +278,6 @@ impl Tree {
 
     /// How many descriptors it holds.
     pub fn descriptors(&self) -> usize {
-        self.nodes.len()
+        self.nodes.len() + self.overlays.len()
     }
 }
