@@ -1,6 +1,6 @@
 # The one entry point. Plain `make` installs what is missing and builds everything.
 #
-#   make demo          search the Linux source by AnyCall and by plain calls
+#   make demo          run Redis in the sandbox, and search the Linux source by AnyCall
 #   make test          linters, host tests and guest tests
 #   make guest-test    rebuild the kernel and run the guest tests [T=filter] [DEBUG=1]
 #   make test-full     the same, the guest tests on the debug kernel, and the long tests
@@ -59,6 +59,7 @@ test-full: test kernel-debug
 
 bench: all
 	target/release/limen bench anycall --tree "$$(kernel/kernel.sh tree)"
+	target/release/limen bench libos
 
 # The kernels stay in ~/.cache/limen, which all checkouts share.
 clean:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Search the Linux source for shell scripts under the Limen kernel, by AnyCall and
-# by plain system calls, and show both results and costs. `make demo` runs this.
+# Load Redis natively and in `limen run`. Then search the Linux source for shell scripts
+# under the Limen kernel, by AnyCall and by plain system calls. `make demo` runs this.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -51,10 +51,29 @@ in_guest() {
 		'They leave out the cycles that a crossing costs on hardware.'
 }
 
-if [ "${1:-}" = --in-guest ]; then
+redis() {
+	local results
+	echo "demo: redis-server --bind 127.0.0.1 --save '', natively and after 'limen run --net --'" >&2
+	results=$("$limen" bench libos --only redis --variants native,limen --rounds 3 --slice 15)
+	printf '\n%-20s %14s %14s %8s\n' 'Redis, requests/s' native 'limen run' ratio
+	awk '$1 !~ /^redis-/ || $1 ~ /^redis-cpu-/ { next }
+		{ median[$2] = $3 }
+		$2 == "limen/native" { printf "%-20s %14d %14d %8.2f\n", substr($1, 7), median["native"], median["limen"], $3 }' <<<"$results"
+	printf '\n%s\n\n' "These are medians of three short rounds. 'limen bench libos' takes longer and varies less."
+}
+
+case ${1:-} in
+--in-guest)
 	in_guest
 	exit
-fi
+	;;
+--redis)
+	redis
+	exit
+	;;
+esac
+
+redis
 
 tree=$(kernel/kernel.sh tree)
 parts=(.) memory=3G

@@ -1,4 +1,10 @@
-//! Builds the routines of the AnyCall paper's experiments.
+//! Builds the routines of the AnyCall paper's experiments, and the library OS's workloads.
+
+use std::env;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, ensure};
 
 fn main() -> anyhow::Result<()> {
     for source in [
@@ -11,5 +17,17 @@ fn main() -> anyhow::Result<()> {
             .deny_warnings()
             .link_into_crate()?;
     }
+    build_workloads()
+}
+
+fn build_workloads() -> anyhow::Result<()> {
+    const SOURCE: &str = "workloads/libos.c";
+    println!("cargo::rerun-if-changed={SOURCE}");
+    let status = Command::new("cc")
+        .args(["-O2", "-Wall", "-pthread", "-s", SOURCE, "-o"])
+        .arg(Path::new(&env::var("OUT_DIR")?).join("workloads"))
+        .status()
+        .context("cannot run cc")?;
+    ensure!(status.success(), "cannot compile {SOURCE}");
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 pub mod anycall;
 mod clock;
+pub mod libos;
 mod report;
 
 pub use report::Report;

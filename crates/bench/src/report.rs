@@ -1,7 +1,7 @@
 //! Figures, how they come from rounds, and how they are printed.
 
 use std::collections::BTreeMap;
-use std::fmt;
+use std::{fmt, fs};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
@@ -26,18 +26,21 @@ pub struct Report {
 /// One variant's value in each round.
 pub type Samples = Vec<f64>;
 
-/// Measures each variant once a round, starting each round with another, so that drift
+/// Each variant's index once a round, starting each round with another, so that drift
 /// falls on all alike.
+pub fn turns(rounds: usize, variants: usize) -> impl Iterator<Item = usize> {
+    (0..rounds).flat_map(move |round| (0..variants).map(move |index| (index + round) % variants))
+}
+
+/// Measures the variants in their [`turns`].
 pub fn interleave<V, const N: usize>(
     rounds: usize,
     variants: &[V; N],
     mut measure: impl FnMut(&V) -> Result<f64>,
 ) -> Result<[Samples; N]> {
     let mut samples = [const { Vec::new() }; N];
-    for round in 0..rounds {
-        for index in (0..N).map(|index| (index + round) % N) {
-            samples[index].push(measure(&variants[index])?);
-        }
+    for index in turns(rounds, N) {
+        samples[index].push(measure(&variants[index])?);
     }
     Ok(samples)
 }
@@ -80,6 +83,23 @@ impl Report {
 
     pub(crate) fn note(&mut self, key: &str, value: impl Into<Value>) {
         self.machine.insert(key.into(), value.into());
+    }
+
+    /// Notes the processor and the kernel.
+    pub(crate) fn note_machine(&mut self) {
+        let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let cpu = cpuinfo
+            .lines()
+            .find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+        self.note("cpu", cpu.map_or("unknown", |(_, name)| name));
+        self.note(
+            "cpus",
+            std::thread::available_parallelism().map_or(1, usize::from),
+        );
+        self.note(
+            "kernel",
+            rustix::system::uname().release().to_string_lossy(),
+        );
     }
 
     /// The form that `limen bench --json` prints.

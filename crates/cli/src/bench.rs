@@ -6,11 +6,16 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use limen_bench::anycall::{self, Files, Options};
+use limen_bench::libos;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(clap::Subcommand)]
 enum Part {
     /// getpid, vector open and close, and file search, beside io_uring
-    Anycall,
+    #[command(after_help = "Example:\n  limen bench anycall --only native --tree /usr/share")]
+    Anycall(AnycallArgs),
+    /// System calls, files, threads and Redis in `limen run`, beside Linux and gVisor
+    #[command(after_help = "Example:\n  limen bench libos --only redis --variants native,limen")]
+    Libos(libos::Options),
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -22,13 +27,17 @@ enum Only {
 }
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  limen bench anycall --only native --tree /usr/share")]
+#[command(subcommand_value_name = "PART", subcommand_help_heading = "Parts")]
 pub struct Args {
-    /// The part of Limen to measure
+    #[command(subcommand)]
     part: Part,
     /// Print the results as JSON
-    #[arg(long)]
+    #[arg(long, global = true)]
     json: bool,
+}
+
+#[derive(clap::Args)]
+struct AnycallArgs {
     /// Make only some of the measurements
     #[arg(long)]
     only: Option<Only>,
@@ -49,8 +58,7 @@ fn fetched_linux() -> Result<PathBuf> {
     Ok(tree)
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
-    let Part::Anycall = args.part;
+fn anycall_options(args: AnycallArgs) -> Result<Options> {
     let files = match args.tree {
         // This is how the benchmark hands the tree to itself in a guest.
         Some(tree) if tree.as_os_str() == "-" => Files::Stdin,
@@ -62,12 +70,19 @@ pub fn run(args: Args) -> Result<ExitCode> {
             Files::Tree(fetched_linux().context("no tree to search: run `make`, or give --tree")?)
         }
     };
-    let options = Options {
+    Ok(Options {
         files,
         kernel: args.only != Some(Only::Native),
         native: args.only != Some(Only::Kernel),
+    })
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let limen = std::env::current_exe()?;
+    let report = match args.part {
+        Part::Anycall(args) => anycall::run(&limen, &anycall_options(args)?)?,
+        Part::Libos(options) => libos::run(&limen, &options)?,
     };
-    let report = anycall::run(&std::env::current_exe()?, &options)?;
     let text = if args.json {
         report.to_json().to_string()
     } else {

@@ -12,7 +12,7 @@ use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::{env, fs, io};
+use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
 use limen_anycall::{Engine, Routine};
@@ -48,19 +48,7 @@ pub struct Options {
 pub fn run(limen: &Path, options: &Options) -> Result<Report> {
     let clock = Clock::here()?;
     let mut report = Report::default();
-    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let cpu = cpuinfo
-        .lines()
-        .find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-    report.note("cpu", cpu.map_or("unknown", |(_, name)| name));
-    report.note(
-        "cpus",
-        std::thread::available_parallelism().map_or(1, usize::from),
-    );
-    report.note(
-        "kernel",
-        rustix::system::uname().release().to_string_lossy(),
-    );
+    report.note_machine();
     report.note("clock", clock.unit());
 
     if let (Files::Tree(tree), true, Clock::Hardware) = (&options.files, options.native, clock) {

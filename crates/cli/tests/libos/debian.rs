@@ -3,7 +3,6 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
 
 use rustix::process::Signal;
 use tempfile::TempDir;
@@ -157,7 +156,8 @@ impl Redis {
             .port();
         let text = port.to_string();
         let common = ["--bind", "127.0.0.1", "--save", "", "--port", &text];
-        let (place, server) = (place.with(&["--net"]), redis_server(dir.path()));
+        let place = place.with(&["--net"]);
+        let server = limen_bench::libos::server_program(dir.path()).unwrap();
         let mut running = Running::start(place.command(dir.path(), server, &common).args(args));
         // Only after this line is the listener surely the server's own.
         while !running.line().contains("Ready to accept connections") {}
@@ -185,19 +185,6 @@ impl Redis {
             first
         }
     }
-}
-
-/// The package redis-tools has the server's binary under another name, and starts no service.
-fn redis_server(dir: &Path) -> PathBuf {
-    let installed = Path::new("/usr/bin/redis-server");
-    if installed.exists() {
-        return installed.into();
-    }
-    let link = dir.join("redis-server");
-    if !link.exists() {
-        std::os::unix::fs::symlink("/usr/bin/redis-check-rdb", &link).unwrap();
-    }
-    link
 }
 
 #[test]

@@ -4,10 +4,8 @@
 //! inside. The C programs stay in `target/tmp/libos`. `LIMEN_TEST_CASE` keeps the cases
 //! whose names contain it, and `LIMEN_TEST_TIMEOUT` sets the seconds that a run may take.
 
+mod bench;
 mod cases;
-#[allow(dead_code, reason = "the tests of AnyCall use the rest")]
-#[path = "../anycall/command.rs"]
-mod command;
 mod compile;
 mod debian;
 mod loading;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
-use crate::command::LIMEN;
+pub const LIMEN: &str = env!("CARGO_BIN_EXE_limen");
 
 /// Options that must make no difference to a program.
 const TUNINGS: [&[&str]; 5] = [

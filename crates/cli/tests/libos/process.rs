@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::{mem, ptr};
 
-use rustix::process::{Resource, Rlimit, Signal, getrlimit, kill_process_group, setrlimit};
+use rustix::process::{Resource, Signal, getrlimit, kill_process_group};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 
 use crate::place::Place;
@@ -67,18 +67,13 @@ fn ignored_and_blocked_signals_are_inherited() {
 
 #[test]
 fn a_program_can_raise_its_descriptor_limit() {
-    let limit = Rlimit {
-        current: Some(256),
-        ..getrlimit(Resource::Nofile)
-    };
+    let limit = getrlimit(Resource::Nofile);
     if limit.maximum.is_some_and(|hard| hard < 4096) {
         return eprintln!("skipped: the hard limit on descriptors is below 4096");
     }
     for place in Place::each() {
         let mut role = Role::new(&place, "process", "raising_the_descriptor_limit");
-        let lower = move || Ok(setrlimit(Resource::Nofile, limit)?);
-        // SAFETY: the closure makes one system call and allocates nothing.
-        unsafe { role.command.pre_exec(lower) };
+        role.soft_limit(Resource::Nofile, 256);
         role.start().finish().exits(0);
     }
 }

@@ -1,8 +1,10 @@
 //! A C program's part in a test that also has a side outside the sandbox.
 
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
 
 use crate::compile::{GLIBC, scratch};
@@ -23,6 +25,17 @@ impl Role {
         let mut command = place.command(dir.path(), GLIBC.of(topic), &[name]);
         command.stdin(Stdio::piped());
         Self { command, dir }
+    }
+
+    pub fn soft_limit(&mut self, resource: Resource, value: u64) -> &mut Self {
+        let limit = Rlimit {
+            current: Some(value),
+            ..getrlimit(resource)
+        };
+        let lower = move || Ok(setrlimit(resource, limit)?);
+        // SAFETY: the closure makes one system call and allocates nothing.
+        unsafe { self.command.pre_exec(lower) };
+        self
     }
 
     pub fn start(&mut self) -> Running {

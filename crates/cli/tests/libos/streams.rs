@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 
 use rustix::fs::{FlockOperation, OFlags, fcntl_getfl, flock};
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Resource, Rlimit, Signal, prlimit};
+use rustix::process::{Resource, Signal};
 
 use crate::place::Place;
 use crate::role::Role;
@@ -245,15 +245,7 @@ fn redirected_output_goes_on_from_its_offset() {
 /// The role's last write goes beyond the size that its files may have.
 fn overfill(place: &Place, name: &str) -> Outcome {
     let mut role = role(place, name);
-    let mut running = role.start();
-    running.says("ready");
-    let limit = Rlimit {
-        current: Some(5000),
-        maximum: Some(5000),
-    };
-    prlimit(Some(running.pid()), Resource::Fsize, limit).unwrap();
-    running.tell("\n");
-    let outcome = running.finish();
+    let outcome = role.soft_limit(Resource::Fsize, 5000).start().finish();
     assert_eq!(
         fs::metadata(role.path("log")).unwrap().len(),
         5000,

@@ -394,7 +394,6 @@ ROLE(write_both_outputs)
 static bool overfill(int fd)
 {
 	handle(SIGXFSZ, SIG_IGN, 0);
-	say_and_wait("ready");
 	for (int i = 0; i < 501; i++) {
 		if (write(fd, "0123456789", 10) == 10)
 			continue;

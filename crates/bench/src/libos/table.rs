@@ -1,0 +1,114 @@
+//! The figures of an experiment, by variant and round, and their way into a report.
+
+use super::options::Variant;
+use crate::Report;
+use crate::report::{Samples, paired};
+
+/// What a figure counts. Ratios are put so that above 1 is better than native.
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Cost(&'static str),
+    Rate(&'static str),
+}
+
+/// For each variant, each round's list of figures.
+pub struct Table(Vec<(Variant, Vec<Vec<f64>>)>);
+
+impl Table {
+    pub fn new(variants: &[Variant]) -> Self {
+        Self(
+            variants
+                .iter()
+                .map(|&variant| (variant, Vec::new()))
+                .collect(),
+        )
+    }
+
+    pub fn has(&self, variant: Variant) -> bool {
+        self.0.iter().any(|(own, _)| *own == variant)
+    }
+
+    pub fn remove(&mut self, variant: Variant) {
+        self.0.retain(|(own, _)| *own != variant);
+    }
+
+    pub fn push(&mut self, variant: Variant, figures: Vec<f64>) {
+        if let Some((_, rounds)) = self.0.iter_mut().find(|(own, _)| *own == variant) {
+            rounds.push(figures);
+        }
+    }
+
+    /// One figure, computed from each round's list.
+    pub fn column(&self, figure: impl Fn(&[f64]) -> f64) -> Column {
+        let samples = |rounds: &[Vec<f64>]| rounds.iter().map(|round| figure(round)).collect();
+        Column(
+            self.0
+                .iter()
+                .map(|(variant, rounds)| (*variant, samples(rounds)))
+                .collect(),
+        )
+    }
+}
+
+pub struct Column(Vec<(Variant, Samples)>);
+
+impl Column {
+    /// Each other variant's name and samples, and the native samples.
+    fn beside_native(&self) -> impl Iterator<Item = (String, &Samples, &Samples)> {
+        let is_native = |(variant, _): &&(Variant, Samples)| *variant == Variant::Native;
+        let native = self.0.iter().find(is_native);
+        let others = self.0.iter().filter(move |entry| !is_native(entry));
+        others.filter_map(move |(variant, samples)| Some((variant.name(), samples, &native?.1)))
+    }
+
+    pub fn add_values(&self, report: &mut Report, name: &str, unit: &str) {
+        for (variant, samples) in &self.0 {
+            report.add(name, &variant.name(), unit, samples);
+        }
+    }
+
+    /// Adds the values, and their paired ratios.
+    pub fn add(&self, report: &mut Report, name: &str, unit: Unit) {
+        let (Unit::Cost(text) | Unit::Rate(text)) = unit;
+        self.add_values(report, name, text);
+        for (variant, samples, native) in self.beside_native() {
+            let (other, native) = ((&*variant, &**samples), ("native", &**native));
+            match unit {
+                Unit::Cost(_) => report.add_ratio(name, native, other, text),
+                Unit::Rate(_) => report.add_ratio(name, other, native, text),
+            }
+        }
+    }
+
+    /// Adds by how much each variant exceeds the native one, round by round.
+    pub fn add_excess(&self, report: &mut Report, name: &str, unit: &str) {
+        for (variant, samples, native) in self.beside_native() {
+            report.add(name, &variant, unit, &paired(samples, native, |a, b| a - b));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ratio_above_one_is_better_than_native() {
+        let mut table = Table::new(&[Variant::Native, Variant::Limen]);
+        table.push(Variant::Native, vec![8.0]);
+        table.push(Variant::Limen, vec![2.0]);
+        let (column, mut report) = (table.column(|round| round[0]), Report::default());
+        column.add(&mut report, "cost", Unit::Cost("ns"));
+        column.add(&mut report, "rate", Unit::Rate("MB/s"));
+        column.add_excess(&mut report, "added", "ns");
+        let json = report.to_json();
+        for (index, variant, median) in [
+            (2, "native/limen", 4.0),
+            (5, "limen/native", 0.25),
+            (6, "limen", -6.0),
+        ] {
+            assert_eq!(json["results"][index]["variant"], variant);
+            assert_eq!(json["results"][index]["median"], median);
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! `limen bench libos` gives every figure. What the figures are is no test's business.
+
+use serde_json::Value;
+
+use crate::compile::scratch;
+use crate::place::{LIMEN, Place};
+use crate::running::run;
+
+fn bench(path: &str, args: &[&str]) -> Value {
+    let dir = scratch();
+    let brief = ["bench", "libos", "--json", "--rounds", "1", "--slice", "1"];
+    let mut command = Place::Linux.command(dir.path(), LIMEN, &brief);
+    command
+        .args(args)
+        .env("PATH", path)
+        .env("TMPDIR", dir.path());
+    serde_json::from_slice(&run(&mut command).exits(0).stdout).unwrap()
+}
+
+#[test]
+fn every_experiment_gives_its_figures() {
+    let report = bench("/usr/bin:/bin", &["--variants", "native,limen"]);
+    let results = report["results"].as_array().unwrap();
+    for (name, variant) in [
+        ("mutex-8t", "native/limen"),
+        ("getppid-1t", "native/limen"),
+        ("fstat-added", "limen"),
+        ("open-close-8t", "native/limen"),
+        ("write-64", "limen/native"),
+        ("read-65536", "limen/native"),
+        ("switch", "native/limen"),
+        ("start", "limen"),
+        ("redis-lrange", "limen/native"),
+        ("redis-geomean", "limen/native"),
+        ("redis-cpu-geomean", "limen/native"),
+        ("redis-idle", "limen"),
+    ] {
+        let is_it = |result: &&Value| result["name"] == name && result["variant"] == variant;
+        assert_eq!(results.iter().filter(is_it).count(), 1, "{name}, {variant}");
+    }
+    // JSON has null for what is not finite.
+    assert!(results.iter().all(|result| result["median"].is_f64()));
+}
+
+#[test]
+fn it_goes_on_without_gvisor() {
+    let report = bench(
+        "/nowhere",
+        &["--only", "start", "--variants", "native,gvisor"],
+    );
+    assert_eq!(report["results"].as_array().unwrap().len(), 1);
+    let why = report["machine"]["without gvisor"].as_str().unwrap();
+    assert!(why.contains("cannot run runsc"), "{why}");
+}
