@@ -15,7 +15,7 @@ use crate::files::file::File;
 use crate::kernel::BOOT;
 use crate::runtime::give_up;
 use crate::sys::{self, memory, paths};
-use crate::task::handler::USER_END;
+use crate::task::handler::{self, USER_END};
 use crate::task::thread;
 use crate::user::{self, Buffers, Plain};
 use crate::{Errno, PAGE, platform};
@@ -272,14 +272,7 @@ fn build_stack(path: &[u8], arguments: &[Vec<u8>], program: &Image, base: usize)
         .into_iter()
         .zip(addresses);
     let passed_on = [
-        AT_UID,
-        AT_EUID,
-        AT_GID,
-        AT_EGID,
-        AT_HWCAP,
-        AT_HWCAP2,
-        AT_CLKTCK,
-        AT_MINSIGSTKSZ,
+        AT_UID, AT_EUID, AT_GID, AT_EGID, AT_HWCAP, AT_HWCAP2, AT_CLKTCK,
     ];
     let passed_on = passed_on.map(|key| (key, BOOT.auxiliary(key)));
     let own = [
@@ -289,16 +282,14 @@ fn build_stack(path: &[u8], arguments: &[Vec<u8>], program: &Image, base: usize)
         (AT_PAGESZ, PAGE),
         (AT_BASE, base),
         (AT_ENTRY, program.entry),
+        (AT_MINSIGSTKSZ, handler::FRAME_SIZE),
         (AT_FLAGS, 0),
         (AT_SECURE, 0),
         (AT_NULL, 0),
     ];
-    let known = passed_on
-        .into_iter()
-        .filter(|&entry| entry != (AT_MINSIGSTKSZ, 0));
     words.extend(
         named
-            .chain(known)
+            .chain(passed_on)
             .chain(own)
             .flat_map(|(key, value)| [key as usize, value]),
     );
@@ -336,6 +327,10 @@ pub fn start_program(frame: &mut Frame) {
     let mut path = alloc::vec![0; TEXT];
     platform::region().program().read(0, &mut path);
     path.truncate(path.iter().position(|&byte| byte == 0).unwrap_or(0));
+    // A script sees its path as it was typed.
+    if let Some(typed) = BOOT.arguments.first().filter(|it| it.contains(&b'/')) {
+        path = typed.to_vec();
+    }
     let mut current = path.clone();
     let (entry, stack) = load(&path, &mut current).unwrap_or_else(|failure| {
         let (status, why) = match failure {

@@ -253,10 +253,26 @@ impl Drop for File {
 /// What closing one of a file's descriptors does. Gives a deferred error, if there is one.
 pub fn close(file: Rc<File>) -> Result {
     let handle = file.handle;
-    if let Some(file) = Rc::into_inner(file) {
+    if Rc::strong_count(&file) == 1 {
         drop(file);
         let _number = ALL.borrow_mut().dropped.pop();
         return link::call(Op::Close, handle, &[]);
+    }
+    let is_open = file.flags.get() & O_PATH == 0;
+    if file
+        .inode
+        .as_ref()
+        .is_some_and(|inode| is_open && inode.is_locked.take())
+    {
+        // A `struct flock` for the whole file.
+        let mut slot = Slot::take();
+        slot.put(
+            0,
+            [F_UNLCK.into(), 0, 0, 0]
+                .map(u64::to_ne_bytes)
+                .as_flattened(),
+        );
+        let _ = slot.call(Op::Lock, handle, &[F_SETLK as usize]);
     }
     Ok(0)
 }

@@ -30,6 +30,8 @@ pub struct Inode {
     pub readers: RefCell<Vec<Weak<File>>>,
     /// It was locked or mapped, so its bytes are seen without a call of ours.
     is_exposed: Cell<bool>,
+    /// The process may hold record locks on it, which any `close` ends.
+    pub is_locked: Cell<bool>,
 }
 
 impl Inode {
@@ -41,6 +43,7 @@ impl Inode {
                 key,
                 mutex: Mutex::default(),
                 readers: RefCell::default(),
+                is_locked: Cell::new(false),
                 is_exposed: Cell::new(exposed.contains(&key) || exposed.len() >= MAX_EXPOSED),
             });
             open.insert(key, Rc::downgrade(&inode));

@@ -94,7 +94,7 @@ pub fn close_range(first: u32, last: u32, flags: u32) -> Result {
         if flags & CLOSE_RANGE_CLOEXEC != 0 {
             let _ = table::close_on_exec(fd as i32, Some(true));
         } else {
-            let _ = table::remove(fd as i32);
+            let _ = close(fd as i32);
         }
     }
     Ok(0)
@@ -117,7 +117,7 @@ pub fn dup3(fd: i32, new: i32, flags: u32) -> Result {
     if fd == new || flags & !O_CLOEXEC != 0 {
         return Err(Errno::EINVAL);
     }
-    table::replace(new, table::get(fd)?, flags != 0)?;
+    table::replace(new, table::get(fd)?, flags != 0)?.map(file::close);
     Ok(new as usize)
 }
 
@@ -127,8 +127,10 @@ fn lock(file: &File, command: u32, argument: usize) -> Result {
     let mut slot = Slot::take().interruptible(true);
     user::share(argument, slot.bytes(0, size))?;
     slot.call(Op::Lock, file.handle, &[command as usize])?;
-    if matches!(command, F_GETLK | F_OFD_GETLK) {
-        user::deliver(slot.bytes(0, size), argument)?;
+    match (command, &file.inode) {
+        (F_GETLK | F_OFD_GETLK, _) => user::deliver(slot.bytes(0, size), argument)?,
+        (F_SETLK | F_SETLKW, Some(inode)) => inode.is_locked.set(true),
+        _ => {}
     }
     Ok(0)
 }

@@ -14,6 +14,7 @@ use crate::{Errno, Result, cpu, user};
 
 /// The most random bytes for one call, which holds the lock throughout.
 const MAX_RANDOM: usize = 1 << 25;
+const LAST_PRCTL: u32 = PR_FUTEX_HASH;
 const SYSINFO_SIZE: usize = 112;
 
 /// The ids of the parent, the process group and the session.
@@ -152,7 +153,8 @@ pub fn prctl(option: u32, argument: usize) -> Result {
         PR_CAPBSET_READ | PR_SET_VMA | PR_SET_THP_DISABLE | PR_GET_THP_DISABLE => {
             return Err(Errno::EINVAL);
         }
-        _ => return Err(unsupported(format_args!("prctl option {option}"))),
+        1..=LAST_PRCTL => return Err(unsupported(format_args!("prctl option {option}"))),
+        _ => return Err(Errno::EINVAL),
     }
     Ok(0)
 }

@@ -43,7 +43,17 @@ pub fn encode(result: Result) -> usize {
 
 /// An errno's text.
 pub fn describe(errno: Errno) -> &'static str {
-    errno.description().unwrap_or("Unknown error")
+    // For these, the kernel's words are not those that users know from the C library.
+    match errno {
+        Errno::EIO => "Input/output error",
+        Errno::EBADF => "Bad file descriptor",
+        Errno::EAGAIN => "Resource temporarily unavailable",
+        Errno::ENOMEM => "Cannot allocate memory",
+        Errno::ENOTTY => "Inappropriate ioctl for device",
+        Errno::ENOSYS => "Function not implemented",
+        Errno::EOPNOTSUPP => "Operation not supported",
+        _ => errno.description().unwrap_or("Unknown error"),
+    }
 }
 
 /// Names something that is not supported, once, and gives `ENOSYS`.

@@ -3,7 +3,7 @@
 //! A call's format has a letter for each argument: `d` int, `l` long, `u`
 //! unsigned long, `x` hexadecimal, `o` octal, `p` pointer, `s` string, `a`
 //! directory, `W` bytes written, `R` bytes read, `O` open flags, `P` protection,
-//! `M` map flags, `w` whence, `S` signal. A last `=` says that the result is an
+//! `M` map flags, `A` `AT_*` flags, `K` access mode, `w` whence, `S` signal. A last `=` says that the result is an
 //! address, and `?` that there is none.
 
 use alloc::format;
@@ -34,6 +34,9 @@ const OPEN: Names = names!(O_CREAT O_EXCL O_NOCTTY O_TRUNC O_APPEND O_NONBLOCK O
 const PROTECTION: Names = names!(PROT_READ PROT_WRITE PROT_EXEC);
 const MAP: Names = names!(MAP_SHARED MAP_PRIVATE MAP_FIXED MAP_ANONYMOUS MAP_NORESERVE MAP_POPULATE
     MAP_DENYWRITE MAP_STACK MAP_FIXED_NOREPLACE);
+const AT: Names =
+    names!(AT_SYMLINK_NOFOLLOW AT_REMOVEDIR AT_SYMLINK_FOLLOW AT_NO_AUTOMOUNT AT_EMPTY_PATH);
+const RIGHTS: Names = names!(R_OK W_OK X_OK);
 const WHENCE: Names = names!(SEEK_SET SEEK_CUR SEEK_END SEEK_DATA SEEK_HOLE);
 const SIGNALS: Names = names!(SIGHUP SIGINT SIGQUIT SIGILL SIGTRAP SIGABRT SIGBUS SIGFPE SIGKILL SIGUSR1
     SIGSEGV SIGUSR2 SIGPIPE SIGALRM SIGTERM SIGSTKFLT SIGCHLD SIGCONT SIGSTOP SIGTSTP SIGTTIN SIGTTOU
@@ -106,6 +109,9 @@ fn argument(letter: u8, value: usize, next: usize) -> String {
         b'P' if low == 0 => Some("PROT_NONE".into()),
         b'P' => Some(set_of(PROTECTION, low)),
         b'M' => Some(set_of(MAP, low)),
+        b'A' => Some(set_of(AT, low)),
+        b'K' if low == 0 => Some("F_OK".into()),
+        b'K' => Some(set_of(RIGHTS, low)),
         b'w' => Some(one_of(WHENCE, low)),
         b'S' => Some(one_of(SIGNALS, low)),
         _ => None,

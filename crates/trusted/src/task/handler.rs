@@ -9,6 +9,8 @@ use crate::{Errno, Result, rewrite, sys, user};
 
 const RED_ZONE: usize = 128;
 const INFO_SIZE: usize = 128;
+/// The most stack that entering a handler takes, alignment included.
+pub const FRAME_SIZE: usize = size_of::<Extended>() + size_of::<Context>() + INFO_SIZE + 96;
 /// `UC_FP_XSTATE`, `UC_SIGCONTEXT_SS` and `UC_STRICT_RESTORE_SS`.
 const CONTEXT_FLAGS: usize = 7;
 /// Linux's code and stack segments for 64-bit programs.

@@ -41,6 +41,8 @@ pub struct Thread {
     /// Cycles that it ran, in all and the last time.
     pub cycles: Cell<u64>,
     pub burst: Cell<u64>,
+    /// What its CPU clock last showed.
+    pub time_shown: Cell<u64>,
     /// How often a [`Queue`](super::wait::Queue) has woken it.
     pub notices: Cell<u64>,
     pub futex: futex::Waiter,
@@ -102,6 +104,7 @@ fn allocate() -> Result<&'static Thread> {
         extended: RefCell::new(Extended::initial()),
         cycles: Cell::new(0),
         burst: Cell::new(0),
+        time_shown: Cell::new(0),
         notices: Cell::new(0),
         futex: futex::Waiter::default(),
         signals: RefCell::default(),
@@ -130,6 +133,7 @@ pub fn create(frame: &Frame, blocked_signals: u64) -> Result<&'static Thread> {
     thread.tid.set(tid);
     thread.state.set(State::Blocked);
     thread.cycles.set(0);
+    thread.time_shown.set(0);
     // Until it shows otherwise, a new thread is worth a processor of its own.
     thread.burst.set(u64::MAX);
     thread

@@ -30,10 +30,14 @@ pub fn is_cpu_clock(id: i32) -> bool {
         )
 }
 
-/// How long a thread has had a virtual processor.
+/// How long a thread has had a virtual processor. The host may have put that
+/// aside meanwhile, so the whole process's time is the upper bound.
 fn time_of(thread: &thread::Thread) -> u64 {
     let (time, cycles) = (now() - START.0, platform::cycles().saturating_sub(START.1));
-    (u128::from(sched::cycles_of(thread)) * u128::from(time) / u128::from(cycles.max(1))) as u64
+    let had = u128::from(sched::cycles_of(thread)) * u128::from(time) / u128::from(cycles.max(1));
+    let had = (had as u64).min(platform::clock(CLOCK_PROCESS_CPUTIME_ID).unwrap_or(u64::MAX));
+    thread.time_shown.set(had.max(thread.time_shown.get()));
+    thread.time_shown.get()
 }
 
 /// Reads any clock. Those of CPU time need the lock.

@@ -6,16 +6,16 @@ use core::mem::offset_of;
 use core::sync::atomic::Ordering::Relaxed;
 
 use limen_ring::layout::Counter;
-use linux_raw_sys::general::{SIGBUS, SIGSEGV, SIGSYS, SIGURG};
+use linux_raw_sys::general::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, SIGURG};
 use linux_raw_sys::ptrace::AUDIT_ARCH_X86_64;
 use syscalls::Sysno;
 
-use super::{Local, clock, gate, local};
+use super::{Local, clock, gate, local, region};
 use crate::cpu::{COMPONENTS, Context, Frame};
 use crate::kernel;
 use crate::platform::Interrupt;
 use crate::runtime::{OWN_FAILURE, give_up};
-use crate::task::signal::Info;
+use crate::task::signal::{self, Info};
 
 /// The timer's signal.
 pub const TICK: u32 = SIGURG;
@@ -128,7 +128,15 @@ extern "C" fn on_interrupt(frame: &mut Frame) {
 pub extern "C" fn on_signal(signal: u32, info: &Info, context: &mut Context) {
     let (local, rip) = (local(), context.registers.rip);
     // Only the host's kernel says that the code is positive.
-    let ticked = signal == TICK || info.code <= 0;
+    let ticked = info.code <= 0
+        || !matches!(
+            signal,
+            SIGSYS | SIGSEGV | SIGBUS | SIGILL | SIGFPE | SIGTRAP
+        );
+    // Someone has signalled this process instead of `limen run`, and means the program.
+    if ticked && signal != TICK {
+        region().signals().fetch_or(signal::bit(signal), Relaxed);
+    }
     local.count(if ticked {
         Counter::Ticks
     } else {

@@ -131,7 +131,9 @@ pub fn start_vprocs(count: usize) {
     let flags = (SA_SIGINFO | SA_ONSTACK | SA_NODEFER | SA_RESTORER) as usize;
     let restorer = &raw const gate::limen_signal_return as usize;
     let action = [on_signal as *const () as usize, flags, restorer, 0];
-    for signal in [SIGSYS, SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, TICK] {
+    for signal in
+        (1..=64).filter(|&signal| signal != SIGKILL && signal != SIGSTOP && signal != SIGCONT)
+    {
         // SAFETY: it reads a `struct sigaction`.
         unsafe {
             must(
