@@ -8,13 +8,13 @@ macro_rules! on_every_engine {
 
             #[test]
             fn host() {
-                run_alone(&host_engines(), super::$check);
+                run_alone(host_engines, super::$check);
             }
 
             #[test]
             #[ignore = "needs the Limen kernel"]
             fn guest_kernel() {
-                run_alone(&[limen_anycall::Engine::Kernel], super::$check);
+                run_alone(|| vec![limen_anycall::Engine::Kernel], super::$check);
             }
         }
     )+};

@@ -29,7 +29,8 @@ pub fn descriptors(rings: bool) -> Vec<RawFd> {
 }
 
 /// Runs a check with no other beside it, and fails if it leaks a descriptor.
-pub fn run_alone(engines: &[Engine], check: fn(Engine)) {
+/// Finding the engines opens files, so that waits for its turn too.
+pub fn run_alone(engines: fn() -> Vec<Engine>, check: fn(Engine)) {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     // A routine keeps its descriptor for good.
@@ -37,7 +38,7 @@ pub fn run_alone(engines: &[Engine], check: fn(Engine)) {
         routine.engine();
     }
 
-    for &engine in engines {
+    for engine in engines() {
         println!("engine {engine}");
         let before = descriptors(true);
         check(engine);
