@@ -311,9 +311,13 @@ fn wrong_settings(engine: Engine) {
     }
 }
 
-/// io_uring first tries what is in the cache, so each file has a page that is not.
 #[test]
 fn a_search_finds_what_is_not_cached() {
+    crate::support::run_alone(crate::support::host_engines, search_uncached);
+}
+
+/// io_uring first tries what is in the cache, so each file has a page that is not.
+fn search_uncached(engine: Engine) {
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let paths: Vec<_> = (0..100)
         .map(|index| dir.path().join(index.to_string()))
@@ -327,30 +331,28 @@ fn a_search_finds_what_is_not_cached() {
     let mut expected: Vec<_> = paths.iter().step_by(3).cloned().collect();
     expected.sort();
 
-    for engine in crate::support::host_engines() {
-        for (path, from) in paths.iter().zip([0, 4096].into_iter().cycle()) {
-            rustix::fs::fadvise(
-                File::open(path).unwrap(),
-                from,
-                None,
-                rustix::fs::Advice::DontNeed,
-            )
-            .unwrap();
-        }
-        let mut found = Vec::new();
-        let walk = Walker::new()
-            .engine(engine)
-            .magic("magic", 4094)
-            .walk(dir.path(), |event| {
-                match event {
-                    Event::Other(file) => found.push(file.path.to_owned()),
-                    Event::Failed(..) => panic!("{event:?}"),
-                    Event::Enter(_) | Event::Leave(_) => {}
-                }
-                Step::Continue
-            });
-        walk.unwrap();
-        found.sort();
-        assert_eq!(found, expected, "{engine}");
+    for (path, from) in paths.iter().zip([0, 4096].into_iter().cycle()) {
+        rustix::fs::fadvise(
+            File::open(path).unwrap(),
+            from,
+            None,
+            rustix::fs::Advice::DontNeed,
+        )
+        .unwrap();
     }
+    let mut found = Vec::new();
+    let walk = Walker::new()
+        .engine(engine)
+        .magic("magic", 4094)
+        .walk(dir.path(), |event| {
+            match event {
+                Event::Other(file) => found.push(file.path.to_owned()),
+                Event::Failed(..) => panic!("{event:?}"),
+                Event::Enter(_) | Event::Leave(_) => {}
+            }
+            Step::Continue
+        });
+    walk.unwrap();
+    found.sort();
+    assert_eq!(found, expected, "{engine}");
 }
