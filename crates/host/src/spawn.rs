@@ -197,7 +197,9 @@ impl Launch {
 impl Handover<'_> {
     fn execute(&self) -> Result<Infallible, (&'static str, Errno)> {
         let step = |name| move |error| (name, error);
-        process::setsid().map_err(step("start a session"))?;
+        // Its own group keeps the terminal's signals away. A session would too, but under
+        // autogroup that is a scheduling group, across which a yield does not reach.
+        process::setpgid(None, None).map_err(step("start a process group"))?;
         drop_capabilities().map_err(step("drop its capabilities"))?;
         forbid_core_dumps().map_err(step("turn core dumps off"))?;
         wall::enter(self.launch.wall.as_fd()).map_err(step("enter its Landlock domain"))?;
