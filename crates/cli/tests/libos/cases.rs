@@ -21,6 +21,9 @@ fn compare(topic: &str, build: Build, places: impl Fn(&str) -> Vec<Place>) {
             failures.push(format!("wrong on Linux itself: {native}"));
             continue;
         }
+        if native.stdout.starts_with(b"skipped") {
+            eprint!("{topic} {case}: {}", native.text());
+        }
         let outcomes = places(case).into_iter().map(|place| run_case(&place, case));
         failures.extend(outcomes.filter_map(|outcome| outcome.differs_from(&native)));
     }
@@ -67,6 +70,7 @@ topics! {
     tcp: "tcp", GLIBC, networked;
     sockets: "sockets", GLIBC, networked;
     readiness: "readiness", GLIBC, Place::spread;
+    races: "races", GLIBC, networked;
     signals: "signals", GLIBC, one_and_many_processors;
     threads: "threads", GLIBC, one_and_many_processors;
     futexes: "futexes", GLIBC, one_and_many_processors;

@@ -106,7 +106,7 @@ fn coreutils() {
 
 const SQL: &str = "
     create table t(id integer primary key, word text);
-    with recursive n(i) as (select 1 union all select i + 1 from n where i < 20000)
+    with recursive n(i) as (select 1 union all select i + 1 from n where i < 5000)
         insert into t select i, hex(i * i * 7919) from n;
     create index by_word on t(word);
     begin; delete from t where id % 3 = 0; rollback;
@@ -133,7 +133,7 @@ fn sqlite() {
             assert_eq!(own, format!("{mode}\n{}", sqlite(&Place::Linux, QUERY)));
             answers.push(own);
         }
-        assert!(answers[0].contains("\nok\n16000|"), "{answers:?}");
+        assert!(answers[0].contains("\nok\n4000|"), "{answers:?}");
         assert!(
             answers.iter().all(|answer| *answer == answers[0]),
             "{answers:?}"

@@ -7,11 +7,14 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::{mem, ptr};
 
-use rustix::process::{Resource, Signal, getrlimit, kill_process_group};
+use rustix::process::{
+    Resource, Signal, WaitId, WaitIdOptions, getrlimit, kill_process_group, waitid,
+};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 
 use crate::place::Place;
 use crate::role::Role;
+use crate::running::eventually;
 
 #[test]
 fn sigint_and_sigterm_reach_the_handlers() {
@@ -105,5 +108,21 @@ fn a_terminal_is_read_by_lines() {
         running.says("raw");
         keyboard.write_all(b"x").unwrap();
         running.finish().exits(0);
+    }
+}
+
+#[test]
+fn a_run_can_be_stopped_and_continued() {
+    for place in Place::each() {
+        let mut role = Role::new(&place, "signals", "sleeper");
+        let mut running = role.start();
+        running.says("ready");
+        // As a terminal does for Ctrl-Z, and a shell for `fg`.
+        kill_process_group(running.pid(), Signal::TSTP).unwrap();
+        let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG;
+        eventually(|| waitid(WaitId::Pid(running.pid()), options).unwrap()).unwrap();
+        kill_process_group(running.pid(), Signal::CONT).unwrap();
+        running.tell("A");
+        assert_eq!(running.finish().exits(0).text(), "getchar() = 65\n");
     }
 }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /* Write-behind and read-ahead on files, as the program itself sees them. */
 #include <sys/file.h>
+#include <sys/sendfile.h>
 
 #include "case.h"
 
@@ -138,6 +139,53 @@ CASE(a_reused_descriptor_starts_afresh)
 		get_run(fd, name);
 		OK(close(fd));
 	}
+}
+
+CASE(other_calls_change_what_was_read_ahead)
+{
+	int out = create("f", ""), in = OK(open("f", O_RDONLY)), source = create("g", "copied");
+	char *map;
+
+	put_run(out, "oooooooo");
+	get_run(in, "o");
+	OK(lseek(out, RUN, SEEK_SET));
+	EQ(sendfile(out, source, NULL, 6), 6);
+	GET(in, "copied");
+	get_run(in, "o");
+	OK(fallocate(out, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 2 * RUN + 6, 1));
+	EQ(read(in, buf, 1), 1);
+	EQ(buf[0], 0);
+	get_run(in, "o");
+	map = (char *)OK(mmap(NULL, PAGE, PROT_WRITE, MAP_SHARED, out, 0));
+	map[3 * RUN + 7] = 'm';
+	GET(in, "m");
+}
+
+/* A call whose second piece is bad may fail or move the first, as Linux does by kind of file. */
+static bool moved_one(long result)
+{
+	CHECK(result == 1 || (result == -1 && errno == EFAULT));
+	return result == 1;
+}
+
+CASE(a_buffer_that_ends_early)
+{
+	char *end = (char *)map_pages(2) + PAGE;
+	int fd = create("f", "");
+
+	OK(munmap(end, PAGE));
+	put_run(fd, "a");
+	FAILS(write(fd, end, 10), EFAULT);
+	if (!moved_one(writev(fd, (struct iovec[]){ { "b", 1 }, { end, 10 } }, 2)))
+		PUT(fd, "b");
+	put_run(fd, "c");
+	OK(lseek(fd, 0, SEEK_SET));
+	get_run(fd, "a");
+	FAILS(read(fd, end, 10), EFAULT);
+	if (!moved_one(readv(fd, (struct iovec[]){ { buf, 1 }, { end, 10 } }, 2)))
+		GET(fd, "b");
+	get_run(fd, "c");
+	EQ(read(fd, buf, 10), 0);
 }
 
 static unsigned long checksum(const char *bytes, long len)

@@ -444,6 +444,8 @@ ROLE(catcher)
 
 ROLE(sleeper)
 {
+	/* Some shells start their commands with it ignored. */
+	handle(SIGTSTP, SIG_DFL, 0);
 	puts("ready");
 	SHOW(getchar());
 }

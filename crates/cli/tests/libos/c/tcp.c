@@ -282,6 +282,28 @@ CASE(urgent_data)
 	EQ(sockatmark(b), 1);
 }
 
+CASE(low_water_mark)
+{
+	connection(&a, &b);
+	set_option(b, SOL_SOCKET, SO_RCVLOWAT, 6);
+	PUT(a, "ab");
+	EQ(events_now(b), POLLOUT);
+	PUT(a, "cdef");
+	await(b, POLLIN);
+	EQ(read(b, buf, 100), 6);
+}
+
+CASE(data_before_a_reset)
+{
+	connection(&a, &b);
+	PUT(a, "last words");
+	await(b, POLLIN);
+	reset(a);
+	await(b, 0);
+	GET(b, "last words");
+	FAILS(read(b, buf, 1), ECONNRESET);
+}
+
 CASE(timeouts)
 {
 	struct timeval limit = { 0, 20000 }, got;
