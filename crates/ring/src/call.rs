@@ -103,8 +103,9 @@ ops! {
 
     /// `()`: gives the [`Description`] of an inherited handle, or `EBADF`.
     Describe,
-    /// `()`: frees the handle whatever the result, which may be a file's deferred
-    /// error. A socket's backlog is still sent, and unread input still resets it.
+    /// `(unheard)`: frees the handle whatever the result, which may be a file's deferred
+    /// error. If the program will not hear of that, it fails the run. A socket's
+    /// backlog is still sent, and unread input still resets it.
     Close,
     /// `(size, offset)`: gives bytes and their count. The offset may be [`HERE`].
     Read,

@@ -28,8 +28,9 @@ const PATH: u128 = set(&[17, 18, 31, 34, 36, 39, 40]);
 const NEW: u128 = set(&[23, 24]);
 /// EDEADLK, ENOLCK.
 const LOCK: u128 = set(&[35, 37]);
-/// EPIPE, EDOM, EPROTO, and all from ENOTSOCK to EINPROGRESS.
-const NET: u128 = set(&[32, 33, 71]) | ((1 << 116) - (1 << 88));
+const BROKEN_PIPE: u128 = set(&[32]);
+/// EDOM, EPROTO, and all from ENOTSOCK to EINPROGRESS too.
+const NET: u128 = BROKEN_PIPE | set(&[33, 71]) | ((1 << 116) - (1 << 88));
 
 /// The largest result of a request, and the errors it can have.
 #[inline]
@@ -45,7 +46,7 @@ fn terms(request: &Request) -> (u64, u128) {
         | Chmod | Chown | Utimens | Truncate | Chdir => (0, FILE | PATH | NEW),
         Readlink => (second, FILE | PATH | NEW),
         PathOf => (first, FILE | PATH),
-        Read | Write => (first, FILE | NET),
+        Read | Write => (first, FILE | BROKEN_PIPE),
         Dirents => (first, FILE),
         Seek => (i64::MAX as u64, FILE),
         Fcntl => (i32::MAX as u64, FILE),

@@ -143,8 +143,8 @@ impl Region {
         Bytes::new(self.words(PROGRAM, TEXT / 8))
     }
 
-    /// Why the trusted half ended the run, ended by NUL. Its exit status is then
-    /// 125, 126 or 127; otherwise it is the program's, or 128 plus a fatal signal.
+    /// Why the trusted half ended the run, ended by NUL. Its exit status is 125, 126
+    /// or 127, or the program's, or 128 plus a fatal signal.
     pub fn last_words(self) -> Bytes<'static> {
         Bytes::new(self.words(LAST_WORDS, TEXT / 8))
     }

@@ -189,6 +189,15 @@ impl File {
         Slot::take().interruptible(self.is_pollable())
     }
 
+    /// `Read` or `Write`. A regular file is always ready, and is no pipe.
+    #[inline]
+    pub fn transfer(&self, slot: &mut Slot, op: Op, len: usize, offset: u64) -> Result {
+        match slot.call(op, self.handle, &[len, offset as usize]) {
+            Err(Errno::EAGAIN | Errno::EPIPE) if self.kind == Kind::File => Err(Errno::EIO),
+            result => result,
+        }
+    }
+
     /// Has the delegate raise the handle's line from now on.
     pub fn watch(&self) -> Result<()> {
         if !self.is_watched.get() {
@@ -250,13 +259,14 @@ impl Drop for File {
     }
 }
 
-/// What closing one of a file's descriptors does. Gives a deferred error, if there is one.
-pub fn close(file: Rc<File>) -> Result {
+/// What closing one of a file's descriptors does. Gives a deferred error, if there
+/// is one. Unless the program will hear of that, it fails the run.
+pub fn close(file: Rc<File>, is_heard: bool) -> Result {
     let handle = file.handle;
     if Rc::strong_count(&file) == 1 {
         drop(file);
         let _number = ALL.borrow_mut().dropped.pop();
-        return link::call(Op::Close, handle, &[]);
+        return link::call(Op::Close, handle, &[(!is_heard).into()]);
     }
     let is_open = file.flags.get() & O_PATH == 0;
     if file
@@ -282,7 +292,7 @@ pub fn close(file: Rc<File>) -> Result {
 pub fn close_dropped() {
     let next = || ALL.borrow_mut().dropped.pop();
     while let Some(handle) = next() {
-        let _ = link::call(Op::Close, handle.0, &[]);
+        let _ = link::call(Op::Close, handle.0, &[true.into()]);
     }
 }
 

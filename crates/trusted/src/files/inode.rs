@@ -95,9 +95,16 @@ impl Drop for Inode {
     }
 }
 
-/// Drops what was read ahead in any file, after a change to one that we know by name only.
+/// Drops what was read ahead in all files, when we cannot tell which have changed.
 pub fn change_all() {
-    let open: Vec<_> = OPEN.borrow().values().filter_map(Weak::upgrade).collect();
+    // One whose mutex is held may be starting to read ahead.
+    let concerned = |inode: &Rc<Inode>| !inode.readers.borrow().is_empty() || inode.mutex.is_held();
+    let open: Vec<_> = OPEN
+        .borrow()
+        .values()
+        .filter_map(Weak::upgrade)
+        .filter(concerned)
+        .collect();
     open.iter().for_each(|inode| drop(inode.change()));
 }
 

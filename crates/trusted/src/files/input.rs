@@ -102,7 +102,7 @@ impl File {
     /// One delegated read. Also says whether it got all it asked for.
     fn read_once(&self, to: &Buffers, at: usize, offset: u64) -> Result<(usize, bool)> {
         let (mut slot, len) = (self.slot(), (to.len() - at).min(BUFFER));
-        let count = slot.call(Op::Read, self.handle, &[len, offset as usize])?;
+        let count = self.transfer(&mut slot, Op::Read, len, offset)?;
         to.deliver(slot.bytes(0, count), at)?;
         Ok((count, count == len))
     }

@@ -18,6 +18,9 @@ use crate::{Errno, Result, link};
 /// The program has connected a socket, so it may be its own peer.
 pub static HAS_CONNECTED: Locked<bool> = Locked::new(false);
 
+/// The program can change a file by a plain store, which would overtake the log.
+pub static HAS_SHARED_MAPPING: Locked<bool> = Locked::new(false);
+
 fn raise_on_broken_pipe(result: Result) -> Result {
     if result == Err(Errno::EPIPE) {
         let _ = signal::send(
@@ -39,11 +42,18 @@ impl File {
         Some(link::sound(credit.ok_or(Corrupt { what, value })))
     }
 
+    #[inline]
+    fn is_written_behind(&self) -> bool {
+        self.may_buffer()
+            && self.status().flags & OUTPUT_ENDED == 0
+            && !*HAS_SHARED_MAPPING.borrow()
+    }
+
     /// One delegated write. Also says whether all that it offered was taken.
     fn write_once(&self, from: &Buffers, at: usize, offset: u64) -> Result<(usize, bool)> {
         let (mut slot, len) = (self.slot(), (from.len() - at).min(BUFFER));
         from.share(at, slot.bytes(0, len))?;
-        let count = slot.call(Op::Write, self.handle, &[len, offset as usize])?;
+        let count = self.transfer(&mut slot, Op::Write, len, offset)?;
         Ok((count, count == len))
     }
 
@@ -62,7 +72,7 @@ impl File {
             } else if self.kind != Kind::File {
                 let written = self.persist(Way::Out, true, || self.write_once(from, done, HERE));
                 raise_on_broken_pipe(written.map(|(count, _)| count)).map(|count| (count, true))
-            } else if len > 0 && self.may_buffer() && self.status().flags & OUTPUT_ENDED == 0 {
+            } else if len > 0 && self.is_written_behind() {
                 link::append(self.handle, len, |place| from.share(done, place))
                     .map(|()| (len, true))
             } else {

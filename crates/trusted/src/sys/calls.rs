@@ -172,7 +172,7 @@ calls! { frame;
     mprotect "puP" (start, len, protection) => memory::mprotect(start, len, protection),
     mremap "puuxp=" (start, len, new_len, flags, to) => memory::mremap(start, len, new_len, flags, to),
     madvise "pud" (start, len, advice) => memory::madvise(start, len, advice),
-    msync "pux" (start, len, flags) => crate::platform::write_back(start, len, flags),
+    msync "pux" (start, len, flags) => memory::msync(start, len, flags),
     mincore "pup" (start, len, to) => crate::platform::residency(start, len, to),
     brk "p=" (end) => Ok(memory::brk(end)),
 

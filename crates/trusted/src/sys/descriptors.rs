@@ -8,6 +8,7 @@ use linux_raw_sys::ioctl::{FIOCLEX, FIONBIO, FIONCLEX, FIONREAD};
 
 use super::{descriptor_limit, unsupported};
 use crate::files::file::{self, File, Handle};
+use crate::files::inode;
 use crate::files::table::{self, Reservation};
 use crate::link::{self, Slot};
 use crate::{Errno, Result, user};
@@ -83,7 +84,7 @@ pub fn memfd_create(name: usize, flags: u32) -> Result {
 }
 
 pub fn close(fd: i32) -> Result {
-    file::close(table::remove(fd)?)
+    file::close(table::remove(fd)?, true)
 }
 
 pub fn close_range(first: u32, last: u32, flags: u32) -> Result {
@@ -94,7 +95,7 @@ pub fn close_range(first: u32, last: u32, flags: u32) -> Result {
         if flags & CLOSE_RANGE_CLOEXEC != 0 {
             let _ = table::close_on_exec(fd as i32, Some(true));
         } else {
-            let _ = close(fd as i32);
+            let _ = table::remove(fd as i32).map(|file| file::close(file, false));
         }
     }
     Ok(0)
@@ -117,7 +118,7 @@ pub fn dup3(fd: i32, new: i32, flags: u32) -> Result {
     if fd == new || flags & !O_CLOEXEC != 0 {
         return Err(Errno::EINVAL);
     }
-    table::replace(new, table::get(fd)?, flags != 0)?.map(file::close);
+    table::replace(new, table::get(fd)?, flags != 0)?.map(|old| file::close(old, false));
     Ok(new as usize)
 }
 
@@ -132,6 +133,8 @@ fn lock(file: &File, command: u32, argument: usize) -> Result {
         (F_SETLK | F_SETLKW, Some(inode)) => inode.is_locked.set(true),
         _ => {}
     }
+    // A lock on one file often guards others.
+    inode::change_all();
     Ok(0)
 }
 
@@ -173,7 +176,9 @@ pub fn flock(fd: i32, operation: u32) -> Result {
     file.expose();
     Slot::take()
         .interruptible(true)
-        .call(Op::Flock, file.handle, &[operation as usize])
+        .call(Op::Flock, file.handle, &[operation as usize])?;
+    inode::change_all();
+    Ok(0)
 }
 
 pub fn ioctl(fd: i32, request: u32, argument: usize) -> Result {

@@ -6,8 +6,9 @@ use limen_ring::call::{Kind, Op};
 use linux_raw_sys::general::*;
 
 use crate::files::file::File;
+use crate::files::output::HAS_SHARED_MAPPING;
 use crate::files::table;
-use crate::kernel::{Booted, Locked};
+use crate::kernel::{self, Booted, Locked};
 use crate::link::Slot;
 use crate::task::wait::Mutex;
 use crate::{Errno, PAGE, Result, cpu, platform, rewrite};
@@ -38,6 +39,15 @@ fn touch(start: usize, len: usize) {
     }
 }
 
+/// Makes a mapping. One that is filled at once takes long, so other processors go on meanwhile.
+fn populating(flags: u32, map: impl FnOnce() -> Result) -> Result {
+    if flags & (MAP_POPULATE | MAP_LOCKED) == 0 {
+        map()
+    } else {
+        kernel::unlocked(map)
+    }
+}
+
 pub fn map_file(
     start: usize,
     len: usize,
@@ -47,12 +57,17 @@ pub fn map_file(
     offset: usize,
 ) -> Result {
     file.expose();
+    if flags & MAP_TYPE != MAP_PRIVATE && file.flags.get() & O_ACCMODE == O_RDWR {
+        HAS_SHARED_MAPPING.replace(true);
+    }
     let _lending = LENDING.lock();
     file.call(Op::Lend, &[])?;
     if flags & MAP_FIXED != 0 {
         touch(start, len);
     }
-    let start = platform::map_lent(start, len, protection, flags, offset)?;
+    let start = populating(flags, || {
+        platform::map_lent(start, len, protection, flags, offset)
+    })?;
     if protection == PROT_READ | PROT_EXEC && flags & MAP_TYPE == MAP_PRIVATE {
         rewrite::add_code(start..start + len.next_multiple_of(PAGE));
     }
@@ -93,7 +108,7 @@ pub fn mmap(
     if flags & MAP_FIXED != 0 {
         touch(start, len);
     }
-    platform::map(start, len, protection, flags)
+    populating(flags, || platform::map(start, len, protection, flags))
 }
 
 pub fn munmap(start: usize, len: usize) -> Result {
@@ -119,7 +134,11 @@ pub fn madvise(start: usize, len: usize, advice: u32) -> Result {
     if advice == MADV_DONTNEED {
         touch(start, len);
     }
-    platform::advise(start, len, advice)
+    kernel::unlocked(|| platform::advise(start, len, advice))
+}
+
+pub fn msync(start: usize, len: usize, flags: u32) -> Result {
+    kernel::unlocked(|| platform::write_back(start, len, flags))
 }
 
 /// Moves the heap's end if it can, and gives where it is.

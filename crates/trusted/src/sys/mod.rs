@@ -21,6 +21,7 @@ use limen_ring::log::REMARK;
 use syscalls::Sysno;
 
 pub use self::identity::{descriptor_limit, set_name, uid};
+pub use self::trace::signal_name;
 use crate::cpu::Frame;
 use crate::kernel::Locked;
 use crate::task::{handler, time};

@@ -47,6 +47,10 @@ fn one_of(names: Names, value: u32) -> String {
     name.map_or_else(|| format!("{value}"), |name| name.1.into())
 }
 
+pub fn signal_name(signal: u32) -> String {
+    one_of(SIGNALS, signal)
+}
+
 fn set_of(names: Names, mut value: u32) -> String {
     let mut parts = Vec::new();
     for &(bits, name) in names {
@@ -113,7 +117,7 @@ fn argument(letter: u8, value: usize, next: usize) -> String {
         b'K' if low == 0 => Some("F_OK".into()),
         b'K' => Some(set_of(RIGHTS, low)),
         b'w' => Some(one_of(WHENCE, low)),
-        b'S' => Some(one_of(SIGNALS, low)),
+        b'S' => Some(signal_name(low)),
         _ => None,
     };
     shown.unwrap_or_else(|| {

@@ -9,6 +9,7 @@ use linux_raw_sys::general::*;
 use super::sched;
 use super::thread::{self, Thread};
 use crate::kernel::Locked;
+use crate::runtime::give_up;
 use crate::user::Plain;
 use crate::{Errno, Result, link, platform, sys, user};
 
@@ -22,6 +23,8 @@ pub const fn bit(signal: u32) -> u64 {
 }
 
 pub const UNBLOCKABLE: u64 = bit(SIGKILL) | bit(SIGSTOP);
+const FAULTS: u64 =
+    bit(SIGSEGV) | bit(SIGBUS) | bit(SIGILL) | bit(SIGFPE) | bit(SIGTRAP) | bit(SIGSYS);
 const HARMLESS: u64 = bit(SIGCHLD) | bit(SIGCONT) | bit(SIGURG) | bit(SIGWINCH);
 const STOPPING: u64 = bit(SIGSTOP) | bit(SIGTSTP) | bit(SIGTTIN) | bit(SIGTTOU);
 
@@ -181,7 +184,13 @@ pub fn set_action(signal: u32, action: Action) {
 
 /// Ends the program as a signal does.
 pub fn die(signal: u32) -> ! {
-    platform::exit(128 + signal as i32)
+    let status = 128 + signal as i32;
+    // A shell would say so too, but it sees only our exit status.
+    if bit(signal) & (FAULTS | bit(SIGABRT) | bit(SIGKILL)) != 0 {
+        let name = sys::signal_name(signal);
+        give_up(status, format_args!("the program was killed by {name}"));
+    }
+    platform::exit(status)
 }
 
 /// Sends a signal to a thread, or else to the process.
@@ -213,9 +222,14 @@ pub fn send(info: Info, to: Option<&'static Thread>) -> Result<()> {
     Ok(())
 }
 
-/// A signal that `limen run` got.
+/// A signal that `limen run` got. The host cannot forge an exception, or one
+/// of the signals that C libraries send between threads.
 pub fn from_host(signal: u32) {
-    let _ = send(Info::new(signal, SI_USER as i32, [0, 0]), None);
+    if bit(signal) & (FAULTS | bit(32) | bit(33)) == 0 {
+        let _ = send(Info::new(signal, SI_USER as i32, [0, 0]), None);
+    } else if action(signal).handler != IGNORE {
+        die(signal);
+    }
 }
 
 /// A timer's signal, which is queued once only. Gives the overrun that it now stands for.

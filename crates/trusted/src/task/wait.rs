@@ -96,6 +96,10 @@ pub struct Mutex {
 pub struct Guard<'a>(&'a Mutex);
 
 impl Mutex {
+    pub fn is_held(&self) -> bool {
+        self.held.get()
+    }
+
     #[inline]
     pub fn lock(&self) -> Guard<'_> {
         while self.held.replace(true) {
