@@ -34,11 +34,17 @@ fn is_ignored(signal: i32) -> bool {
     unsafe { sys::call(libc::SYS_rt_sigaction, args) }.is_ok() && action[0] == libc::SIG_IGN
 }
 
-pub struct Caller {
+/// The supervisor's ids, which the program has for its own.
+#[derive(Clone, Copy)]
+pub struct Ids {
     pub pid: i32,
     pub parent: i32,
     pub group: i32,
     pub session: i32,
+}
+
+pub struct Caller {
+    pub ids: Ids,
     /// Signals; bit 0 is signal 1.
     pub ignored: u64,
     pub blocked: u64,
@@ -64,10 +70,12 @@ impl Caller {
             )
         };
         Self {
-            pid,
-            parent,
-            group,
-            session,
+            ids: Ids {
+                pid,
+                parent,
+                group,
+                session,
+            },
             ignored: ignored.fold(0, |set, signal| set | 1 << (signal - 1)),
             blocked: sys::mask_signals(libc::SIG_BLOCK, 0),
             soft_files: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),

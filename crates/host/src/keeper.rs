@@ -23,7 +23,7 @@ use crate::policy::tmp::PrivateTmp;
 use crate::policy::view::View;
 use crate::policy::{Policy, wall};
 use crate::say::{self, escaped, quoted, say};
-use crate::spawn::{self, Launch};
+use crate::spawn::Launch;
 use crate::supervisor::RESUMED;
 use crate::sys::word;
 use crate::{OWN_FAILURE, Sandbox};
@@ -92,10 +92,10 @@ fn write_settings(region: Region, sandbox: &Sandbox, caller: &Caller, policy: &P
         (Setting::Delegates, sandbox.delegates as u64),
         (Setting::Trace, sandbox.trace.into()),
         (Setting::WriteThrough, sandbox.write_through.into()),
-        (Setting::Pid, word(caller.pid)),
-        (Setting::ParentPid, word(caller.parent)),
-        (Setting::Group, word(caller.group)),
-        (Setting::Session, word(caller.session)),
+        (Setting::Pid, word(caller.ids.pid)),
+        (Setting::ParentPid, word(caller.ids.parent)),
+        (Setting::Group, word(caller.ids.group)),
+        (Setting::Session, word(caller.ids.session)),
         (Setting::Ignored, caller.ignored),
         (Setting::Blocked, caller.blocked),
         (Setting::SoftFiles, caller.soft_files.min(hard_files)),
@@ -141,13 +141,13 @@ fn start(
     );
     ends.region.program().write(0, path);
 
-    let (delegates, pid, program) = (sandbox.delegates, caller.pid, program.to_owned());
+    let (delegates, ids, program) = (sandbox.delegates, caller.ids, program.to_owned());
     let enter = move || -> Result<Arc<Process>> {
         wall::enter(wall.as_fd()).context("cannot enter the Landlock domain")?;
         // Started from here, the sandbox is in a domain within ours, which lets
         // us read its files in /proc. It dies when this thread ends.
-        let child: spawn::Child = launch.start()?;
-        let view = View::new(Arc::new(policy), &program, pid, child.pid)?;
+        let child = launch.start()?;
+        let view = View::new(Arc::new(policy), &program, ids, child.pid)?;
         let parts = Parts {
             ends,
             view,

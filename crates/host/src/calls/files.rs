@@ -65,6 +65,12 @@ impl Call<'_> {
                 Way::Out => value(self.send_from(bytes, 0, &[])?),
             };
         }
+        if let (Way::In, Some(portrait)) = (way, &handle.portrait) {
+            return self.give(
+                lock(portrait).read(self.view(), handle, bytes.len(), offset)?,
+                len,
+            );
+        }
         if let (Way::Out, Some(error)) = (way, handle.deferred()) {
             handle.told.store(true, Relaxed);
             return fail(error);
@@ -79,7 +85,11 @@ impl Call<'_> {
 
     #[inline]
     pub(super) fn seek(&self, offset: u64, whence: u64) -> Result<Answer> {
-        mind_remote(&self.handle()?.place, self.patient)?;
+        let handle = self.handle()?;
+        if let Some(portrait) = &handle.portrait {
+            return value(lock(portrait).seek(offset as i64, sys::int(whence))?);
+        }
+        mind_remote(&handle.place, self.patient)?;
         // SAFETY: it takes numbers.
         value(unsafe { self.numeric(libc::SYS_lseek, [offset, whence, 0]) }?)
     }

@@ -11,6 +11,7 @@ use super::{Answer, Call};
 use crate::delegate::handle::Handle;
 use crate::fault::{Fault, Result, fail};
 use crate::policy::place::{Access, Meta, Place, Storage};
+use crate::policy::portrait::Portrait;
 use crate::policy::walk::{Entry, Found, Last};
 
 /// The flags that reach the host. Linux too ignores those that it does not know.
@@ -114,13 +115,8 @@ impl Call<'_> {
         )
     }
 
-    fn open_found(
-        &self,
-        Found { place, meta, .. }: Found,
-        flags: OFlags,
-        mode: Mode,
-    ) -> Result<Handle> {
-        let view = self.view();
+    fn open_found(&self, found: Found, flags: OFlags, mode: Mode) -> Result<Handle> {
+        let (view, place, meta) = (self.view(), found.place, found.meta);
         if flags.contains(OFlags::CREATE | OFlags::EXCL) {
             return fail(Errno::EXIST);
         }
@@ -169,12 +165,9 @@ impl Call<'_> {
             }
         };
         let fd = fd.into();
-        Ok(Handle::new(
-            Place { fd, ..place },
-            &meta,
-            lasting(flags),
-            None,
-        )?)
+        let mut handle = Handle::new(Place { fd, ..place }, &meta, lasting(flags), None)?;
+        handle.portrait = found.portrait.map(|subject| Portrait::new(subject).into());
+        Ok(handle)
     }
 
     pub(super) fn pipe(&self, new: [u64; 2], flags: u32) -> Result<Answer> {

@@ -108,7 +108,7 @@ impl Call<'_> {
         if (level, name) == (SOL_SOCKET, SO_PEERCRED)
             && value[..4] == std::process::id().to_ne_bytes()
         {
-            value[..4].copy_from_slice(&self.view().pid.to_ne_bytes());
+            value[..4].copy_from_slice(&self.view().ids.pid.to_ne_bytes());
         }
         self.give(&value[..len], room)
     }

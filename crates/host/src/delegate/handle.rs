@@ -14,6 +14,7 @@ use rustix::io::Errno;
 
 use crate::fault::{Result, corrupt};
 use crate::policy::place::{Access, Meta, Place, Storage};
+use crate::policy::portrait::Portrait;
 use crate::sys::{self, lock};
 
 /// The major number of /dev/null and its kin.
@@ -30,6 +31,7 @@ pub struct Handle {
     pub description: Description,
     pub file_type: FileType,
     pub socket: Option<Socket>,
+    pub portrait: Option<Mutex<Portrait>>,
     /// Others share its description, whose `O_NONBLOCK` is not ours to set.
     pub inherited: bool,
     /// Reading and writing can wait whatever the flags. It is never buffered.
@@ -99,6 +101,7 @@ impl Handle {
             },
             file_type: meta.kind,
             socket,
+            portrait: None,
             inherited: false,
             slow,
             lingers: AtomicBool::new(slow || is_driver),

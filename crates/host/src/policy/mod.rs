@@ -5,6 +5,7 @@ mod defaults;
 pub mod hints;
 pub mod net;
 pub mod place;
+pub mod portrait;
 mod procfs;
 pub mod tmp;
 pub mod tree;

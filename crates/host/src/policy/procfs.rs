@@ -5,6 +5,7 @@ use rustix::io::Errno;
 
 use super::defaults::{PROC, PROC_SELF};
 use super::place::{Access, Meta, Place, Storage};
+use super::portrait::Subject;
 use super::view::View;
 use super::walk::{Entry, Found, Last, first_name};
 use crate::fault::{Result, fail};
@@ -32,7 +33,7 @@ impl View {
         if folder.node != proc.node {
             return fail(Errno::ACCESS);
         }
-        let pid = self.pid.to_string();
+        let pid = self.ids.pid.to_string();
         let is_own = |name: &str| ["self", "thread-self", &pid].contains(&name);
         let follows = last == Last::Follow || path.ends_with(b"/");
         let mut names = Vec::new();
@@ -85,11 +86,20 @@ impl View {
         } else {
             Place::new(fd, Access::Read, Storage::Proc)
         };
+        let portrait = match names[..] {
+            [process, file] if is_own(process) => Subject::named(file),
+            _ => None,
+        };
         Ok(Turn::End(Entry {
             folder: proc.clone(),
             name: b".".into(),
             slash: false,
-            found: Some(Found { place, meta, text }),
+            found: Some(Found {
+                place,
+                meta,
+                text,
+                portrait,
+            }),
         }))
     }
 }

@@ -1,4 +1,4 @@
-//! The private /tmp and /dev/shm, in a folder of the host that nobody else can enter.
+//! The private /tmp and its kin, in a folder of the host that nobody else can enter.
 
 use std::ffi::CStr;
 use std::fs::{self, Permissions};
@@ -16,7 +16,7 @@ use super::view::path_through;
 use crate::say::{cause, quoted, say};
 
 /// The folders that each run has its own of.
-pub const PRIVATE: [&str; 2] = ["/tmp", "/dev/shm"];
+pub const PRIVATE: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
 const FOLDER: OFlags = OFlags::DIRECTORY
     .union(OFlags::NOFOLLOW)
@@ -54,9 +54,7 @@ impl PrivateTmp {
 
     /// Makes the folder that stands for one of [`PRIVATE`].
     pub fn add(&self, path: &str) -> io::Result<PathBuf> {
-        let folder = self
-            .outer
-            .join(Path::new(path).file_name().unwrap_or_default());
+        let folder = self.outer.join(path[1..].replace('/', "-"));
         fs::create_dir(&folder)?;
         fs::set_permissions(&folder, Permissions::from_mode(0o1777))?;
         Ok(folder)

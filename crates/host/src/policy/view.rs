@@ -13,8 +13,12 @@ use rustix::path::DecInt;
 
 use super::place::{Access, Place, Storage};
 use super::{Policy, defaults};
+use crate::caller::Ids;
 use crate::fault::{Fault, Result};
 use crate::say::{escaped, quoted};
+
+/// The most bytes in a process's name.
+const NAME: usize = 15;
 
 pub struct View {
     pub policy: Arc<Policy>,
@@ -23,8 +27,9 @@ pub struct View {
     pub descriptors: OwnedFd,
     /// What /proc/self/exe points to.
     pub program: Vec<u8>,
-    /// The pid that the program believes it has.
-    pub pid: i32,
+    /// What Linux would call the process.
+    pub name: String,
+    pub ids: Ids,
     /// The pid of the process that it runs in.
     pub sandbox_pid: i32,
     pub user: u32,
@@ -39,17 +44,20 @@ impl View {
     pub fn new(
         policy: Arc<Policy>,
         program: &Path,
-        pid: i32,
+        ids: Ids,
         sandbox_pid: i32,
     ) -> anyhow::Result<Self> {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         let descriptors = openat(&policy.tree.proc().place, "self/fd", flags, Mode::empty());
+        let name = program.file_name().unwrap_or_default().as_bytes();
+        let name = escaped(&name[..name.len().min(NAME)]);
         let program = program.canonicalize().unwrap_or_else(|_| program.into());
         Ok(Self {
             cwd: Mutex::new(policy.start.clone()),
             descriptors: descriptors.context("cannot open /proc/self/fd")?,
             program: program.into_os_string().into_vec(),
-            pid,
+            name,
+            ids,
             sandbox_pid,
             user: rustix::process::geteuid().as_raw(),
             policy,

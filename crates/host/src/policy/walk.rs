@@ -10,6 +10,7 @@ use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, openat2, readlinkat};
 use rustix::io::Errno;
 
 use super::place::{Access, Meta, Place, Storage, pin};
+use super::portrait::Subject;
 use super::procfs::Turn;
 use super::tree::{MAX_LINKS, Node, ROOT};
 use super::view::View;
@@ -31,6 +32,8 @@ pub struct Found {
     pub meta: Meta,
     /// A link's text, where it is not the host's.
     pub text: Option<Vec<u8>>,
+    /// Set if it is not to be read as it is.
+    pub portrait: Option<Subject>,
 }
 
 /// Where a path ends. Nothing has been checked against the policy yet.
@@ -56,8 +59,12 @@ impl Entry {
 
 impl Found {
     pub fn new(place: Place, meta: Meta) -> Self {
-        let text = None;
-        Self { place, meta, text }
+        Self {
+            place,
+            meta,
+            text: None,
+            portrait: None,
+        }
     }
 
     pub fn link_text(self) -> Result<Vec<u8>> {

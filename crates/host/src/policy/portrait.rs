@@ -1,0 +1,113 @@
+//! The files of /proc/self that say who a process is. The sandbox's figures
+//! are the program's, but its name and its ids are not.
+
+use std::os::fd::AsFd;
+
+use limen_ring::call::HERE;
+use limen_ring::size;
+use rustix::io::{Errno, Result, pread};
+
+use super::view::View;
+
+/// Room for the longest of them, but for a user in thousands of groups.
+const ROOM: usize = 16 << 10;
+
+#[derive(Clone, Copy)]
+pub enum Subject {
+    Comm,
+    Stat,
+    Status,
+}
+
+impl Subject {
+    pub fn named(file: &str) -> Option<Self> {
+        match file {
+            "comm" => Some(Self::Comm),
+            "stat" => Some(Self::Stat),
+            "status" => Some(Self::Status),
+            _ => None,
+        }
+    }
+
+    fn retouch(self, view: &View, text: &str) -> String {
+        let (name, ids) = (&view.name, &view.ids);
+        match self {
+            Self::Comm => format!("{name}\n"),
+            Self::Stat => {
+                let after_name = text.rsplit_once(") ").map_or("", |(_, rest)| rest);
+                let rest = after_name.splitn(5, ' ').nth(4).unwrap_or_default();
+                format!(
+                    "{} ({name}) R {} {} {} {rest}",
+                    ids.pid, ids.parent, ids.group, ids.session
+                )
+            }
+            Self::Status => {
+                let retouch = |line: &str| {
+                    let key = line.split(':').next().unwrap_or_default();
+                    let value: &dyn std::fmt::Display = match key {
+                        "Name" => name,
+                        "State" => &"R (running)",
+                        "Tgid" | "Pid" | "NStgid" | "NSpid" => &ids.pid,
+                        "PPid" => &ids.parent,
+                        "NSpgid" => &ids.group,
+                        "NSsid" => &ids.session,
+                        _ => return format!("{line}\n"),
+                    };
+                    format!("{key}:\t{value}\n")
+                };
+                text.lines().map(retouch).collect()
+            }
+        }
+    }
+}
+
+/// One of those files, opened.
+pub struct Portrait {
+    subject: Subject,
+    text: String,
+    position: usize,
+}
+
+impl Portrait {
+    pub fn new(subject: Subject) -> Self {
+        Self {
+            subject,
+            text: String::new(),
+            position: 0,
+        }
+    }
+
+    /// As in /proc, a read from the start makes the text anew.
+    pub fn read(&mut self, view: &View, file: impl AsFd, len: usize, offset: u64) -> Result<&[u8]> {
+        let start = if offset == HERE {
+            self.position
+        } else {
+            size(offset)
+        };
+        if start == 0 || self.text.is_empty() {
+            let mut text = vec![0; ROOM];
+            let len = pread(file, &mut text[..], 0)?;
+            self.text = self
+                .subject
+                .retouch(view, &String::from_utf8_lossy(&text[..len]));
+        }
+        let rest = self.text.as_bytes().get(start..).unwrap_or_default();
+        let bytes = &rest[..len.min(rest.len())];
+        if offset == HERE {
+            self.position += bytes.len();
+        }
+        Ok(bytes)
+    }
+
+    pub fn seek(&mut self, offset: i64, whence: i32) -> Result<u64> {
+        let position = match whence {
+            libc::SEEK_SET => Some(offset),
+            libc::SEEK_CUR => offset.checked_add(self.position as i64),
+            _ => None,
+        };
+        self.position = position
+            .and_then(|at| at.try_into().ok())
+            .ok_or(Errno::INVAL)?;
+        Ok(self.position as u64)
+    }
+}
