@@ -133,7 +133,7 @@ fn count(most: usize) -> RangedU64ValueParser<usize> {
 fn parse_endpoints(text: &str) -> Result<Endpoints, String> {
     match text.to_socket_addrs() {
         Ok(addresses) => Ok(Endpoints(addresses.collect())),
-        Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput || text.starts_with(':') => {
             Err("expected an address and a port, such as 127.0.0.1:6379 or [::1]:6379".into())
         }
         Err(error) => Err(error.to_string()),

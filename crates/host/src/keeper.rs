@@ -12,6 +12,7 @@ use std::{panic, thread};
 use anyhow::{Context, Result, ensure};
 use limen_ring::layout::{Counter, HANDLES, Region, Setting, TEXT};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::{fcntl_dupfd_cloexec, retry_on_intr};
 use rustix::process::{
     Resource, Rlimit, Signal, WaitId, WaitIdOptions, WaitIdStatus, getrlimit, setrlimit, waitid,
@@ -60,6 +61,18 @@ pub fn run(
         std::process::abort();
     }));
     _ = rustix::thread::set_name(c"limen-delegate");
+
+    // Outside the job's group it outlives a kill of the whole job. But only from
+    // inside can it read the job's terminal.
+    if rustix::fs::open(
+        "/dev/tty",
+        OFlags::CLOEXEC | OFlags::NONBLOCK,
+        Mode::empty(),
+    )
+    .is_err()
+    {
+        _ = rustix::process::setpgid(None, None);
+    }
 
     let ended =
         start(sandbox, caller, program, policy, supervisor, &null).and_then(|(process, server)| {
@@ -232,7 +245,7 @@ fn verdict(process: &Process, ended: &WaitIdStatus) -> u8 {
         }
         (None, None) => ended.exit_status(),
     };
-    let lost = process.untold_errors();
+    let lost = process.losses();
     lost.iter().for_each(say);
     let status = status.filter(|_| lost.is_empty());
     status

@@ -29,6 +29,18 @@ pub fn quoted(path: impl AsRef<Path>) -> String {
     format!("'{}'", escaped(path.as_ref().as_os_str().as_bytes()))
 }
 
+/// A name as one word for a shell, [`escaped`].
+pub fn shell_word(name: &[u8]) -> String {
+    let text = escaped(name);
+    if text
+        .chars()
+        .all(|c| c.is_alphanumeric() || "/._-+@:,=".contains(c))
+    {
+        return text;
+    }
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
 /// An error's text, without its number.
 pub fn cause(error: impl Into<io::Error>) -> String {
     let text = error.into().to_string();
@@ -55,6 +67,12 @@ pub fn say(message: impl Display) {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_hint_can_be_pasted() {
+        assert_eq!(super::shell_word(b"/srv/a-1.db"), "/srv/a-1.db");
+        assert_eq!(super::shell_word(b"it's $(x)"), r"'it'\''s $(x)'");
+    }
+
     #[test]
     fn names_cannot_drive_a_terminal() {
         assert_eq!(

@@ -10,12 +10,12 @@ use limen_ring::call::{CWD, HERE, Op};
 use limen_ring::stream::{Drainer, OUTPUT_ENDED, Status};
 use rustix::fs::{FlockOperation, Mode, OFlags, fcntl_getfl, flock, mkfifoat};
 use rustix::net::sockopt::set_socket_recv_buffer_size;
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 
 use crate::forger::{self, Forger};
 use crate::guest::{ip, word};
 use crate::running::{Running, eventually, timeout};
-use crate::site::{IOS, Site, program};
+use crate::site::{IOS, Site, family, program, status};
 
 fn start(command: &mut Command) -> (Running, Forger) {
     let running = Running::start(command.arg(program("idle")));
@@ -84,15 +84,18 @@ fn a_backlog_outlives_shutdown_close_and_the_sandbox() {
 }
 
 #[test]
-fn a_peer_that_never_reads_is_reset_in_the_end() {
+fn a_signal_ends_the_wait_for_a_peer_that_never_reads() {
     let site = Site::new();
     let (mut running, mut forger) = start(&mut forger::command(&site, &["--net", "--"]));
     let mut peer = connect(&mut forger, 3);
     forger.append(3, &[0; 100_000]);
+    let (_, sandbox) = family(running.pid());
     forger.kill();
+    eventually(|| status(sandbox, "State").is_none().then_some(())).unwrap();
+    running.signal(Signal::TERM);
     running
         .finish()
-        .exits(137)
+        .exits(125)
         .complains(&["reset 1 connection"]);
     assert_eq!(
         peer.read_to_end(&mut Vec::new()).unwrap_err().kind(),
@@ -170,11 +173,13 @@ fn inherited_input_is_given_back_and_stays_blocking() {
 
 #[test]
 fn an_error_behind_the_programs_back_is_told_or_fails_the_run() {
+    let (unheard, heard) = (1, 0);
     for (telling, status) in [
         (None, 125),
-        (Some(Op::Write), 137),
-        (Some(Op::Fsync), 137),
-        (Some(Op::Close), 137),
+        (Some((Op::Close, unheard)), 125),
+        (Some((Op::Close, heard)), 137),
+        (Some((Op::Write, 1)), 137),
+        (Some((Op::Fsync, 0)), 137),
     ] {
         let site = Site::new();
         let mut command = forger::command(&site, &["--rw", "rw", "--"]);
@@ -188,8 +193,8 @@ fn an_error_behind_the_programs_back_is_told_or_fails_the_run() {
         let (mut running, mut forger) = start(&mut command);
         open(&mut forger, 3, "rw/file", libc::O_WRONLY);
         forger.append(3, b"too long");
-        if let Some(op) = telling {
-            assert_eq!(forger.call(op, 3, &[1, 0]), -i64::from(libc::EFBIG));
+        if let Some((op, first)) = telling {
+            assert_eq!(forger.call(op, 3, &[first, 0]), -i64::from(libc::EFBIG));
             assert_eq!(Status::load(forger.region.stream(3)).flags, OUTPUT_ENDED);
         }
         forger.kill();
@@ -199,7 +204,7 @@ fn an_error_behind_the_programs_back_is_told_or_fails_the_run() {
         );
         assert_eq!(
             running.finish().exits(status).stderr.contains(&message),
-            telling.is_none()
+            status == 125
         );
         assert_eq!(fs::read(site.path("rw/file")).unwrap(), b"too ");
     }

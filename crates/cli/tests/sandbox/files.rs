@@ -349,8 +349,15 @@ fn tmp_is_private_but_for_what_is_granted() {
             let len = guest.call(Op::Getcwd, CWD, &[], [b"", b""]).unwrap();
             assert_eq!(guest.text(len), "/tmp/folder");
             assert_eq!(guest.read(&format!("../..{outside}")).unwrap(), "private");
-            guest.finish();
+            let hint = format!(
+                "limen run: denied seeing the host's '{outside}'; allow it with --ro {outside}"
+            );
+            assert_eq!(guest.finish()[0], hint);
             assert!(site.is_cleaned_up());
+            assert!(
+                start(&["--rw", outside]).finish()[0]
+                    .contains("are private, and go when the run ends")
+            );
 
             let mut guest = start(&["--rw", "/tmp"]);
             guest.write(outside, "shared").unwrap();
@@ -425,7 +432,7 @@ fn hints_name_the_flag_once_and_stay_text() {
         let (hints, root) = (guest.finish(), site.root().display());
         let name = format!("{root}/secret/\\u{{1b}}[2J");
         let expected = [
-            format!("limen run: denied reading '{name}'; allow it with --ro {name}"),
+            format!("limen run: denied reading '{name}'; allow it with --ro '{name}'"),
             format!(
                 "limen run: denied writing '{root}/ro/file'; allow it with --rw {root}/ro/file"
             ),

@@ -19,3 +19,4 @@ mod run;
 #[allow(dead_code, reason = "it is shared with another suite")]
 mod running;
 mod site;
+mod terminal;

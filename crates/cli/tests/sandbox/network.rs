@@ -172,6 +172,56 @@ fn a_datagram_server_answers_only_who_has_asked() {
 }
 
 #[test]
+fn a_datagram_client_hears_only_whom_it_may_reach() {
+    each_guest(|_, start| {
+        let ((friend, granted), (stranger, _)) = (udp(), udp());
+        let mut guest = start(&["--connect", &granted.to_string()]);
+        let unbound = guest.socket(AF_INET, SOCK_DGRAM, 0).unwrap();
+        assert_eq!(guest.send(unbound, 0, b""), Err(Errno::DESTADDRREQ));
+        assert_eq!(local_address(&mut guest, unbound).port(), 0);
+
+        let client = guest
+            .attach(Op::Bind, SOCK_DGRAM, &ip((Ipv4Addr::LOCALHOST, 0).into()))
+            .unwrap();
+        let address = local_address(&mut guest, client);
+        (0..100).for_each(|_| _ = stranger.send_to(b"?", address).unwrap());
+        friend.send_to(b"hello", address).unwrap();
+        assert_eq!(
+            eventually(|| guest.call(Op::Receive, client, &[8, 0], [b"", b""]).ok()),
+            Some(5)
+        );
+        guest.finish();
+    });
+}
+
+#[test]
+fn a_failed_bind_does_not_widen_a_listener() {
+    each_guest(|_, start| {
+        let ((_held, taken), any_port) = (tcp(), ip((Ipv4Addr::LOCALHOST, 0).into()));
+        let mut guest = start(&["--listen", "127.0.0.1:0"]);
+        let socket = guest.socket(AF_INET, SOCK_STREAM, 0).unwrap();
+        let option = [
+            word(libc::IPPROTO_IP),
+            word(libc::IP_BIND_ADDRESS_NO_PORT),
+            4,
+        ];
+        guest
+            .call(Op::SetOption, socket, &option, [&[1, 0, 0, 0], b""])
+            .unwrap();
+        guest
+            .call(Op::Bind, socket, &[16], [&any_port, b""])
+            .unwrap();
+        assert_eq!(
+            guest.call(Op::Bind, socket, &[16], [&ip(taken), b""]),
+            Err(Errno::INVAL)
+        );
+        local_address(&mut guest, socket);
+        assert_eq!(guest.out[4..8], [127, 0, 0, 1]);
+        guest.finish();
+    });
+}
+
+#[test]
 fn net_allows_only_plain_tcp_and_udp() {
     each_guest(|_, start| {
         let mut guest = start(&["--net"]);
@@ -259,8 +309,20 @@ fn the_hosts_unix_sockets_need_their_own_flag() {
             .unwrap();
         guest.call(Op::Name, own, &[0], [b"", b""]).unwrap();
         assert_eq!(guest.out[..9], unix("rw/own\0"));
-        guest.two(Op::Link, CWD, "rw/stream", "rw/copy", 0).unwrap();
-        guest.two(Op::Rename, CWD, "rw/copy", "rw/own", 0).unwrap();
+        guest.two(Op::Rename, CWD, "rw/own", "rw/moved", 0).unwrap();
+        for (op, from, to, flags) in [
+            (Op::Link, "rw/stream", "rw/own", 0),
+            (Op::Rename, "rw/stream", "rw/own", 0),
+            (
+                Op::Rename,
+                "rw/moved",
+                "rw/stream",
+                libc::RENAME_EXCHANGE.into(),
+            ),
+        ] {
+            assert_eq!(guest.two(op, CWD, from, to, flags).err(), DENIED);
+        }
+        std::fs::hard_link(site.path("rw/stream"), site.path("rw/own")).unwrap();
         assert_eq!(
             guest
                 .attach(Op::Connect, SOCK_STREAM, &unix("rw/own"))
@@ -299,6 +361,13 @@ fn the_hosts_unix_sockets_need_their_own_flag() {
                 .err(),
             DENIED
         );
+        assert_eq!(
+            guest.at(Op::Unlink, CWD, "secret/stream", &[0]).err(),
+            DENIED
+        );
+        drop(UnixListener::bind(short("secret/new")).unwrap());
+        // Another test's child may hold it open until it executes.
+        eventually(|| guest.at(Op::Unlink, CWD, "secret/new", &[0]).ok()).unwrap();
         assert_eq!(guest.write("secret/new", "").err(), DENIED);
         assert_eq!(guest.at(Op::Unlink, CWD, "secret/file", &[0]).err(), DENIED);
         guest.finish();

@@ -55,7 +55,12 @@ fn a_killed_sandbox_loses_nothing() {
 fn a_killed_supervisor_takes_the_sandbox_along_and_loses_nothing() {
     let site = Site::new();
     let (mut running, forger) = with_pending_write(&site);
-    running.signal(Signal::KILL);
+    // Only a job without a terminal has its delegate outside its group.
+    if fs::File::open("/dev/tty").is_ok() {
+        running.signal(Signal::KILL);
+    } else {
+        rustix::process::kill_process_group(running.pid(), Signal::KILL).unwrap();
+    }
     running
         .finish()
         .exits(137)
@@ -227,6 +232,12 @@ fn bad_requests_get_a_status_and_a_reason() {
             2,
             "such as 127.0.0.1:6379",
         ),
+        (
+            &["--listen", ":6379", "--", "true"],
+            2,
+            "such as 127.0.0.1:6379",
+        ),
+        (&["--rw", "new.db", "--", "true"], 125, "grant its folder"),
         (
             &["--env", "=x", "--", "true"],
             2,

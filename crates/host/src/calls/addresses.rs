@@ -1,12 +1,14 @@
 //! Calls that give a socket an address, which the policy must allow.
 
 use std::ffi::c_long;
-use std::sync::PoisonError;
+use std::net::SocketAddr;
+
 use std::sync::atomic::Ordering::Relaxed;
 
 use limen_ring::call::ADDRESS;
 use limen_ring::size;
 use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv, recvfrom};
 
 use super::{Answer, Call, done};
 use crate::fault::{Fault, Result, fail};
@@ -14,11 +16,14 @@ use crate::policy::net::{anywhere, family, parse};
 use crate::policy::place::{Access, Place, pin};
 use crate::policy::view::path_through;
 use crate::policy::walk::{Entry, Last};
-use crate::say::escaped;
+use crate::say::{escaped, shell_word};
 use crate::sys::{self, fd, input, word};
 
 /// The size of a `struct sockaddr_un`.
 const UNIX_ADDRESS: usize = size_of::<libc::sockaddr_un>();
+
+/// The most datagrams that one call drops.
+const STRANGERS: usize = 64;
 
 /// An address for the kernel.
 pub struct Destination {
@@ -85,10 +90,12 @@ impl Call<'_> {
         {
             return Ok(());
         }
-        let name = escaped(name);
-        Err(policy
-            .hints
-            .deny(action, &format!("'@{name}'"), &format!("--unix @{name}")))
+        let name = [b"@", name].concat();
+        let (subject, flag) = (
+            format!("'{}'", escaped(&name)),
+            format!("--unix {}", shell_word(&name)),
+        );
+        Err(policy.hints.deny(action, &subject, &flag))
     }
 
     fn deny_socket(&self, action: &str, entry: &Entry) -> Fault {
@@ -130,9 +137,40 @@ impl Call<'_> {
         Ok(())
     }
 
+    /// Whether this is a UDP socket that may deal only with the addresses of `--connect`.
+    pub(super) fn is_confined_client(&self) -> Result<bool> {
+        let (socket, handle) = (self.socket_of()?, self.handle()?);
+        let is_udp = socket.kind == libc::SOCK_DGRAM && socket.family != libc::AF_UNIX;
+        Ok(is_udp
+            && !self.view().policy.network.all
+            && !handle.inherited
+            && !handle.may_listen.load(Relaxed))
+    }
+
+    /// Drops waiting datagrams until the first is from an address that may be sent to.
+    /// The caller keeps other receivers out.
+    pub(super) fn drop_strangers(&self) -> Result<()> {
+        let socket = self.handle()?;
+        for _ in 0..STRANGERS {
+            let (_, _, sender) =
+                recvfrom(socket, &mut [0u8; 0], RecvFlags::PEEK | RecvFlags::DONTWAIT)?;
+            let sender = sender.and_then(|sender| SocketAddr::try_from(sender).ok());
+            if sender.is_some_and(|sender| self.view().policy.network.may_reach(&sender)) {
+                return Ok(());
+            }
+            recv(socket, &mut [0u8; 0], RecvFlags::DONTWAIT)?;
+        }
+        // No edge will announce the rest.
+        self.process.region.events().raise(self.request.handle);
+        fail(Errno::AGAIN)
+    }
+
     fn socket_file(&self, path: &[u8]) -> Result<Destination> {
         let entry = self.resolve(Ok(self.cwd()), path, Last::Follow)?;
-        let found = entry.found.as_ref().ok_or(Errno::NOENT)?;
+        let found = entry
+            .found
+            .as_ref()
+            .ok_or_else(|| self.view().missing(&entry.folder, &entry.name, "--unix"))?;
         if found.meta.kind != rustix::fs::FileType::Socket && found.place.is_visible() {
             return fail(Errno::CONNREFUSED);
         }
@@ -180,8 +218,15 @@ impl Call<'_> {
             },
             _ => return fail(Errno::ACCESS),
         }
-        self.with_address(libc::SYS_bind, &address)?;
-        self.handle()?.may_listen.store(may_listen, Relaxed);
+        // Linux lets a socket without a port be bound again, and a failure then widens its address.
+        let handle = self.handle()?;
+        if handle.bound.swap(true, Relaxed) {
+            return fail(Errno::INVAL);
+        }
+        let bound = self.with_address(libc::SYS_bind, &address);
+        handle.bound.store(bound.is_ok(), Relaxed);
+        bound?;
+        handle.may_listen.store(may_listen, Relaxed);
         done()
     }
 
@@ -200,7 +245,6 @@ impl Call<'_> {
         if host_address.len() > UNIX_ADDRESS {
             return fail(Errno::NAMETOOLONG);
         }
-        let _naming = unix.naming.write().unwrap_or_else(PoisonError::into_inner);
         self.with_address(libc::SYS_bind, &host_address)?;
         if let Ok((_, meta)) = pin(&entry.folder, &entry.name) {
             unix.adopt(meta, host_address, unix_address(path));

@@ -1,8 +1,5 @@
 //! Locks, and the permitted `fcntl` and `ioctl` commands.
 
-use std::io::IsTerminal;
-use std::os::fd::AsFd;
-
 use limen_ring::call::ioctl_sizes;
 use limen_ring::split;
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
@@ -91,7 +88,7 @@ impl Call<'_> {
         let (takes, gives) = ioctl_sizes(request).ok_or(Errno::NOTTY)?;
         // Those that take something set a terminal's modes, and may wait for its output.
         if takes > 0 {
-            if !handle.as_fd().is_terminal() {
+            if !handle.is_terminal {
                 return fail(Errno::NOTTY);
             }
             self.view().need(&handle.place, Access::Device)?;

@@ -14,6 +14,7 @@ use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
+use super::terminal::times_out;
 use super::{Answer, Call, done, value};
 use crate::delegate::handle::Handle;
 use crate::fault::{Fault, Result, fail};
@@ -39,6 +40,10 @@ impl Call<'_> {
         }
         let handle = self.handle.take().ok_or(Errno::BADF)?;
         if handle.socket.is_none() {
+            let nobody_hears = self.request.args[0] == 1;
+            if nobody_hears {
+                self.process.note_untold(&handle);
+            }
             handle.take_deferred()?;
         }
         if let Some(last) =
@@ -74,6 +79,10 @@ impl Call<'_> {
         if let (Way::Out, Some(error)) = (way, handle.deferred()) {
             handle.told.store(true, Relaxed);
             return fail(error);
+        }
+        if way == Way::In && handle.is_terminal && !self.patient {
+            self.await_foreground(handle)?;
+            self.mind(handle.inherited && times_out(handle))?;
         }
         if handle.inherited && handle.kind() == Kind::Pollable && !self.patient && !bytes.is_empty()
         {

@@ -12,6 +12,7 @@ mod options;
 mod paths;
 mod ready;
 mod sockets;
+mod terminal;
 
 use std::ffi::c_long;
 use std::sync::Arc;

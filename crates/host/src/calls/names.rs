@@ -3,8 +3,6 @@
 //! Each is made on the folder's descriptor and one name, which the kernel does
 //! not follow. So whatever the name is by then, only that folder changes.
 
-use std::sync::PoisonError;
-
 use limen_ring::call::CWD;
 use limen_ring::{size, split};
 use rustix::fs::{
@@ -17,7 +15,7 @@ use rustix::path::DecInt;
 use super::{Answer, Call, done, mode};
 use crate::fault::{Result, fail};
 use crate::policy::place::Access;
-use crate::policy::walk::{Entry, Last};
+use crate::policy::walk::{Entry, Found, Last};
 
 impl Call<'_> {
     /// Checks that an entry may be made, replaced or removed.
@@ -36,6 +34,19 @@ impl Call<'_> {
             return fail(Errno::BUSY);
         }
         Ok(())
+    }
+
+    /// A socket is granted by its name, so the host's must keep theirs. As no call moves
+    /// one, none can be put under a name between this check and the call either.
+    fn need_movable(&self, file: Option<&Found>) -> Result<()> {
+        match file.map(|file| &file.meta) {
+            Some(meta)
+                if meta.kind == FileType::Socket && !self.view().policy.unix.is_own(meta) =>
+            {
+                fail(Errno::ACCESS)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn vacant(&self, entry: Entry) -> Result<Entry> {
@@ -96,9 +107,9 @@ impl Call<'_> {
             _ => return fail(Errno::INVAL),
         };
         let entry = self.entry(Last::Entry)?;
-        entry.found.as_ref().ok_or(Errno::NOENT)?;
-        // A server removes its last run's socket.
-        if !self.is_granted_socket(&entry) {
+        let found = entry.found.as_ref().ok_or(Errno::NOENT)?;
+        // A server removes its own socket or its last run's, but not one that the host serves.
+        if !self.is_granted_socket(&entry) || self.view().policy.unix.is_the_hosts(found) {
             self.need_entry("removing", &entry)?;
         }
         unlinkat(&entry.folder, entry.spelling(), flags)?;
@@ -115,13 +126,12 @@ impl Call<'_> {
         old.found.as_ref().ok_or(Errno::NOENT)?;
         self.need_entry("moving", &old)?;
         self.need_entry("creating", &new)?;
-        let _naming = self
-            .view()
-            .policy
-            .unix
-            .naming
-            .read()
-            .unwrap_or_else(PoisonError::into_inner);
+        self.need_movable(old.found.as_ref())?;
+        self.need_movable(
+            new.found
+                .as_ref()
+                .filter(|_| flags.contains(RenameFlags::EXCHANGE)),
+        )?;
         renameat_with(
             &old.folder,
             old.spelling(),
@@ -141,13 +151,7 @@ impl Call<'_> {
         // Under its new name it would be writable.
         self.view().need(&old.place, Access::Write)?;
         let (folder, name) = (&self.view().descriptors, DecInt::from_fd(&old.place));
-        let _naming = self
-            .view()
-            .policy
-            .unix
-            .naming
-            .read()
-            .unwrap_or_else(PoisonError::into_inner);
+        self.need_movable(Some(&old))?;
         linkat(
             folder,
             name,

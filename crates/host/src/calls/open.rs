@@ -103,7 +103,7 @@ impl Call<'_> {
 
     fn create(&self, entry: &Entry, flags: OFlags, mode: Mode) -> Result<Handle> {
         if !flags.contains(OFlags::CREATE) {
-            return fail(Errno::NOENT);
+            return Err(self.view().missing(&entry.folder, &entry.name, "--ro"));
         }
         self.need_entry("creating", entry)?;
         // With O_EXCL the kernel follows no link that has taken the name since.

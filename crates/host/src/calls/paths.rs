@@ -83,7 +83,7 @@ impl Call<'_> {
         }
         let entry = self.entry(last)?;
         let is_granted_socket = self.is_granted_socket(&entry);
-        let found = entry.existing()?;
+        let found = entry.existing(self.view())?;
         if !is_granted_socket {
             self.view().need_visible(&found.place)?;
         }

@@ -13,6 +13,7 @@ use limen_ring::call::{ADDRESS, Kind};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
+use rustix::net::getpeername;
 
 use super::{Answer, Call, done, value};
 use crate::delegate::handle::{Handle, Socket};
@@ -201,6 +202,11 @@ impl Call<'_> {
 
     pub(super) fn send_from(&self, bytes: Bytes, flags: i32, to: &[u8]) -> Result<u64> {
         let socket = self.handle()?;
+        // Before it finds that there is no destination, the kernel would bind the socket.
+        if to.is_empty() && self.is_confined_client()? && getpeername(socket) == Err(Errno::NOTCONN)
+        {
+            return fail(Errno::DESTADDRREQ);
+        }
         if socket.kind() != Kind::Tcp {
             return Ok(sys::send(socket, bytes, flags, to)?);
         }
@@ -251,10 +257,14 @@ impl Call<'_> {
         address: &mut [u8],
     ) -> Result<Received> {
         let socket = self.handle()?;
-        // Another thread may have started to read ahead, and its bytes come first.
         let is_plain = flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) == 0;
-        let mut buffers =
-            (is_plain && socket.kind() == Kind::Tcp).then(|| lock(&self.process.buffers));
+        let is_confined = flags & libc::MSG_ERRQUEUE == 0 && self.is_confined_client()?;
+        let is_guarded = is_confined || (is_plain && socket.kind() == Kind::Tcp);
+        let mut buffers = is_guarded.then(|| lock(&self.process.buffers));
+        if is_confined {
+            self.drop_strangers()?;
+        }
+        // Another thread may have started to read ahead, and its bytes come first.
         if let Some(stream) = buffers
             .as_mut()
             .and_then(|buffers| buffers.stream(self.request.handle))

@@ -355,8 +355,9 @@ impl Buffers {
         // Nobody should have to wait for a port, a lock or a pipe's end while backlogs go out.
         process
             .handles
-            .retain(|handle| handle.socket.is_none() && handle.deferred().is_some());
-        self.orphans.finish(&process.poller);
+            .take_all()
+            .for_each(|handle| process.note_untold(&handle));
+        self.orphans.finish(process);
         result
     }
 }

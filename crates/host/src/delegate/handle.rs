@@ -30,6 +30,7 @@ pub struct Handle {
     pub place: Place,
     pub description: Description,
     pub file_type: FileType,
+    pub is_terminal: bool,
     pub socket: Option<Socket>,
     pub portrait: Option<Mutex<Portrait>>,
     /// Others share its description, whose `O_NONBLOCK` is not ours to set.
@@ -40,6 +41,8 @@ pub struct Handle {
     pub lingers: AtomicBool,
     /// `RWF_NOWAIT` has not been refused yet.
     pub takes_nowait: AtomicBool,
+    /// `Bind` has given it an IP address, or is doing so.
+    pub bound: AtomicBool,
     /// It was bound to an address that it may listen on.
     pub may_listen: AtomicBool,
     /// It is in the poller's set.
@@ -100,12 +103,14 @@ impl Handle {
                 inode: (meta.id.device, meta.id.inode),
             },
             file_type: meta.kind,
+            is_terminal: is_driver && rustix::termios::isatty(&place),
             socket,
             portrait: None,
             inherited: false,
             slow,
             lingers: AtomicBool::new(slow || is_driver),
             takes_nowait: AtomicBool::new(true),
+            bound: AtomicBool::new(false),
             may_listen: AtomicBool::new(false),
             watched: AtomicBool::new(false),
             error: AtomicI32::new(0),
@@ -248,13 +253,9 @@ impl Handles {
         lock(&self.table).get_mut(number as usize)?.take()
     }
 
-    pub fn retain(&self, keep: impl Fn(&Handle) -> bool) {
-        for entry in lock(&self.table).iter_mut() {
-            entry.take_if(|handle| !keep(handle));
-        }
-    }
-
-    pub fn all(&self) -> Vec<Arc<Handle>> {
-        lock(&self.table).iter().flatten().cloned().collect()
+    pub fn take_all(&self) -> impl Iterator<Item = Arc<Handle>> + use<> {
+        std::mem::take(&mut *lock(&self.table))
+            .into_iter()
+            .flatten()
     }
 }

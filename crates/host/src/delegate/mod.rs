@@ -36,6 +36,9 @@ use poller::Poller;
 pub use server::serve;
 use workers::{Lane, Workers};
 
+/// The most losses that the user is told of.
+const MAX_LOSSES: usize = 20;
+
 /// What a [`Process`] is made from.
 pub struct Parts {
     pub ends: Ends,
@@ -66,6 +69,7 @@ pub struct Process {
     /// The sandbox is gone.
     ending: AtomicBool,
     failure: Mutex<Option<String>>,
+    losses: Mutex<Vec<String>>,
     stopped: Mutex<bool>,
     resumed: Condvar,
 }
@@ -95,6 +99,7 @@ impl Process {
             workers: Workers::new()?,
             ending: AtomicBool::new(false),
             failure: Mutex::new(None),
+            losses: Mutex::default(),
             stopped: Mutex::new(false),
             resumed: Condvar::new(),
         }))
@@ -177,19 +182,27 @@ impl Process {
         self.ending.load(Acquire)
     }
 
-    /// A message for each file that lost bytes without the program's knowing.
-    pub fn untold_errors(&self) -> Vec<String> {
-        let handles = self.handles.all();
-        let untold = handles.iter().filter(|handle| !handle.told.load(Relaxed));
-        untold
-            .filter(|handle| handle.socket.is_none())
-            .filter_map(|handle| {
-                let cause = cause(handle.deferred()?);
-                let name = escaped(&self.view.path_of(&handle.place).unwrap_or_default());
-                Some(format!(
-                    "cannot write '{name}': {cause}; the program had been told that it succeeded"
-                ))
-            })
-            .collect()
+    /// Keeps a file's deferred error for the user, unless the program has heard of it.
+    pub fn note_untold(&self, file: &Handle) {
+        if let (Some(error), None, false) = (file.deferred(), file.socket, file.told.load(Relaxed))
+        {
+            let name = escaped(&self.view.path_of(file).unwrap_or_default());
+            self.note_loss(format!(
+                "cannot write '{name}': {}; the program had been told that it succeeded",
+                cause(error)
+            ));
+        }
+    }
+
+    fn note_loss(&self, message: String) {
+        let mut losses = lock(&self.losses);
+        if losses.len() < MAX_LOSSES {
+            losses.push(message);
+        }
+    }
+
+    /// What output was lost without the program's knowing. Any of it fails the run.
+    pub fn losses(&self) -> Vec<String> {
+        lock(&self.losses).clone()
     }
 }

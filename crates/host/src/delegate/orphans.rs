@@ -8,8 +8,9 @@ use limen_ring::layout::STREAMS;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::sockopt::set_socket_linger;
-use rustix::net::{SendFlags, send};
+use rustix::net::{RecvFlags, SendFlags, recv, send};
 
+use super::Process;
 use super::handle::Handle;
 use super::poller::{FIRST_ORPHAN, Poller};
 use crate::say::say;
@@ -18,7 +19,11 @@ use crate::sys::{self, fd, output};
 /// Beyond this many, the oldest is given up.
 const MAX_ORPHANS: usize = STREAMS as usize / 4;
 /// At the end of the run, how long the peers may all take nothing.
-const PATIENCE: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(60);
+/// After how long the user is told of the wait, and the patience once the user's process is gone.
+const A_WHILE: Duration = Duration::from_secs(3);
+/// The signals that end the wait.
+const ENOUGH: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 /// How often to look whether a slow peer has taken something.
 const GLANCE: Timespec = Timespec {
     tv_sec: 0,
@@ -101,28 +106,36 @@ impl Orphans {
         }
     }
 
-    /// Goes on sending for as long as any peer takes something.
-    pub fn finish(&mut self, poller: &Poller) {
-        let (mut least, mut since) = (usize::MAX, Instant::now());
+    /// Goes on sending for as long as any peer takes something, or until a signal comes.
+    pub fn finish(&mut self, process: &Process) {
+        let (mut least, mut since, mut said) = (usize::MAX, Instant::now(), false);
         loop {
             self.waiting.retain(|_, orphan| !orphan.push());
             let outstanding = self.waiting.values().map(Orphan::outstanding).sum();
             if outstanding < least {
                 (least, since) = (outstanding, Instant::now());
             }
-            if outstanding == 0 || since.elapsed() > PATIENCE {
+            let mut signal = [0];
+            let patience = match recv(&process.supervisor, &mut signal, RecvFlags::DONTWAIT) {
+                Ok((1, _)) if ENOUGH.contains(&signal[0].into()) => break,
+                Ok((1, _)) | Err(Errno::AGAIN) => PATIENCE,
+                Ok(_) | Err(_) => A_WHILE,
+            };
+            if outstanding == 0 || since.elapsed() > patience {
                 break;
+            }
+            if since.elapsed() > A_WHILE && !std::mem::replace(&mut said, true) {
+                say("the program has ended; waiting for its peers to read what it sent");
             }
             let sockets = self.waiting.values().map(|orphan| &*orphan.socket);
             let mut sockets: Vec<_> = sockets.map(|fd| PollFd::new(fd, PollFlags::OUT)).collect();
             _ = poll(&mut sockets, Some(&GLANCE));
         }
         while !self.waiting.is_empty() {
-            self.give_up_oldest(poller);
+            self.give_up_oldest(&process.poller);
         }
-        if self.reset > 0 {
-            let count = self.reset;
-            say(format_args!(
+        if let count @ 1.. = self.reset {
+            process.note_loss(format!(
                 "reset {count} connection(s) whose peer stopped reading before all was sent"
             ));
         }

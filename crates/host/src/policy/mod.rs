@@ -14,10 +14,14 @@ pub mod view;
 pub mod walk;
 pub mod wall;
 
-use std::env;
+use std::io::{ErrorKind, IsTerminal};
 use std::path::{self, Path};
+use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow};
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::stdio::{stderr, stdin, stdout};
+use rustix::termios::tcgetsid;
 
 use crate::Grants;
 use crate::say::{cause, quoted, say};
@@ -52,10 +56,19 @@ impl Policy {
                 .iter()
                 .for_each(|path| _ = tree.grant(path.as_ref(), access));
         }
+        show_terminals(&mut tree);
         let mut grant = |path: &Path, access| {
             path::absolute(path)
                 .and_then(|path| Ok(tree.grant(&path, access)?))
-                .map_err(|error| anyhow!("cannot grant {}: {}", quoted(path), cause(error)))
+                .map_err(|error| {
+                    let is_new = access == Access::Write && error.kind() == ErrorKind::NotFound;
+                    let advice = if is_new {
+                        "; to let the program create it, grant its folder"
+                    } else {
+                        ""
+                    };
+                    anyhow!("cannot grant {}: {}{advice}", quoted(path), cause(error))
+                })
         };
         grant(program, Access::Read)?;
         let mut given = Vec::new();
@@ -75,6 +88,11 @@ impl Policy {
             if tree.is_proc(node) {
                 say(format_args!(
                     "{} is in /proc, which no flag opens further",
+                    quoted(path)
+                ));
+            } else if access == Access::Write && tree.is_file_in_private(node) {
+                say(format_args!(
+                    "files made beside {} are private, and go when the run ends; to keep them, grant its folder",
                     quoted(path)
                 ));
             } else if access == Access::Read && tree.is_in_writable(node) {
@@ -99,5 +117,22 @@ impl Policy {
             start,
         };
         Ok((policy, tmp))
+    }
+}
+
+/// Lets the program find its terminal's name, and open /dev/tty if that is its stdin anyway.
+fn show_terminals(tree: &mut Tree) {
+    for terminal in [stdin(), stdout(), stderr()]
+        .iter()
+        .filter(|fd| fd.is_terminal())
+    {
+        if let Ok(name) = fs::read_link(view::path_through(terminal)) {
+            _ = tree.insert(&name);
+        }
+    }
+    if tcgetsid(stdin()).is_ok()
+        && fcntl_getfl(stdin()).is_ok_and(|flags| flags.contains(OFlags::RDWR))
+    {
+        _ = tree.grant("/dev/tty".as_ref(), Access::Device);
     }
 }

@@ -93,6 +93,12 @@ impl Network {
         self.all || self.listen.iter().any(covers)
     }
 
+    pub fn may_reach(&self, address: &SocketAddr) -> bool {
+        let ip = address.ip().to_canonical();
+        let covers = |rule: &SocketAddr| rule.ip() == ip && covers_port(rule, address);
+        self.all || self.connect.iter().any(covers)
+    }
+
     /// Whether this only picks a client's source address, as `connect` would.
     pub fn is_source(&self, address: &SocketAddr) -> bool {
         address.port() == 0 && !self.connect.is_empty()
@@ -109,8 +115,7 @@ impl Policy {
     }
 
     pub fn check_destination(&self, address: &SocketAddr) -> Result<()> {
-        let covers = |rule: &SocketAddr| rule.ip() == address.ip() && covers_port(rule, address);
-        if self.network.all || self.network.connect.iter().any(covers) {
+        if self.network.may_reach(address) {
             return Ok(());
         }
         let flag = format!("--connect {address} or --net");

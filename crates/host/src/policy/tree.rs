@@ -248,6 +248,12 @@ impl Tree {
         node.place.access == Access::Write && node.granted != Access::Write
     }
 
+    /// Whether a node is a file whose neighbours are a private folder's.
+    pub fn is_file_in_private(&self, index: usize) -> bool {
+        let node = &self.nodes[index];
+        !node.meta.is_dir() && self.hidden_by(&self.nodes[node.parent].place).is_some()
+    }
+
     /// The host's folder, if `folder` is a private one.
     pub fn hidden_by(&self, folder: &Place) -> Option<&Place> {
         let mut overlays = self.overlays.iter();

@@ -3,14 +3,17 @@
 use std::collections::VecDeque;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
-use std::sync::{Mutex, RwLock};
+use std::sync::Mutex;
 use std::{fs, io};
 
 use anyhow::{Result, anyhow};
 use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 
 use super::place::{Identity, Meta, Place};
 use super::tree::Tree;
+use super::view::path_through;
+use super::walk::Found;
 use crate::say::{cause, quoted};
 use crate::sys::lock;
 
@@ -37,9 +40,6 @@ pub struct UnixSockets {
     pub named: Vec<Named>,
     pub abstract_names: Vec<Vec<u8>>,
     own: Mutex<VecDeque<Own>>,
-    /// `Bind` holds it alone while it makes a file and looks at it. `Rename` and
-    /// `Link` share it, or they could put the host's socket there in between.
-    pub naming: RwLock<()>,
 }
 
 impl Named {
@@ -99,6 +99,21 @@ impl UnixSockets {
     pub fn is_own(&self, file: &Meta) -> bool {
         let is_same = |own: &Own| own.meta.id == file.id && own.meta.born == file.born;
         file.kind == rustix::fs::FileType::Socket && lock(&self.own).iter().any(is_same)
+    }
+
+    /// Whether someone else has this socket open. Connecting a datagram socket
+    /// finds that out without their noticing.
+    pub fn is_the_hosts(&self, socket: &Found) -> bool {
+        let probe = || {
+            let probe = socket_with(
+                AddressFamily::UNIX,
+                SocketType::DGRAM,
+                SocketFlags::CLOEXEC,
+                None,
+            )?;
+            connect(probe, &SocketAddrUnix::new(path_through(&socket.place))?)
+        };
+        !self.is_own(&socket.meta) && probe() != Err(Errno::CONNREFUSED)
     }
 
     /// The address that the program bound, given the kernel's.

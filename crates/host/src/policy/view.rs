@@ -11,11 +11,11 @@ use rustix::fs::{Mode, OFlags, openat, readlinkat};
 use rustix::io::Errno;
 use rustix::path::DecInt;
 
-use super::place::{Access, Place, Storage};
+use super::place::{Access, Place, Storage, pin};
 use super::{Policy, defaults};
 use crate::caller::Ids;
 use crate::fault::{Fault, Result};
-use crate::say::{escaped, quoted};
+use crate::say::{escaped, quoted, shell_word};
 
 /// The most bytes in a process's name.
 const NAME: usize = 15;
@@ -95,8 +95,17 @@ impl View {
         }
         // A socket is granted by its own name, any other entry through its folder.
         let granted = if flag == "--unix" { &subject } else { path };
-        let flag = format!("{flag} {}", escaped(granted.as_os_str().as_bytes()));
+        let flag = format!("{flag} {}", shell_word(granted.as_os_str().as_bytes()));
         self.policy.hints.deny(action, &quoted(subject), &flag)
+    }
+
+    /// Gives `ENOENT`, with a hint if the entry is one that a private folder hides.
+    pub fn missing(&self, folder: &Place, name: &[u8], flag: &str) -> Fault {
+        let real = self.policy.tree.hidden_by(folder);
+        if let Some((real, Ok((hidden, _)))) = real.map(|real| (real, pin(real, name))) {
+            self.deny("seeing the host's", &real.child(hidden), None, flag);
+        }
+        Errno::NOENT.into()
     }
 
     /// Checks that a file may be examined.

@@ -47,8 +47,9 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn existing(self) -> Result<Found> {
-        self.found.ok_or(Errno::NOENT.into())
+    pub fn existing(self, view: &View) -> Result<Found> {
+        self.found
+            .ok_or_else(|| view.missing(&self.folder, &self.name, "--ro"))
     }
 
     /// The name for a call that never follows it.
@@ -159,13 +160,16 @@ impl View {
             let found: Option<Found> = if found.is_some() {
                 found
             } else {
-                if let Some(real) = tree.hidden_by(folder) {
+                let hidden = tree.hidden_by(folder);
+                if let Some(real) = hidden {
                     if self.policy.unix.names(real, name) {
                         *folder = real.clone();
                     }
                 }
                 mind_remote(folder, patient)?;
-                if let Some((folders, rest)) = leading_folders(path).filter(|_| may_leap) {
+                if let Some((folders, rest)) =
+                    leading_folders(path).filter(|_| may_leap && hidden.is_none())
+                {
                     may_leap = false;
                     if let Some(reached) = leap(folder, folders)? {
                         (*folder, path) = (reached, rest);
@@ -196,7 +200,7 @@ impl View {
                     }));
                 }
                 Some(next) => (*folder, path) = (next.place, rest),
-                None => return fail(Errno::NOENT),
+                None => return Err(self.missing(folder, name, "--ro")),
             }
         }
     }
