@@ -6,6 +6,7 @@ use alloc::vec::Vec;
 use limen_ring::call::{ADDRESS, HERE, Kind, Op};
 use limen_ring::layout::BUFFER;
 use limen_ring::stream::{Drainer, INPUT_ENDED};
+use linux_raw_sys::general::SEEK_CUR;
 use linux_raw_sys::net::*;
 
 use super::file::{File, Way};
@@ -103,8 +104,16 @@ impl File {
     fn read_once(&self, to: &Buffers, at: usize, offset: u64) -> Result<(usize, bool)> {
         let (mut slot, len) = (self.slot(), (to.len() - at).min(BUFFER));
         let count = self.transfer(&mut slot, Op::Read, len, offset)?;
-        to.deliver(slot.bytes(0, count), at)?;
-        Ok((count, count == len))
+        let delivered = to.deliver(slot.bytes(0, count), at);
+        if delivered.is_err() && offset == HERE && self.kind == Kind::File {
+            // What the program did not get stays unread.
+            slot.call(
+                Op::Seek,
+                self.handle,
+                &[count.wrapping_neg(), SEEK_CUR as usize],
+            )?;
+        }
+        delivered.map(|()| (count, count == len))
     }
 
     fn read_regular(self: &Rc<Self>, inode: &Inode, to: &Buffers) -> Result {
@@ -129,7 +138,6 @@ impl File {
             if self.ring.borrow().is_some() {
                 inode.stop_reading_ahead(self);
             }
-            to.probe()?;
             self.read_once(to, done, HERE)
         })
     }
