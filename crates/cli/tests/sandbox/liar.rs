@@ -5,6 +5,7 @@
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::process::CommandExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 use std::{ptr, thread};
@@ -70,6 +71,7 @@ fn deceive(site: &Site, seed: u64, odds: u32) -> (Option<i32>, String) {
         region.setting(setting).store(value, Relaxed);
     }
     let mut image = site.command(site.path("image"));
+    image.arg0(&wary);
     image.stdin(file).stderr(forger.lend.try_clone().unwrap());
     image.stdout(eventfd(0, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC).unwrap());
     let mut image = Running::start(&mut image);
