@@ -32,6 +32,9 @@ use crate::{OWN_FAILURE, Sandbox};
 /// Descriptors that the delegate needs beside the policy's and the program's.
 const SPARE_FILES: u64 = 48;
 
+/// Descriptors that the kernel's table has room for from the start.
+const FIRST_TABLE: i32 = 1024;
+
 /// The delegate holds the program's descriptors, up to the hard limit.
 pub fn raise_file_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
@@ -61,6 +64,9 @@ pub fn run(
         std::process::abort();
     }));
     _ = rustix::thread::set_name(c"limen-delegate");
+
+    // Once there are threads, each growth of the descriptor table waits for an RCU grace period.
+    _ = fcntl_dupfd_cloexec(&null, FIRST_TABLE - 1);
 
     // Outside the job's group it outlives a kill of the whole job. But only from
     // inside can it read the job's terminal.

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 
 use rustix::io::Errno;
-use rustix::termios::{LocalModes, SpecialCodeIndex, tcgetattr, tcgetpgrp};
+use rustix::termios::{LocalModes, SpecialCodeIndex, tcgetattr, tcgetpgrp, tcgetsid};
 
 use super::Call;
 use crate::fault::{Result, fail};
@@ -15,9 +15,14 @@ impl Call<'_> {
     /// Stops a job that reads its terminal from the background, until it is in the foreground.
     /// The kernel would do so, but the delegate blocks the signal.
     pub(super) fn await_foreground(&self, terminal: impl AsFd) -> Result<()> {
+        // A pseudo-terminal's master answers for a session that is not ours.
+        let ids = self.view().ids;
+        if tcgetsid(&terminal).map(|session| session.as_raw_nonzero().get()) != Ok(ids.session) {
+            return Ok(());
+        }
         for _ in 0..STOPS {
             let group = tcgetpgrp(&terminal).map(|group| group.as_raw_nonzero().get());
-            if group.is_err() || group == Ok(self.view().ids.group) {
+            if group.is_err() || group == Ok(ids.group) {
                 return Ok(());
             }
             self.process.stop(const { libc::SIGTTIN.to_le_bytes()[0] });
