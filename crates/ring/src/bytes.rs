@@ -91,6 +91,24 @@ impl<'a> Bytes<'a> {
         self.len == 0
     }
 
+    /// Starts fetching their cache lines, to write them or else to read them.
+    #[inline]
+    pub fn prefetch(self, to_write: bool) {
+        for line in (0..self.len)
+            .step_by(64)
+            .map(|at| self.start.wrapping_add(at))
+        {
+            // SAFETY: a prefetch changes nothing and never faults.
+            unsafe {
+                if to_write {
+                    asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags));
+                } else {
+                    asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags));
+                }
+            }
+        }
+    }
+
     /// Fills `to` from offset `at`. Panics past the end.
     #[inline]
     pub fn read(self, at: usize, to: &mut [u8]) {

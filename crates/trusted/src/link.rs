@@ -22,6 +22,8 @@ use crate::{Errno, Result, files};
 
 /// How often a caller looks for its reply before it leaves the waiting to its processor.
 const LOOKS: u32 = 256;
+/// Enough bytes for a `struct stat`.
+const SMALL_ANSWER: usize = 192;
 
 /// A private copy of the launcher's settings.
 pub struct Settings {
@@ -189,12 +191,16 @@ impl Slot {
 
         if sched::may_spin() {
             let (word, number) = LINK.replies.borrow()[delegate].awaited();
+            let answer = self.bytes(0, SMALL_ANSWER);
             kernel::unlocked(|| {
                 for _ in (0..LOOKS).take_while(|_| word.load(Relaxed) != number) {
                     core::hint::spin_loop();
                 }
+                // What the call gives comes over while we check the reply.
+                answer.prefetch(false);
             });
-            take_replies();
+            // Only one: a look at the next entry would miss the cache.
+            take_reply(&mut LINK.replies.borrow_mut()[delegate]);
         }
         let mut cancelled = false;
         let reply = loop {
@@ -297,25 +303,28 @@ pub fn raise_room(handle: u32) {
     ring(0);
 }
 
+/// Passes a reply to its caller, and says whether there was one.
 #[inline]
-fn take_replies() {
-    for replies in LINK.replies.borrow_mut().iter_mut() {
-        while let Some(message) = replies.pop() {
-            let (reply, mut slots) = (Reply::decode(message), LINK.slots.borrow_mut());
-            let Some(state @ &mut State::Asked(caller)) = slots.get_mut(reply.slot as usize) else {
-                let (what, value) = ("the slot of a call in flight", reply.slot.into());
-                return sound(Err(Corrupt { what, value }));
-            };
-            *state = State::Answered(reply);
-            sched::wake(caller);
-        }
-    }
+fn take_reply(replies: &mut queue::Consumer<'static>) -> bool {
+    let Some(reply) = replies.pop().map(Reply::decode) else {
+        return false;
+    };
+    let mut slots = LINK.slots.borrow_mut();
+    let Some(state @ &mut State::Asked(caller)) = slots.get_mut(reply.slot as usize) else {
+        let (what, value) = ("the slot of a call in flight", reply.slot.into());
+        return sound(Err(Corrupt { what, value }));
+    };
+    *state = State::Answered(reply);
+    sched::wake(caller);
+    true
 }
 
 /// Takes replies and virtual interrupts, and wakes whom they concern.
 #[inline]
 pub fn poll() {
-    take_replies();
+    for replies in LINK.replies.borrow_mut().iter_mut() {
+        while take_reply(replies) {}
+    }
     region().events().take(files::file::interrupt);
     if region().signals().load(Relaxed) != 0 {
         bitmap::ones(region().signals().swap(0, Relaxed))

@@ -109,6 +109,9 @@ impl Call<'_> {
 
     #[inline]
     pub(super) fn stat(&self, at: i32) -> Result<Answer> {
+        // The lines are with the other core, and can come over during the call.
+        self.payload(0, size_of::<libc::stat>() as u64)
+            .prefetch(true);
         let stat = |place: &Place| {
             // SAFETY: the structure fits the buffer.
             unsafe { sys::call(libc::SYS_fstat, [fd(place), self.out()]) }
