@@ -39,6 +39,7 @@ demo: all
 lint: setup
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --workspace --all-targets -- -D warnings
+	cargo clippy --locked --profile image -p limen-trusted --features image -- -D warnings
 	scripts/shellcheck.sh
 	scripts/checkpatch.sh
 	kernel/kernel.sh lint
