@@ -6,7 +6,7 @@
 #        kernel.sh edit [FILE]...     make kernel/hooks, a git repository with one
 #                                     commit for each patch; FILEs join its base
 #        kernel.sh refresh            rewrite kernel/patches from kernel/hooks
-#        kernel.sh selftests DIR      build the selftests in DIR
+#        kernel.sh selftests DIR      build each folder of selftests under DIR
 #        kernel.sh lint               checkpatch, sparse, and the patches' form
 set -euo pipefail
 export LC_ALL=C
@@ -207,15 +207,18 @@ refresh() {
 }
 
 selftests() {
-	local out
+	local out suite
 	out=$(realpath -m "$1")
-	mkdir -p "$out"
-	[ -f "$out/libbpf/libbpf.a" ] || say "building the selftests in $out"
 	sync_tree
 	kmake headers -s headers
-	MAKEFLAGS='' make -C "$tree/tools/testing/selftests/anycall" -s -j"${JOBS:-$(nproc)}" \
-		OUTPUT="$out" KHDR_INCLUDES="-isystem $work/headers/usr/include" \
-		CLANG="${CLANG:-clang-19}" USERCFLAGS=-Werror >/dev/null
+	for suite in "$here"/overlay/tools/testing/selftests/*/; do
+		suite=$(basename "$suite")
+		[ -d "$out/$suite" ] || say "building the selftests in $out/$suite"
+		mkdir -p "$out/$suite"
+		MAKEFLAGS='' make -C "$tree/tools/testing/selftests/$suite" -s -j"${JOBS:-$(nproc)}" \
+			OUTPUT="$out/$suite" KHDR_INCLUDES="-isystem $work/headers/usr/include" \
+			CLANG="${CLANG:-clang-19}" USERCFLAGS=-Werror >/dev/null
+	done
 }
 
 sparse_is_usable() { [ "$("$tree/scripts/checker-valid.sh" sparse "$@")" = 1 ]; }
