@@ -1,0 +1,148 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * BPF_SBPF_BLESS: the checks that come before a region.
+ *
+ * The verifier finds maps by descriptor, so the map and the program pass
+ * through the caller's table, where another thread can replace them. We check
+ * what we get back, and then rely only on our own references.
+ */
+#include <linux/bpf.h>
+#include <linux/capability.h>
+#include <linux/fdtable.h>
+#include <linux/file.h>
+#include <linux/filter.h>
+#include <linux/sbpf.h>
+#include <linux/uaccess.h>
+
+#include "internal.h"
+
+static int check_shape(const union bpf_attr *attr)
+{
+	u32 value_size = attr->sbpf_bless.value_size, entries = attr->sbpf_bless.max_entries;
+
+	if (attr->sbpf_bless.flags & ~SBPF_BLESS_SLOTS || !value_size || !entries)
+		return -EINVAL;
+	if (attr->sbpf_bless.flags & SBPF_BLESS_SLOTS && value_size != sizeof(struct sbpf_slots))
+		return -EINVAL;
+	if (round_up((u64)value_size, 8) > SBPF_MAX_REGION_SIZE / entries)
+		return -E2BIG;
+	return 0;
+}
+
+static int check_library(const union bpf_attr *attr)
+{
+	CLASS(fd, library)(attr->sbpf_bless.library_fd);
+
+	if (fd_empty(library))
+		return -EBADF;
+	return sbpf_verify_library(fd_file(library), u64_to_user_ptr(attr->sbpf_bless.signature),
+				   attr->sbpf_bless.signature_size);
+}
+
+static int create_map(const union bpf_attr *attr)
+{
+	union bpf_attr create;
+
+	memset(&create, 0, sizeof(create));
+	create.map_type = BPF_MAP_TYPE_ARRAY;
+	create.map_flags = BPF_F_MMAPABLE;
+	create.key_size = sizeof(u32);
+	create.value_size = attr->sbpf_bless.value_size;
+	create.max_entries = attr->sbpf_bless.max_entries;
+	strscpy(create.map_name, "sbpf_region");
+	return sbpf_map_create(&create);
+}
+
+/* Plain bytes of the right shape: no kernel pointers in it, and no constants. */
+static bool is_as_created(struct bpf_map *map, const union bpf_attr *attr)
+{
+	return map->map_type == BPF_MAP_TYPE_ARRAY && map->map_flags == BPF_F_MMAPABLE &&
+	       !bpf_map_is_offloaded(map) && !map->btf && !map->excl_prog_sha &&
+	       map->value_size == attr->sbpf_bless.value_size &&
+	       map->max_entries == attr->sbpf_bless.max_entries;
+}
+
+static int load_prog(const union bpf_attr *attr)
+{
+	int fd = sbpf_prog_load(u64_to_user_ptr(attr->sbpf_bless.prog_attr),
+				attr->sbpf_bless.prog_attr_size);
+
+	switch (fd) {
+	case -EAGAIN:
+	case -EFAULT:
+	case -EMFILE:
+	case -ENFILE:
+	case -ENOMEM:
+	case -EPERM:
+		return fd;
+	default:
+		/* The verifier's errors overlap with ours. Its log has the reason. */
+		return fd < 0 ? -ENOEXEC : fd;
+	}
+}
+
+static bool prog_uses_map(int prog_fd, const struct bpf_map *map)
+{
+	struct bpf_prog *prog = bpf_prog_get_type(prog_fd, BPF_PROG_TYPE_SYSCALL);
+	bool found = false;
+	u32 i;
+
+	if (IS_ERR(prog))
+		return false;
+	scoped_guard(mutex, &prog->aux->used_maps_mutex) {
+		for (i = 0; i < prog->aux->used_map_cnt; i++)
+			found |= prog->aux->used_maps[i] == map;
+	}
+	bpf_prog_put(prog);
+	return found;
+}
+
+int sbpf_bless(const union bpf_attr *attr)
+{
+	struct sbpf_fds __user *fds = u64_to_user_ptr(attr->sbpf_bless.fds);
+	int map_fd, prog_fd, ret;
+	struct bpf_map *map;
+
+	if (!bpf_capable())
+		return -EPERM;
+	ret = check_shape(attr) ?: check_library(attr);
+	if (ret)
+		return ret;
+
+	map_fd = create_map(attr);
+	if (map_fd < 0)
+		return map_fd;
+	map = bpf_map_get(map_fd);
+	/* If it was replaced, the descriptor is no longer ours to close. */
+	if (IS_ERR(map))
+		return -EBADF;
+	if (!is_as_created(map, attr)) {
+		bpf_map_put(map);
+		return -EBADF;
+	}
+
+	ret = put_user(map_fd, &fds->map_fd);
+	if (ret)
+		goto close_map;
+	prog_fd = load_prog(attr);
+	if (prog_fd < 0) {
+		ret = prog_fd;
+		goto close_map;
+	}
+	ret = prog_uses_map(prog_fd, map) ? put_user(prog_fd, &fds->prog_fd) : -ENOEXEC;
+	if (ret)
+		goto close_prog;
+
+	ret = sbpf_region_new_fd(map, attr->sbpf_bless.flags & SBPF_BLESS_SLOTS);
+	if (ret < 0)
+		goto close_prog;
+	bpf_map_put(map);
+	return ret;
+
+close_prog:
+	close_fd(prog_fd);
+close_map:
+	close_fd(map_fd);
+	bpf_map_put(map);
+	return ret;
+}
