@@ -110,7 +110,8 @@ fn in_this_kernel(report: &mut Report, clock: Clock, heads: &[u8]) -> Result<()>
 fn in_guest(report: &mut Report, limen: &Path, heads: &[u8]) -> Result<()> {
     eprintln!("bench: booting the Limen kernel, to count guest instructions");
     let mut guest = Command::new(limen);
-    guest.args(["vm", "--icount", "--"]).arg(limen).args([
+    guest.args(["vm", "--icount", "--append", "safefetch=off", "--"]);
+    guest.arg(limen).args([
         "bench", "anycall", "--json", "--only", "kernel", "--tree", "-",
     ]);
     let mut guest = guest.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;

@@ -13,6 +13,7 @@
 #include <linux/filter.h>
 #include <linux/livepatch.h>
 #include <linux/resume_user_mode.h>
+#include <linux/safefetch.h>
 #include <linux/sched/signal.h>
 #include <linux/sched/task_stack.h>
 #include <linux/task_work.h>
@@ -99,6 +100,7 @@ static void run_prog(struct bpf_anycall_run *run)
 	struct pt_regs *regs = run->regs;
 	int nr = syscall_get_nr(current, regs);
 	unsigned long args[6];
+	unsigned int scope;
 
 	/*
 	 * Seccomp, audit and tracepoints read the task's own registers, so that
@@ -110,11 +112,14 @@ static void run_prog(struct bpf_anycall_run *run)
 	syscall_set_return_value(current, regs, 0, 0);
 	audit_syscall_exit(regs);
 
+	/* The program is the caller's code: it reads what its inner calls wrote. */
+	scope = safefetch_suspend();
 	current->bpf_anycall = run;
 	/* Not bpf_prog_run(), which wants migration disabled. */
 	run->out.retval = run->prog->bpf_func(&run->out.ctx, run->prog->insnsi);
 	run->out.stop = run->stop;
 	end_run(run);
+	safefetch_resume(scope);
 
 	arch_bpf_anycall_set_call(regs, nr, args);
 }

@@ -8,6 +8,7 @@
  */
 #include <linux/btf.h>
 #include <linux/entry-common.h>
+#include <linux/safefetch.h>
 #include <linux/sched/signal.h>
 #include <asm/bpf_anycall.h>
 #include <asm/syscall.h>
@@ -83,10 +84,10 @@ static long call_with_work(struct pt_regs *regs, bool resume)
 		    sigismember(&current->pending.signal, SIGSYS))
 			ret = -EINTR;
 	} else if (resume && nr == __NR_restart_syscall) {
-		ret = current->restart_block.fn(&current->restart_block);
+		ret = safefetch_syscall(current->restart_block.fn(&current->restart_block));
 	} else {
 		/* The entry work may have changed nr; the dispatch checks it. */
-		ret = arch_bpf_anycall_dispatch(regs, nr);
+		ret = safefetch_syscall(arch_bpf_anycall_dispatch(regs, nr));
 	}
 	return exit_work(regs, ret);
 }
@@ -186,7 +187,7 @@ __bpf_kfunc s64 bpf_anycall_syscall(u64 nr, u64 a0, u64 a1, u64 a2, u64 a3)
 	if (unlikely(pending_work() | run->stop))
 		return slow_call(nr);
 
-	ret = arch_bpf_anycall_dispatch(regs, nr);
+	ret = safefetch_syscall(arch_bpf_anycall_dispatch(regs, nr));
 	if (unlikely(pending_work()))
 		return slow_return(ret);
 

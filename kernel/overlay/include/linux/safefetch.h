@@ -1,0 +1,190 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Within a scope, which is usually one system call, each byte of user memory
+ * reads the same every time. See Documentation/security/safefetch.rst.
+ */
+#ifndef _LINUX_SAFEFETCH_H
+#define _LINUX_SAFEFETCH_H
+
+#include <linux/bits.h>
+#include <linux/cleanup.h>
+#include <linux/preempt.h>
+#include <linux/safefetch_hooks.h>
+#include <linux/sched.h>
+
+/*
+ * task_struct::safefetch_state. Only the task writes it, and its interrupts,
+ * which leave it as they found it.
+ */
+#define SAFEFETCH_ARMED		BIT(0)	/* in a scope */
+#define SAFEFETCH_USED		BIT(1)	/* the cache is this scope's, not an older one's */
+#define SAFEFETCH_GROWN		BIT(2)	/* the cache holds more than its head */
+#define SAFEFETCH_WATCHED	BIT(3)	/* the scope is traced */
+#define SAFEFETCH_STAGED	BIT(4)	/* see safefetch_payload() */
+#define SAFEFETCH_PAGE_CACHE	BIT(5)	/* likewise */
+#define SAFEFETCH_LINEAR	BIT(6)	/* the payload is one buffer, so no byte repeats */
+#define SAFEFETCH_REVERTED	BIT(7)	/* an iterator has been moved back */
+#define SAFEFETCH_STARVED	BIT(8)	/* an atomic fetch found no memory */
+#define SAFEFETCH_REFUSED	BIT(9)	/* a fetch has failed for good */
+#define SAFEFETCH_PAUSE		BIT(16)	/* the unit of a count of pauses */
+
+#define SAFEFETCH_PAUSES	GENMASK(31, 16)
+#define SAFEFETCH_PAYLOAD	(SAFEFETCH_STAGED | SAFEFETCH_PAGE_CACHE | SAFEFETCH_LINEAR)
+
+#ifdef CONFIG_SAFEFETCH
+#define safefetch_state()	(current->safefetch_state)
+
+static inline void safefetch_task_init(struct task_struct *task)
+{
+	task->safefetch_state = 0;
+	task->safefetch = NULL;
+}
+
+void safefetch_task_free(struct task_struct *task);
+#else
+/* Named only in code that the compiler drops. */
+extern unsigned int __safefetch_no_state;
+#define safefetch_state()	__safefetch_no_state
+
+static inline void safefetch_task_init(struct task_struct *task) { }
+static inline void safefetch_task_free(struct task_struct *task) { }
+#endif
+
+extern unsigned int safefetch_initial_state;
+
+void __safefetch_end(bool whole_call);
+bool __safefetch_fault_in(void);
+long safefetch_strncpy(char *dst, const char __user *src, long count);
+long safefetch_first_string(char *dst, const char __user *src, long count, long len);
+long safefetch_strnlen(const char __user *src, long count);
+int safefetch_check_zeroed(const void __user *src, size_t size);
+
+static __always_inline bool __safefetch_active(void)
+{
+	return (safefetch_state() & (SAFEFETCH_ARMED | SAFEFETCH_PAUSES)) == SAFEFETCH_ARMED &&
+	       in_task();
+}
+
+/* Whether a fetch from here goes through the cache. */
+static __always_inline bool safefetch_active(void)
+{
+	return safefetch_enabled() && __safefetch_active();
+}
+
+/* Whether such a fetch could be a second one, or is traced. */
+static __always_inline bool safefetch_may_replay(void)
+{
+	return safefetch_enabled() &&
+	       (safefetch_state() & (SAFEFETCH_USED | SAFEFETCH_WATCHED)) && __safefetch_active();
+}
+
+static __always_inline void safefetch_end(bool whole_call)
+{
+	if (unlikely(safefetch_state() & (SAFEFETCH_GROWN | SAFEFETCH_WATCHED)))
+		__safefetch_end(whole_call);
+	safefetch_state() = 0;
+}
+
+#define __safefetch_scope(call, whole_call)					\
+({										\
+	typeof(call) __sf_ret;							\
+										\
+	safefetch_state() = READ_ONCE(safefetch_initial_state);			\
+	__sf_ret = (call);							\
+	safefetch_end(whole_call);						\
+	__sf_ret;								\
+})
+
+/* Evaluate @call, the handler of a system call, in a scope. No scope may be open. */
+#define safefetch_syscall(call) (safefetch_enabled() ? __safefetch_scope(call, true) : (call))
+
+/* Empty the cache and leave the scope, if any. Returns what safefetch_resume() needs. */
+static __always_inline unsigned int safefetch_suspend(void)
+{
+	unsigned int state = 0;
+
+	if (safefetch_enabled()) {
+		state = safefetch_state();
+		safefetch_end(false);
+	}
+	return state & (SAFEFETCH_ARMED | SAFEFETCH_WATCHED | SAFEFETCH_PAUSES);
+}
+
+static __always_inline void safefetch_resume(unsigned int state)
+{
+	if (safefetch_enabled())
+		safefetch_state() = state;
+}
+
+/* Forget all fetches so far. Nothing that was checked may be fetched again. */
+static __always_inline void safefetch_restart(void)
+{
+	if (safefetch_enabled())
+		safefetch_resume(safefetch_suspend());
+}
+
+#define __safefetch_request(call)						\
+({										\
+	unsigned int __sf_outer = safefetch_suspend();				\
+	typeof(call) __sf_result = __safefetch_scope(call, false);		\
+										\
+	safefetch_resume(__sf_outer);						\
+	__sf_result;								\
+})
+
+/* Evaluate @call, one request of a batch, in a scope. A scope around it restarts. */
+#define safefetch_request(call) (safefetch_enabled() ? __safefetch_request(call) : (call))
+
+/* do_exit() does not return to the end of the scope. */
+static __always_inline void safefetch_task_exit(void)
+{
+	if (safefetch_enabled())
+		safefetch_end(true);
+}
+
+/* Under guard(safefetch_pause), fetches see user memory as it is and leave no record. */
+DEFINE_LOCK_GUARD_0(safefetch_pause,
+		    if (safefetch_enabled()) safefetch_state() += SAFEFETCH_PAUSE,
+		    if (safefetch_enabled()) safefetch_state() -= SAFEFETCH_PAUSE)
+
+#define __safefetch_payload(flags, copy)					\
+({										\
+	typeof(copy) __sf_ret;							\
+										\
+	safefetch_state() |= (flags);						\
+	__sf_ret = (copy);							\
+	safefetch_state() &= ~SAFEFETCH_PAYLOAD;				\
+	__sf_ret;								\
+})
+
+/**
+ * safefetch_payload() - Spare a large copy from an iterator its second copy
+ * @sink: Where the bytes go.
+ *	SAFEFETCH_STAGED: to slab memory, or to a folio of the direct map in which
+ *	nobody changes them while someone else holds a reference. The cache takes
+ *	one, and replays from the folio.
+ *	SAFEFETCH_PAGE_CACHE: to memory that the kernel does not trust. The cache
+ *	may note only the range, and refuse to fetch it again.
+ * @iter: The source.
+ * @copy: The expression that copies.
+ *
+ * Return: The value of @copy.
+ */
+#define safefetch_payload(sink, iter, copy)					\
+	(safefetch_enabled() ?							\
+	 __safefetch_payload((sink) | (iter_is_ubuf(iter) ? SAFEFETCH_LINEAR : 0), copy) : (copy))
+
+/* A write that has discarded a copy to the page cache may repeat it. */
+static __always_inline void safefetch_reverted(void)
+{
+	if (safefetch_active())
+		safefetch_state() |= SAFEFETCH_REVERTED;
+}
+
+/* Prepare to retry an atomic fetch. Returns false if that would fail again. */
+static __always_inline bool safefetch_fault_in(void)
+{
+	return !safefetch_active() || __safefetch_fault_in();
+}
+
+#endif /* _LINUX_SAFEFETCH_H */

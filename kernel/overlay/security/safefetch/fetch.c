@@ -1,0 +1,316 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Fetching through the cache.
+ *
+ * A byte is read from user memory at most once in a scope. It goes into the
+ * cache first and to the caller from there, because the caller's buffer may be
+ * one that user space can write. What cannot be kept is sealed, and what cannot
+ * be sealed is not fetched.
+ */
+#include <linux/export.h>
+#include <linux/minmax.h>
+#include <linux/mm.h>
+#include <linux/nospec.h>
+#include <linux/string.h>
+#include <linux/uaccess.h>
+
+#include "cache.h"
+#include "quick.h"
+
+static struct safefetch_cache *open_cache(void)
+{
+	struct safefetch_cache *cache = current->safefetch;
+
+	if (likely(safefetch_state() & SAFEFETCH_USED))
+		return cache;
+
+	if (!cache) {
+		safefetch_state() &= ~SAFEFETCH_STARVED;
+		cache = safefetch_alloc();
+		if (!cache)
+			return NULL;
+	}
+	safefetch_reset(cache);
+	safefetch_state() |= SAFEFETCH_USED;
+	if (safefetch_state() & SAFEFETCH_WATCHED)
+		safefetch_watch_open(cache);
+	return cache;
+}
+
+static size_t refuse(void)
+{
+	safefetch_state() |= SAFEFETCH_REFUSED;
+	atomic_long_inc(&safefetch_nr_refused);
+	return 0;
+}
+
+static size_t out_of_memory(void)
+{
+	return safefetch_state() & SAFEFETCH_STARVED ? 0 : refuse();
+}
+
+static __always_inline size_t read_user(u8 *dst, const u8 __user *src, size_t size)
+{
+	return size - raw_copy_from_user_live(dst, src, size);
+}
+
+static __always_inline void record(struct safefetch_cache *cache, struct safefetch_range *prev,
+				   unsigned long addr, size_t size, u8 *data)
+{
+	struct safefetch_range *range;
+
+	if (safefetch_continues(prev, addr, data) &&
+	    !(cache->has_sites && memcmp(prev->site, &cache->site, sizeof(cache->site)))) {
+		prev->end += size;
+		return;
+	}
+
+	range = safefetch_link(cache, prev, addr, size, data);
+	if (unlikely(cache->has_sites)) {
+		range->site[0] = cache->site;
+		cache->meta.pos += sizeof(cache->site);
+	}
+	if (!RB_EMPTY_ROOT(&cache->tree))
+		safefetch_index(cache, prev);
+}
+
+static __always_inline u8 *seal(void)
+{
+	return safefetch_state() & SAFEFETCH_PAGE_CACHE ? SAFEFETCH_SEAL_PAGE_CACHE : SAFEFETCH_SEAL;
+}
+
+/* What stands for a payload that goes straight to @dst. NULL means to copy it twice. */
+static __always_inline u8 *zero_copy(struct safefetch_cache *cache, u8 *dst, size_t size)
+{
+	unsigned int state = safefetch_state();
+
+	if (size < SAFEFETCH_BULK || !(state & SAFEFETCH_PAYLOAD) || !READ_ONCE(safefetch_zero_copy))
+		return NULL;
+
+	if (state & SAFEFETCH_STAGED) {
+		struct folio *folio = virt_to_folio(dst);
+
+		if (cache->pins && cache->pins->folio == folio)
+			return dst;
+		/* A reference would not keep kmalloc() memory from being reused. */
+		if (page_has_type(&folio->page))
+			return NULL;
+		if (safefetch_pin(cache, folio))
+			return dst;
+	}
+	return state & SAFEFETCH_LINEAR ? seal() : NULL;
+}
+
+/*
+ * With no room for another range, a seal can still be stretched over the gap.
+ * That errs on the safe side: the bytes in between can no longer be fetched.
+ */
+static noinline size_t stretch(struct safefetch_range *prev, u8 *dst, const u8 __user *src,
+			       unsigned long addr, size_t size)
+{
+	if ((safefetch_state() & SAFEFETCH_STARVED) || prev->data != seal())
+		return out_of_memory();
+
+	size = read_user(dst, src, size);
+	if (size) {
+		prev->end = addr + size;
+		atomic_long_inc(&safefetch_nr_sealed);
+	}
+	return size;
+}
+
+/* Fetch some of @size bytes in the gap after @prev. Returns how many. */
+static __always_inline size_t miss(struct safefetch_cache *cache, struct safefetch_range *prev,
+				   u8 *dst, const u8 __user *src, unsigned long addr, size_t size)
+{
+	u8 *data;
+
+	if (safefetch_room(&cache->meta) < SAFEFETCH_META_STEP &&
+	    !safefetch_grow(cache, &cache->meta))
+		return stretch(prev, dst, src, addr, size);
+
+	data = zero_copy(cache, dst, size);
+	if (data) {
+		size = read_user(dst, src, size);
+	} else if (safefetch_room(&cache->data) || safefetch_grow(cache, &cache->data)) {
+		data = cache->data.pos;
+		size = read_user(data, src, min(size, safefetch_room(&cache->data)));
+		memcpy(dst, data, size);
+		cache->data.pos += size;
+		cache->stats.copied += size;
+	} else if (safefetch_state() & SAFEFETCH_STARVED) {
+		return 0;
+	} else {
+		data = seal();
+		size = read_user(dst, src, size);
+		atomic_long_inc(&safefetch_nr_sealed);
+	}
+
+	if (size)
+		record(cache, prev, addr, size, data);
+	return size;
+}
+
+/* Fetch again some of @size bytes that start in @range. Returns how many. */
+static noinline size_t hit(struct safefetch_cache *cache, const struct safefetch_range *range,
+			   u8 *dst, const u8 __user *src, unsigned long addr, size_t size)
+{
+	const unsigned int retry = SAFEFETCH_PAGE_CACHE | SAFEFETCH_REVERTED;
+
+	size = min(size, range->end - addr);
+
+	/* The kernel has not relied on these bytes, and will not rely on the new ones. */
+	if (range->data == SAFEFETCH_SEAL_PAGE_CACHE && (safefetch_state() & retry) == retry)
+		return read_user(dst, src, size);
+
+	if (cache->has_sites)
+		safefetch_watch_hit(cache, range, src, addr, size);
+	if (safefetch_is_seal(range->data))
+		return refuse();
+
+	/*
+	 * User space chooses @addr, and only branches have placed it in @range.
+	 * If they were mispredicted, this would load from any kernel address.
+	 */
+	barrier_nospec();
+	memcpy(dst, range->data + (addr - range->start), size);
+	return size;
+}
+
+/* As raw_copy_from_user(), in any context. @ip is in the function that fetches. */
+noinline size_t safefetch_fetch(u8 *dst, const u8 __user *src, size_t size, unsigned long ip)
+{
+	unsigned long addr = (unsigned long)untagged_addr(src);
+	struct safefetch_cache *cache;
+	struct safefetch_range *range;
+	size_t left = size, hits = 0, n;
+
+	if (!__safefetch_active() || !size)
+		return raw_copy_from_user_live(dst, src, size);
+
+	safefetch_state() += SAFEFETCH_PAUSE;
+	cache = open_cache();
+	if (unlikely(!cache)) {
+		out_of_memory();
+		goto out;
+	}
+	if (unlikely(cache->has_sites))
+		safefetch_watch_site(cache, ip);
+
+	do {
+		range = cache->finger;
+		if (addr < range->start || addr >= range->next->start)
+			range = safefetch_search(cache, addr);
+
+		if (addr < range->end) {
+			n = hit(cache, range, dst, src, addr, left);
+			hits++;
+		} else {
+			n = miss(cache, range, dst, src, addr, min(left, range->next->start - addr));
+		}
+		dst += n;
+		src += n;
+		addr += n;
+		left -= n;
+	} while (left && n);
+
+	/* Joined ranges would have one site. */
+	if (hits > 1 && !left && !cache->has_sites)
+		safefetch_defragment(cache, addr - size, size);
+
+	if (unlikely(safefetch_state() & SAFEFETCH_WATCHED)) {
+		cache->stats.fetches++;
+		cache->stats.refetches += !!hits;
+		cache->stats.bytes += size - left;
+	}
+out:
+	safefetch_state() -= SAFEFETCH_PAUSE;
+	return left;
+}
+
+/**
+ * safefetch_copy() - raw_copy_from_user() when SafeFetch is on
+ * @dst: The destination.
+ * @src: The source, which the caller has checked or masked.
+ * @size: How many bytes.
+ *
+ * Return: The number of bytes that were not copied.
+ */
+unsigned long safefetch_copy(void *dst, const void __user *src, unsigned long size)
+{
+	unsigned long addr = (unsigned long)untagged_addr(src);
+	struct safefetch_cache *cache = current->safefetch;
+	struct safefetch_range *prev;
+	unsigned long left;
+	u8 *data;
+
+	prev = size && size < SAFEFETCH_BULK ? quick_gap(cache, addr, size) : NULL;
+	if (likely(prev)) {
+		data = cache->data.pos;
+		safefetch_state() += SAFEFETCH_PAUSE;
+		left = raw_copy_from_user_live(data, src, size);
+		safefetch_state() -= SAFEFETCH_PAUSE;
+		if (likely(!left)) {
+			quick_record(cache, prev, addr, size);
+			memcpy(dst, data, size);
+			return 0;
+		}
+	}
+	return safefetch_fetch(dst, src, size, _RET_IP_);
+}
+EXPORT_SYMBOL(safefetch_copy);
+
+static noinline struct safefetch_word slow_get(const void __user *src, size_t size,
+					       unsigned long ip)
+{
+	unsigned long val = 0;
+
+	if (safefetch_fetch((u8 *)&val, src, size, ip))
+		return (struct safefetch_word){ .err = -EFAULT };
+	return (struct safefetch_word){ .val = val };
+}
+
+/**
+ * safefetch_get() - get_user() and its kin when SafeFetch is on
+ * @src: The source, which need not have been checked.
+ * @size: 1, 2, 4 or 8.
+ *
+ * Return: The value, or 0 and -EFAULT.
+ */
+struct safefetch_word safefetch_get(const void __user *src, size_t size)
+{
+	struct safefetch_cache *cache = current->safefetch;
+	struct safefetch_range *prev;
+	unsigned long addr, val;
+
+	BUILD_BUG_ON(!IS_ENABLED(CONFIG_X86_64)); /* little-endian, with unaligned stores */
+
+	src = mask_user_address(src);
+	addr = (unsigned long)untagged_addr(src);
+	prev = quick_gap(cache, addr, size);
+	if (unlikely(!prev))
+		return slow_get(src, size, _RET_IP_);
+
+	safefetch_state() += SAFEFETCH_PAUSE;
+	src = masked_user_read_access_begin(src);
+	if (size == 8)
+		unsafe_get_user_live(val, (const u64 __user *)src, fault);
+	else if (size == 4)
+		unsafe_get_user_live(val, (const u32 __user *)src, fault);
+	else if (size == 2)
+		unsafe_get_user_live(val, (const u16 __user *)src, fault);
+	else
+		unsafe_get_user_live(val, (const u8 __user *)src, fault);
+	user_read_access_end();
+	safefetch_state() -= SAFEFETCH_PAUSE;
+
+	memcpy(cache->data.pos, &val, sizeof(val));
+	quick_record(cache, prev, addr, size);
+	return (struct safefetch_word){ .val = val };
+
+fault:
+	user_read_access_end();
+	safefetch_state() -= SAFEFETCH_PAUSE;
+	return (struct safefetch_word){ .err = -EFAULT };
+}
+EXPORT_SYMBOL(safefetch_get);

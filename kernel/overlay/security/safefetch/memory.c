@@ -1,0 +1,177 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * The memory of a cache: a head that lasts as long as the task, and buffers and
+ * pinned folios that last until the scope ends. All of it is charged to the
+ * task's memory cgroup.
+ */
+#include <linux/memcontrol.h>
+#include <linux/mm.h>
+#include <linux/slab.h>
+#include <linux/uaccess.h>
+
+#include "cache.h"
+
+/*
+ * A fetch that may take a page fault may also reclaim. Any other has a caller
+ * who copes with a short copy, by faulting the source in and trying again.
+ */
+static void *alloc_buffer(void)
+{
+	bool atomic = faulthandler_disabled() || irqs_disabled();
+	void *buffer;
+
+	buffer = kmalloc(PAGE_SIZE, (atomic ? GFP_NOWAIT : GFP_KERNEL) | __GFP_ACCOUNT | __GFP_NOWARN);
+	if (!buffer && atomic)
+		safefetch_state() |= SAFEFETCH_STARVED;
+	return buffer;
+}
+
+static void use_head(struct safefetch_cache *cache)
+{
+	memset(cache, 0, offsetof(struct safefetch_cache, site));
+	cache->meta.end = cache->head_meta + sizeof(cache->head_meta);
+	cache->data.end = cache->head_data + sizeof(cache->head_data);
+}
+
+struct safefetch_cache *safefetch_alloc(void)
+{
+	struct safefetch_cache *cache = alloc_buffer();
+
+	BUILD_BUG_ON(sizeof(*cache) > PAGE_SIZE);
+	if (cache) {
+		use_head(cache);
+		memset(&cache->list, 0, sizeof(cache->list));
+		current->safefetch = cache;
+	}
+	return cache;
+}
+
+void safefetch_task_free(struct task_struct *task)
+{
+	kfree(task->safefetch);
+}
+
+/* Bytes are kept in half of the limit, which leaves room to seal the rest. */
+static bool fits(const struct safefetch_cache *cache, size_t size, bool bytes)
+{
+	size_t limit = (size_t)READ_ONCE(safefetch_limit_kb) * SZ_1K;
+
+	return PAGE_SIZE + cache->allocated + cache->pinned + size <= (bytes ? limit / 2 : limit);
+}
+
+/* Give @region a new buffer. After a failure, SAFEFETCH_STARVED says that it may pass. */
+bool safefetch_grow(struct safefetch_cache *cache, struct safefetch_region *region)
+{
+	bool bytes = region == &cache->data;
+	void **buffer;
+
+	safefetch_state() = (safefetch_state() | SAFEFETCH_GROWN) & ~SAFEFETCH_STARVED;
+	if (!fits(cache, PAGE_SIZE, bytes) || (bytes && cache->no_data))
+		return false;
+
+	buffer = alloc_buffer();
+	if (!buffer) {
+		if (bytes && !(safefetch_state() & SAFEFETCH_STARVED))
+			cache->no_data = true;
+		return false;
+	}
+	*buffer = cache->buffers;
+	cache->buffers = buffer;
+	cache->allocated += PAGE_SIZE;
+	region->pos = (u8 *)(buffer + 1);
+	region->end = (u8 *)buffer + PAGE_SIZE;
+	return true;
+}
+
+#ifdef CONFIG_MEMCG
+/* TCP charges a page only while it is queued, and a pin can outlast that. */
+static bool charge(struct safefetch_pin *pin)
+{
+	struct obj_cgroup *objcg;
+
+	if (!memcg_kmem_online() || folio_memcg_kmem(pin->folio))
+		return true;
+	objcg = current_obj_cgroup();
+	if (obj_cgroup_is_root(objcg))
+		return true;
+	if (obj_cgroup_charge(objcg, GFP_NOWAIT, folio_size(pin->folio)))
+		return false;
+	obj_cgroup_get(objcg);
+	pin->charged = objcg;
+	return true;
+}
+
+static void uncharge(struct safefetch_pin *pin)
+{
+	obj_cgroup_uncharge(pin->charged, folio_size(pin->folio));
+	obj_cgroup_put(pin->charged);
+}
+#else
+static bool charge(struct safefetch_pin *pin) { return true; }
+static void uncharge(struct safefetch_pin *pin) { }
+#endif
+
+/* Hold @folio until the scope ends. The region of metadata has room. */
+bool safefetch_pin(struct safefetch_cache *cache, struct folio *folio)
+{
+	struct safefetch_pin *pin = (struct safefetch_pin *)cache->meta.pos;
+	size_t size = folio_size(folio);
+
+	if (cache->pinned >= SAFEFETCH_MAX_PINNED || !fits(cache, size, true))
+		return false;
+	*pin = (struct safefetch_pin){ .next = cache->pins, .folio = folio };
+	if (!charge(pin))
+		return false;
+
+	folio_get(folio);
+	cache->meta.pos += sizeof(*pin);
+	cache->pins = pin;
+	cache->pinned += size;
+	safefetch_state() |= SAFEFETCH_GROWN;
+	return true;
+}
+
+void safefetch_release(struct safefetch_cache *cache)
+{
+	struct safefetch_pin *pin;
+	void **buffer, **next;
+
+	for (pin = cache->pins; pin; pin = pin->next) {
+		if (pin->charged)
+			uncharge(pin);
+		folio_put(pin->folio);
+	}
+	for (buffer = cache->buffers; buffer; buffer = next) {
+		next = *buffer;
+		kfree(buffer);
+	}
+	use_head(cache);
+}
+
+static bool make_room(struct safefetch_cache *cache)
+{
+	if (!cache)
+		return safefetch_alloc();
+	if (!safefetch_room(&cache->data))
+		safefetch_grow(cache, &cache->data); /* or else the retry seals */
+	return safefetch_room(&cache->meta) >= SAFEFETCH_META_STEP ||
+	       safefetch_grow(cache, &cache->meta);
+}
+
+/* Loops around atomic fetches come here to sleep. They would spin if all seemed well. */
+bool __safefetch_fault_in(void)
+{
+	bool ok;
+
+	if (safefetch_state() & SAFEFETCH_REFUSED)
+		return false;
+	if (!(safefetch_state() & SAFEFETCH_STARVED))
+		return true;
+
+	guard(safefetch_pause)();
+	ok = make_room(current->safefetch);
+	safefetch_state() &= ~SAFEFETCH_STARVED;
+	if (!ok)
+		atomic_long_inc(&safefetch_nr_refused);
+	return ok;
+}
