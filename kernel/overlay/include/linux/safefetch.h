@@ -142,10 +142,14 @@ static __always_inline void safefetch_task_exit(void)
 		safefetch_end(true);
 }
 
+static __always_inline void __safefetch_pause(int count)
+{
+	if (safefetch_enabled())
+		safefetch_state() += count * SAFEFETCH_PAUSE;
+}
+
 /* Under guard(safefetch_pause), fetches see user memory as it is and leave no record. */
-DEFINE_LOCK_GUARD_0(safefetch_pause,
-		    if (safefetch_enabled()) safefetch_state() += SAFEFETCH_PAUSE,
-		    if (safefetch_enabled()) safefetch_state() -= SAFEFETCH_PAUSE)
+DEFINE_LOCK_GUARD_0(safefetch_pause, __safefetch_pause(1), __safefetch_pause(-1))
 
 #define __safefetch_payload(flags, copy)					\
 ({										\

@@ -10,14 +10,14 @@
 
 #include "cache.h"
 
-DEFINE_STATIC_KEY_FALSE_RO(safefetch_key);
+struct static_key_false safefetch_key __ro_after_init = STATIC_KEY_FALSE_INIT;
 EXPORT_SYMBOL(safefetch_key);
 
 static char mode[sizeof("detect")] __ro_after_init = "on";
 bool safefetch_detect __ro_after_init;
 
 unsigned int safefetch_limit_kb __read_mostly = SZ_64M / SZ_1K;
-unsigned int safefetch_tree_threshold __read_mostly = 63;
+unsigned int safefetch_tree_threshold __read_mostly = 31;
 unsigned int safefetch_zero_copy __read_mostly = 1;
 
 atomic_long_t safefetch_nr_sealed, safefetch_nr_refused, safefetch_nr_changed;

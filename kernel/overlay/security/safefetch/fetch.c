@@ -138,9 +138,9 @@ static __always_inline size_t miss(struct safefetch_cache *cache, struct safefet
 		memcpy(dst, data, size);
 		cache->data.pos += size;
 		cache->stats.copied += size;
-	} else if (safefetch_state() & SAFEFETCH_STARVED) {
-		return 0;
 	} else {
+		if (safefetch_state() & SAFEFETCH_STARVED)
+			return 0;
 		data = seal();
 		size = read_user(dst, src, size);
 		atomic_long_inc(&safefetch_nr_sealed);

@@ -45,6 +45,43 @@ TEST(results_and_errors)
 	EXPECT_EQ(7, st.st_size);
 }
 
+/*
+ * recvmsg() fetches msg_namelen, stores its data over it and fetches it again.
+ * SafeFetch hides that store from the same call, and not from the next one.
+ */
+TEST(each_is_a_safefetch_scope)
+{
+	struct sockaddr self = { AF_UNIX }, from = {};
+	struct msghdr msg = { .msg_name = &from, .msg_namelen = sizeof(from), .msg_iovlen = 1 };
+	struct iovec iov = { &msg.msg_namelen, sizeof(msg.msg_namelen) };
+	int prog = load_script(_metadata), fds[2];
+	char mode[16], text[4] = "old", sent[7] = "";
+	socklen_t zero = 0;
+	bool protected;
+
+	ASSERT_EQ(0, socketpair(AF_UNIX, SOCK_DGRAM, 0, fds));
+	ASSERT_EQ(0, bind(fds[0], &self, sizeof(self.sa_family)));
+	msg.msg_iov = &iov;
+
+	struct call calls[] = {
+		CALL(write, fds[0], PTR(&zero), sizeof(zero)),
+		CALL(recvmsg, fds[1], PTR(&msg)),
+		CALL(write, fds[0], PTR("new"), 3),
+		CALL(write, fds[1], PTR(text), 3),
+		CALL(read, fds[1], PTR(text), 3),
+		CALL(write, fds[1], PTR(text), 3),
+		CALL(read, fds[0], PTR(sent), 3),
+		CALL(read, fds[0], PTR(sent + 3), 3),
+	};
+
+	RUN_SCRIPT(prog, calls);
+	EXPECT_RESULTS(calls, 4, 4, 3, 3, 3, 3, 3, 3);
+	EXPECT_STREQ("oldnew", sent);
+	protected = read_file("/proc/sys/kernel/safefetch/mode", mode, sizeof(mode)) > 0 &&
+		    strncmp(mode, "off", 3);
+	EXPECT_EQ(protected ? AF_UNIX : 0, from.sa_family);
+}
+
 TEST(six_arguments)
 {
 	int in = memfd_create("in", 0), out = memfd_create("out", 0);

@@ -10,7 +10,7 @@ TEST(suite_has_passed)
 {
 	static char log[1 << 20];
 	char *suite, *totals;
-	int pass, fail, skip;
+	int pass, fail, skip, n;
 
 	ASSERT_LT(0, klogctl(SYSLOG_ACTION_READ_ALL, log, sizeof(log) - 1));
 	suite = strstr(log, "# Subtest: safefetch");
@@ -19,7 +19,8 @@ TEST(suite_has_passed)
 
 	totals = strstr(suite, "# Totals: ");
 	ASSERT_NE(NULL, totals);
-	ASSERT_EQ(3, sscanf(totals, "# Totals: pass:%d fail:%d skip:%d", &pass, &fail, &skip));
+	n = sscanf(totals, "# Totals: pass:%d fail:%d skip:%d", &pass, &fail, &skip);
+	ASSERT_EQ(3, n);
 	EXPECT_TRUE(pass > 0 && !fail && !skip)
 		TH_LOG("%.*s", (int)(totals - suite), suite);
 }

@@ -2,8 +2,7 @@
 /* Every primitive shares the cache with every other, and otherwise does what it always did. */
 #include "common.h"
 
-#define for_each_reader(op) \
-	for (op = SF_GET; op <= SF_STRNCPY; op++) if (op != SF_NOFAULT)
+#define for_each_reader(op) for (op = SF_GET; op <= SF_STRNCPY; op += 1 + (op + 1 == SF_NOFAULT))
 
 static size_t size_for(int op)
 {

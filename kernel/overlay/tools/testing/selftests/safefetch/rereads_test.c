@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Where the kernel reads again on purpose, it still sees the new value. */
 #include <linux/aio_abi.h>
+#include <linux/bpf.h>
 #include <linux/futex.h>
 #include <linux/io_uring.h>
 #include <linux/perf_event.h>
@@ -126,6 +127,32 @@ TEST(exec_with_many_arguments)
 	EXPECT_EQ(0, status);
 }
 
+static void verify(struct __test_metadata *_metadata, char *log, size_t size)
+{
+	struct bpf_insn insns[9] = { [8] = { .code = BPF_JMP | BPF_EXIT } };
+	union bpf_attr attr = {
+		.prog_type = BPF_PROG_TYPE_SOCKET_FILTER, .insns = PTR(insns), .insn_cnt = 9,
+		.license = PTR("GPL"), .log_level = 2, .log_buf = PTR(log), .log_size = size,
+	};
+	int i;
+
+	for (i = 0; i < 8; i++)
+		insns[i] = (struct bpf_insn){ .code = BPF_ALU64 | BPF_MOV | BPF_K, .imm = i };
+	if (syscall(SYS_bpf, BPF_PROG_LOAD, &attr, sizeof(attr)) < 0)
+		ASSERT_EQ(ENOSPC, errno);
+}
+
+/* The verifier rotates a log that has wrapped, by reversing it in user memory three times. */
+TEST(bpf_log_rotation)
+{
+	char whole[PAGE], tail[200];
+
+	verify(_metadata, whole, sizeof(whole));
+	verify(_metadata, tail, sizeof(tail));
+	ASSERT_LT(sizeof(tail), strlen(whole));
+	EXPECT_STREQ(whole + strlen(whole) - (sizeof(tail) - 1), tail);
+}
+
 /* Send a buffer, read another value into it, and send it again, all in one call. */
 struct relay {
 	int file, out[2];
@@ -135,9 +162,9 @@ struct relay {
 static void start_relay(struct __test_metadata *_metadata, struct relay *relay)
 {
 	relay->file = memfd_create("new", 0);
-	ASSERT_EQ(8, pwrite(relay->file, "new new ", 8, 0));
+	ASSERT_EQ(8, pwrite(relay->file, "replaced", 8, 0));
 	ASSERT_EQ(0, pipe(relay->out));
-	memcpy(relay->buf, "old old ", 8);
+	memcpy(relay->buf, "original", 8);
 }
 
 static void check_relay(struct __test_metadata *_metadata, struct relay *relay)
@@ -145,7 +172,7 @@ static void check_relay(struct __test_metadata *_metadata, struct relay *relay)
 	char sent[17] = "";
 
 	ASSERT_EQ(16, read(relay->out[0], sent, 16));
-	EXPECT_STREQ("old old new new ", sent);
+	EXPECT_STREQ("originalreplaced", sent);
 }
 
 TEST(io_uring_requests)
