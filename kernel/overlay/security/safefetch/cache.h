@@ -136,7 +136,7 @@ void safefetch_defragment(struct safefetch_cache *cache, unsigned long addr, siz
 /* memory.c */
 struct safefetch_cache *safefetch_alloc(void);
 bool safefetch_grow(struct safefetch_cache *cache, struct safefetch_region *region);
-bool safefetch_pin(struct safefetch_cache *cache, struct folio *folio);
+bool safefetch_charge(struct safefetch_pin *pin);
 void safefetch_release(struct safefetch_cache *cache);
 
 /* watch.c */
@@ -206,6 +206,17 @@ safefetch_link(struct safefetch_cache *cache, struct safefetch_range *prev,
 	range->next = prev->next;
 	prev->next = range;
 	return range;
+}
+
+/* The same, or let @prev grow. For a cache with neither tree nor sites. */
+static __always_inline void safefetch_add(struct safefetch_cache *cache,
+					  struct safefetch_range *prev,
+					  unsigned long addr, size_t size, u8 *data)
+{
+	if (safefetch_continues(prev, addr, data))
+		prev->end += size;
+	else
+		safefetch_link(cache, prev, addr, size, data);
 }
 
 #endif /* _SECURITY_SAFEFETCH_CACHE_H */

@@ -8,6 +8,7 @@
  * be sealed is not fetched.
  */
 #include <linux/export.h>
+#include <linux/memcontrol.h>
 #include <linux/minmax.h>
 #include <linux/mm.h>
 #include <linux/nospec.h>
@@ -79,26 +80,38 @@ static __always_inline u8 *seal(void)
 	return safefetch_state() & SAFEFETCH_PAGE_CACHE ? SAFEFETCH_SEAL_PAGE_CACHE : SAFEFETCH_SEAL;
 }
 
-/* What stands for a payload that goes straight to @dst. NULL means to copy it twice. */
-static __always_inline u8 *zero_copy(struct safefetch_cache *cache, u8 *dst, size_t size)
+/*
+ * Return what stands for a payload that goes straight to @dst, or NULL to copy
+ * it twice. The region of metadata has room for a pin.
+ */
+static __always_inline u8 *zero_copy(struct safefetch_cache *cache, u8 *dst, size_t size,
+				     bool may_charge)
 {
-	unsigned int state = safefetch_state();
+	struct safefetch_pin *pin = (struct safefetch_pin *)cache->meta.pos;
+	struct folio *folio;
 
-	if (size < SAFEFETCH_BULK || !(state & SAFEFETCH_PAYLOAD) || !READ_ONCE(safefetch_zero_copy))
+	if (size < SAFEFETCH_BULK || !READ_ONCE(safefetch_zero_copy))
+		return NULL;
+	if (!(safefetch_state() & SAFEFETCH_STAGED) || cache->pinned >= SAFEFETCH_MAX_PINNED)
+		return safefetch_state() & SAFEFETCH_LINEAR ? seal() : NULL;
+
+	folio = virt_to_folio(dst);
+	if (cache->pins && cache->pins->folio == folio)
+		return dst;
+	/* A reference would not keep kmalloc() memory from being reused. */
+	if (page_has_type(&folio->page))
 		return NULL;
 
-	if (state & SAFEFETCH_STAGED) {
-		struct folio *folio = virt_to_folio(dst);
+	*pin = (struct safefetch_pin){ .next = cache->pins, .folio = folio };
+	if (memcg_kmem_online() && !folio_memcg_kmem(folio) && !(may_charge && safefetch_charge(pin)))
+		return NULL;
 
-		if (cache->pins && cache->pins->folio == folio)
-			return dst;
-		/* A reference would not keep kmalloc() memory from being reused. */
-		if (page_has_type(&folio->page))
-			return NULL;
-		if (safefetch_pin(cache, folio))
-			return dst;
-	}
-	return state & SAFEFETCH_LINEAR ? seal() : NULL;
+	folio_get(folio);
+	cache->meta.pos += sizeof(*pin);
+	cache->pins = pin;
+	cache->pinned += folio_size(folio);
+	safefetch_state() |= SAFEFETCH_GROWN;
+	return dst;
 }
 
 /*
@@ -129,7 +142,7 @@ static __always_inline size_t miss(struct safefetch_cache *cache, struct safefet
 	    !safefetch_grow(cache, &cache->meta))
 		return stretch(prev, dst, src, addr, size);
 
-	data = zero_copy(cache, dst, size);
+	data = zero_copy(cache, dst, size, true);
 	if (data) {
 		size = read_user(dst, src, size);
 	} else if (safefetch_room(&cache->data) || safefetch_grow(cache, &cache->data)) {
@@ -228,6 +241,81 @@ out:
 	return left;
 }
 
+/*
+ * A payload arrives a page at a time, each just above the finger. This calls
+ * nothing unless it gives up, and so has few registers to save.
+ */
+static noinline size_t copy_large(u8 *dst, const u8 __user *src, size_t size, unsigned long ip)
+{
+	unsigned long addr = (unsigned long)untagged_addr(src);
+	struct safefetch_cache *cache = current->safefetch;
+	struct safefetch_range *prev;
+	size_t left;
+	u8 *data;
+
+	if (!state_is(SAFEFETCH_ARMED | SAFEFETCH_USED, SAFEFETCH_GROWN)) {
+		if (!quick_is_first(cache))
+			goto slow;
+		safefetch_reset(cache);
+		safefetch_state() |= SAFEFETCH_USED;
+	}
+
+	prev = cache->finger;
+	if (addr < prev->end || addr + size > prev->next->start || !RB_EMPTY_ROOT(&cache->tree) ||
+	    safefetch_room(&cache->meta) < SAFEFETCH_META_STEP)
+		goto slow;
+
+	data = zero_copy(cache, dst, size, false);
+	if (!data)
+		goto slow;
+
+	safefetch_state() += SAFEFETCH_PAUSE;
+	left = raw_copy_from_user_live(dst, src, size);
+	safefetch_state() -= SAFEFETCH_PAUSE;
+	if (likely(left < size))
+		safefetch_add(cache, prev, addr, size - left, data);
+	return left;
+slow:
+	return safefetch_fetch(dst, src, size, ip);
+}
+
+static __always_inline bool read_all(u8 *data, const void __user *src, size_t size)
+{
+	size_t left;
+
+	safefetch_state() += SAFEFETCH_PAUSE;
+	left = raw_copy_from_user_live(data, src, size);
+	safefetch_state() -= SAFEFETCH_PAUSE;
+	return likely(!left);
+}
+
+static noinline size_t copy_small(u8 *dst, const u8 __user *src, size_t size, unsigned long ip)
+{
+	unsigned long addr = (unsigned long)untagged_addr(src);
+	struct safefetch_cache *cache = current->safefetch;
+	struct safefetch_range *prev;
+	u8 *data;
+
+	if (quick_is_first(cache)) {
+		data = cache->head_data;
+		if (!read_all(data, src, size))
+			goto slow;
+		quick_record_first(cache, addr, size);
+	} else {
+		prev = quick_gap(cache, addr, size);
+		if (!prev)
+			goto slow;
+		data = cache->data.pos;
+		if (!read_all(data, src, size))
+			goto slow;
+		quick_record(cache, prev, addr, size);
+	}
+	memcpy(dst, data, size);
+	return 0;
+slow:
+	return safefetch_fetch(dst, src, size, ip);
+}
+
 /**
  * safefetch_copy() - raw_copy_from_user() when SafeFetch is on
  * @dst: The destination.
@@ -238,25 +326,9 @@ out:
  */
 unsigned long safefetch_copy(void *dst, const void __user *src, unsigned long size)
 {
-	unsigned long addr = (unsigned long)untagged_addr(src);
-	struct safefetch_cache *cache = current->safefetch;
-	struct safefetch_range *prev;
-	unsigned long left;
-	u8 *data;
-
-	prev = size && size < SAFEFETCH_BULK ? quick_gap(cache, addr, size) : NULL;
-	if (likely(prev)) {
-		data = cache->data.pos;
-		safefetch_state() += SAFEFETCH_PAUSE;
-		left = raw_copy_from_user_live(data, src, size);
-		safefetch_state() -= SAFEFETCH_PAUSE;
-		if (likely(!left)) {
-			quick_record(cache, prev, addr, size);
-			memcpy(dst, data, size);
-			return 0;
-		}
-	}
-	return safefetch_fetch(dst, src, size, _RET_IP_);
+	if (size && size < SAFEFETCH_BULK)
+		return copy_small(dst, src, size, _RET_IP_);
+	return copy_large(dst, src, size, _RET_IP_);
 }
 EXPORT_SYMBOL(safefetch_copy);
 
@@ -280,16 +352,18 @@ static noinline struct safefetch_word slow_get(const void __user *src, size_t si
 struct safefetch_word safefetch_get(const void __user *src, size_t size)
 {
 	struct safefetch_cache *cache = current->safefetch;
-	struct safefetch_range *prev;
+	struct safefetch_range *prev = NULL;
 	unsigned long addr, val;
 
 	BUILD_BUG_ON(!IS_ENABLED(CONFIG_X86_64)); /* little-endian, with unaligned stores */
 
 	src = mask_user_address(src);
 	addr = (unsigned long)untagged_addr(src);
-	prev = quick_gap(cache, addr, size);
-	if (unlikely(!prev))
-		return slow_get(src, size, _RET_IP_);
+	if (!quick_is_first(cache)) {
+		prev = quick_gap(cache, addr, size);
+		if (unlikely(!prev))
+			return slow_get(src, size, _RET_IP_);
+	}
 
 	safefetch_state() += SAFEFETCH_PAUSE;
 	src = masked_user_read_access_begin(src);
@@ -304,8 +378,13 @@ struct safefetch_word safefetch_get(const void __user *src, size_t size)
 	user_read_access_end();
 	safefetch_state() -= SAFEFETCH_PAUSE;
 
-	memcpy(cache->data.pos, &val, sizeof(val));
-	quick_record(cache, prev, addr, size);
+	if (prev) {
+		memcpy(cache->data.pos, &val, sizeof(val));
+		quick_record(cache, prev, addr, size);
+	} else {
+		memcpy(cache->head_data, &val, sizeof(val));
+		quick_record_first(cache, addr, size);
+	}
 	return (struct safefetch_word){ .val = val };
 
 fault:

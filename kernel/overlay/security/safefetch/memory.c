@@ -52,11 +52,11 @@ void safefetch_task_free(struct task_struct *task)
 }
 
 /* Bytes are kept in half of the limit, which leaves room to seal the rest. */
-static bool fits(const struct safefetch_cache *cache, size_t size, bool bytes)
+static bool may_grow(const struct safefetch_cache *cache, bool bytes)
 {
 	size_t limit = (size_t)READ_ONCE(safefetch_limit_kb) * SZ_1K;
 
-	return PAGE_SIZE + cache->allocated + cache->pinned + size <= (bytes ? limit / 2 : limit);
+	return 2 * PAGE_SIZE + cache->allocated <= (bytes ? limit / 2 : limit);
 }
 
 /* Give @region a new buffer. After a failure, SAFEFETCH_STARVED says that it may pass. */
@@ -66,7 +66,7 @@ bool safefetch_grow(struct safefetch_cache *cache, struct safefetch_region *regi
 	void **buffer;
 
 	safefetch_state() = (safefetch_state() | SAFEFETCH_GROWN) & ~SAFEFETCH_STARVED;
-	if (!fits(cache, PAGE_SIZE, bytes) || (bytes && cache->no_data))
+	if (!may_grow(cache, bytes) || (bytes && cache->no_data))
 		return false;
 
 	buffer = alloc_buffer();
@@ -85,13 +85,10 @@ bool safefetch_grow(struct safefetch_cache *cache, struct safefetch_region *regi
 
 #ifdef CONFIG_MEMCG
 /* TCP charges a page only while it is queued, and a pin can outlast that. */
-static bool charge(struct safefetch_pin *pin)
+bool safefetch_charge(struct safefetch_pin *pin)
 {
-	struct obj_cgroup *objcg;
+	struct obj_cgroup *objcg = current_obj_cgroup();
 
-	if (!memcg_kmem_online() || folio_memcg_kmem(pin->folio))
-		return true;
-	objcg = current_obj_cgroup();
 	if (obj_cgroup_is_root(objcg))
 		return true;
 	if (obj_cgroup_charge(objcg, GFP_NOWAIT, folio_size(pin->folio)))
@@ -107,29 +104,8 @@ static void uncharge(struct safefetch_pin *pin)
 	obj_cgroup_put(pin->charged);
 }
 #else
-static bool charge(struct safefetch_pin *pin) { return true; }
 static void uncharge(struct safefetch_pin *pin) { }
 #endif
-
-/* Hold @folio until the scope ends. The region of metadata has room. */
-bool safefetch_pin(struct safefetch_cache *cache, struct folio *folio)
-{
-	struct safefetch_pin *pin = (struct safefetch_pin *)cache->meta.pos;
-	size_t size = folio_size(folio);
-
-	if (cache->pinned >= SAFEFETCH_MAX_PINNED || !fits(cache, size, true))
-		return false;
-	*pin = (struct safefetch_pin){ .next = cache->pins, .folio = folio };
-	if (!charge(pin))
-		return false;
-
-	folio_get(folio);
-	cache->meta.pos += sizeof(*pin);
-	cache->pins = pin;
-	cache->pinned += size;
-	safefetch_state() |= SAFEFETCH_GROWN;
-	return true;
-}
 
 void safefetch_release(struct safefetch_cache *cache)
 {

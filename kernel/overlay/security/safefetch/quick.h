@@ -1,33 +1,47 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* The common fetch: it is small, meets no earlier one, and fits in the cache's head. */
+/*
+ * The common fetch: it is small, meets no earlier one, and fits in the cache's
+ * head. Most are also the first of their scope, which takes no search at all.
+ */
 #ifndef _SECURITY_SAFEFETCH_QUICK_H
 #define _SECURITY_SAFEFETCH_QUICK_H
 
 #include "cache.h"
 
+static __always_inline bool state_is(unsigned int state, unsigned int ignored)
+{
+	ignored |= SAFEFETCH_PAYLOAD | SAFEFETCH_REVERTED;
+	return (safefetch_state() & ~ignored) == state && likely(in_task());
+}
+
+static __always_inline bool quick_is_first(const struct safefetch_cache *cache)
+{
+	return state_is(SAFEFETCH_ARMED, 0) && likely(cache);
+}
+
+/* Start the cache with the @size bytes that were put in its head. */
+static __always_inline void quick_record_first(struct safefetch_cache *cache, unsigned long addr,
+					       size_t size)
+{
+	safefetch_reset(cache);
+	safefetch_link(cache, &cache->list, addr, size, cache->head_data);
+	cache->data.pos += size;
+	safefetch_state() |= SAFEFETCH_USED;
+}
+
 /*
- * If this is such a fetch, return the range that it goes after. The region of
- * data then has room for SAFEFETCH_BULK bytes, which @size must not exceed.
+ * If a later fetch is a common one, return the range that it goes after. The
+ * region of data then has room for SAFEFETCH_BULK bytes, which bounds @size.
  */
 static __always_inline struct safefetch_range *quick_gap(struct safefetch_cache *cache,
 							 unsigned long addr, size_t size)
 {
-	unsigned int state = safefetch_state() & ~(SAFEFETCH_PAYLOAD | SAFEFETCH_REVERTED);
 	struct safefetch_range *prev;
 
-	if (unlikely(!in_task()))
-		return NULL;
-
-	if (state == SAFEFETCH_ARMED && likely(cache)) {
-		safefetch_reset(cache);
-		safefetch_state() |= SAFEFETCH_USED;
-		return &cache->list;
-	}
-
-	if (unlikely(state != (SAFEFETCH_ARMED | SAFEFETCH_USED) ||
+	if (unlikely(!state_is(SAFEFETCH_ARMED | SAFEFETCH_USED, 0) ||
 		     cache->nr_ranges > READ_ONCE(safefetch_tree_threshold) ||
-		     safefetch_room(&cache->meta) < sizeof(*prev) ||
-		     safefetch_room(&cache->data) < SAFEFETCH_BULK))
+		     cache->meta.pos > cache->head_meta + SAFEFETCH_HEAD_META - sizeof(*prev) ||
+		     cache->data.pos > cache->head_data + SAFEFETCH_HEAD_DATA - SAFEFETCH_BULK))
 		return NULL;
 
 	prev = safefetch_walk(cache, addr);
@@ -42,10 +56,7 @@ static __always_inline void quick_record(struct safefetch_cache *cache,
 	u8 *data = cache->data.pos;
 
 	cache->data.pos += size;
-	if (safefetch_continues(prev, addr, data))
-		prev->end += size;
-	else
-		safefetch_link(cache, prev, addr, size, data);
+	safefetch_add(cache, prev, addr, size, data);
 }
 
 #endif /* _SECURITY_SAFEFETCH_QUICK_H */

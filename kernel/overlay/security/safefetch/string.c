@@ -78,17 +78,15 @@ long safefetch_first_string(char *dst, const char __user *src, long count, long 
 {
 	unsigned long addr = (unsigned long)untagged_addr(src);
 	struct safefetch_cache *cache = current->safefetch;
-	struct safefetch_range *prev;
 	size_t size;
 
 	if (unlikely(len < 0))
 		return __safefetch_active() ? fetch_string(dst, src, count, _RET_IP_) : len;
 
 	size = min(len + 1, count);
-	prev = size <= SAFEFETCH_BULK ? quick_gap(cache, addr, size) : NULL;
-	if (likely(prev)) {
-		memcpy(cache->data.pos, dst, size);
-		quick_record(cache, prev, addr, size);
+	if (likely(size <= SAFEFETCH_HEAD_DATA && quick_is_first(cache))) {
+		quick_record_first(cache, addr, size);
+		memcpy(cache->head_data, dst, size);
 		return len;
 	}
 

@@ -206,7 +206,7 @@ static bool is_sound(struct model *m, struct safefetch_cache *cache)
 		bytes -= m->fetched[at];
 
 	if (m->shape->limit_kb)
-		return PAGE_SIZE + cache->allocated + cache->pinned <= m->shape->limit_kb * SZ_1K;
+		return PAGE_SIZE + cache->allocated <= m->shape->limit_kb * SZ_1K;
 	return !bytes && ranges == cache->nr_ranges;
 }
 
