@@ -6,7 +6,7 @@
  * be answered at the finger, a tree is built over it. A long run of ascending
  * fetches, such as a write(), therefore never pays for one.
  */
-#include <linux/minmax.h>
+#include <linux/nospec.h>
 #include <linux/rbtree.h>
 #include <linux/string.h>
 
@@ -80,6 +80,8 @@ void safefetch_defragment(struct safefetch_cache *cache, unsigned long addr, siz
 		if (safefetch_is_seal(range->data) ||
 		    range->end - first->start > safefetch_room(&cache->data))
 			return;
+		/* User space chooses the offset of this store: resolve its bound first. */
+		barrier_nospec();
 		memcpy(data + (range->start - first->start), range->data,
 		       range->end - range->start);
 	}

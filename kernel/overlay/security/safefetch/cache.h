@@ -85,6 +85,8 @@ struct safefetch_stats {
  * @tree: Indexes the list once that is long, or is empty.
  * @buffers: The regions' other buffers, linked through their first words.
  * @pins: The newest pin.
+ * @pin_addr: An address in its folio.
+ * @pin_size: The size of that folio, or 0.
  * @allocated: Bytes in @buffers.
  * @pinned: Bytes in @pins.
  * @no_data: An allocation for @data has failed, and is not tried again.
@@ -108,6 +110,8 @@ struct safefetch_cache {
 	struct rb_root tree;
 	void **buffers;
 	struct safefetch_pin *pins;
+	unsigned long pin_addr;
+	size_t pin_size;
 	size_t allocated;
 	size_t pinned;
 	bool no_data;

@@ -17,7 +17,7 @@ static char mode[sizeof("detect")] __ro_after_init = "on";
 bool safefetch_detect __ro_after_init;
 
 unsigned int safefetch_limit_kb __read_mostly = SZ_64M / SZ_1K;
-unsigned int safefetch_tree_threshold __read_mostly = 31;
+unsigned int safefetch_tree_threshold __read_mostly = 63;
 unsigned int safefetch_zero_copy __read_mostly = 1;
 
 atomic_long_t safefetch_nr_sealed, safefetch_nr_refused, safefetch_nr_changed;

@@ -84,23 +84,23 @@ static __always_inline u8 *seal(void)
  * Return what stands for a payload that goes straight to @dst, or NULL to copy
  * it twice. The region of metadata has room for a pin.
  */
-static __always_inline u8 *zero_copy(struct safefetch_cache *cache, u8 *dst, size_t size,
-				     bool may_charge)
+static __always_inline u8 *zero_copy(struct safefetch_cache *cache, u8 *dst, bool may_charge)
 {
 	struct safefetch_pin *pin = (struct safefetch_pin *)cache->meta.pos;
 	struct folio *folio;
 
-	if (size < SAFEFETCH_BULK || !READ_ONCE(safefetch_zero_copy))
+	if (!READ_ONCE(safefetch_zero_copy))
 		return NULL;
-	if (!(safefetch_state() & SAFEFETCH_STAGED) || cache->pinned >= SAFEFETCH_MAX_PINNED)
-		return safefetch_state() & SAFEFETCH_LINEAR ? seal() : NULL;
+	if (!(safefetch_state() & SAFEFETCH_STAGED))
+		goto no_pin;
 
-	folio = virt_to_folio(dst);
-	if (cache->pins && cache->pins->folio == folio)
+	/* A folio is aligned to its size. */
+	if (((unsigned long)dst ^ cache->pin_addr) < cache->pin_size)
 		return dst;
+	folio = virt_to_folio(dst);
 	/* A reference would not keep kmalloc() memory from being reused. */
-	if (page_has_type(&folio->page))
-		return NULL;
+	if (page_has_type(&folio->page) || cache->pinned >= SAFEFETCH_MAX_PINNED)
+		goto no_pin;
 
 	*pin = (struct safefetch_pin){ .next = cache->pins, .folio = folio };
 	if (memcg_kmem_online() && !folio_memcg_kmem(folio) && !(may_charge && safefetch_charge(pin)))
@@ -109,9 +109,13 @@ static __always_inline u8 *zero_copy(struct safefetch_cache *cache, u8 *dst, siz
 	folio_get(folio);
 	cache->meta.pos += sizeof(*pin);
 	cache->pins = pin;
-	cache->pinned += folio_size(folio);
+	cache->pin_addr = (unsigned long)dst;
+	cache->pin_size = folio_size(folio);
+	cache->pinned += cache->pin_size;
 	safefetch_state() |= SAFEFETCH_GROWN;
 	return dst;
+no_pin:
+	return safefetch_state() & SAFEFETCH_LINEAR ? seal() : NULL;
 }
 
 /*
@@ -142,7 +146,7 @@ static __always_inline size_t miss(struct safefetch_cache *cache, struct safefet
 	    !safefetch_grow(cache, &cache->meta))
 		return stretch(prev, dst, src, addr, size);
 
-	data = zero_copy(cache, dst, size, true);
+	data = size < SAFEFETCH_BULK ? NULL : zero_copy(cache, dst, true);
 	if (data) {
 		size = read_user(dst, src, size);
 	} else if (safefetch_room(&cache->data) || safefetch_grow(cache, &cache->data)) {
@@ -265,7 +269,7 @@ static noinline size_t copy_large(u8 *dst, const u8 __user *src, size_t size, un
 	    safefetch_room(&cache->meta) < SAFEFETCH_META_STEP)
 		goto slow;
 
-	data = zero_copy(cache, dst, size, false);
+	data = zero_copy(cache, dst, false);
 	if (!data)
 		goto slow;
 
@@ -302,8 +306,7 @@ static noinline size_t copy_small(u8 *dst, const u8 __user *src, size_t size, un
 			goto slow;
 		quick_record_first(cache, addr, size);
 	} else {
-		prev = quick_gap(cache, addr, size);
-		if (!prev)
+		if (!quick_gap(cache, addr, size, &prev))
 			goto slow;
 		data = cache->data.pos;
 		if (!read_all(data, src, size))
@@ -326,9 +329,9 @@ slow:
  */
 unsigned long safefetch_copy(void *dst, const void __user *src, unsigned long size)
 {
-	if (size && size < SAFEFETCH_BULK)
-		return copy_small(dst, src, size, _RET_IP_);
-	return copy_large(dst, src, size, _RET_IP_);
+	if (size >= SAFEFETCH_BULK)
+		return copy_large(dst, src, size, _RET_IP_);
+	return size ? copy_small(dst, src, size, _RET_IP_) : 0;
 }
 EXPORT_SYMBOL(safefetch_copy);
 
@@ -337,9 +340,43 @@ static noinline struct safefetch_word slow_get(const void __user *src, size_t si
 {
 	unsigned long val = 0;
 
-	if (safefetch_fetch((u8 *)&val, src, size, ip))
+	BUILD_BUG_ON(!IS_ENABLED(CONFIG_X86_64)); /* words are little-endian */
+	if (safefetch_fetch((u8 *)&val, mask_user_address(src), size, ip))
 		return (struct safefetch_word){ .err = -EFAULT };
 	return (struct safefetch_word){ .val = val };
+}
+
+static __always_inline struct safefetch_word read_word(const void __user *src, size_t size)
+{
+	unsigned long val;
+
+	src = masked_user_read_access_begin(src);
+	if (size == 8)
+		unsafe_get_user_live(val, (const u64 __user *)src, fault);
+	else if (size == 4)
+		unsafe_get_user_live(val, (const u32 __user *)src, fault);
+	else if (size == 2)
+		unsafe_get_user_live(val, (const u16 __user *)src, fault);
+	else
+		unsafe_get_user_live(val, (const u8 __user *)src, fault);
+	user_read_access_end();
+	return (struct safefetch_word){ .val = val };
+fault:
+	user_read_access_end();
+	return (struct safefetch_word){ .err = -EFAULT };
+}
+
+/* @data has room for a whole word. */
+static __always_inline struct safefetch_word keep_word(u8 *data, const void __user *src,
+						       size_t size)
+{
+	struct safefetch_word word;
+
+	safefetch_state() += SAFEFETCH_PAUSE;
+	word = read_word(src, size);
+	safefetch_state() -= SAFEFETCH_PAUSE;
+	memcpy(data, &word.val, sizeof(word.val));
+	return word;
 }
 
 /**
@@ -351,45 +388,25 @@ static noinline struct safefetch_word slow_get(const void __user *src, size_t si
  */
 struct safefetch_word safefetch_get(const void __user *src, size_t size)
 {
+	unsigned long addr = (unsigned long)untagged_addr(src);
 	struct safefetch_cache *cache = current->safefetch;
-	struct safefetch_range *prev = NULL;
-	unsigned long addr, val;
+	struct safefetch_range *prev;
+	struct safefetch_word word;
 
-	BUILD_BUG_ON(!IS_ENABLED(CONFIG_X86_64)); /* little-endian, with unaligned stores */
-
-	src = mask_user_address(src);
-	addr = (unsigned long)untagged_addr(src);
-	if (!quick_is_first(cache)) {
-		prev = quick_gap(cache, addr, size);
-		if (unlikely(!prev))
-			return slow_get(src, size, _RET_IP_);
-	}
-
-	safefetch_state() += SAFEFETCH_PAUSE;
-	src = masked_user_read_access_begin(src);
-	if (size == 8)
-		unsafe_get_user_live(val, (const u64 __user *)src, fault);
-	else if (size == 4)
-		unsafe_get_user_live(val, (const u32 __user *)src, fault);
-	else if (size == 2)
-		unsafe_get_user_live(val, (const u16 __user *)src, fault);
-	else
-		unsafe_get_user_live(val, (const u8 __user *)src, fault);
-	user_read_access_end();
-	safefetch_state() -= SAFEFETCH_PAUSE;
-
-	if (prev) {
-		memcpy(cache->data.pos, &val, sizeof(val));
-		quick_record(cache, prev, addr, size);
+	if (quick_gap(cache, addr, size, &prev)) {
+		word = keep_word(cache->data.pos, src, size);
+		if (likely(!word.err))
+			quick_record(cache, prev, addr, size);
+	} else if (quick_is_first(cache)) {
+		word = keep_word(cache->head_data, src, size);
+		if (likely(!word.err))
+			quick_record_first(cache, addr, size);
+	} else if (!__safefetch_active()) {
+		/* rseq and futexes come here often. */
+		word = read_word(src, size);
 	} else {
-		memcpy(cache->head_data, &val, sizeof(val));
-		quick_record_first(cache, addr, size);
+		word = slow_get(src, size, _RET_IP_);
 	}
-	return (struct safefetch_word){ .val = val };
-
-fault:
-	user_read_access_end();
-	safefetch_state() -= SAFEFETCH_PAUSE;
-	return (struct safefetch_word){ .err = -EFAULT };
+	return word;
 }
 EXPORT_SYMBOL(safefetch_get);

@@ -30,22 +30,20 @@ static __always_inline void quick_record_first(struct safefetch_cache *cache, un
 }
 
 /*
- * If a later fetch is a common one, return the range that it goes after. The
- * region of data then has room for SAFEFETCH_BULK bytes, which bounds @size.
+ * Whether a later fetch is a common one. Then it goes after *@prev, and the
+ * region of data has room for SAFEFETCH_BULK bytes, which bounds @size.
  */
-static __always_inline struct safefetch_range *quick_gap(struct safefetch_cache *cache,
-							 unsigned long addr, size_t size)
+static __always_inline bool quick_gap(struct safefetch_cache *cache, unsigned long addr,
+				      size_t size, struct safefetch_range **prev)
 {
-	struct safefetch_range *prev;
-
 	if (unlikely(!state_is(SAFEFETCH_ARMED | SAFEFETCH_USED, 0) ||
 		     cache->nr_ranges > READ_ONCE(safefetch_tree_threshold) ||
-		     cache->meta.pos > cache->head_meta + SAFEFETCH_HEAD_META - sizeof(*prev) ||
+		     cache->meta.pos > cache->head_meta + SAFEFETCH_HEAD_META - sizeof(**prev) ||
 		     cache->data.pos > cache->head_data + SAFEFETCH_HEAD_DATA - SAFEFETCH_BULK))
-		return NULL;
+		return false;
 
-	prev = safefetch_walk(cache, addr);
-	return prev->end <= addr && size <= prev->next->start - addr ? prev : NULL;
+	*prev = safefetch_walk(cache, addr);
+	return (*prev)->end <= addr && size <= (*prev)->next->start - addr;
 }
 
 /* Keep the @size bytes that were put at the start of the data region's free part. */
