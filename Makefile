@@ -7,6 +7,8 @@
 #   make lint | bench | kernel | kernel-debug | clean
 
 CARGO_FLAGS := --release --locked
+# Signs SBPF's VM library. It is made if it is missing.
+SBPF_KEY ?= target/sbpf-key.pem
 ifeq ($(DEBUG),1)
 GUEST_KERNEL := kernel-debug
 GUEST_FLAGS := --debug
@@ -32,6 +34,8 @@ kernel-debug: setup
 
 tools: setup
 	cargo build $(CARGO_FLAGS)
+	@test -f $(SBPF_KEY) || target/release/limen sbpf keygen $(SBPF_KEY)
+	@target/release/limen sbpf sign target/release/liblimen_sbpf_vm.so --key $(SBPF_KEY)
 
 demo: all
 	scripts/demo.sh
@@ -59,6 +63,7 @@ test-full: test kernel-debug
 
 bench: all
 	target/release/limen bench anycall --tree "$$(kernel/kernel.sh tree)"
+	target/release/limen bench sbpf
 
 # The kernels stay in ~/.cache/limen, which all checkouts share.
 clean:

@@ -9,7 +9,7 @@ ignore=(
 	# Macros that stand for loops, declarations and lists.
 	COMPLEX_MACRO TRAILING_SEMICOLON
 )
-# batch.h is generated.
-git ls-files -z '*.c' '*.h' ':!kernel' ':!include/limen/batch.h' |
+# batch.h and sbpf.h are generated.
+git ls-files -z '*.c' '*.h' ':!kernel' ':!include/limen/batch.h' ':!include/limen/sbpf.h' |
 	xargs -0 "$(kernel/kernel.sh tree)/scripts/checkpatch.pl" --no-tree --quiet --terse \
 		--no-summary --show-types --ignore "$(IFS=, && echo "${ignore[*]}")" --file

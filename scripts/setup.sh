@@ -8,6 +8,8 @@ packages=(
 	build-essential git flex bison bc lz4 xz-utils libelf-dev libssl-dev pahole python3 perl
 	# The tools
 	ca-certificates zlib1g-dev pkg-config clang-19 qemu-system-x86
+	# SBPF: uBPF's build and bindings, and signing
+	cmake libclang1-19 openssl
 	# Linters and tests
 	sparse shellcheck ripgrep strace
 )

@@ -1,4 +1,4 @@
-//! Builds the routines of the AnyCall paper's experiments.
+//! Builds the routines of the AnyCall paper's experiments, and the program of SBPF's.
 
 fn main() -> anyhow::Result<()> {
     for source in [
@@ -11,5 +11,5 @@ fn main() -> anyhow::Result<()> {
             .deny_warnings()
             .link_into_crate()?;
     }
-    Ok(())
+    limen_cc::build_sbpf("programs/sum.bpf.c", "../../include")
 }

@@ -3,5 +3,6 @@
 pub mod anycall;
 mod clock;
 mod report;
+pub mod sbpf;
 
 pub use report::Report;

@@ -4,6 +4,8 @@
 #![allow(non_camel_case_types)]
 
 pub mod batch;
+/// cbindgen:ignore
+pub mod sbpf;
 pub mod walk;
 
 use std::ffi::c_int;

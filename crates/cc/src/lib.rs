@@ -15,6 +15,7 @@ mod clang;
 mod generate;
 mod lines;
 mod link;
+mod sbpf;
 mod signature;
 mod sources;
 
@@ -28,6 +29,7 @@ use tempfile::TempDir;
 
 pub use clang::find_clang;
 use clang::{Clang, Form};
+pub use sbpf::build_sbpf;
 use signature::Signature;
 
 /// A routine's source and how to preprocess it.

@@ -5,12 +5,15 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use limen_bench::Report;
 use limen_bench::anycall::{self, Files, Options};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Part {
     /// getpid, vector open and close, and file search, beside io_uring
     Anycall,
+    /// The ring, the prediction service, and statfs through slots
+    Sbpf,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -49,8 +52,7 @@ fn fetched_linux() -> Result<PathBuf> {
     Ok(tree)
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
-    let Part::Anycall = args.part;
+fn anycall(args: Args) -> Result<Report> {
     let files = match args.tree {
         // This is how the benchmark hands the tree to itself in a guest.
         Some(tree) if tree.as_os_str() == "-" => Files::Stdin,
@@ -67,8 +69,20 @@ pub fn run(args: Args) -> Result<ExitCode> {
         kernel: args.only != Some(Only::Native),
         native: args.only != Some(Only::Kernel),
     };
-    let report = anycall::run(&std::env::current_exe()?, &options)?;
-    let text = if args.json {
+    anycall::run(&std::env::current_exe()?, &options)
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let json = args.json;
+    let report = match args.part {
+        Part::Anycall => anycall(args)?,
+        Part::Sbpf => limen_bench::sbpf::run(
+            &std::env::current_exe()?,
+            args.only != Some(Only::Kernel),
+            args.only != Some(Only::Native),
+        )?,
+    };
+    let text = if json {
         report.to_json().to_string()
     } else {
         report.to_string()

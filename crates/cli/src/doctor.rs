@@ -37,6 +37,7 @@ fn checks() -> Vec<Check> {
     let [routine, _] = limen_anycall::built_in_routines();
     let (engine, why) = routine.engine();
     let kvm = limen_vm::kvm_usable();
+    let [region, key, execute_only, blessing] = crate::sbpf::findings();
     let check = |part, name, finding, advice| Check {
         part,
         name,
@@ -68,6 +69,30 @@ fn checks() -> Vec<Check> {
             "compiler",
             found(limen_cc::find_clang()),
             "`limen cc` cannot build routines. On Debian: apt install clang-19",
+        ),
+        check(
+            "sbpf",
+            "region",
+            region,
+            "There is no ring and no predictor. They take CAP_BPF and Linux 5.19.",
+        ),
+        check(
+            "sbpf",
+            "protection-key",
+            key,
+            "Only its random address keeps stray accesses from a region. Keys take a CPU with pku.",
+        ),
+        check(
+            "sbpf",
+            "execute-only",
+            execute_only,
+            "Generated code can be read, though not written. This too takes a CPU with pku.",
+        ),
+        check(
+            "sbpf",
+            "blessing",
+            blessing,
+            "The VM's signature goes unchecked, and there are no slots. To try them: limen vm -- COMMAND",
         ),
         check(
             "vm",

@@ -6,6 +6,7 @@ mod doctor;
 mod du;
 mod find;
 mod report;
+mod sbpf;
 mod vm;
 
 use std::process::ExitCode;
@@ -26,6 +27,8 @@ enum Command {
     Find(find::Args),
     /// Add up the space that trees take
     Du(du::Args),
+    /// Make a key, sign SBPF's VM library, or have the kernel trust a key
+    Sbpf(sbpf::Args),
     /// Reproduce a paper's experiments
     Bench(bench::Args),
 }
@@ -38,6 +41,7 @@ fn main() -> ExitCode {
         Command::Doctor(args) => ("doctor", doctor::run(args)),
         Command::Bench(args) => ("bench", bench::run(args)),
         Command::Find(args) => ("find", find::run(args)),
+        Command::Sbpf(args) => ("sbpf", sbpf::run(args)),
         Command::Du(args) => ("du", du::run(args)),
     };
     result.unwrap_or_else(|error| {

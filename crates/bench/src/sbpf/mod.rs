@@ -1,0 +1,111 @@
+//! The experiments of "Using SBPF to Accelerate Kernel Memory Access From Userspace" by Kong,
+//! Zhang and Balkind, with stronger baselines beside the paper's.
+
+mod ring;
+mod statfs;
+mod tuning;
+mod update;
+mod user_ringbuf;
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use limen_sbpf::{LIBRARY_NAME, Protections, signing};
+
+use crate::Report;
+use crate::clock::{Clock, time};
+use crate::report::{Samples, interleave};
+
+/// Rounds are short, so that the variants of one meet the same machine, and few are preempted.
+const NATIVE_ROUNDS: usize = 501;
+
+/// Runs the benchmarks: with `native`, those that a stock kernel can do, and with `kernel`, those
+/// that need the Limen kernel. `limen` is the program that has `vm` and `bench`.
+pub fn run(limen: &Path, native: bool, kernel: bool) -> Result<Report> {
+    let clock = Clock::here()?;
+    let mut report = Report::default();
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let cpu = cpuinfo
+        .lines()
+        .find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    report.note("cpu", cpu.map_or("unknown", |(_, name)| name));
+    let system = rustix::system::uname();
+    report.note("kernel", system.release().to_string_lossy());
+    report.note("clock", clock.unit());
+
+    if native && clock == Clock::Hardware {
+        let protections = Protections::here().context("try --only kernel")?;
+        report.note("protection_key", protections.region_keyed);
+        eprintln!("bench: the ring");
+        ring::run(&mut report)?;
+        eprintln!("bench: model updates");
+        update::run(&mut report)?;
+        eprintln!("bench: tuning zlib");
+        tuning::run(&mut report, limen)?;
+    }
+    if kernel {
+        let library = limen.with_file_name(LIBRARY_NAME);
+        if std::env::var_os("LIMEN_VM").is_some() {
+            // A guest starts with no keys, and its keyring ends with it.
+            let dir = tempfile::tempdir()?;
+            let (key, copy) = (dir.path().join("key.pem"), dir.path().join(LIBRARY_NAME));
+            fs::copy(&library, &copy).with_context(|| format!("cannot copy {library:?}"))?;
+            signing::generate_key(&key)?;
+            signing::sign(&copy, &key)?;
+            signing::trust(&key)?;
+            statfs::run(&mut report, clock, &copy)?;
+        } else if limen_sbpf::blessing_support().is_ok() {
+            statfs::run(&mut report, clock, &library)?;
+        } else {
+            in_guest(&mut report, limen)?;
+        }
+    }
+    Ok(report)
+}
+
+fn in_guest(report: &mut Report, limen: &Path) -> Result<()> {
+    eprintln!("bench: booting the Limen kernel, to count guest instructions");
+    let mut guest = Command::new(limen);
+    // SafeFetch would make only the plain call dearer. The guest sees a folder under /tmp only
+    // if it is the working directory.
+    guest
+        .args(["vm", "--icount", "--append", "safefetch=off", "--"])
+        .arg(limen)
+        .args(["bench", "sbpf", "--json", "--only", "kernel"])
+        .current_dir(limen.parent().unwrap_or(limen));
+    let output = guest
+        .stdin(Stdio::null())
+        .stderr(Stdio::inherit())
+        .output()?;
+    ensure!(
+        output.status.success(),
+        "the benchmarks failed in the guest ({})",
+        output.status
+    );
+    report
+        .add_guest(&output.stdout)
+        .context("cannot read the guest's results")
+}
+
+/// The mean cost of `work`, after a tenth as many calls to warm up.
+fn each(calls: u32, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
+    (0..calls / 10).try_for_each(|_| work())?;
+    Ok(time(|| (0..calls).try_for_each(|_| work()))? / f64::from(calls))
+}
+
+/// Measures `variants` in interleaved rounds, and adds each one's figure.
+fn compare<const N: usize>(
+    report: &mut Report,
+    (name, unit): (&str, &str),
+    rounds: usize,
+    variants: [&str; N],
+    mut measure: impl FnMut(&str) -> Result<f64>,
+) -> Result<[Samples; N]> {
+    let samples = interleave(rounds, &variants, |variant| measure(variant))?;
+    for (variant, samples) in variants.iter().zip(&samples) {
+        report.add(name, variant, unit, samples);
+    }
+    Ok(samples)
+}
