@@ -1,4 +1,4 @@
-//! Builds the routines of the AnyCall paper's experiments, and the library OS's workloads.
+//! Builds the routines, programs and workloads of the papers' experiments.
 
 use std::env;
 use std::path::Path;
@@ -17,6 +17,7 @@ fn main() -> anyhow::Result<()> {
             .deny_warnings()
             .link_into_crate()?;
     }
+    limen_cc::build_sbpf("programs/sum.bpf.c", "../../include")?;
     build_workloads()
 }
 

@@ -4,5 +4,6 @@ pub mod anycall;
 mod clock;
 pub mod libos;
 mod report;
+pub mod sbpf;
 
 pub use report::Report;

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use limen_bench::anycall::{self, Files, Options};
-use limen_bench::libos;
+use limen_bench::{libos, sbpf};
 
 #[derive(clap::Subcommand)]
 enum Part {
@@ -16,6 +16,8 @@ enum Part {
     /// System calls, files, threads and Redis in `limen run`, beside Linux and gVisor
     #[command(after_help = "Example:\n  limen bench libos --only redis --variants native,limen")]
     Libos(libos::Options),
+    /// The ring, the prediction service, and statfs through slots
+    Sbpf(Halves),
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -37,10 +39,22 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-struct AnycallArgs {
+struct Halves {
     /// Make only some of the measurements
     #[arg(long)]
     only: Option<Only>,
+}
+
+impl Halves {
+    fn has(&self, half: Only) -> bool {
+        self.only.is_none_or(|only| only == half)
+    }
+}
+
+#[derive(clap::Args)]
+struct AnycallArgs {
+    #[command(flatten)]
+    halves: Halves,
     /// The tree to search [default: the Linux source that `make` fetched]
     #[arg(long, value_name = "DIR")]
     tree: Option<PathBuf>,
@@ -72,8 +86,8 @@ fn anycall_options(args: AnycallArgs) -> Result<Options> {
     };
     Ok(Options {
         files,
-        kernel: args.only != Some(Only::Native),
-        native: args.only != Some(Only::Kernel),
+        kernel: args.halves.has(Only::Kernel),
+        native: args.halves.has(Only::Native),
     })
 }
 
@@ -82,6 +96,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let report = match args.part {
         Part::Anycall(args) => anycall::run(&limen, &anycall_options(args)?)?,
         Part::Libos(options) => libos::run(&limen, &options)?,
+        Part::Sbpf(halves) => {
+            sbpf::run(&limen, halves.has(Only::Native), halves.has(Only::Kernel))?
+        }
     };
     let text = if args.json {
         report.to_json().to_string()

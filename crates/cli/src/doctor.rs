@@ -37,6 +37,7 @@ fn checks() -> Vec<Check> {
     let [routine, _] = limen_anycall::built_in_routines();
     let (engine, why) = routine.engine();
     let kvm = limen_vm::kvm_usable();
+    let [region, key, execute_only, blessing] = crate::sbpf::findings();
     let check = |part, name, finding, advice| Check {
         part,
         name,
@@ -76,6 +77,30 @@ fn checks() -> Vec<Check> {
                 .map(|abi| format!("version {abi}"))
                 .map_err(|error| error.to_string()),
             "`limen run` refuses to start, as it could not enforce its policy.",
+        ),
+        check(
+            "sbpf",
+            "region",
+            region,
+            "There is no ring and no predictor. They take CAP_BPF and Linux 5.19.",
+        ),
+        check(
+            "sbpf",
+            "protection-key",
+            key,
+            "Only its random address keeps stray accesses from a region. Keys take a CPU with pku.",
+        ),
+        check(
+            "sbpf",
+            "execute-only",
+            execute_only,
+            "Generated code can be read, though not written. This too takes a CPU with pku.",
+        ),
+        check(
+            "sbpf",
+            "blessing",
+            blessing,
+            "The VM's signature goes unchecked, and there are no slots. To try them: limen vm -- COMMAND",
         ),
         check(
             "vm",

@@ -7,6 +7,7 @@ mod du;
 mod find;
 mod report;
 mod run;
+mod sbpf;
 mod vm;
 
 use std::process::ExitCode;
@@ -29,6 +30,8 @@ enum Command {
     Du(du::Args),
     /// Run an unmodified program in a sandbox
     Run(run::Args),
+    /// Make a key, sign SBPF's VM library, or have the kernel trust a key
+    Sbpf(sbpf::Args),
     /// Reproduce a paper's experiments
     Bench(bench::Args),
 }
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
         Command::Doctor(args) => ("doctor", doctor::run(args)),
         Command::Bench(args) => ("bench", bench::run(args)),
         Command::Find(args) => ("find", find::run(args)),
+        Command::Sbpf(args) => ("sbpf", sbpf::run(args)),
         Command::Du(args) => ("du", du::run(args)),
     };
     result.unwrap_or_else(|error| {
