@@ -18,20 +18,28 @@ find "$tree" -type f -print0 | xargs -0 sh -c 'head -v -c "$0" "$@"; echo' ${#ma
 du "$tree" >"$out/du"
 [ -s "$out/find" ]
 
-# The tracepoint sees every system call of the process, inner or not. Those that are
-# not among the work's inner calls are crossings, start-up and output included. The
-# sum below is a bound, as it has the routine's runs twice.
+# The tracepoint sees every system call of the process, inner or not, and a second
+# instance of it the routine's runs. The work's other crossings are plain calls. All
+# but the inner calls are crossings of the process, start-up and output included.
 count_crossings() {
-	local trace=/sys/kernel/tracing seen syscalls crossings
+	local trace=/sys/kernel/tracing seen runs syscalls crossings whole
+	local bpf=$trace/instances/bpf event=events/raw_syscalls/sys_enter
 	echo >"$trace/trace"
+	mkdir "$bpf"
+	echo 'id == 321' >"$bpf/$event/filter"
+	echo 1 >"$bpf/$event/enable"
 	sh -c 'echo $$ >"$0/set_event_pid" && echo 1 >"$0/events/raw_syscalls/sys_enter/enable" && exec "$@"' \
 		"$trace" "$limen" "$@" --engine kernel --stats 2>"$out/stats" >/dev/null
-	echo 0 >"$trace/events/raw_syscalls/sys_enter/enable"
+	echo 0 >"$trace/$event/enable"
 	seen=$(awk '$1 == "entries:" || $1 == "overrun:" { n += $2 } END { print n }' "$trace"/per_cpu/*/stats)
+	# BPF_PROG_RUN is command 10.
+	runs=$(grep -c 'NR 321 (a,' "$bpf/trace")
+	rmdir "$bpf"
 	syscalls=$(sed -E 's/.*"syscalls":([0-9]+).*/\1/' "$out/stats")
 	crossings=$(sed -E 's/.*"crossings":([0-9]+).*/\1/' "$out/stats")
-	echo "$1: $syscalls system calls in $crossings crossings; the whole process made at most $((seen - syscalls + crossings))"
-	((seen >= syscalls && (seen - syscalls + crossings) * 500 <= syscalls))
+	whole=$((seen - (syscalls - (crossings - runs))))
+	echo "$1: $syscalls system calls in $crossings crossings, $runs of them runs; the whole process made $whole"
+	((seen >= syscalls && runs <= crossings && whole * 500 <= syscalls))
 }
 
 for engine; do
