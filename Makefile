@@ -60,10 +60,13 @@ test-full: test kernel-debug
 	LIMEN_TEST_DEBUG=1 cargo test $(CARGO_FLAGS) --workspace --test anycall cc::
 	tree=$$(kernel/kernel.sh tree) && LIMEN_LINUX_TREE=$$tree \
 		cargo test $(CARGO_FLAGS) --workspace --tests -- --ignored full_ --skip guest_
+	SAFEFETCH_TRIES=1000000 kernel/selftest.sh safefetch/patterns
+	kernel/safefetch/upstream.sh
 
 bench: all
 	target/release/limen bench anycall --tree "$$(kernel/kernel.sh tree)"
 	target/release/limen bench sbpf
+	target/release/limen bench safefetch
 
 # The kernels stay in ~/.cache/limen, which all checkouts share.
 clean:

@@ -6,8 +6,9 @@
 #        kernel.sh edit [FILE]...     make kernel/hooks, a git repository with one
 #                                     commit for each patch; FILEs join its base
 #        kernel.sh refresh            rewrite kernel/patches from kernel/hooks
+#        kernel.sh headers            print the path of the headers for user space
 #        kernel.sh selftests DIR      build each folder of selftests under DIR
-#        kernel.sh lint               checkpatch, sparse, and the patches' form
+#        kernel.sh lint               checkpatch, sparse, the patches' form, SafeFetch's hooks
 set -euo pipefail
 export LC_ALL=C
 
@@ -261,6 +262,13 @@ lint() {
 	! grep -vFf "$scratch/kfuncs" "$scratch/sparse" | grep -Ff <(printf '%s:\n' "${sources[@]}" ' error') ||
 		die "sparse found the above"
 	say "checkpatch and sparse are clean"
+
+	"$here/safefetch/primitives.sh" "$tree"
+	# Each way in, and one user of each kind of hook.
+	objects=(arch/x86/entry/syscall_{32,64}.o kernel/bpf/anycall/syscall.o arch/x86/lib/csum-wrappers_64.o
+		lib/{usercopy,strncpy_from_user,strnlen_user,iov_iter}.o fs/{select,pipe}.o io_uring/io_uring.o)
+	kmake fast -s "${objects[@]}"
+	(cd "$work/fast" && "$here/safefetch/no-ops.sh" "${objects[@]}")
 }
 
 command=${1:-}
@@ -271,12 +279,18 @@ tree)
 	[ -d "$tree" ] || { lock && fetch; }
 	echo "$tree"
 	;;
+headers)
+	lock
+	sync_tree
+	kmake headers -s headers >&2
+	echo "$work/headers/usr/include"
+	;;
 edit) edit "$@" ;;
 refresh) refresh ;;
 selftests) lock && selftests "${1:?selftests takes a folder}" ;;
 lint) lock && lint ;;
 *)
-	sed -n '4,10s/^# //p' "$0" >&2
+	sed -n '4,11s/^# //p' "$0" >&2
 	exit 2
 	;;
 esac

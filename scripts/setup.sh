@@ -12,6 +12,8 @@ packages=(
 	cmake libclang1-19 openssl
 	# Linters and tests
 	sparse shellcheck ripgrep strace
+	# The kernel's own selftests, and Redis without its service
+	libcap-dev redis-tools
 )
 
 say() { echo "setup: $*" >&2; }
