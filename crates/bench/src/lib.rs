@@ -3,6 +3,7 @@
 pub mod anycall;
 mod clock;
 mod report;
+pub mod safefetch;
 pub mod sbpf;
 
 pub use report::Report;

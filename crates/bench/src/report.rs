@@ -78,6 +78,13 @@ impl Report {
         );
     }
 
+    /// Brings the figures of each name together, where the name first occurs.
+    pub(crate) fn group_by_name(&mut self) {
+        let names: Vec<_> = self.figures.iter().map(|f| f.name.clone()).collect();
+        self.figures
+            .sort_by_key(|f| names.iter().position(|name| *name == f.name));
+    }
+
     pub(crate) fn note(&mut self, key: &str, value: impl Into<Value>) {
         self.machine.insert(key.into(), value.into());
     }

@@ -14,6 +14,8 @@ enum Part {
     Anycall,
     /// The ring, the prediction service, and statfs through slots
     Sbpf,
+    /// Latency, bandwidth, memory, scaling, Redis and nginx, with SafeFetch off and on
+    Safefetch,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -38,6 +40,12 @@ pub struct Args {
     /// The tree to search [default: the Linux source that `make` fetched]
     #[arg(long, value_name = "DIR")]
     tree: Option<PathBuf>,
+    /// safefetch: only the cases whose names contain this
+    #[arg(long, value_name = "TEXT")]
+    case: Option<String>,
+    /// safefetch: measure the running kernel, in its one mode, instead of two guests
+    #[arg(long)]
+    here: bool,
 }
 
 /// The cache has `work/debian/linux` beside `kernels/NAME/bzImage`.
@@ -72,6 +80,18 @@ fn anycall(args: Args) -> Result<Report> {
     anycall::run(&std::env::current_exe()?, &options)
 }
 
+fn safefetch(args: Args) -> Result<Report> {
+    ensure!(
+        args.only != Some(Only::Native),
+        "all of SafeFetch's measurements need the Limen kernel"
+    );
+    let case = args.case.unwrap_or_default();
+    if args.here {
+        return limen_bench::safefetch::run_here(&case);
+    }
+    limen_bench::safefetch::run(&std::env::current_exe()?, &case)
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
     let json = args.json;
     let report = match args.part {
@@ -81,6 +101,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             args.only != Some(Only::Kernel),
             args.only != Some(Only::Native),
         )?,
+        Part::Safefetch => safefetch(args)?,
     };
     let text = if json {
         report.to_json().to_string()

@@ -95,6 +95,15 @@ fn checks() -> Vec<Check> {
             "The VM's signature goes unchecked, and there are no slots. To try them: limen vm -- COMMAND",
         ),
         check(
+            "fetches",
+            "safefetch",
+            match limen_fetches::mode() {
+                Ok(mode) if mode == "off" => Err("booted with safefetch=off".into()),
+                mode => mode.map_err(|error| format!("{error:#}")),
+            },
+            "Double fetches are neither stopped nor shown. To try it: limen vm -- limen fetches -- COMMAND",
+        ),
+        check(
             "vm",
             "qemu",
             found(limen_vm::find_qemu()),

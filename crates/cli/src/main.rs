@@ -4,6 +4,7 @@ mod bench;
 mod cc;
 mod doctor;
 mod du;
+mod fetches;
 mod find;
 mod report;
 mod sbpf;
@@ -29,6 +30,8 @@ enum Command {
     Du(du::Args),
     /// Make a key, sign SBPF's VM library, or have the kernel trust a key
     Sbpf(sbpf::Args),
+    /// Show what a command's system calls fetch from its memory, and what they fetch twice
+    Fetches(fetches::Args),
     /// Reproduce a paper's experiments
     Bench(bench::Args),
 }
@@ -40,6 +43,7 @@ fn main() -> ExitCode {
         Command::Cc(args) => ("cc", cc::run(args)),
         Command::Doctor(args) => ("doctor", doctor::run(args)),
         Command::Bench(args) => ("bench", bench::run(args)),
+        Command::Fetches(args) => ("fetches", fetches::run(args)),
         Command::Find(args) => ("find", find::run(args)),
         Command::Sbpf(args) => ("sbpf", sbpf::run(args)),
         Command::Du(args) => ("du", du::run(args)),
