@@ -1,11 +1,12 @@
 //! A profile as tables and as JSON.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde_json::{Value, json};
 
-use crate::profile::{Histogram, Profile, Totals};
+use crate::profile::{DoubleFetch, Histogram, Profile, Totals};
 
 /// The lower bounds of a distribution's classes.
 const RANGES: &[u64] = &[1, 2, 4, 8, 31, 64];
@@ -121,7 +122,17 @@ impl Profile {
             f,
             "\nFetched twice:\nsystem call               count       bytes  changed  refused  first, then second"
         )?;
-        let mut rows: Vec<_> = self.double_fetches.iter().collect();
+        // Stacks that differ only further out make one row.
+        let mut rows = BTreeMap::<_, DoubleFetch>::new();
+        for ((call, first, second), pair) in &self.double_fetches {
+            let row = rows.entry((call, first.symbol(), second.symbol()));
+            let row = row.or_default();
+            row.count += pair.count;
+            row.bytes += pair.bytes;
+            row.changed += pair.changed;
+            row.refused += pair.refused;
+        }
+        let mut rows: Vec<_> = rows.into_iter().collect();
         rows.sort_by_key(|(_, pair)| Reverse((pair.changed + pair.refused, pair.count)));
         rows.iter().try_for_each(|((call, first, second), pair)| {
             write!(
@@ -132,8 +143,8 @@ impl Profile {
                 pair.bytes,
                 pair.changed,
                 pair.refused,
-                first.symbol(),
-                second.symbol()
+                first,
+                second
             )
         })
     }
