@@ -22,8 +22,9 @@ in_guest() {
 			case $program in
 			# Benchmarks, and the helpers of other tests.
 			*benchmark* | ./false | ./script* | ./inc | ./set-exec | *_interp | *_payload* | ./check_optimized) continue ;;
-			# It would make 200 threads. The other builds of it test user space.
-			./param_test) options=(-t 4 -r 500 -T s -y -1 10 -2 10 -m 5) ;;
+			# Their 200 threads take an emulator too long. param_test can do the same with fewer.
+			./basic_percpu_ops_*) continue ;;
+			./param_test | ./param_test_mm_cid) options=(-t 4 -r 500 -T s -y -1 10 -2 10 -m 5) ;;
 			./param_test_*) continue ;;
 			esac
 			echo "upstream: $folder/${program#./}" >&2
@@ -57,19 +58,24 @@ done
 if [[ " $* " = *" x86 "* && ! -f $out/x86/sigreturn_32 ]]; then
 	echo "upstream: skipping the 32-bit programs: install gcc-multilib" >&2
 fi
+guests=()
 for mode in off on; do
 	"$root/target/release/limen" vm --timeout 3000 --append "safefetch=$mode" -- \
-		"$root/kernel/safefetch/upstream.sh" --in-guest "$@" </dev/null >"$out/$mode.txt"
+		"$root/kernel/safefetch/upstream.sh" --in-guest "$@" </dev/null >"$out/$mode.txt" &
+	guests+=($!)
 done
 
 status=0
+for guest in "${guests[@]}"; do
+	wait "$guest" || status=1
+done
 diff -u "$out/off.txt" "$out/on.txt" || status=1
 ! grep ' status 124$' "$out/on.txt" || status=1
 awk '$2 == "status" { programs++; if ($3 && $3 != 4) { failing++; print "upstream: fails: " $0 } }
 	$2 == "ok" && NF == 3 { passed++ }
 	END { print "upstream: " programs " programs, of which " failing + 0 " fail; " passed " tests pass" }' "$out/on.txt"
 if ((status)); then
-	echo "upstream: the results differ between off and on, or a program timed out" >&2
+	echo "upstream: the results differ between off and on, a program timed out, or a guest failed" >&2
 	exit 1
 fi
 echo "upstream: the results are the same with SafeFetch off and on"
