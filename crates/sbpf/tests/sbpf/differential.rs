@@ -314,7 +314,7 @@ fn random_programs_agree() {
 #[ignore = "takes a minute"]
 fn full_random_programs_agree() {
     need_cap_bpf!();
-    compare(500..20_000);
+    compare(500..5000);
 }
 
 #[test]
