@@ -233,7 +233,14 @@ lint() {
 	# Here ENOSYS does mean an invalid system call number.
 	local checkpatch=("$tree/scripts/checkpatch.pl" --root="$tree" --quiet --show-types --ignore ENOSYS)
 	# Whoever mails a patch signs it off.
-	"${checkpatch[@]}" --no-signoff "$here"/patches/*.patch
+	for file in "$here"/patches/*.patch; do
+		case $file in
+		# unsafe_get_user() jumps to its label, and a hunk shows only the start of its body.
+		*-x86-uaccess-*) ignore=(--ignore 'MACRO_ARG_UNUSED,MACRO_WITH_FLOW_CONTROL') ;;
+		*) ignore=() ;;
+		esac
+		"${checkpatch[@]}" "${ignore[@]}" --no-signoff "$file" || die "checkpatch found the above in $file"
+	done
 	mapfile -t sources < <(files_in "$here/overlay" | grep '\.[ch]$')
 	for file in "${sources[@]}"; do
 		case $file in
