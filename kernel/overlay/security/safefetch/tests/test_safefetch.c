@@ -5,8 +5,8 @@
  */
 #include <linux/delay.h>
 #include <linux/fs.h>
+#include <linux/init.h>
 #include <linux/miscdevice.h>
-#include <linux/module.h>
 #include <linux/pagemap.h>
 #include <linux/safefetch.h>
 #include <linux/sched/signal.h>
@@ -18,9 +18,13 @@
 
 #include "test_safefetch.h"
 
-static bool enable;
-module_param(enable, bool, 0444);
-MODULE_PARM_DESC(enable, "Make /dev/test_safefetch");
+static bool enable __initdata;
+
+static int __init parse_enable(char *arg)
+{
+	return !kstrtobool(arg, &enable);
+}
+__setup("test_safefetch.enable=", parse_enable);
 
 #define GET_WORD(get, buf, src, size)						\
 	((size) == 1 ? get(*(u8 *)(buf), (u8 __user *)(src)) :			\
