@@ -271,8 +271,8 @@ lint() {
 	say "checkpatch and sparse are clean"
 
 	"$here/safefetch/primitives.sh" "$tree"
-	# Each way in, and one user of each kind of hook.
-	objects=(arch/x86/entry/syscall_{32,64}.o kernel/bpf/anycall/syscall.o arch/x86/lib/csum-wrappers_64.o
+	# Each way in, and one user of each kind of hook. Built alone, a lib-y object would miss objtool.
+	objects=(arch/x86/entry/syscall_{32,64}.o kernel/bpf/anycall/syscall.o
 		lib/{usercopy,strncpy_from_user,strnlen_user,iov_iter}.o fs/{select,pipe}.o io_uring/io_uring.o)
 	kmake fast -s "${objects[@]}"
 	(cd "$work/fast" && "$here/safefetch/no-ops.sh" "${objects[@]}")

@@ -29,8 +29,8 @@ in_guest() {
 			./basic_percpu_ops_*) continue ;;
 			./param_test | ./param_test_mm_cid) options=(-t 4 -r 500 -T s -y -1 10 -2 10 -m 5) ;;
 			./param_test_*) continue ;;
-			# Its far return from user mode oopses under QEMU 7.2, with SafeFetch off too.
-			./sysret_ss_attrs_64) continue ;;
+			# Their far calls and returns in user mode oops under QEMU 7.2, with SafeFetch off too.
+			./sysret_ss_attrs_64 | ./test_syscall_vdso_32) continue ;;
 			# It races with its own children, and on a busy emulator often loses in either mode.
 			./robust_list) tries=20 ;;
 			esac
