@@ -6,8 +6,9 @@
 #        kernel.sh edit [FILE]...     make kernel/hooks, a git repository with one
 #                                     commit for each patch; FILEs join its base
 #        kernel.sh refresh            rewrite kernel/patches from kernel/hooks
+#        kernel.sh headers            print the path of the headers for user space
 #        kernel.sh selftests DIR      build each folder of selftests under DIR
-#        kernel.sh lint               checkpatch, sparse, and the patches' form
+#        kernel.sh lint               checkpatch, sparse, the patches' form, SafeFetch's hooks
 set -euo pipefail
 export LC_ALL=C
 
@@ -232,7 +233,14 @@ lint() {
 	# Here ENOSYS does mean an invalid system call number.
 	local checkpatch=("$tree/scripts/checkpatch.pl" --root="$tree" --quiet --show-types --ignore ENOSYS)
 	# Whoever mails a patch signs it off.
-	"${checkpatch[@]}" --no-signoff "$here"/patches/*.patch
+	for file in "$here"/patches/*.patch; do
+		case $file in
+		# unsafe_get_user() jumps to its label, and a hunk shows only the start of its body.
+		*-x86-uaccess-*) ignore=(--ignore 'MACRO_ARG_UNUSED,MACRO_WITH_FLOW_CONTROL') ;;
+		*) ignore=() ;;
+		esac
+		"${checkpatch[@]}" "${ignore[@]}" --no-signoff "$file" || die "checkpatch found the above in $file"
+	done
 	mapfile -t sources < <(files_in "$here/overlay" | grep '\.[ch]$')
 	for file in "${sources[@]}"; do
 		case $file in
@@ -261,6 +269,13 @@ lint() {
 	! grep -vFf "$scratch/kfuncs" "$scratch/sparse" | grep -Ff <(printf '%s:\n' "${sources[@]}" ' error') ||
 		die "sparse found the above"
 	say "checkpatch and sparse are clean"
+
+	"$here/safefetch/primitives.sh" "$tree"
+	# Each way in, and one user of each kind of hook. Built alone, a lib-y object would miss objtool.
+	objects=(arch/x86/entry/syscall_{32,64}.o kernel/bpf/anycall/syscall.o
+		lib/{usercopy,strncpy_from_user,strnlen_user,iov_iter}.o fs/{select,pipe}.o io_uring/io_uring.o)
+	kmake fast -s "${objects[@]}"
+	(cd "$work/fast" && "$here/safefetch/no-ops.sh" "${objects[@]}")
 }
 
 command=${1:-}
@@ -271,12 +286,18 @@ tree)
 	[ -d "$tree" ] || { lock && fetch; }
 	echo "$tree"
 	;;
+headers)
+	lock
+	sync_tree
+	kmake headers -s headers >&2
+	echo "$work/headers/usr/include"
+	;;
 edit) edit "$@" ;;
 refresh) refresh ;;
 selftests) lock && selftests "${1:?selftests takes a folder}" ;;
 lint) lock && lint ;;
 *)
-	sed -n '4,10s/^# //p' "$0" >&2
+	sed -n '4,11s/^# //p' "$0" >&2
 	exit 2
 	;;
 esac

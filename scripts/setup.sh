@@ -12,6 +12,8 @@ packages=(
 	cmake libclang1-19 openssl
 	# Linters and tests
 	sparse shellcheck ripgrep strace
+	# The kernel's own selftests
+	libcap-dev
 	# Programs for the library OS. redis-tools has the server too, and starts no service.
 	musl-tools redis-tools sqlite3
 )

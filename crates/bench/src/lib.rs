@@ -4,6 +4,7 @@ pub mod anycall;
 mod clock;
 pub mod libos;
 mod report;
+pub mod safefetch;
 pub mod sbpf;
 
 pub use report::Report;

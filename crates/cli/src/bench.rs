@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use limen_bench::anycall::{self, Files, Options};
-use limen_bench::{libos, sbpf};
+use limen_bench::{libos, safefetch, sbpf};
 
 #[derive(clap::Subcommand)]
 enum Part {
@@ -18,6 +18,20 @@ enum Part {
     Libos(libos::Options),
     /// The ring, the prediction service, and statfs through slots
     Sbpf(Halves),
+    /// Latency, bandwidth, memory, scaling, Redis and nginx, with SafeFetch off and on
+    Safefetch {
+        /// Run only the cases whose names contain this
+        #[arg(
+            long,
+            value_name = "TEXT",
+            default_value = "",
+            hide_default_value = true
+        )]
+        case: String,
+        /// Measure the running kernel, in its one mode, instead of two guests
+        #[arg(long)]
+        here: bool,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -99,6 +113,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Part::Sbpf(halves) => {
             sbpf::run(&limen, halves.has(Only::Native), halves.has(Only::Kernel))?
         }
+        Part::Safefetch { case, here: true } => safefetch::run_here(&case)?,
+        Part::Safefetch { case, here: false } => safefetch::run(&limen, &case)?,
     };
     let text = if args.json {
         report.to_json().to_string()
