@@ -109,7 +109,7 @@ pub fn bless(library: &Path, shape: Shape, insns: &[Insn], io_map: RawFd) -> Res
             flags: shape.slots.into(),
         };
         // SAFETY: each pointer comes with its size, and two descriptors fit at `fds`.
-        unsafe { sys::bpf(command, &mut attr) }
+        unsafe { sys::bpf_verifying(command, &mut attr) }
     };
     let guard = NoFork::new();
     let handle = verify::load(insns, shared, call, |errno| errno == libc::ENOEXEC)?

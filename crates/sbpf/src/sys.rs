@@ -30,6 +30,31 @@ pub unsafe fn bpf<T>(command: u32, attr: &mut T) -> io::Result<RawFd> {
         .ok_or_else(io::Error::last_os_error)
 }
 
+/// A command that runs the verifier, which gives up with `EAGAIN` at any pending signal.
+///
+/// # Safety
+///
+/// As for [`bpf`].
+pub unsafe fn bpf_verifying<T>(command: u32, attr: &mut T) -> io::Result<RawFd> {
+    /// A stop cannot be blocked.
+    const RETRIES: usize = 8;
+    let was_stopped = |result: &io::Result<RawFd>| matches!(result, Err(error) if error.kind() == io::ErrorKind::WouldBlock);
+    // SAFETY: zeros are a valid set of signals; the rest is the caller's promise.
+    unsafe {
+        let [mut all, mut old]: [libc::sigset_t; 2] = std::mem::zeroed();
+        libc::sigfillset(&raw mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut old);
+        let mut result = bpf(command, attr);
+        for _ in 0..RETRIES {
+            if was_stopped(&result) {
+                result = bpf(command, attr);
+            }
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const old, std::ptr::null_mut());
+        result
+    }
+}
+
 pub fn address<T: ?Sized>(pointer: *const T) -> u64 {
     pointer.cast::<u8>().expose_provenance() as u64
 }
@@ -120,7 +145,7 @@ impl LoadAttr {
     /// What this was made from must still be there.
     pub unsafe fn load(&mut self) -> io::Result<RawFd> {
         // SAFETY: the caller's promise.
-        unsafe { bpf(PROG_LOAD, self) }
+        unsafe { bpf_verifying(PROG_LOAD, self) }
     }
 }
 

@@ -9,6 +9,7 @@ use std::sync::{Mutex, PoisonError};
 
 use limen_sbpf_vm::{Entry, Interface, LIMEN_SBPF_VM, Output, VERSION};
 
+use crate::fork::NoFork;
 use crate::{Error, Insn, Kind, Result};
 
 /// Where the VM comes from.
@@ -43,6 +44,8 @@ impl Loaded {
 
     /// Loads the sealed file that the kernel has just blessed, which holds `bytes`.
     pub fn blessed(file: File, bytes: Vec<u8>) -> Result<Self> {
+        // A child must not inherit the lock below while it is held.
+        let _guard = NoFork::new();
         let mut libraries = LIBRARIES.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((.., loaded)) = libraries.iter().find(|(known, ..)| *known == bytes) {
             return Ok(*loaded);
