@@ -2,6 +2,7 @@
 
 pub mod anycall;
 mod clock;
+mod guest;
 pub mod libos;
 mod report;
 pub mod safefetch;

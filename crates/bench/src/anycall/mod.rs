@@ -8,18 +8,17 @@ mod native;
 mod search;
 mod tree;
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
 use limen_anycall::{Engine, Routine};
 
-use crate::Report;
 use crate::clock::{Clock, time};
 use crate::report::{Samples, paired};
+use crate::{Report, guest};
 
 /// What the searches look for, as the paper does.
 const MAGIC: &str = "#!/bin/sh";
@@ -97,26 +96,10 @@ fn in_this_kernel(report: &mut Report, clock: Clock, heads: &[u8]) -> Result<()>
 
 fn in_guest(report: &mut Report, limen: &Path, heads: &[u8]) -> Result<()> {
     eprintln!("bench: booting the Limen kernel, to count guest instructions");
-    let mut guest = Command::new(limen);
-    guest.args(["vm", "--icount", "--append", "safefetch=off", "--"]);
-    guest.arg(limen).args([
-        "bench", "anycall", "--json", "--only", "kernel", "--tree", "-",
-    ]);
-    let mut guest = guest.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-    // The guest reads all of this before it writes anything. If it fails, its status says so.
-    let _ = guest
-        .stdin
-        .take()
-        .context("no pipe to the guest")?
-        .write_all(heads);
-    let output = guest.wait_with_output()?;
-    ensure!(
-        output.status.success(),
-        "the benchmarks failed in the guest ({})",
-        output.status
-    );
+    let mut command = guest::command(limen, "safefetch=off", "anycall");
+    command.args(["--only", "kernel", "--tree", "-"]);
     report
-        .add_guest(&output.stdout)
+        .add_guest(&guest::results(&mut command, heads)?)
         .context("cannot read the guest's results")
 }
 

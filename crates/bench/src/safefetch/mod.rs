@@ -13,13 +13,12 @@ mod scaling;
 mod streams;
 
 use std::path::Path;
-use std::process::{Command, Stdio};
 use std::{env, io};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use crate::Report;
 use crate::clock::Clock;
+use crate::{Report, guest};
 use meter::Meter;
 
 /// The groups of cases. Each case's name starts with its group's.
@@ -35,25 +34,14 @@ const GROUPS: [Group; 5] = [
 /// Boots the Limen kernel with SafeFetch off and on, and compares the cases whose names
 /// contain `filter`. `limen` is the program that has `vm` and `bench`.
 pub fn run(limen: &Path, filter: &str) -> Result<Report> {
-    let guest = |mode: &str| {
+    let boot = |mode: &str| {
         eprintln!("bench: booting with safefetch={mode}, to count guest instructions");
         let parameters = format!("safefetch={mode} test_safefetch.enable=1");
-        let output = Command::new(limen)
-            .args(["vm", "--icount", "--append", &parameters, "--"])
-            .arg(limen)
-            .args(["bench", "safefetch", "--json", "--here"])
-            .arg(format!("--case={filter}"))
-            .stdin(Stdio::null())
-            .stderr(Stdio::inherit())
-            .output()?;
-        ensure!(
-            output.status.success(),
-            "the benchmarks failed in the guest ({})",
-            output.status
-        );
-        Ok(output.stdout)
+        let mut command = guest::command(limen, &parameters, "safefetch");
+        command.arg("--here").arg(format!("--case={filter}"));
+        guest::results(&mut command, &[])
     };
-    compare::compare(&guest("off")?, &guest("on")?).context("cannot read the guests' results")
+    compare::compare(&boot("off")?, &boot("on")?).context("cannot read the guests' results")
 }
 
 /// Measures this kernel, in the mode that it was booted in. This takes root, and changes

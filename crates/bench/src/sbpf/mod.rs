@@ -9,14 +9,13 @@ mod user_ringbuf;
 
 use std::fs;
 use std::path::Path;
-use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use limen_sbpf::{LIBRARY_NAME, Protections, signing};
 
-use crate::Report;
 use crate::clock::{Clock, time};
 use crate::report::{Samples, interleave};
+use crate::{Report, guest};
 
 /// Rounds are short, so that the variants of one meet the same machine, and few are preempted.
 const NATIVE_ROUNDS: usize = 501;
@@ -67,25 +66,14 @@ pub fn run(limen: &Path, native: bool, kernel: bool) -> Result<Report> {
 
 fn in_guest(report: &mut Report, limen: &Path) -> Result<()> {
     eprintln!("bench: booting the Limen kernel, to count guest instructions");
-    let mut guest = Command::new(limen);
-    // SafeFetch would make only the plain call dearer. The guest sees a folder under /tmp only
-    // if it is the working directory.
-    guest
-        .args(["vm", "--icount", "--append", "safefetch=off", "--"])
-        .arg(limen)
-        .args(["bench", "sbpf", "--json", "--only", "kernel"])
+    // SafeFetch would make only the plain call dearer.
+    let mut command = guest::command(limen, "safefetch=off", "sbpf");
+    // The guest sees a folder under /tmp only if it is the working directory.
+    command
+        .args(["--only", "kernel"])
         .current_dir(limen.parent().unwrap_or(limen));
-    let output = guest
-        .stdin(Stdio::null())
-        .stderr(Stdio::inherit())
-        .output()?;
-    ensure!(
-        output.status.success(),
-        "the benchmarks failed in the guest ({})",
-        output.status
-    );
     report
-        .add_guest(&output.stdout)
+        .add_guest(&guest::results(&mut command, &[])?)
         .context("cannot read the guest's results")
 }
 
