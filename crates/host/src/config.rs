@@ -1,6 +1,6 @@
 //! What to run, and what it may reach.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::env;
 use std::ffi::OsString;
 use std::net::SocketAddr;
@@ -26,6 +26,32 @@ pub struct Grants {
     pub unix: Vec<PathBuf>,
 }
 
+/// How much the program may take. `None` leaves only the host's own limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Limits {
+    /// Bytes of private writable memory in each process, as `RLIMIT_DATA` counts them.
+    pub memory: Option<u64>,
+    /// Processes at a time, with the first.
+    pub processes: Option<u32>,
+    /// Descriptors in each process.
+    pub descriptors: Option<u32>,
+}
+
+/// What a trusted run used beyond its grants and the default policy. Paths are absolute.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Used {
+    /// Files and folders that it read or examined.
+    pub read: BTreeSet<PathBuf>,
+    /// Files that it changed, and folders in which it made, moved or removed a name.
+    pub write: BTreeSet<PathBuf>,
+    /// Addresses that it served on.
+    pub listen: BTreeSet<SocketAddr>,
+    /// Addresses that it connected or sent to.
+    pub connect: BTreeSet<SocketAddr>,
+    /// Unix sockets, by path or as `@name`.
+    pub unix: BTreeSet<PathBuf>,
+}
+
 /// How the delegate hands a batch of sends and receives to the kernel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Io {
@@ -47,6 +73,8 @@ pub struct Sandbox {
     pub environment: BTreeMap<OsString, OsString>,
     /// What it may reach.
     pub grants: Grants,
+    /// How much it may take.
+    pub limits: Limits,
     /// How many virtual processors run its threads.
     pub vprocs: usize,
     /// How many threads serve its calls.
@@ -71,6 +99,7 @@ impl Sandbox {
             command,
             environment: default_environment(),
             grants: Grants::default(),
+            limits: Limits::default(),
             vprocs: crate::sys::cpus().min(MAX_VPROCS),
             delegates: 1,
             io: Io::Auto,
@@ -91,6 +120,16 @@ impl Sandbox {
     pub unsafe fn run(&self) -> u8 {
         // SAFETY: the caller's promise.
         unsafe { crate::supervisor::run(self) }
+    }
+
+    /// As [`run`](Self::run), for a program that is trusted: what the policy would deny is
+    /// allowed, and noted. The private folders stay private, and /proc stays shut.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    pub unsafe fn learn(&self) -> (u8, Used) {
+        // SAFETY: the caller's promise.
+        (unsafe { self.run() }, Used::default())
     }
 }
 

@@ -19,7 +19,7 @@ mod spawn;
 mod supervisor;
 mod sys;
 
-pub use config::{Grants, Io, Sandbox, default_environment};
+pub use config::{Grants, Io, Limits, Sandbox, Used, default_environment};
 pub use limen_ring::layout::{MAX_DELEGATES, MAX_VPROCS};
 pub use policy::wall::landlock_abi;
 pub use say::escaped;
