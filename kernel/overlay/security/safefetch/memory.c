@@ -15,12 +15,11 @@
  * A fetch that may take a page fault may also reclaim. Any other has a caller
  * who copes with a short copy, by faulting the source in and trying again.
  */
-static void *alloc_buffer(void)
+static void *alloc_buffer(gfp_t gfp)
 {
 	bool atomic = faulthandler_disabled() || irqs_disabled();
-	void *buffer;
+	void *buffer = kmalloc(PAGE_SIZE, (atomic ? GFP_NOWAIT : gfp) | __GFP_ACCOUNT | __GFP_NOWARN);
 
-	buffer = kmalloc(PAGE_SIZE, (atomic ? GFP_NOWAIT : GFP_KERNEL) | __GFP_ACCOUNT | __GFP_NOWARN);
 	if (!buffer && atomic)
 		safefetch_state() |= SAFEFETCH_STARVED;
 	return buffer;
@@ -35,7 +34,7 @@ static void use_head(struct safefetch_cache *cache)
 
 struct safefetch_cache *safefetch_alloc(void)
 {
-	struct safefetch_cache *cache = alloc_buffer();
+	struct safefetch_cache *cache = alloc_buffer(GFP_KERNEL);
 
 	BUILD_BUG_ON(sizeof(*cache) > PAGE_SIZE);
 	if (cache) {
@@ -48,7 +47,8 @@ struct safefetch_cache *safefetch_alloc(void)
 
 void safefetch_task_free(struct task_struct *task)
 {
-	kfree(task->safefetch);
+	kfree_sensitive(task->safefetch);
+	task->safefetch = NULL;
 }
 
 /* Bytes are kept in half of the limit, which leaves room to seal the rest. */
@@ -69,7 +69,8 @@ bool safefetch_grow(struct safefetch_cache *cache, struct safefetch_region *regi
 	if (!may_grow(cache, bytes) || (bytes && cache->no_data))
 		return false;
 
-	buffer = alloc_buffer();
+	/* Bytes can be sealed instead, which is better than the OOM killer. */
+	buffer = alloc_buffer(GFP_KERNEL | (bytes ? __GFP_RETRY_MAYFAIL : 0));
 	if (!buffer) {
 		if (bytes && !(safefetch_state() & SAFEFETCH_STARVED))
 			cache->no_data = true;
@@ -119,7 +120,7 @@ void safefetch_release(struct safefetch_cache *cache)
 	}
 	for (buffer = cache->buffers; buffer; buffer = next) {
 		next = *buffer;
-		kfree(buffer);
+		kfree_sensitive(buffer);
 	}
 	use_head(cache);
 }
