@@ -14,28 +14,10 @@ die() {
 	exit 1
 }
 
-# The mirror that the system's own apt uses for Debian's main archive.
-debian_mirror() {
-	# shellcheck disable=SC2016 # apt expands this format, not the shell
-	apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p
-}
-
-# apt runs on a source list and a state folder of its own, so the system's
-# lists, pins and installed packages stay as they are.
 unpack_debian_package() {
-	local mirror work=$dest/.apt
-	command -v apt-get >/dev/null ||
-		die "this is not Debian: set LINUX to a Linux $series tree or tarball"
-	mirror=$(debian_mirror)
-	[ -n "$mirror" ] ||
-		die "apt knows no Debian mirror: run 'apt-get update', or set LINUX to a Linux $series tree or tarball"
-	mkdir -p "$work/lists/partial" "$work/cache/archives/partial"
-	echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" >"$work/sources.list"
-	local apt=(apt-get -q -o "Dir::Etc::sourcelist=$work/sources.list" -o Dir::Etc::sourceparts=-
-		-o "Dir::State::lists=$work/lists" -o Dir::State::status=/dev/null
-		-o "Dir::Cache=$work/cache" -o "APT::Sandbox::User=$(id -un)")
-	echo "kernel: fetching linux-source-$series from $suite" >&2
-	(cd "$work" && "${apt[@]}" update && "${apt[@]}" download "linux-source-$series") >&2
+	local work=$dest/.apt
+	"$(dirname "$0")/debian.sh" "$suite" "$work" "linux-source-$series" ||
+		die "without Debian's package, set LINUX to a Linux $series tree or tarball"
 	echo "kernel: unpacking" >&2
 	dpkg-deb --fsys-tarfile "$work"/linux-source-*.deb |
 		tar -xO "./usr/src/linux-source-$series.tar.xz" |
