@@ -1,9 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* The Spectre defences, and the barriers that stand in where they would refuse a program. */
-#include "common.h"
+/* Anycall programs get VeriFence's masks and barriers, whoever loads them. */
+#include <linux/bpf_verifence.h>
 
-/* BPF_ST | BPF_NOSPEC, which only the kernel's own headers define. */
-#define BARRIER (BPF_ST | 0xc0)
+#include "common.h"
 
 static bool mitigations_off(void)
 {
@@ -13,8 +12,8 @@ static bool mitigations_off(void)
 	return strstr(cmdline, "mitigations=off");
 }
 
-/* Whether a barrier stands right before the first instruction with @code, or after it. */
-static bool barrier_at(struct __test_metadata *_metadata, int prog, __u8 code, int where)
+/* In the translated program, what precedes the first instruction with @code. */
+static struct bpf_insn before(struct __test_metadata *_metadata, int prog, __u8 code)
 {
 	struct bpf_insn insns[256];
 	struct bpf_prog_info info = {
@@ -29,20 +28,30 @@ static bool barrier_at(struct __test_metadata *_metadata, int prog, __u8 code, i
 	for (i = 1; i < len - 1 && insns[i].code != code; i++)
 		;
 	ASSERT_EQ(code, insns[i].code);
-	return insns[i + where].code == BARRIER;
+	return insns[i - 1];
 }
 
-enum { BEFORE = -1, AFTER = 1 };
+/* The reason of the barrier there, or 0. */
+static int barrier_before(struct __test_metadata *_metadata, int prog, __u8 code)
+{
+	struct bpf_insn insn = before(_metadata, prog, code);
+
+	return insn.code == BPF_NOSPEC_CODE ? insn.off : 0;
+}
+
+#define EXPECT_BARRIER(name, code, reason)			\
+	EXPECT_EQ(mitigations_off() ? 0 : (reason),		\
+		  barrier_before(_metadata, load(_metadata, "speculation", name), code))
 
 #define ADD_REGISTERS (BPF_ALU64 | BPF_ADD | BPF_X)
-#define JUMP_UNLESS (BPF_JMP | BPF_JNE | BPF_K)
 
-TEST(barrier_before_indexing_a_mapping)
+TEST(mask_for_indexing_a_mapping)
 {
 	int prog = load(_metadata, "speculation", "index_mapping");
 	char bytes[] = "0123456789abcdefg";
 
-	EXPECT_EQ(!mitigations_off(), barrier_at(_metadata, prog, ADD_REGISTERS, BEFORE));
+	EXPECT_EQ(!mitigations_off(),
+		  before(_metadata, prog, ADD_REGISTERS).code == (BPF_ALU64 | BPF_AND | BPF_X));
 	EXPECT_EQ('0', run(_metadata, prog, WORDS(PTR(bytes), 0)).ctx.word[2]);
 	EXPECT_EQ('f', run(_metadata, prog, WORDS(PTR(bytes), 15)).ctx.word[2]);
 	EXPECT_EQ(0, run(_metadata, prog, WORDS(PTR(bytes), 16)).ctx.word[2]);
@@ -50,16 +59,20 @@ TEST(barrier_before_indexing_a_mapping)
 
 TEST(barrier_where_paths_disagree)
 {
-	int prog = load(_metadata, "speculation", "add_to_either");
-
-	EXPECT_EQ(!mitigations_off(), barrier_at(_metadata, prog, ADD_REGISTERS, BEFORE));
+	EXPECT_BARRIER("add_to_either", ADD_REGISTERS, BPF_NOSPEC_POINTER_ALU);
 }
 
-TEST(barrier_where_only_speculation_disagrees)
+TEST(constant_where_only_speculation_disagrees)
 {
-	int prog = load(_metadata, "speculation", "other_offset_if_mispredicted");
+	struct bpf_insn insn;
 
-	EXPECT_EQ(!mitigations_off(), barrier_at(_metadata, prog, ADD_REGISTERS, BEFORE));
+	if (mitigations_off())
+		SKIP(return, "the kernel was booted with mitigations=off");
+
+	insn = before(_metadata, load(_metadata, "speculation", "other_offset_if_mispredicted"),
+		      BPF_ALU64 | BPF_SUB | BPF_X);
+	EXPECT_EQ(BPF_ALU | BPF_MOV | BPF_K, insn.code);
+	EXPECT_EQ(8, insn.imm);
 }
 
 TEST(barrier_outlives_a_dead_jump)
@@ -67,28 +80,21 @@ TEST(barrier_outlives_a_dead_jump)
 	if (mitigations_off())
 		SKIP(return, "the kernel was booted with mitigations=off");
 
-	EXPECT_TRUE(barrier_at(_metadata, load(_metadata, "speculation", "unset_at_dead_jump"),
-			       BPF_JMP | BPF_JA, BEFORE));
+	EXPECT_BARRIER("unset_at_dead_jump", BPF_JMP | BPF_JA, BPF_NOSPEC_PATH);
 }
 
 TEST(barrier_where_a_pointer_is_taken_for_null)
 {
-	int taken = load(_metadata, "speculation", "null_if_taken");
-	int not_taken = load(_metadata, "speculation", "null_unless_taken");
-	int mispredicted = load(_metadata, "speculation", "null_if_mispredicted");
 	__u8 xor = BPF_ALU64 | BPF_XOR | BPF_K;
 
-	EXPECT_EQ(!mitigations_off(), barrier_at(_metadata, taken, xor, BEFORE));
-	EXPECT_EQ(!mitigations_off(), barrier_at(_metadata, not_taken, xor, BEFORE));
-	EXPECT_EQ(!mitigations_off(), barrier_at(_metadata, mispredicted, xor, BEFORE));
+	EXPECT_BARRIER("null_if_taken", xor, BPF_NOSPEC_NULL);
+	EXPECT_BARRIER("null_unless_taken", xor, BPF_NOSPEC_NULL);
+	EXPECT_BARRIER("null_if_mispredicted", xor, BPF_NOSPEC_PATH);
 }
 
 TEST(barrier_against_store_bypass)
 {
-	int prog = load(_metadata, "speculation", "spill");
-
-	EXPECT_EQ(!mitigations_off(),
-		  barrier_at(_metadata, prog, BPF_STX | BPF_MEM | BPF_DW, AFTER));
+	EXPECT_BARRIER("spill", BPF_LDX | BPF_MEM | BPF_DW, BPF_NOSPEC_LOAD);
 }
 
 TEST(loop_that_only_speculation_enters)
@@ -101,7 +107,7 @@ TEST(counted_loop)
 {
 	int prog = load(_metadata, "speculation", "count");
 
-	EXPECT_EQ(!mitigations_off(), barrier_at(_metadata, prog, JUMP_UNLESS, BEFORE));
+	EXPECT_EQ(0, barrier_before(_metadata, prog, BPF_JMP | BPF_JNE | BPF_K));
 	EXPECT_EQ(100, run(_metadata, prog, WORDS()).retval);
 }
 
@@ -130,20 +136,15 @@ TEST(other_types_get_no_barrier_with_cap_perfmon)
 {
 	int prog = load(_metadata, "speculation", "add_to_either_in_filter");
 
-	EXPECT_FALSE(barrier_at(_metadata, prog, ADD_REGISTERS, BEFORE));
+	EXPECT_EQ(0, barrier_before(_metadata, prog, ADD_REGISTERS));
 	EXPECT_LE(0, try_load(_metadata, "speculation", "jump_never_in_filter"));
 }
 
-TEST(other_types_are_refused_without_cap_perfmon)
+TEST(other_types_get_it_without_cap_perfmon)
 {
-	if (mitigations_off())
-		SKIP(return, "the kernel was booted with mitigations=off");
-
 	set_caps(_metadata, 1ULL << CAP_BPF);
-	expect_refusal(_metadata, try_load(_metadata, "speculation", "add_to_either_in_filter"),
-		       EACCES, "from different maps, paths or scalars");
-	expect_refusal(_metadata, try_load(_metadata, "speculation", "jump_never_in_filter"),
-		       EINVAL, "infinite loop detected");
+	EXPECT_BARRIER("add_to_either_in_filter", ADD_REGISTERS, BPF_NOSPEC_POINTER_ALU);
+	EXPECT_LE(0, try_load(_metadata, "speculation", "jump_never_in_filter"));
 }
 
 TEST_HARNESS_MAIN

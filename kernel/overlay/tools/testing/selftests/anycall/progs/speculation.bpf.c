@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Programs that load without CAP_PERFMON only thanks to barriers, and some that must not load. */
+/* Programs that load without CAP_PERFMON only thanks to VeriFence, and some that must not load. */
 #include "kfuncs.h"
 
 /* Fetch byte word[1] of the 16 at word[0] into word[2]. Its add is the only one of registers. */
@@ -18,7 +18,7 @@ __naked void index_mapping(void)
 
 /* One add has a pointer on one path and a number on the other, which no mask fits. */
 #define ADD_TO_EITHER						\
-	"r2 = *(u32 *)(r1 + 0); r3 = r10; r4 = -8;"		\
+	"r2 = *(u32 *)(r1 + 0); r3 = r10; r4 = r2; r4 &= 8;"	\
 	"if r2 == 0 goto 1f;"					\
 	"r3 = 0;"						\
 	"1: r3 += r4; r0 = 0; exit"
@@ -35,7 +35,7 @@ __naked void index_mapping(void)
 
 PROG("anycall", add_to_either, ADD_TO_EITHER)
 PROG("socket", add_to_either_in_filter, ADD_TO_EITHER)
-PROG("anycall", spill, "r0 = 0; *(u64 *)(r10 - 8) = r1; exit")
+PROG("anycall", spill, "r0 = 0; *(u64 *)(r10 - 8) = r1; r1 = *(u64 *)(r10 - 8); exit")
 PROG("anycall", jump_never, JUMP_NEVER)
 PROG("socket", jump_never_in_filter, JUMP_NEVER)
 PROG("anycall", count, "r0 = 0; 1: r0 += 1; if r0 != 100 goto 1b; exit")
@@ -44,7 +44,7 @@ PROG("anycall", count, "r0 = 0; 1: r0 += 1; if r0 != 100 goto 1b; exit")
 PROG("anycall", unset_at_dead_jump,
 	"r0 = *(u32 *)(r1 + 0); r0 &= 1; if r0 > 1 goto 1f; r2 = r0;"
 	"1: if r2 > 1 goto 2f; exit; 2: r0 = 2; exit")
-/* A mask fits the real path, and a misprediction brings another offset. */
+/* The real path has one offset, and a misprediction brings another offset. */
 PROG("anycall", other_offset_if_mispredicted,
 	"r0 = *(u32 *)(r1 + 0); r0 &= 1; r3 = r10; r4 = -16; if r0 > 1 goto 1f; r4 = -8;"
 	"1: r3 += r4; *(u8 *)(r3 + 0) = r0; exit")
