@@ -22,7 +22,7 @@ flavour=fast
 vm=(--cpus 2 --timeout 600)
 if [ "${1:-}" = --debug ]; then
 	flavour=debug
-	vm=(--cpus 2 --timeout 2400 --debug)
+	vm=(--cpus 2 --timeout 2400 --debug --append test_safefetch.fail_interval=3)
 	shift
 fi
 if [[ $# -gt 1 || ${1:-} = -* ]]; then

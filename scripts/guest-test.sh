@@ -6,9 +6,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-debug=() timeout=900
+debug=() faults=() timeout=900
 if [ "${1:-}" = --debug ]; then
-	debug=(--debug) timeout=3600
+	debug=(--debug) faults=(--append test_safefetch.fail_interval=3) timeout=3600
 	shift
 fi
 if [[ $# -gt 1 || ${1:-} = -* ]]; then
@@ -32,7 +32,7 @@ esac
 # Cargo starts the runner in each test binary's package, with its usual environment.
 cargo test --release --locked --workspace --tests --no-fail-fast \
 	--config 'target."cfg(all())".runner = "scripts/guest-runner.sh"' \
-	-- "$filter" "$matches" "$PWD/target/release/limen" vm --timeout "$timeout" "${debug[@]}" ||
+	-- "$filter" "$matches" "$PWD/target/release/limen" vm --timeout "$timeout" "${debug[@]}" "${faults[@]}" ||
 	failed+=("the Rust tests")
 
 if [ ${#failed[@]} -gt 0 ]; then

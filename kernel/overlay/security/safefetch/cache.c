@@ -30,17 +30,6 @@ void safefetch_index(struct safefetch_cache *cache, struct safefetch_range *prev
 	rb_insert_color(&range->node, &cache->tree);
 }
 
-static void build_tree(struct safefetch_cache *cache)
-{
-	struct safefetch_range *range = &cache->list;
-
-	safefetch_state() |= SAFEFETCH_GROWN;
-	rb_link_node(&range->node, NULL, &cache->tree.rb_node);
-	rb_insert_color(&range->node, &cache->tree);
-	for (; range->next != &safefetch_list_end; range = range->next)
-		safefetch_index(cache, range);
-}
-
 /* Find the last range that starts at or below @addr. */
 struct safefetch_range *safefetch_search(struct safefetch_cache *cache, unsigned long addr)
 {
@@ -50,7 +39,12 @@ struct safefetch_range *safefetch_search(struct safefetch_cache *cache, unsigned
 	if (RB_EMPTY_ROOT(&cache->tree)) {
 		if (cache->nr_ranges <= READ_ONCE(safefetch_tree_threshold))
 			return cache->finger = safefetch_walk(cache, addr);
-		build_tree(cache);
+
+		safefetch_state() |= SAFEFETCH_GROWN;
+		rb_link_node(&cache->list.node, NULL, &cache->tree.rb_node);
+		rb_insert_color(&cache->list.node, &cache->tree);
+		for (range = &cache->list; range->next != &safefetch_list_end; range = range->next)
+			safefetch_index(cache, range);
 	}
 
 	for (node = cache->tree.rb_node; node;) {

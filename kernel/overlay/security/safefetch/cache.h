@@ -24,22 +24,13 @@ struct safefetch_site {
 	unsigned long ip[4];
 };
 
-/**
- * struct safefetch_range - Bytes that the scope has fetched
- * @start: The untagged address of the first.
- * @end: The address after the last. Ranges do not overlap.
- * @next: The range at the next higher address.
- * @data: The bytes, or a seal if they were not kept.
- * @node: In the tree, if there is one.
- * @site: Who fetched them, if the cache has sites.
- */
+/* Bytes that the scope has fetched, by untagged address. Ranges do not overlap. */
 struct safefetch_range {
-	unsigned long start;
-	unsigned long end;
-	struct safefetch_range *next;
-	u8 *data;
-	struct rb_node node;
-	struct safefetch_site site[];
+	unsigned long start, end;
+	struct safefetch_range *next;	/* at the next higher address */
+	u8 *data;			/* the bytes, or a seal if they were not kept */
+	struct rb_node node;		/* if there is a tree */
+	struct safefetch_site site[];	/* who fetched them, if the cache has sites */
 };
 
 /* Fetching a sealed range fails, except to retry a copy to the page cache. */
@@ -60,8 +51,7 @@ struct safefetch_pin {
 
 /* The free part of a region's newest buffer. */
 struct safefetch_region {
-	u8 *pos;
-	u8 *end;
+	u8 *pos, *end;
 };
 
 /* What the tracepoints report. */
@@ -76,52 +66,29 @@ struct safefetch_stats {
 	size_t pinned;
 };
 
-/**
- * struct safefetch_cache - The fetches of the current scope
- * @finger: The range that was last added or found, where searches start.
- * @nr_ranges: The length of the list.
- * @meta: The region of ranges and pins.
- * @data: The region of fetched bytes.
- * @tree: Indexes the list once that is long, or is empty.
- * @buffers: The regions' other buffers, linked through their first words.
- * @pins: The newest pin.
- * @pin_addr: An address in its folio.
- * @pin_size: The size of that folio, or 0.
- * @allocated: Bytes in @buffers.
- * @pinned: Bytes in @pins.
- * @no_data: An allocation for @data has failed, and is not tried again.
- * @has_sites: Each range is followed by its site.
- * @site: The site of the fetch in progress, if @has_sites.
- * @stats: Valid in a watched scope.
- * @head_meta: The first buffer of @meta.
- * @head_data: The first buffer of @data.
- * @list: An empty range at 0. The list ends in safefetch_list_end.
- *
- * Most scopes end without touching the cache: the next one's first fetch resets
- * @finger, @nr_ranges, @list and the regions' positions. Whatever changes another
- * field sets SAFEFETCH_GROWN, and safefetch_release() restores it.
+/*
+ * The fetches of the current scope. Most scopes end without touching this: the
+ * next one's first fetch calls safefetch_reset(). Whatever changes a field that
+ * is not reset there sets SAFEFETCH_GROWN, and safefetch_release() restores it.
  */
 struct safefetch_cache {
-	struct safefetch_range *finger;
+	struct safefetch_range *finger;	/* last added or found; searches start here */
 	unsigned int nr_ranges;
-	struct safefetch_region meta;
-	struct safefetch_region data;
+	struct safefetch_region meta;	/* for ranges and pins */
+	struct safefetch_region data;	/* for fetched bytes */
 
-	struct rb_root tree;
-	void **buffers;
-	struct safefetch_pin *pins;
-	unsigned long pin_addr;
-	size_t pin_size;
-	size_t allocated;
-	size_t pinned;
-	bool no_data;
-	bool has_sites;
-	struct safefetch_site site;
-	struct safefetch_stats stats;
+	struct rb_root tree;		/* indexes the list once that is long */
+	void **buffers;			/* all but the head, linked by their first words */
+	struct safefetch_pin *pins;	/* the newest first */
+	size_t allocated, pinned;	/* bytes in those two */
+	bool no_data;			/* an allocation for data has failed for good */
+	bool has_sites;			/* each range is followed by its site */
+	struct safefetch_site site;	/* of the fetch in progress, if so */
+	struct safefetch_stats stats;	/* valid in a watched scope */
 
 	u8 head_meta[SAFEFETCH_HEAD_META] __aligned(sizeof(long));
 	u8 head_data[SAFEFETCH_HEAD_DATA];
-	struct safefetch_range list;
+	struct safefetch_range list;	/* empty, at 0; the last is safefetch_list_end */
 };
 
 /* control.c */
@@ -154,17 +121,24 @@ void safefetch_watch_hit(struct safefetch_cache *cache, const struct safefetch_r
 /* fetch.c */
 size_t safefetch_fetch(u8 *dst, const u8 __user *src, size_t size, unsigned long ip);
 
+/* tests/test_safefetch.c */
+bool test_safefetch_should_fail(gfp_t gfp);
+
 static __always_inline size_t safefetch_room(const struct safefetch_region *region)
 {
 	return region->end - region->pos;
 }
 
-/* The most that one fetch into a gap takes from the region of metadata. */
-#define SAFEFETCH_META_STEP \
-	(sizeof(struct safefetch_range) + sizeof(struct safefetch_site) + sizeof(struct safefetch_pin))
+/* Whether there is room for all that one fetch into a gap can add to the metadata. */
+static __always_inline bool safefetch_has_meta(const struct safefetch_cache *cache)
+{
+	return safefetch_room(&cache->meta) >= sizeof(struct safefetch_range) +
+	       sizeof(struct safefetch_site) + sizeof(struct safefetch_pin);
+}
 
 static __always_inline void safefetch_reset(struct safefetch_cache *cache)
 {
+	safefetch_state() |= SAFEFETCH_USED;
 	cache->finger = &cache->list;
 	cache->list.next = &safefetch_list_end;
 	cache->nr_ranges = 0;
@@ -195,9 +169,9 @@ static __always_inline bool safefetch_continues(const struct safefetch_range *pr
 }
 
 /* Put a range after @prev in the list. The region of metadata has room. */
-static __always_inline struct safefetch_range *
-safefetch_link(struct safefetch_cache *cache, struct safefetch_range *prev,
-	       unsigned long addr, size_t size, u8 *data)
+static __always_inline void safefetch_link(struct safefetch_cache *cache,
+					   struct safefetch_range *prev,
+					   unsigned long addr, size_t size, u8 *data)
 {
 	struct safefetch_range *range = (struct safefetch_range *)cache->meta.pos;
 
@@ -209,7 +183,6 @@ safefetch_link(struct safefetch_cache *cache, struct safefetch_range *prev,
 	range->data = data;
 	range->next = prev->next;
 	prev->next = range;
-	return range;
 }
 
 /* The same, or let @prev grow. For a cache with neither tree nor sites. */

@@ -47,13 +47,8 @@ static const unsigned int min_limit_kb = 256;
 	.mode = 0400, .proc_handler = proc_doulongvec_minmax }
 
 static const struct ctl_table sysctls[] = {
-	{
-		.procname = "mode",
-		.data = mode,
-		.maxlen = sizeof(mode),
-		.mode = 0444,
-		.proc_handler = proc_dostring,
-	},
+	{ .procname = "mode", .data = mode, .maxlen = sizeof(mode),
+	  .mode = 0444, .proc_handler = proc_dostring },
 	SETTING(limit_kb, &min_limit_kb, SYSCTL_INT_MAX),
 	SETTING(tree_threshold, SYSCTL_ZERO, SYSCTL_INT_MAX),
 	SETTING(zero_copy, SYSCTL_ZERO, SYSCTL_ONE),

@@ -15,26 +15,17 @@
 #include <linux/string.h>
 #include <linux/uaccess.h>
 
-#include "cache.h"
 #include "quick.h"
 
 static struct safefetch_cache *open_cache(void)
 {
-	struct safefetch_cache *cache = current->safefetch;
+	struct safefetch_cache *cache = current->safefetch ?: safefetch_alloc();
 
-	if (likely(safefetch_state() & SAFEFETCH_USED))
-		return cache;
-
-	if (!cache) {
-		safefetch_state() &= ~SAFEFETCH_STARVED;
-		cache = safefetch_alloc();
-		if (!cache)
-			return NULL;
+	if (cache && !(safefetch_state() & SAFEFETCH_USED)) {
+		safefetch_reset(cache);
+		if (safefetch_state() & SAFEFETCH_WATCHED)
+			safefetch_watch_open(cache);
 	}
-	safefetch_reset(cache);
-	safefetch_state() |= SAFEFETCH_USED;
-	if (safefetch_state() & SAFEFETCH_WATCHED)
-		safefetch_watch_open(cache);
 	return cache;
 }
 
@@ -58,17 +49,15 @@ static __always_inline size_t read_user(u8 *dst, const u8 __user *src, size_t si
 static __always_inline void record(struct safefetch_cache *cache, struct safefetch_range *prev,
 				   unsigned long addr, size_t size, u8 *data)
 {
-	struct safefetch_range *range;
-
 	if (safefetch_continues(prev, addr, data) &&
 	    !(cache->has_sites && memcmp(prev->site, &cache->site, sizeof(cache->site)))) {
 		prev->end += size;
 		return;
 	}
 
-	range = safefetch_link(cache, prev, addr, size, data);
+	safefetch_link(cache, prev, addr, size, data);
 	if (unlikely(cache->has_sites)) {
-		range->site[0] = cache->site;
+		prev->next->site[0] = cache->site;
 		cache->meta.pos += sizeof(cache->site);
 	}
 	if (!RB_EMPTY_ROOT(&cache->tree))
@@ -81,41 +70,42 @@ static __always_inline u8 *seal(void)
 }
 
 /*
- * Return what stands for a payload that goes straight to @dst, or NULL to copy
- * it twice. The region of metadata has room for a pin.
+ * Whether a payload can go straight to @dst, which is then pinned or else the
+ * range sealed: *@data says which. The region of metadata has room for a pin.
  */
-static __always_inline u8 *zero_copy(struct safefetch_cache *cache, u8 *dst, bool may_charge)
+static __always_inline bool zero_copy(struct safefetch_cache *cache, u8 *dst, u8 **data,
+				      bool may_charge)
 {
 	struct safefetch_pin *pin = (struct safefetch_pin *)cache->meta.pos;
 	struct folio *folio;
 
 	if (!READ_ONCE(safefetch_zero_copy))
-		return NULL;
+		return false;
 	if (!(safefetch_state() & SAFEFETCH_STAGED))
 		goto no_pin;
 
-	/* A folio is aligned to its size. */
-	if (((unsigned long)dst ^ cache->pin_addr) < cache->pin_size)
-		return dst;
-	folio = virt_to_folio(dst);
+	/* Unlike virt_to_folio(), this need not allow for the kernel's image. */
+	folio = pfn_folio(PHYS_PFN((unsigned long)dst - PAGE_OFFSET));
+	*data = dst;
+	if (cache->pins && cache->pins->folio == folio)
+		return true;
 	/* A reference would not keep kmalloc() memory from being reused. */
 	if (page_has_type(&folio->page) || cache->pinned >= SAFEFETCH_MAX_PINNED)
 		goto no_pin;
 
 	*pin = (struct safefetch_pin){ .next = cache->pins, .folio = folio };
 	if (memcg_kmem_online() && !folio_memcg_kmem(folio) && !(may_charge && safefetch_charge(pin)))
-		return NULL;
+		return false;
 
 	folio_get(folio);
 	cache->meta.pos += sizeof(*pin);
 	cache->pins = pin;
-	cache->pin_addr = (unsigned long)dst;
-	cache->pin_size = folio_size(folio);
-	cache->pinned += cache->pin_size;
+	cache->pinned += folio_size(folio);
 	safefetch_state() |= SAFEFETCH_GROWN;
-	return dst;
+	return true;
 no_pin:
-	return safefetch_state() & SAFEFETCH_LINEAR ? seal() : NULL;
+	*data = seal();
+	return safefetch_state() & SAFEFETCH_LINEAR;
 }
 
 /*
@@ -142,12 +132,10 @@ static __always_inline size_t miss(struct safefetch_cache *cache, struct safefet
 {
 	u8 *data;
 
-	if (safefetch_room(&cache->meta) < SAFEFETCH_META_STEP &&
-	    !safefetch_grow(cache, &cache->meta))
+	if (!safefetch_has_meta(cache) && !safefetch_grow(cache, &cache->meta))
 		return stretch(prev, dst, src, addr, size);
 
-	data = size < SAFEFETCH_BULK ? NULL : zero_copy(cache, dst, true);
-	if (data) {
+	if (size >= SAFEFETCH_BULK && zero_copy(cache, dst, &data, true)) {
 		size = read_user(dst, src, size);
 	} else if (safefetch_room(&cache->data) || safefetch_grow(cache, &cache->data)) {
 		data = cache->data.pos;
@@ -245,6 +233,41 @@ out:
 	return left;
 }
 
+/* A fault handler, or a tracer of one, must not fetch into a cache that is half changed. */
+static __always_inline size_t copy_paused(u8 *dst, const u8 __user *src, size_t size)
+{
+	safefetch_state() += SAFEFETCH_PAUSE;
+	size = raw_copy_from_user_live(dst, src, size);
+	safefetch_state() -= SAFEFETCH_PAUSE;
+	return size;
+}
+
+static noinline size_t copy_small(u8 *dst, const u8 __user *src, size_t size, unsigned long ip)
+{
+	unsigned long addr = (unsigned long)untagged_addr(src);
+	struct safefetch_cache *cache = current->safefetch;
+	struct safefetch_range *prev;
+	u8 *data;
+
+	if (quick_is_first(cache)) {
+		data = cache->head_data;
+		if (unlikely(copy_paused(data, src, size)))
+			goto slow;
+		quick_record_first(cache, addr, size);
+	} else {
+		if (!quick_gap(cache, addr, size, &prev))
+			goto slow;
+		data = cache->data.pos;
+		if (unlikely(copy_paused(data, src, size)))
+			goto slow;
+		quick_record(cache, prev, addr, size);
+	}
+	memcpy(dst, data, size);
+	return 0;
+slow:
+	return safefetch_fetch(dst, src, size, ip);
+}
+
 /*
  * A payload arrives a page at a time, each just above the finger. This calls
  * nothing unless it gives up, and so has few registers to save.
@@ -261,72 +284,27 @@ static noinline size_t copy_large(u8 *dst, const u8 __user *src, size_t size, un
 		if (!quick_is_first(cache))
 			goto slow;
 		safefetch_reset(cache);
-		safefetch_state() |= SAFEFETCH_USED;
 	}
 
 	prev = cache->finger;
 	if (addr < prev->end || addr + size > prev->next->start || !RB_EMPTY_ROOT(&cache->tree) ||
-	    safefetch_room(&cache->meta) < SAFEFETCH_META_STEP)
+	    !safefetch_has_meta(cache) || !zero_copy(cache, dst, &data, false))
 		goto slow;
 
-	data = zero_copy(cache, dst, false);
-	if (!data)
-		goto slow;
-
-	safefetch_state() += SAFEFETCH_PAUSE;
-	left = raw_copy_from_user_live(dst, src, size);
-	safefetch_state() -= SAFEFETCH_PAUSE;
-	if (likely(left < size))
+	left = copy_paused(dst, src, size);
+	if (unlikely(left == size))
+		return left;
+	/* One pinned page seldom continues another. */
+	if (data == dst)
+		safefetch_link(cache, prev, addr, size - left, data);
+	else
 		safefetch_add(cache, prev, addr, size - left, data);
 	return left;
 slow:
 	return safefetch_fetch(dst, src, size, ip);
 }
 
-static __always_inline bool read_all(u8 *data, const void __user *src, size_t size)
-{
-	size_t left;
-
-	safefetch_state() += SAFEFETCH_PAUSE;
-	left = raw_copy_from_user_live(data, src, size);
-	safefetch_state() -= SAFEFETCH_PAUSE;
-	return likely(!left);
-}
-
-static noinline size_t copy_small(u8 *dst, const u8 __user *src, size_t size, unsigned long ip)
-{
-	unsigned long addr = (unsigned long)untagged_addr(src);
-	struct safefetch_cache *cache = current->safefetch;
-	struct safefetch_range *prev;
-	u8 *data;
-
-	if (quick_is_first(cache)) {
-		data = cache->head_data;
-		if (!read_all(data, src, size))
-			goto slow;
-		quick_record_first(cache, addr, size);
-	} else {
-		if (!quick_gap(cache, addr, size, &prev))
-			goto slow;
-		data = cache->data.pos;
-		if (!read_all(data, src, size))
-			goto slow;
-		quick_record(cache, prev, addr, size);
-	}
-	memcpy(dst, data, size);
-	return 0;
-slow:
-	return safefetch_fetch(dst, src, size, ip);
-}
-
-/**
- * safefetch_copy() - raw_copy_from_user() when SafeFetch is on
- * @dst: The destination.
- * @src: The source, which the caller has checked or masked.
- * @size: How many bytes.
- *
- * Return: The number of bytes that were not copied.
- */
+/* raw_copy_from_user() when SafeFetch is on. The caller has checked or masked @src. */
 unsigned long safefetch_copy(void *dst, const void __user *src, unsigned long size)
 {
 	if (size >= SAFEFETCH_BULK)
@@ -379,13 +357,7 @@ static __always_inline struct safefetch_word keep_word(u8 *data, const void __us
 	return word;
 }
 
-/**
- * safefetch_get() - get_user() and its kin when SafeFetch is on
- * @src: The source, which need not have been checked.
- * @size: 1, 2, 4 or 8.
- *
- * Return: The value, or 0 and -EFAULT.
- */
+/* get_user() and its kin when SafeFetch is on. @src need not have been checked. */
 struct safefetch_word safefetch_get(const void __user *src, size_t size)
 {
 	unsigned long addr = (unsigned long)untagged_addr(src);

@@ -18,8 +18,12 @@
 static void *alloc_buffer(gfp_t gfp)
 {
 	bool atomic = faulthandler_disabled() || irqs_disabled();
-	void *buffer = kmalloc(PAGE_SIZE, (atomic ? GFP_NOWAIT : gfp) | __GFP_ACCOUNT | __GFP_NOWARN);
+	void *buffer = NULL;
 
+	gfp = (atomic ? GFP_NOWAIT : gfp) | __GFP_ACCOUNT | __GFP_NOWARN;
+	if (!IS_ENABLED(CONFIG_SAFEFETCH_TEST_DRIVER) || !test_safefetch_should_fail(gfp))
+		buffer = kmalloc(PAGE_SIZE, gfp);
+	safefetch_state() &= ~SAFEFETCH_STARVED;
 	if (!buffer && atomic)
 		safefetch_state() |= SAFEFETCH_STARVED;
 	return buffer;
@@ -51,29 +55,24 @@ void safefetch_task_free(struct task_struct *task)
 	task->safefetch = NULL;
 }
 
-/* Bytes are kept in half of the limit, which leaves room to seal the rest. */
-static bool may_grow(const struct safefetch_cache *cache, bool bytes)
-{
-	size_t limit = (size_t)READ_ONCE(safefetch_limit_kb) * SZ_1K;
-
-	return 2 * PAGE_SIZE + cache->allocated <= (bytes ? limit / 2 : limit);
-}
-
 /* Give @region a new buffer. After a failure, SAFEFETCH_STARVED says that it may pass. */
 bool safefetch_grow(struct safefetch_cache *cache, struct safefetch_region *region)
 {
+	size_t limit = (size_t)READ_ONCE(safefetch_limit_kb) * SZ_1K;
 	bool bytes = region == &cache->data;
 	void **buffer;
 
 	safefetch_state() = (safefetch_state() | SAFEFETCH_GROWN) & ~SAFEFETCH_STARVED;
-	if (!may_grow(cache, bytes) || (bytes && cache->no_data))
+	/* Bytes are kept in half of the limit, which leaves room to seal the rest. */
+	if (2 * PAGE_SIZE + cache->allocated > (bytes ? limit / 2 : limit) ||
+	    (bytes && cache->no_data))
 		return false;
 
-	/* Bytes can be sealed instead, which is better than the OOM killer. */
-	buffer = alloc_buffer(GFP_KERNEL | (bytes ? __GFP_RETRY_MAYFAIL : 0));
+	/* A payload is better sealed than killed for. Arguments, such as exec's, must be kept. */
+	buffer = alloc_buffer(bytes && cache->allocated >= SZ_64K ?
+			      GFP_KERNEL | __GFP_RETRY_MAYFAIL : GFP_KERNEL);
 	if (!buffer) {
-		if (bytes && !(safefetch_state() & SAFEFETCH_STARVED))
-			cache->no_data = true;
+		cache->no_data |= bytes && !(safefetch_state() & SAFEFETCH_STARVED);
 		return false;
 	}
 	*buffer = cache->buffers;
@@ -125,28 +124,22 @@ void safefetch_release(struct safefetch_cache *cache)
 	use_head(cache);
 }
 
-static bool make_room(struct safefetch_cache *cache)
-{
-	if (!cache)
-		return safefetch_alloc();
-	if (!safefetch_room(&cache->data))
-		safefetch_grow(cache, &cache->data); /* or else the retry seals */
-	return safefetch_room(&cache->meta) >= SAFEFETCH_META_STEP ||
-	       safefetch_grow(cache, &cache->meta);
-}
-
 /* Loops around atomic fetches come here to sleep. They would spin if all seemed well. */
 bool __safefetch_fault_in(void)
 {
+	struct safefetch_cache *cache = current->safefetch;
 	bool ok;
 
-	if (safefetch_state() & SAFEFETCH_REFUSED)
-		return false;
-	if (!(safefetch_state() & SAFEFETCH_STARVED))
-		return true;
+	if ((safefetch_state() & (SAFEFETCH_STARVED | SAFEFETCH_REFUSED)) != SAFEFETCH_STARVED)
+		return !(safefetch_state() & SAFEFETCH_REFUSED);
 
 	guard(safefetch_pause)();
-	ok = make_room(current->safefetch);
+	if (cache && !safefetch_room(&cache->data))
+		safefetch_grow(cache, &cache->data); /* or else the retry seals */
+	if (cache)
+		ok = safefetch_has_meta(cache) || safefetch_grow(cache, &cache->meta);
+	else
+		ok = safefetch_alloc();
 	safefetch_state() &= ~SAFEFETCH_STARVED;
 	if (!ok)
 		atomic_long_inc(&safefetch_nr_refused);

@@ -26,7 +26,6 @@ static __always_inline void quick_record_first(struct safefetch_cache *cache, un
 	safefetch_reset(cache);
 	safefetch_link(cache, &cache->list, addr, size, cache->head_data);
 	cache->data.pos += size;
-	safefetch_state() |= SAFEFETCH_USED;
 }
 
 /*

@@ -11,7 +11,6 @@
 #include <linux/uaccess.h>
 #include <asm/word-at-a-time.h>
 
-#include "cache.h"
 #include "quick.h"
 
 #define CHUNK 256
@@ -78,13 +77,9 @@ long safefetch_first_string(char *dst, const char __user *src, long count, long 
 {
 	unsigned long addr = (unsigned long)untagged_addr(src);
 	struct safefetch_cache *cache = current->safefetch;
-	size_t size;
+	size_t size = len < 0 ? count : min(len + 1, count);
 
-	if (unlikely(len < 0))
-		return __safefetch_active() ? fetch_string(dst, src, count, _RET_IP_) : len;
-
-	size = min(len + 1, count);
-	if (likely(size <= SAFEFETCH_HEAD_DATA && quick_is_first(cache))) {
+	if (likely(len >= 0 && size <= SAFEFETCH_HEAD_DATA && quick_is_first(cache))) {
 		quick_record_first(cache, addr, size);
 		memcpy(cache->head_data, dst, size);
 		return len;

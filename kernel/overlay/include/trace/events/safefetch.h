@@ -8,12 +8,9 @@
 #include <linux/tracepoint.h>
 
 DECLARE_EVENT_CLASS(safefetch_pair,
-
 	TP_PROTO(const struct safefetch_cache *cache, const struct safefetch_site *first,
 		 unsigned long addr, size_t size),
-
 	TP_ARGS(cache, first, addr, size),
-
 	TP_STRUCT__entry(
 		__field(int, nr)
 		__field(bool, compat)
@@ -22,7 +19,6 @@ DECLARE_EVENT_CLASS(safefetch_pair,
 		__array(unsigned long, first, 4)
 		__array(unsigned long, second, 4)
 	),
-
 	TP_fast_assign(
 		BUILD_BUG_ON(sizeof(__entry->first) != sizeof(*first));
 		__entry->nr = cache->stats.nr;
@@ -32,7 +28,6 @@ DECLARE_EVENT_CLASS(safefetch_pair,
 		memcpy(__entry->first, first, sizeof(*first));
 		memcpy(__entry->second, &cache->site, sizeof(*first));
 	),
-
 	TP_printk("nr=%d compat=%d addr=%#lx size=%zu first=%pS,%pS,%pS,%pS second=%pS,%pS,%pS,%pS",
 		  __entry->nr, __entry->compat, __entry->addr, __entry->size,
 		  (void *)__entry->first[0], (void *)__entry->first[1],
@@ -57,11 +52,8 @@ DEFINE_SAFEFETCH_PAIR(safefetch_refused);
 
 /* A scope has ended. Unless it is the last of its system call, it has fetched. */
 TRACE_EVENT_FN(safefetch_scope,
-
 	TP_PROTO(const struct safefetch_stats *stats, bool last),
-
 	TP_ARGS(stats, last),
-
 	TP_STRUCT__entry(
 		__field(int, nr)
 		__field(bool, compat)
@@ -73,7 +65,6 @@ TRACE_EVENT_FN(safefetch_scope,
 		__field(size_t, memory)
 		__field(size_t, pinned)
 	),
-
 	TP_fast_assign(
 		__entry->nr = stats->nr;
 		__entry->compat = stats->compat;
@@ -85,12 +76,10 @@ TRACE_EVENT_FN(safefetch_scope,
 		__entry->memory = stats->memory;
 		__entry->pinned = stats->pinned;
 	),
-
 	TP_printk("nr=%d compat=%d last=%d fetches=%zu refetches=%zu bytes=%zu copied=%zu memory=%zu pinned=%zu",
 		  __entry->nr, __entry->compat, __entry->last, __entry->fetches,
 		  __entry->refetches, __entry->bytes, __entry->copied, __entry->memory,
 		  __entry->pinned),
-
 	safefetch_watch, safefetch_unwatch
 );
 

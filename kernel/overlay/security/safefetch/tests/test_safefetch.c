@@ -7,6 +7,7 @@
 #include <linux/fs.h>
 #include <linux/init.h>
 #include <linux/miscdevice.h>
+#include <linux/moduleparam.h>
 #include <linux/pagemap.h>
 #include <linux/safefetch.h>
 #include <linux/sched/signal.h>
@@ -16,6 +17,7 @@
 #include <linux/uio.h>
 #include <net/checksum.h>
 
+#include "../cache.h"
 #include "test_safefetch.h"
 
 static bool enable __initdata;
@@ -25,6 +27,23 @@ static int __init parse_enable(char *arg)
 	return !kstrtobool(arg, &enable);
 }
 __setup("test_safefetch.enable=", parse_enable);
+
+static unsigned int fail_interval;
+module_param(fail_interval, uint, 0600);
+
+/*
+ * Unlike failslab, this spares the rest of the kernel, and a page that the
+ * allocator would find at any price. So correct programs must still work.
+ */
+bool test_safefetch_should_fail(gfp_t gfp)
+{
+	unsigned int interval = READ_ONCE(fail_interval);
+	static atomic_t count;
+
+	if (!interval || (gfpflags_allow_blocking(gfp) && !(gfp & __GFP_RETRY_MAYFAIL)))
+		return false;
+	return !((unsigned int)atomic_inc_return(&count) % interval);
+}
 
 #define GET_WORD(get, buf, src, size)						\
 	((size) == 1 ? get(*(u8 *)(buf), (u8 __user *)(src)) :			\

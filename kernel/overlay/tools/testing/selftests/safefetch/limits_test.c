@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Short of memory, a second fetch returns the first one's bytes or fails, and that is counted. */
+#include <linux/user_events.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 
@@ -7,6 +8,9 @@
 
 #define FAILSLAB "/sys/kernel/debug/failslab/"
 #define CGROUP "/sys/fs/cgroup/safefetch_test"
+#define NO_CGROUP "needs the memory controller in /sys/fs/cgroup"
+#define USER_EVENT "/sys/kernel/tracing/events/user_events/safefetch_test/"
+#define DRIVER_PARAMETERS "/sys/module/test_safefetch/parameters/"
 
 static const char *changed_path;
 static char saved[32];
@@ -142,6 +146,21 @@ static void *fetch_and_sleep(void *arg)
 	return NULL;
 }
 
+static bool enter_cgroup(struct __test_metadata *_metadata)
+{
+	if (write_file("/sys/fs/cgroup/cgroup.subtree_control", "+memory"))
+		return false;
+	ASSERT_EQ(0, mkdir(CGROUP, 0755));
+	ASSERT_EQ(0, write_file(CGROUP "/cgroup.procs", "0"));
+	return true;
+}
+
+static void leave_cgroup(struct __test_metadata *_metadata)
+{
+	EXPECT_EQ(0, write_file("/sys/fs/cgroup/cgroup.procs", "0"));
+	EXPECT_EQ(0, rmdir(CGROUP));
+}
+
 TEST(memory_is_charged_and_returned)
 {
 	struct sleeper s = { .buf = alloc(_metadata, 2 * MIB, 'a') };
@@ -150,10 +169,8 @@ TEST(memory_is_charged_and_returned)
 
 	DRIVER(fd);
 	s.fd = fd;
-	if (write_file("/sys/fs/cgroup/cgroup.subtree_control", "+memory"))
-		SKIP(return, "needs the memory controller in /sys/fs/cgroup");
-	ASSERT_EQ(0, mkdir(CGROUP, 0755));
-	ASSERT_EQ(0, write_file(CGROUP "/cgroup.procs", "0"));
+	if (!enter_cgroup(_metadata))
+		SKIP(return, NO_CGROUP);
 
 	before = read_number(_metadata, CGROUP "/memory.current");
 	ASSERT_EQ(0, pthread_create(&thread, NULL, fetch_and_sleep, &s));
@@ -167,8 +184,57 @@ TEST(memory_is_charged_and_returned)
 	/* Each CPU may hold a quarter of a MiB in advance. */
 	EXPECT_LT(before + MIB, during);
 	EXPECT_GT(during - MIB, after);
-	EXPECT_EQ(0, write_file("/sys/fs/cgroup/cgroup.procs", "0"));
-	EXPECT_EQ(0, rmdir(CGROUP));
+	leave_cgroup(_metadata);
+}
+
+/* The buffer is charged elsewhere, and the device keeps nothing: only the cache needs memory. */
+TEST(a_full_cgroup_seals_and_does_not_kill)
+{
+	long sealed = read_number(_metadata, SYSCTL "sealed");
+	char *buf = alloc(_metadata, 4 * MIB, 'a');
+	int sink = open("/dev/urandom", O_WRONLY);
+
+	if (!enter_cgroup(_metadata))
+		SKIP(return, NO_CGROUP);
+	ASSERT_EQ(0, write_file(CGROUP "/memory.max", "1M"));
+	EXPECT_EQ(4 * MIB, write(sink, buf, 4 * MIB));
+	EXPECT_EQ(0, write_file(CGROUP "/memory.max", "max"));
+	EXPECT_LT(sealed, read_number(_metadata, SYSCTL "sealed"));
+	leave_cgroup(_metadata);
+}
+
+/* The atomic copies starve, and later the cache does without. */
+TEST_WITH(writev_outlasts_failed_allocations, DRIVER_PARAMETERS "fail_interval", "1")
+{
+	char *buf = alloc(_metadata, MIB, 0), *seen = alloc(_metadata, MIB, 0);
+	struct iovec iov[] = { { buf, MIB / 2 }, { buf + MIB / 2, MIB / 2 } };
+	long sealed = read_number(_metadata, SYSCTL "sealed");
+	int fd = memfd_create("file", 0), i;
+
+	for (i = 0; i < MIB; i += 61)
+		buf[i] = i >> 8;
+	EXPECT_EQ(MIB, writev(fd, iov, 2));
+	EXPECT_EQ(MIB, pread(fd, seen, MIB, 0));
+	EXPECT_EQ(0, memcmp(buf, seen, MIB));
+	EXPECT_LT(sealed, read_number(_metadata, SYSCTL "sealed"));
+}
+
+/* Its probes copy with page faults off, and never try again. */
+TEST_WITH(user_event_needs_no_memory, DRIVER_PARAMETERS "fail_interval", "1")
+{
+	int fd = open("/sys/kernel/tracing/user_events_data", O_RDWR);
+	__u32 *event = (void *)alloc(_metadata, PAGE, 0), enabled = 0;
+	struct user_reg reg = {
+		.size = sizeof(reg), .enable_size = sizeof(enabled), .enable_addr = PTR(&enabled),
+		.name_args = PTR("safefetch_test u32 first"),
+	};
+
+	ASSERT_LE(0, fd) TH_LOG("the kernel lacks CONFIG_USER_EVENTS");
+	ASSERT_EQ(0, ioctl(fd, DIAG_IOCSREG, &reg));
+	ASSERT_EQ(0, write_file(USER_EVENT "enable", "1"));
+	event[0] = reg.write_index;
+	EXPECT_EQ(3000, write(fd, event, 3000));
+	EXPECT_EQ(0, write_file(USER_EVENT "enable", "0"));
 }
 
 /* Fail each allocation of a call in turn, for a fetch that can sleep and one that cannot. */

@@ -153,6 +153,38 @@ TEST(bpf_log_rotation)
 	EXPECT_STREQ(whole + strlen(whole) - (sizeof(tail) - 1), tail);
 }
 
+/* A program copies a word, changes it through a map, and copies it again. */
+TEST(bpf_copy_from_user)
+{
+	union bpf_attr map = {
+		.map_type = BPF_MAP_TYPE_ARRAY, .key_size = 4, .value_size = 8, .max_entries = 1,
+		.map_flags = BPF_F_MMAPABLE,
+	};
+	int fd = syscall(SYS_bpf, BPF_MAP_CREATE, &map, sizeof(map));
+	int *words = mmap(NULL, PAGE, PROT_READ, MAP_SHARED | MAP_32BIT, fd, 0);
+	struct bpf_insn insns[] = {
+		{ BPF_LD | BPF_IMM | BPF_DW, 6, BPF_PSEUDO_MAP_VALUE, 0, fd }, { .imm = 4 },
+#define COPY_WORD								\
+		{ BPF_ALU64 | BPF_MOV | BPF_X, 1, 6 },				\
+		{ BPF_ALU64 | BPF_MOV | BPF_K, 2, .imm = 4 },			\
+		{ BPF_ALU64 | BPF_MOV | BPF_K, 3, .imm = PTR(words) },		\
+		{ BPF_JMP | BPF_CALL, .imm = BPF_FUNC_copy_from_user }
+		COPY_WORD, { BPF_ST | BPF_MEM | BPF_W, 6, 0, -4, 7 },
+		COPY_WORD, { BPF_JMP | BPF_EXIT },
+	};
+	union bpf_attr load = {
+		.prog_type = BPF_PROG_TYPE_SYSCALL, .prog_flags = BPF_F_SLEEPABLE,
+		.insns = PTR(insns), .insn_cnt = ARRAY_SIZE(insns), .license = PTR("GPL"),
+	};
+	union bpf_attr run;
+
+	ASSERT_NE(MAP_FAILED, words);
+	memset(&run, 0, sizeof(run));
+	run.test.prog_fd = syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof(load));
+	ASSERT_EQ(0, syscall(SYS_bpf, BPF_PROG_TEST_RUN, &run, sizeof(run)));
+	EXPECT_EQ(7, words[1]);
+}
+
 /* Send a buffer, read another value into it, and send it again, all in one call. */
 struct relay {
 	int file, out[2];
@@ -175,18 +207,28 @@ static void check_relay(struct __test_metadata *_metadata, struct relay *relay)
 	EXPECT_STREQ("originalreplaced", sent);
 }
 
-TEST(io_uring_requests)
+/* Submit three requests in one call, and wait for as many completions. */
+static void submit(struct __test_metadata *_metadata, const struct io_uring_sqe *requests)
 {
 	struct io_uring_params params = { .flags = IORING_SETUP_NO_SQARRAY };
-	int ring = syscall(SYS_io_uring_setup, 4, &params), i;
-	struct io_uring_sqe *sqes;
-	struct relay relay;
-	char *rings;
+	int ring = syscall(SYS_io_uring_setup, 4, &params);
+	char *rings, *sqes;
 
 	ASSERT_LE(0, ring);
 	rings = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, ring, IORING_OFF_SQ_RING);
 	sqes = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, ring, IORING_OFF_SQES);
 	ASSERT_TRUE(rings != MAP_FAILED && sqes != MAP_FAILED);
+
+	memcpy(sqes, requests, 3 * sizeof(*requests));
+	*(atomic_uint *)(rings + params.sq_off.tail) = 3;
+	ASSERT_EQ(3, syscall(SYS_io_uring_enter, ring, 3, 3, IORING_ENTER_GETEVENTS, NULL, 0));
+}
+
+TEST(io_uring_requests)
+{
+	struct io_uring_sqe sqes[3];
+	struct relay relay;
+	int i;
 
 	start_relay(_metadata, &relay);
 	for (i = 0; i < 3; i++)
@@ -196,9 +238,27 @@ TEST(io_uring_requests)
 			.flags = i < 2 ? IOSQE_IO_LINK : 0,
 			.addr = PTR(relay.buf), .len = 8,
 		};
-	*(atomic_uint *)(rings + params.sq_off.tail) = 3;
-	ASSERT_EQ(3, syscall(SYS_io_uring_enter, ring, 3, 3, IORING_ENTER_GETEVENTS, NULL, 0));
+	submit(_metadata, sqes);
 	check_relay(_metadata, &relay);
+}
+
+/* The first send, into the head of an skb, seals the buffer. */
+TEST(io_uring_bundle_repeats_a_buffer)
+{
+	char *buf = alloc(_metadata, PAGE, 'a');
+	struct io_uring_sqe sqes[3];
+	int fds[2];
+
+	ASSERT_EQ(0, socketpair(AF_UNIX, SOCK_STREAM, 0, fds));
+	sqes[0] = sqes[1] = (struct io_uring_sqe){
+		.opcode = IORING_OP_PROVIDE_BUFFERS, .fd = 1, .addr = PTR(buf), .len = 1024,
+	};
+	sqes[2] = (struct io_uring_sqe){
+		.opcode = IORING_OP_SEND, .fd = fds[0],
+		.flags = IOSQE_BUFFER_SELECT, .ioprio = IORING_RECVSEND_BUNDLE,
+	};
+	submit(_metadata, sqes);
+	EXPECT_EQ(2048, recv(fds[1], buf, PAGE, MSG_DONTWAIT));
 }
 
 TEST(aio_requests)
@@ -220,6 +280,21 @@ TEST(aio_requests)
 	}
 	ASSERT_EQ(3, syscall(SYS_io_submit, context, 3, list));
 	check_relay(_metadata, &relay);
+}
+
+/* The first write seals the array that names the second. */
+TEST(aio_write_of_its_own_list)
+{
+	struct iocb **list = (void *)alloc(_metadata, PAGE, 0);
+	struct iocb iocb = {
+		.aio_lio_opcode = IOCB_CMD_PWRITE, .aio_fildes = memfd_create("file", 0),
+		.aio_buf = PTR(list), .aio_nbytes = PAGE,
+	};
+	aio_context_t context = 0;
+
+	ASSERT_EQ(0, syscall(SYS_io_setup, 4, &context));
+	list[0] = list[1] = &iocb;
+	EXPECT_EQ(2, syscall(SYS_io_submit, context, 2, list));
 }
 
 /* Both messages carry the first one's msg_len, which the kernel stores in between. */
