@@ -6,8 +6,8 @@
 
 use std::cell::Cell;
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use crate::{Error, Kind, Result};
 
@@ -27,7 +27,8 @@ fn open() -> MutexGuard<'static, Vec<RawFd>> {
 }
 
 extern "C" fn before() {
-    let guard = GATE.write().unwrap_or_else(PoisonError::into_inner);
+    let held = FORKING.try_with(Cell::take).ok().flatten();
+    let guard = held.unwrap_or_else(|| GATE.write().unwrap_or_else(PoisonError::into_inner));
     // A thread that forks while its locals are being destroyed goes without the lock.
     let _ = FORKING.try_with(|forking| forking.set(Some(guard)));
 }
@@ -53,11 +54,14 @@ pub struct NoFork(#[expect(dead_code, reason = "a guard")] RwLockReadGuard<'stat
 
 impl NoFork {
     pub fn new() -> Self {
-        static HANDLERS: Once = Once::new();
-        HANDLERS.call_once(|| {
+        // A `Once` could be under way at a fork. The handlers do no harm if they run twice.
+        static HANDLED: AtomicBool = AtomicBool::new(false);
+        if !HANDLED.load(Ordering::Acquire) {
             // SAFETY: the child's handler only unlocks and closes.
             unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
-        });
+            // Whoever sees this also sees the handlers.
+            HANDLED.store(true, Ordering::Release);
+        }
         Self(GATE.read().unwrap_or_else(PoisonError::into_inner))
     }
 

@@ -1,7 +1,7 @@
 //! The protection key that regions are under.
 
 use std::arch::asm;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 const PKEY_DISABLE_ACCESS: libc::c_ulong = 1;
 
@@ -17,13 +17,23 @@ pub struct Key {
 impl Key {
     /// `None` if the CPU or the kernel has no keys, or none was left.
     pub fn get() -> Option<Self> {
-        static KEY: OnceLock<Option<Key>> = OnceLock::new();
-        *KEY.get_or_init(|| {
+        const UNTRIED: i32 = 0;
+        // A lock could be held at a fork, so threads race instead. This publishes no memory.
+        static NUMBER: AtomicI32 = AtomicI32::new(UNTRIED);
+        if NUMBER.load(Relaxed) == UNTRIED {
             // SAFETY: this takes no memory.
-            let number = unsafe { libc::syscall(libc::SYS_pkey_alloc, 0, PKEY_DISABLE_ACCESS) };
-            let number = i32::try_from(number).ok().filter(|&number| number > 0)?;
-            let others = !(3 << (2 * number));
-            Some(Self { number, others })
+            let ours = unsafe { libc::syscall(libc::SYS_pkey_alloc, 0, PKEY_DISABLE_ACCESS) };
+            let ours = i32::try_from(ours).unwrap_or(-1);
+            let race = NUMBER.compare_exchange(UNTRIED, ours, Relaxed, Relaxed);
+            if race.is_err() && ours > 0 {
+                // SAFETY: nothing is under this key.
+                unsafe { libc::syscall(libc::SYS_pkey_free, ours) };
+            }
+        }
+        let number = NUMBER.load(Relaxed);
+        (number > 0).then(|| Self {
+            number,
+            others: !(3 << (2 * number)),
         })
     }
 

@@ -29,6 +29,7 @@ const MOV: u8 = 0xbf;
 const MOV_IMM: u8 = 0xb7;
 const ADD_IMM: u8 = 0x07;
 const LOAD_32: u8 = 0x61;
+const LOAD_64: u8 = 0x79;
 const STORE_32: u8 = 0x63;
 const STORE_64: u8 = 0x7b;
 const STORE_64_IMM: u8 = 0x7a;
@@ -178,7 +179,10 @@ pub fn is_refusal(errno: i32) -> bool {
 pub fn check_loops(program: RawFd) -> Result<()> {
     let insns = sys::rewritten(program)
         .map_err(|error| Error::bpf("cannot inspect the program", &error))?;
-    if insns.iter().any(|insn| MAY_GOTO.contains(&insn.code)) {
+    // Expanded, it starts by loading its count from the stack into the kernel's own register.
+    let is_expanded = |insn: &Insn| insn.code == LOAD_64 && insn.src() == 10 && insn.dst() > 10;
+    let is_may_goto = |insn: &Insn| MAY_GOTO.contains(&insn.code) || is_expanded(insn);
+    if insns.iter().any(is_may_goto) {
         return Err(Error::new(
             Kind::Unsupported,
             "the program has a loop that only the kernel's may_goto would end, and the VM lacks \

@@ -1,5 +1,10 @@
 //! What loads, what is refused and why, and the calling library.
 
+use std::os::unix::thread::JoinHandleExt;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread;
+use std::time::Duration;
+
 use limen_sbpf::{Code, Insn, Kind, Layout, MAX_SIZE, Program, Vm};
 
 use crate::support::{OBJECT, fails, open, signed, with_only};
@@ -87,6 +92,11 @@ fn what_the_vm_lacks_is_refused_at_load() {
     };
     for (insns, words) in [
         (vec![ZERO, i(0xe5, 0, 0, 0, 0), EXIT], "may_goto"),
+        // Only the kernel's copy shows this one's kin, which some kernels add to a loop.
+        (
+            vec![ZERO, i(0xe5, 0, 0, 1, 0), i(0x05, 0, 0, -2, 0), EXIT],
+            "only the kernel's may_goto would end",
+        ),
         (vec![i(0xdb, 0, 1, 0, 0x100), EXIT], "load-acquire"),
         (chain(9), "8 frames"),
     ] {
@@ -96,6 +106,33 @@ fn what_the_vm_lacks_is_refused_at_load() {
         }
     }
     assert_eq!(open_raw(&chain(7)).unwrap().run(&mut []), Ok(0));
+}
+
+/// The verifier gives up at any pending signal, such as a profiler's.
+#[test]
+fn signals_do_not_fail_a_load() {
+    static HANDLED: AtomicU32 = AtomicU32::new(0);
+    extern "C" fn count(_: libc::c_int) {
+        HANDLED.fetch_add(1, Ordering::Relaxed);
+    }
+    need_cap_bpf!();
+    // SAFETY: the handler only counts, and no other test uses this signal.
+    unsafe { libc::signal(libc::SIGURG, count as *const () as usize) };
+
+    // The verifier has to follow each of these jumps.
+    let step = [Insn::new(0x07, 0, 0, 0, 1), Insn::new(0x15, 0, 0, 0, 0)];
+    let long = [&[ZERO], &step.repeat(1000)[..], &[EXIT]].concat();
+    let loader = thread::spawn(move || {
+        while HANDLED.load(Ordering::Relaxed) < 50 {
+            assert_eq!(open_raw(&long).unwrap().run(&mut []), Ok(1000));
+        }
+    });
+    while !loader.is_finished() {
+        // SAFETY: the thread has not been joined.
+        unsafe { libc::pthread_kill(loader.as_pthread_t(), libc::SIGURG) };
+        thread::sleep(Duration::from_micros(100));
+    }
+    loader.join().unwrap();
 }
 
 #[test]
