@@ -65,7 +65,7 @@ struct limen_routine {
 	 * a BPF token or with -1 for none. Returns its descriptor, which stays
 	 * the routine's: send it to other processes, but do not close it.
 	 *
-	 * -ENOSYS: the kernel has no AnyCall. -EPERM: no CAP_BPF and no token.
+	 * -ENOSYS: AnyCall is absent or off. -EPERM: no CAP_BPF and no token.
 	 * -ENOEXEC: the verifier refused. engine() has the details.
 	 */
 	int (*load)(int token_fd);

@@ -16,6 +16,8 @@
 /* The verifier gives up with EAGAIN whenever a signal arrives. */
 #define LOAD_TRIES	16
 
+static const char switched_off[] = "AnyCall is switched off by the sysctl kernel.bpf_anycall_disabled";
+
 /* The parts of union bpf_attr that tokens need are newer than Debian 12's headers. */
 #define TOKEN_FLAG	(1U << 16)
 
@@ -142,7 +144,7 @@ static bool is_faked(int command)
 	return sys_bpf(command, NULL, sizeof(union bpf_attr)) >= 0;
 }
 
-/* Returns the descriptor. On -ENOEXEC, why says what the verifier objects to. */
+/* Returns the descriptor. Fills in why, which starts empty, if the kernel gave a reason. */
 static int load_program(const struct kernel_ids *ids, int constants, int token_fd, char *why)
 {
 	struct {
@@ -179,6 +181,9 @@ static int load_program(const struct kernel_ids *ids, int constants, int token_f
 		again = verify(&load);
 		if (again >= 0) {
 			fd = again;
+		} else if (strstr(memory->log, "kernel.bpf_anycall_disabled is set")) {
+			snprintf(why, WHY_SIZE, "%s", switched_off);
+			fd = -ENOSYS;
 		} else if (memory->log[0]) {
 			explain_refusal(memory->log, why, WHY_SIZE);
 			fd = -ENOEXEC;
@@ -217,7 +222,7 @@ static int load_image(int token_fd, char *why)
 
 	if (fd == -EPERM)
 		snprintf(why, WHY_SIZE, "loading a routine is not permitted: it takes CAP_BPF or a BPF token, and a seccomp filter must allow bpf()");
-	else if (fd < 0 && fd != -ENOEXEC)
+	else if (fd < 0 && !why[0])
 		snprintf(why, WHY_SIZE, "cannot load the routine: %s", strerror(-fd));
 	return fd;
 }

@@ -179,6 +179,8 @@ static const char *why_not_started(int error)
 {
 	if (error == -EBUSY)
 		return "this thread is being traced or uses syscall user dispatch, which must see plain calls";
+	if (error == -EOPNOTSUPP)
+		return switched_off;
 	return "the kernel would not start the routine; a seccomp filter or an LSM may forbid bpf()";
 }
 

@@ -143,11 +143,36 @@ fn checks() -> Vec<Check> {
     ]
 }
 
+/// Heads each part with the administrator's switch for it, where the kernel has one.
+fn with_switches(mut checks: Vec<Check>) -> Vec<Check> {
+    for (part, sysctl) in [
+        ("anycall", "bpf_anycall_disabled"),
+        ("sbpf", "sbpf_disabled"),
+    ] {
+        let Ok(value) = std::fs::read_to_string(format!("/proc/sys/kernel/{sysctl}")) else {
+            continue;
+        };
+        let detail = format!("kernel.{sysctl} is {}", value.trim());
+        let switch = Check {
+            part,
+            name: "switched-on",
+            finding: match value.trim() {
+                "0" => Ok(detail),
+                _ => Err(detail),
+            },
+            advice: "The Limen kernel's part of this is off. As root, set that sysctl to 0.",
+        };
+        let first = checks.iter().position(|check| check.part == part);
+        checks.insert(first.unwrap_or(0), switch);
+    }
+    checks
+}
+
 /// Whatever is missing, the examination itself succeeds.
 pub fn run(args: Args) -> Result<ExitCode> {
     let release =
         std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_else(|_| "unknown".into());
-    let (release, checks) = (release.trim(), checks());
+    let (release, checks) = (release.trim(), with_switches(checks()));
     let mut text = String::new();
     if args.json {
         let checks = checks.iter().map(|Check { part, name, finding, advice }| {

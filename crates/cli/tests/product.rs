@@ -84,6 +84,27 @@ fn doctor_tells_what_is_there_and_how_to_get_the_rest() {
     assert_eq!(check(&guest, "kernel-engine")["ok"], true);
 }
 
+#[test]
+fn the_kernels_parts_can_be_switched_off() {
+    let output = sh(r#"
+        "$LIMEN" vm --timeout 300 -- sh -ec '
+            for part in bpf_anycall sbpf; do echo 1 >/proc/sys/kernel/${part}_disabled; done
+            "$0" doctor | tr -s " "
+            "$0" find crates/cli -name doctor.rs
+        ' "$LIMEN"
+    "#);
+    for line in [
+        "anycall switched-on no kernel.bpf_anycall_disabled is 1",
+        "anycall kernel-engine no AnyCall is switched off by the sysctl",
+        "sbpf switched-on no kernel.sbpf_disabled is 1",
+        "sbpf region yes",
+        "sbpf blessing no blessing and slots are switched off by the sysctl",
+        "crates/cli/src/doctor.rs",
+    ] {
+        assert!(output.contains(line), "{line}\n{output}");
+    }
+}
+
 /// The benchmark checks that its variants agree. This checks that all of them ran.
 #[test]
 fn bench_has_every_experiment_and_says_what_each_figure_is() {

@@ -1,6 +1,6 @@
 //! Finds the numbers of SBPF's commands in the running kernel, which may have renumbered them.
 
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use crate::{Error, Kind, Result};
 
@@ -14,23 +14,34 @@ pub struct Commands {
 }
 
 pub fn commands() -> Result<Commands> {
-    static FOUND: OnceLock<Commands> = OnceLock::new();
-    if let Some(&found) = FOUND.get() {
-        return Ok(found);
+    // A lock could be held at a fork. Threads that race store the same values, and neither is 0.
+    static FOUND: [AtomicU32; 2] = [const { AtomicU32::new(0) }; 2];
+    let [bless, claim] = FOUND.each_ref().map(|number| number.load(Relaxed));
+    if bless != 0 && claim != 0 {
+        return Ok(Commands { bless, claim });
     }
     let btf = std::fs::read(VMLINUX).map_err(|error| match error.kind() {
         std::io::ErrorKind::NotFound => no_blessing(),
         _ => Error::os(format!("cannot read {VMLINUX}"), &error),
     })?;
     let found = find(&btf).ok_or_else(no_blessing)?;
-    Ok(*FOUND.get_or_init(|| found))
+    FOUND[0].store(found.bless, Relaxed);
+    FOUND[1].store(found.claim, Relaxed);
+    Ok(found)
+}
+
+/// Whether the administrator has switched the kernel's part off.
+pub fn is_switched_off() -> bool {
+    std::fs::read("/proc/sys/kernel/sbpf_disabled").is_ok_and(|value| value.starts_with(b"1"))
 }
 
 pub fn no_blessing() -> Error {
-    Error::new(
-        Kind::NoBlessing,
-        "this kernel cannot bless: it takes the Limen kernel, with CONFIG_SBPF and BTF",
-    )
+    let why = if is_switched_off() {
+        "blessing and slots are switched off by the sysctl kernel.sbpf_disabled"
+    } else {
+        "this kernel cannot bless: it takes the Limen kernel, with CONFIG_SBPF and BTF"
+    };
+    Error::new(Kind::NoBlessing, why)
 }
 
 fn find(btf: &[u8]) -> Option<Commands> {

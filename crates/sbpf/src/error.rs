@@ -8,7 +8,7 @@ use std::{fmt, io};
 pub enum Kind {
     /// The caller lacks `CAP_BPF`. `EPERM`.
     MissingCapability,
-    /// This is not the Limen kernel. `ENOSYS`.
+    /// This is not the Limen kernel, or its sysctl `kernel.sbpf_disabled` is set. `ENOSYS`.
     NoBlessing,
     /// The library is not the one that was signed. `EKEYREJECTED`.
     ChangedLibrary,

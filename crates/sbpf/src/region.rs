@@ -189,6 +189,7 @@ impl Region {
                 Kind::NoSlots,
                 format!("{} threads have all the slots", self.shape.entries),
             )),
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Err(btf::no_blessing()),
             Err(error) => Err(Error::os("cannot claim slots", &error)),
         }
     }

@@ -8,7 +8,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use crate::region::SLOT_SIZE;
-use crate::{Code, Error, Kind, Layout, Program, Region, Result, Vm};
+use crate::{Code, Error, Kind, Layout, Program, Region, Result, Vm, btf};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/slots.bpf.o"));
 
@@ -87,5 +87,8 @@ impl Slots {
 #[cold]
 fn failed(error: &io::Error) -> Error {
     let errno = error.raw_os_error().unwrap_or(libc::EIO);
+    if errno == libc::EOPNOTSUPP && btf::is_switched_off() {
+        return btf::no_blessing();
+    }
     Error::new(Kind::Os(errno), error.to_string())
 }

@@ -91,6 +91,8 @@ long sbpf_statfs(const char __user *pathname, struct statfs __user *buf)
 	/* do_statfs_native() too takes this to mean that they are laid out alike. */
 	BUILD_BUG_ON(sizeof(st) != sizeof(*buf));
 
+	if (unlikely(READ_ONCE(sbpf_disabled)))
+		return -EOPNOTSUPP;
 	err = statfs_by_ref(pathname, &st);
 	if (err)
 		return err;

@@ -14,6 +14,9 @@
 
 struct sbpf_region;
 
+/* The sysctl. A system call that takes references fails with -EOPNOTSUPP if it is set. */
+extern int sbpf_disabled;
+
 /**
  * struct sbpf_claim - A thread's hold on one entry of a region
  * @slots: The kernel's address of the entry, which never faults.

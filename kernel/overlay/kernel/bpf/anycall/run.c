@@ -45,6 +45,9 @@ void bpf_anycall_do_work(void)
 
 static int check_caller(void)
 {
+	if (READ_ONCE(bpf_anycall_disabled))
+		return -EOPNOTSUPP;
+
 	/* The allow-list is written in native call numbers. */
 	if (in_compat_syscall())
 		return -EOPNOTSUPP;

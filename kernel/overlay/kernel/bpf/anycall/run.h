@@ -42,6 +42,7 @@ static inline void bpf_anycall_stop(struct bpf_anycall_run *run, enum bpf_anycal
 		run->stop = why;
 }
 
+extern int bpf_anycall_disabled;
 extern const struct bpf_func_proto bpf_anycall_copy_from_user_proto;
 
 void bpf_anycall_do_work(void);

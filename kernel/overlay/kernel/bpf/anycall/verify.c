@@ -10,8 +10,11 @@
 #include <linux/btf_ids.h>
 #include <linux/cpu.h>
 #include <linux/filter.h>
+#include <linux/sysctl.h>
 
 #include "run.h"
+
+int bpf_anycall_disabled __read_mostly;
 
 BTF_KFUNCS_START(bpf_anycall_kfunc_ids)
 BTF_ID_FLAGS(func, bpf_anycall_context)
@@ -94,6 +97,11 @@ int bpf_anycall_check_prog(struct bpf_verifier_env *env)
 	const char *use;
 	u32 i;
 
+	if (READ_ONCE(bpf_anycall_disabled)) {
+		bpf_log(&env->log, "the sysctl kernel.bpf_anycall_disabled is set\n");
+		return -EOPNOTSUPP;
+	}
+
 	if (!prog->sleepable) {
 		bpf_log(&env->log, "anycall programs can only be sleepable\n");
 		return -EINVAL;
@@ -128,8 +136,21 @@ int bpf_anycall_check_prog(struct bpf_verifier_env *env)
 	return 0;
 }
 
+static const struct ctl_table bpf_anycall_sysctls[] = {
+	{
+		.procname = "bpf_anycall_disabled",
+		.data = &bpf_anycall_disabled,
+		.maxlen = sizeof(bpf_anycall_disabled),
+		.mode = 0644,
+		.proc_handler = proc_dointvec_minmax,
+		.extra1 = SYSCTL_ZERO,
+		.extra2 = SYSCTL_ONE,
+	},
+};
+
 static int __init bpf_anycall_init(void)
 {
+	register_sysctl_init("kernel", bpf_anycall_sysctls);
 	return register_btf_kfunc_id_set(BPF_PROG_TYPE_ANYCALL, &bpf_anycall_kfunc_set);
 }
 late_initcall(bpf_anycall_init);

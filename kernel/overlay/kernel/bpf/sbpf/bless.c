@@ -11,10 +11,13 @@
 #include <linux/fdtable.h>
 #include <linux/file.h>
 #include <linux/filter.h>
-#include <linux/sbpf.h>
+#include <linux/sbpf_uaccess.h>
+#include <linux/sysctl.h>
 #include <linux/uaccess.h>
 
 #include "internal.h"
+
+int sbpf_disabled __read_mostly;
 
 static int check_shape(const union bpf_attr *attr)
 {
@@ -103,6 +106,8 @@ int sbpf_bless(const union bpf_attr *attr)
 	int map_fd, prog_fd, ret;
 	struct bpf_map *map;
 
+	if (READ_ONCE(sbpf_disabled))
+		return -EOPNOTSUPP;
 	if (!bpf_capable())
 		return -EPERM;
 	ret = check_shape(attr) ?: check_library(attr);
@@ -146,3 +151,22 @@ close_map:
 	bpf_map_put(map);
 	return ret;
 }
+
+static const struct ctl_table sbpf_sysctls[] = {
+	{
+		.procname = "sbpf_disabled",
+		.data = &sbpf_disabled,
+		.maxlen = sizeof(sbpf_disabled),
+		.mode = 0644,
+		.proc_handler = proc_dointvec_minmax,
+		.extra1 = SYSCTL_ZERO,
+		.extra2 = SYSCTL_ONE,
+	},
+};
+
+static int __init sbpf_sysctl_init(void)
+{
+	register_sysctl_init("kernel", sbpf_sysctls);
+	return 0;
+}
+late_initcall(sbpf_sysctl_init);

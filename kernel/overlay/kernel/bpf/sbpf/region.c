@@ -126,7 +126,7 @@ int sbpf_claim(const union bpf_attr *attr)
 		return -EINVAL;
 
 	if (!(attr->sbpf_claim.flags & SBPF_CLAIM_RELEASE))
-		return claim_slots(region);
+		return READ_ONCE(sbpf_disabled) ? -EOPNOTSUPP : claim_slots(region);
 	if (!current->sbpf_claim || current->sbpf_claim->region != region)
 		return -ENOENT;
 	sbpf_release_slots(current);

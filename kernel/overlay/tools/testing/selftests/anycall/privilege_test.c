@@ -50,6 +50,29 @@ TEST(cap_bpf_is_needed)
 	EXPECT_EQ(-EPERM, load_empty(0));
 }
 
+#define DISABLED "/proc/sys/kernel/bpf_anycall_disabled"
+
+TEST(the_sysctl_stops_loads_and_runs)
+{
+	int prog = load_script(_metadata);
+	struct call calls[] = { CALL(getpid) };
+	struct bpf_anycall_in in = SCRIPT(calls);
+	struct bpf_anycall_out out;
+
+	EXPECT_NE(0, write_file(DISABLED, "2"));
+	ASSERT_EQ(0, write_file(DISABLED, "1"));
+	EXPECT_EQ(-EOPNOTSUPP, load_empty(0));
+	EXPECT_EQ(-EOPNOTSUPP, try_run(prog, &in, &out));
+	EXPECT_RESULTS(calls, NOT_REACHED);
+
+	ASSERT_EQ(0, write_file(DISABLED, "0"));
+	EXPECT_LE(0, load_empty(0));
+	expect_it_runs(_metadata, prog);
+
+	become_nobody(_metadata);
+	EXPECT_NE(0, write_file(DISABLED, "0"));
+}
+
 TEST(kfuncs_need_a_gpl_licence)
 {
 	struct bpf_object *obj = open_prog(_metadata, "run", "add_to_context");

@@ -288,4 +288,22 @@ TEST(garbage_in_the_slots)
 	EXPECT_EQ(0, statfs_in(slots, "/proc"));
 }
 
+#define DISABLED "/proc/sys/kernel/sbpf_disabled"
+
+TEST(the_sysctl_stops_all_but_a_release)
+{
+	make_and_claim(_metadata);
+	EXPECT_EQ(-EINVAL, write_file(DISABLED, "2"));
+	ASSERT_EQ(0, write_file(DISABLED, "1"));
+	EXPECT_EQ(-EOPNOTSUPP, bless(&r));
+	EXPECT_EQ(-EOPNOTSUPP, statfs_in(slots, "/proc"));
+	EXPECT_EQ(0, claim(region, SBPF_CLAIM_RELEASE));
+	EXPECT_EQ(-EOPNOTSUPP, claim(region, 0));
+
+	ASSERT_EQ(0, write_file(DISABLED, "0"));
+	EXPECT_EQ(0, claim(region, 0));
+	EXPECT_EQ(0, statfs_in(slots, "/proc"));
+	EXPECT_LE(0, bless(&r));
+}
+
 TEST_HARNESS_MAIN
