@@ -96,7 +96,7 @@ int vf_before_alu(struct bpf_verifier_env *env, const struct bpf_insn *insn)
 		return 0;
 
 	/* Even for a constant, since a later path may bring another. */
-	err = vf_try_defer(env, idx, BPF_NOSPEC_MASKED);
+	err = vf_try_defer(env, idx, 0, BPF_NOSPEC_MASKED);
 	if (err != -ENOSPC)
 		return err;
 	seen->state_lost = true;

@@ -63,6 +63,15 @@ static void write_bytes(struct bytes *bytes, const struct vf_stack_use *use)
 	}
 }
 
+/* A barrier after such a call would end speculative paths before they enter the function. */
+static bool calls_static(struct bpf_verifier_env *env, u32 idx)
+{
+	const struct bpf_insn *insn = &env->prog->insnsi[idx];
+
+	return bpf_pseudo_call(insn) &&
+	       !bpf_subprog_is_global(env, bpf_find_subprog(env, idx + 1 + insn->imm));
+}
+
 static void run_insn(struct flow *flow, u32 idx, struct bytes *bytes)
 {
 	struct bpf_verifier_env *env = flow->env;
@@ -97,7 +106,8 @@ static void enter_loop(struct flow *flow, u32 idx, u32 head, struct bytes *bytes
 	struct bpf_insn_aux_data *aux = env->insn_aux_data;
 	const struct vf_insn *seen = &env->verifence->insns[idx];
 
-	if (aux[idx].scc || !aux[head].scc || !any(bytes->at_risk, flow->loop_reads[aux[head].scc]))
+	if (aux[idx].scc || !aux[head].scc || vf_is_call(&env->prog->insnsi[idx]) ||
+	    !any(bytes->at_risk, flow->loop_reads[aux[head].scc]))
 		return;
 	if (seen->removed || vf_empty(seen->stack.written))
 		vf_fence(env, idx, BPF_NOSPEC_LOOP);
@@ -143,6 +153,7 @@ static int run_block(struct flow *flow, u32 idx)
 		if (next->cnt != 1 || next->items[0] <= idx || aux[next->items[0]].jump_target)
 			break;
 		idx = next->items[0];
+		cond_resched();
 	}
 	/* An edge into dead code will not exist. */
 	for (int i = 0; i < next->cnt && !err; i++)
@@ -166,6 +177,8 @@ static int sweep(struct flow *flow)
 		if (err)
 			return err;
 		changed++;
+		if (signal_pending(current))
+			return -EAGAIN;
 		cond_resched();
 	}
 	return changed;
@@ -209,6 +222,8 @@ static int analyse(struct flow *flow)
 	for (u32 i = 0; i < vf->insn_cnt; i++) {
 		const struct vf_stack_use *use = &vf->insns[i].stack;
 
+		if (vf->insns[i].removed || calls_static(env, i))
+			continue;
 		if ((use->writes_caller && (flow->callers_at_risk || unsettled)) ||
 		    (!vf_empty(use->written) && unsettled))
 			env->insn_aux_data[i].nospec_result = true;

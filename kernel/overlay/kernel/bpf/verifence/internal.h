@@ -60,6 +60,7 @@ struct vf_extents {
 struct vf_step {
 	u32 idx;
 	int stack_size;
+	bool leaves_callback;
 	struct vf_stack_use stack;
 	/* The part of stack.written that the verifier knows to be stored to */
 	struct vf_range stored;
@@ -89,6 +90,12 @@ struct bpf_verifence {
 	/* Of the path being followed: why it exists, and that it is at its start */
 	enum bpf_nospec_reason origin;
 	bool at_start;
+	/*
+	 * Between two runs of a callback the verifier checks the call again, but the
+	 * CPU does not come by it, nor by a barrier before it. Then this is an
+	 * instruction of the callback that takes the barrier. Otherwise it is 0.
+	 */
+	u32 gate;
 	/* States that a fenced instruction left on the verifier's stack */
 	int stale;
 	u16 stack_depth[BPF_MAX_SUBPROGS + 2];
@@ -125,8 +132,8 @@ void vf_fence(struct bpf_verifier_env *env, u32 idx, enum bpf_nospec_reason reas
 void vf_set_range(struct bpf_reg_state *reg, s64 min, s64 max);
 
 /* paths.c */
-int vf_try_defer(struct bpf_verifier_env *env, u32 idx, enum bpf_nospec_reason origin);
-int vf_defer(struct bpf_verifier_env *env, u32 idx, enum bpf_nospec_reason origin);
+int vf_try_defer(struct bpf_verifier_env *env, u32 idx, u32 gate, enum bpf_nospec_reason origin);
+int vf_defer(struct bpf_verifier_env *env, u32 idx, u32 gate, enum bpf_nospec_reason origin);
 void vf_free_states(struct bpf_verifence *vf);
 
 /* alu.c */

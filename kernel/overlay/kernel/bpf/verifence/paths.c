@@ -29,6 +29,7 @@ struct vf_state {
 	struct hlist_node at_insn;
 	struct list_head node;
 	enum bpf_nospec_reason origin;
+	u32 gate;
 	bool no_rcu_read_lock;
 	struct bpf_verifier_state st;
 };
@@ -63,7 +64,7 @@ static void free_state(struct vf_state *state)
 }
 
 /* A copy of the current state that goes on at @idx, and has no ties to other states. */
-static struct vf_state *copy_state(struct bpf_verifier_env *env, u32 idx)
+static struct vf_state *copy_state(struct bpf_verifier_env *env, u32 idx, u32 gate)
 {
 	struct vf_state *state = kzalloc_obj(*state, GFP_KERNEL_ACCOUNT);
 
@@ -79,6 +80,7 @@ static struct vf_state *copy_state(struct bpf_verifier_env *env, u32 idx)
 	state->st.equal_state = NULL;
 	state->st.branches = 1;
 	state->st.insn_idx = idx;
+	state->gate = gate;
 	state->no_rcu_read_lock = env->no_rcu_read_lock;
 	return state;
 }
@@ -93,7 +95,7 @@ struct census {
  * end, as it would on a real path: a speculative path has to be safe, but it
  * does not have to terminate.
  */
-static struct census look_up(struct bpf_verifier_env *env, struct bpf_verifier_state *st)
+static struct census look_up(struct bpf_verifier_env *env, struct bpf_verifier_state *st, u32 gate)
 {
 	struct census census = {};
 	struct vf_state *old;
@@ -103,7 +105,7 @@ static struct census look_up(struct bpf_verifier_env *env, struct bpf_verifier_s
 		if (old->st.frame[old->st.curframe]->callsite != st->frame[st->curframe]->callsite)
 			continue;
 		census.in_call++;
-		if (old->no_rcu_read_lock == env->no_rcu_read_lock &&
+		if (old->gate == gate && old->no_rcu_read_lock == env->no_rcu_read_lock &&
 		    bpf_state_covers(env, &old->st, st)) {
 			census.cover = old;
 			break;
@@ -126,17 +128,17 @@ static void keep(struct bpf_verifence *vf, struct vf_state *state, struct list_h
 }
 
 /* Have the current state followed speculatively from @idx. Returns -ENOSPC if it cannot be. */
-int vf_try_defer(struct bpf_verifier_env *env, u32 idx, enum bpf_nospec_reason origin)
+int vf_try_defer(struct bpf_verifier_env *env, u32 idx, u32 gate, enum bpf_nospec_reason origin)
 {
 	struct bpf_verifence *vf = env->verifence;
 	struct vf_state *state;
 	struct census census;
 	int err;
 
-	if (env->insn_aux_data[idx].nospec)
+	if (env->insn_aux_data[gate ?: idx].nospec)
 		return 0;
 
-	state = copy_state(env, idx);
+	state = copy_state(env, idx, gate);
 	if (!state)
 		return -ENOMEM;
 	forget_scalars(&state->st);
@@ -144,31 +146,29 @@ int vf_try_defer(struct bpf_verifier_env *env, u32 idx, enum bpf_nospec_reason o
 	if (err)
 		goto free;
 
-	census = look_up(env, &state->st);
-	if (census.cover) {
-		/* It is now needed even if no mask is. */
-		if (census.cover->origin == BPF_NOSPEC_MASKED)
-			census.cover->origin = origin;
-	} else if (has_room(vf, census)) {
+	census = look_up(env, &state->st, gate);
+	if (!census.cover && has_room(vf, census)) {
 		state->origin = origin;
 		keep(vf, state, &vf->waiting);
 		return 0;
-	} else {
-		err = -ENOSPC;
 	}
+	if (!census.cover)
+		err = -ENOSPC;
+	else if (census.cover->origin == BPF_NOSPEC_MASKED)
+		census.cover->origin = origin; /* now needed even if no mask is */
 free:
 	free_state(state);
 	return err;
 }
 
-/* The same, or else put a barrier at @idx. */
-int vf_defer(struct bpf_verifier_env *env, u32 idx, enum bpf_nospec_reason origin)
+/* The same, or else put a barrier there. */
+int vf_defer(struct bpf_verifier_env *env, u32 idx, u32 gate, enum bpf_nospec_reason origin)
 {
-	int err = vf_try_defer(env, idx, origin);
+	int err = vf_try_defer(env, idx, gate, origin);
 
 	if (err != -ENOSPC)
 		return err;
-	vf_fence(env, idx, BPF_NOSPEC_LIMIT);
+	vf_fence(env, gate ?: idx, BPF_NOSPEC_LIMIT);
 	return 0;
 }
 
@@ -217,6 +217,7 @@ int bpf_verifence_next_path(struct bpf_verifier_env *env)
 		return 0;
 	list_move(&state->node, &vf->followed);
 	vf->origin = state->origin;
+	vf->gate = state->gate;
 	vf->at_start = true;
 	env->no_rcu_read_lock = state->no_rcu_read_lock;
 	env->insn_idx = state->st.insn_idx;
@@ -235,25 +236,24 @@ static int visit_join(struct bpf_verifier_env *env, u32 idx)
 	err = bpf_clean_state(env, cur);
 	if (err)
 		return err;
-	census = look_up(env, cur);
+	census = look_up(env, cur, vf->gate);
 	if (census.cover)
 		return 1;
 	if (!has_room(vf, census)) {
-		vf_fence(env, idx, BPF_NOSPEC_LIMIT);
+		vf_fence(env, vf->gate ?: idx, BPF_NOSPEC_LIMIT);
 		return 1;
 	}
 	if (census.in_call >= WIDEN_AFTER)
 		forget_scalars(cur);
 
-	state = copy_state(env, idx);
+	state = copy_state(env, idx, vf->gate);
 	if (!state)
 		return -ENOMEM;
 	keep(vf, state, &vf->followed);
 	return 0;
 }
 
-/* Called before each instruction. Returns 1 to end a speculative path there. */
-int bpf_verifence_visit(struct bpf_verifier_env *env)
+static int visit(struct bpf_verifier_env *env)
 {
 	struct bpf_verifence *vf = env->verifence;
 	struct bpf_verifier_state *cur = env->cur_state;
@@ -261,8 +261,6 @@ int bpf_verifence_visit(struct bpf_verifier_env *env)
 	struct bpf_insn_aux_data *aux = &env->insn_aux_data[idx];
 	bool at_start = vf->at_start;
 
-	if (!vf->speculating)
-		return 0;
 	vf->at_start = false;
 	cur->insn_idx = idx;
 	/* Nothing backtracks on these paths. */
@@ -274,16 +272,28 @@ int bpf_verifence_visit(struct bpf_verifier_env *env)
 		cur->speculative = true;
 		return 1;
 	}
+	if (env->insn_aux_data[vf->gate ?: idx].nospec)
+		return 1;
 	/* With CAP_BPF, dead code goes, and the branches into it become plain jumps. */
-	if (aux->nospec || (!aux->seen && env->bpf_capable))
+	if (!aux->seen && env->bpf_capable)
 		return 1;
 	if (env->insn_processed >= vf->budget_end || env->stack_size >= MAX_STATES) {
-		vf_fence(env, idx, BPF_NOSPEC_LIMIT);
+		vf_fence(env, vf->gate ?: idx, BPF_NOSPEC_LIMIT);
 		return 1;
 	}
 	if (at_start || !(aux->jump_target || aux->force_checkpoint))
 		return 0;
 	return visit_join(env, idx);
+}
+
+/* Called before each instruction. Returns 1 to end a speculative path there. */
+int bpf_verifence_visit(struct bpf_verifier_env *env)
+{
+	int ret = env->verifence->speculating ? visit(env) : 0;
+
+	if (ret)
+		env->verifence->gate = 0;
+	return ret;
 }
 
 void bpf_verifence_end_speculation(struct bpf_verifier_env *env)

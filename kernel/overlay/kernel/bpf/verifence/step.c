@@ -33,6 +33,11 @@ void vf_set_range(struct bpf_reg_state *reg, s64 min, s64 max)
 		reg->var_off = tnum_range(min, max);
 }
 
+static bool is_loop(const struct bpf_insn *insn)
+{
+	return bpf_helper_call(insn) && insn->imm == BPF_FUNC_loop;
+}
+
 /*
  * The verifier accepts the instruction because of the value of a scalar: a size,
  * or a NULL where a pointer may stand. A branch or a stale load can make that
@@ -45,7 +50,8 @@ void bpf_verifence_scalar_matters(struct bpf_verifier_env *env, int regno)
 	bool stores_kptr = BPF_CLASS(insn->code) == BPF_STX &&
 			   cur_regs(env)[insn->dst_reg].type == PTR_TO_MAP_VALUE;
 
-	if (!(vf_is_call(insn) || stores_kptr) ||
+	/* before_loop() sees to the count of bpf_loop(). */
+	if (!(vf_is_call(insn) || stores_kptr) || (is_loop(insn) && regno == BPF_REG_1) ||
 	    vf_is_constant(&env->insn_aux_data[step->idx], regno))
 		return;
 	if (env->cur_state->speculative)
@@ -83,12 +89,12 @@ static int before_branch(struct bpf_verifier_env *env, const struct bpf_insn *in
 
 		if (!less && op != BPF_JGT && op != BPF_JGE)
 			return 0;
-		return vf_defer(env, less != dst_is_end ? taken : not_taken, BPF_NOSPEC_PACKET);
+		return vf_defer(env, less != dst_is_end ? taken : not_taken, 0, BPF_NOSPEC_PACKET);
 	}
 	/* What the verifier takes for the number 0 is then a kernel address. */
 	if (!env->allow_ptr_leaks && type_may_be_null(dst->type) &&
 	    (op == BPF_JEQ || op == BPF_JNE))
-		return vf_defer(env, op == BPF_JEQ ? taken : not_taken, BPF_NOSPEC_NULL);
+		return vf_defer(env, op == BPF_JEQ ? taken : not_taken, 0, BPF_NOSPEC_NULL);
 	return 0;
 }
 
@@ -100,17 +106,31 @@ static int after_branch(struct bpf_verifier_env *env, const struct bpf_insn *ins
 
 	if (env->stack_size != step->stack_size || !insn->off)
 		return 0;
-	return vf_defer(env, step->idx + 1 + (taken ? 0 : insn->off), BPF_NOSPEC_PATH);
+	return vf_defer(env, step->idx + 1 + (taken ? 0 : insn->off), 0, BPF_NOSPEC_PATH);
 }
 
-/* The test that ends bpf_loop() is a branch too. */
-static int before_helper(struct bpf_verifier_env *env, const struct bpf_insn *insn, u32 idx)
+/* The test that ends bpf_loop() is a branch too, so the callback may run once more. */
+static int before_loop(struct bpf_verifier_env *env, u32 idx)
 {
-	vf_before_array_call(env, insn);
-	if (insn->imm == BPF_FUNC_loop &&
-	    cur_func(env)->callback_depth >= reg_umax(&cur_regs(env)[BPF_REG_1]))
-		return vf_defer(env, idx, BPF_NOSPEC_PATH);
-	return 0;
+	struct bpf_loop_inline_state *inlining = &env->insn_aux_data[idx].loop_inline_state;
+	struct bpf_reg_state *count = &cur_regs(env)[BPF_REG_1];
+	const struct bpf_reg_state *callback = &cur_regs(env)[BPF_REG_2];
+
+	if (count->type != SCALAR_VALUE || callback->type != PTR_TO_FUNC)
+		return 0;
+	if (env->cur_state->speculative) {
+		bpf_mark_reg_unknown_imprecise(count);
+		return 0;
+	}
+	if (cur_func(env)->callback_depth < reg_umax(count))
+		return 0;
+
+	/* A callback that never runs is removed, and must leave no direct call behind. */
+	if (!reg_umax(count)) {
+		inlining->initialized = true;
+		inlining->fit_for_inline = false;
+	}
+	return vf_defer(env, idx, env->subprog_info[callback->subprogno].start, BPF_NOSPEC_PATH);
 }
 
 static struct vf_extents get_extents(const struct bpf_verifier_env *env)
@@ -155,6 +175,8 @@ int bpf_verifence_before_insn(struct bpf_verifier_env *env)
 	step->stored = (struct vf_range) {};
 	step->unsafe = false;
 	step->offset_replaced = false;
+	step->leaves_callback = insn->code == (BPF_JMP | BPF_EXIT) && env->cur_state->curframe &&
+				cur_func(env)->in_callback_fn;
 
 	if (env->cur_state->speculative) {
 		memcpy(&step->aux, &env->insn_aux_data[step->idx], sizeof(step->aux));
@@ -164,8 +186,10 @@ int bpf_verifence_before_insn(struct bpf_verifier_env *env)
 
 	if (is_branch(insn))
 		return before_branch(env, insn, step->idx);
+	if (is_loop(insn))
+		return before_loop(env, step->idx);
 	if (bpf_helper_call(insn))
-		return before_helper(env, insn, step->idx);
+		vf_before_array_call(env, insn);
 	if (insn->code == (BPF_ALU64 | BPF_ADD | BPF_X) ||
 	    insn->code == (BPF_ALU64 | BPF_SUB | BPF_X))
 		return vf_before_alu(env, insn);
@@ -211,13 +235,17 @@ int bpf_verifence_after_insn(struct bpf_verifier_env *env, int err)
 
 	if (env->cur_state->speculative) {
 		bool differs = undo_marks(env) || step->unsafe;
+		u32 gate = vf->gate ?: step->idx;
 
+		vf->gate = 0;
 		/* An instruction that no real path reaches is not compiled at all. */
 		if (err < 0 || (differs && env->insn_aux_data[step->idx].seen)) {
-			vf_fence(env, step->idx, err == -E2BIG ? BPF_NOSPEC_LIMIT : vf->origin);
+			vf_fence(env, gate, err == -E2BIG ? BPF_NOSPEC_LIMIT : vf->origin);
 			vf->stale = env->stack_size - step->stack_size;
 			return -EACCES;
 		}
+		if (step->leaves_callback)
+			vf->gate = step->idx;
 	}
 
 	return is_branch(insn) ? after_branch(env, insn) ?: err : err;
