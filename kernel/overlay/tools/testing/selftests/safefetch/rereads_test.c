@@ -185,6 +185,29 @@ TEST(bpf_copy_from_user)
 	EXPECT_EQ(7, words[1]);
 }
 
+/* The program gets the length that the call has stored, and what it leaves is the result. */
+TEST(cgroup_getsockopt_program)
+{
+	struct bpf_insn insns[] = { { BPF_ALU64 | BPF_MOV | BPF_K, .imm = 1 }, { BPF_JMP | BPF_EXIT } };
+	union bpf_attr attr = {
+		.prog_type = BPF_PROG_TYPE_CGROUP_SOCKOPT, .expected_attach_type = BPF_CGROUP_GETSOCKOPT,
+		.insns = PTR(insns), .insn_cnt = ARRAY_SIZE(insns), .license = PTR("GPL"),
+	};
+	int prog = syscall(SYS_bpf, BPF_PROG_LOAD, &attr, sizeof(attr)), type[4] = {};
+	socklen_t len = sizeof(type);
+
+	ASSERT_LE(0, prog);
+	memset(&attr, 0, sizeof(attr));
+	attr.link_create.prog_fd = prog;
+	attr.link_create.target_fd = open("/sys/fs/cgroup", O_RDONLY);
+	attr.link_create.attach_type = BPF_CGROUP_GETSOCKOPT;
+	ASSERT_LE(0, syscall(SYS_bpf, BPF_LINK_CREATE, &attr, sizeof(attr)));
+
+	ASSERT_EQ(0, getsockopt(socket(AF_INET, SOCK_DGRAM, 0), SOL_SOCKET, SO_TYPE, type, &len));
+	EXPECT_EQ(sizeof(int), len);
+	EXPECT_EQ(SOCK_DGRAM, type[0]);
+}
+
 /* Send a buffer, read another value into it, and send it again, all in one call. */
 struct relay {
 	int file, out[2];
