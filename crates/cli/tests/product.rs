@@ -90,7 +90,7 @@ fn the_kernels_parts_can_be_switched_off() {
         "$LIMEN" vm --timeout 300 -- sh -ec '
             for part in bpf_anycall sbpf; do echo 1 >/proc/sys/kernel/${part}_disabled; done
             "$0" doctor | tr -s " "
-            "$0" find crates/cli -name doctor.rs
+            "$0" find --magic "//! " crates/cli/src
         ' "$LIMEN"
     "#);
     for line in [
