@@ -12,6 +12,7 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/wait.h>
 
 #include "kselftest_harness.h"
 #include "test_safefetch.h"
@@ -87,8 +88,31 @@ static inline bool all(const char *bytes, size_t size, char value)
 	return bytes[0] == value && !memcmp(bytes, bytes + 1, size - 1);
 }
 
+/* Change a setting for one test. A failed assertion ends only the child, so it is put back. */
+#define TEST_WITH(name, path, value)						\
+	static void name##_body(struct __test_metadata *_metadata);		\
+	TEST(name)								\
+	{									\
+		char saved[32];							\
+		int status;							\
+										\
+		if (access(path, W_OK))						\
+			SKIP(return, "cannot write " path);			\
+		ASSERT_LT(0, read_file(path, saved, sizeof(saved)));		\
+		ASSERT_EQ(0, write_file(path, value));				\
+		if (!fork()) {							\
+			name##_body(_metadata);					\
+			_exit(0);						\
+		}								\
+		wait(&status);							\
+		write_file(path, saved);					\
+		EXPECT_EQ(0, status);						\
+	}									\
+	static void name##_body(struct __test_metadata *_metadata)
+
 /* The driver */
 
+#define FAIL_INTERVAL "/sys/module/test_safefetch/parameters/fail_interval"
 #define NO_DRIVER "needs root, CONFIG_SAFEFETCH_TEST_DRIVER and test_safefetch.enable=1"
 
 #define DRIVER(fd)							\

@@ -2,7 +2,6 @@
 /* Short of memory, a second fetch returns the first one's bytes or fails, and that is counted. */
 #include <linux/user_events.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 
 #include "common.h"
 
@@ -10,43 +9,6 @@
 #define CGROUP "/sys/fs/cgroup/safefetch_test"
 #define NO_CGROUP "needs the memory controller in /sys/fs/cgroup"
 #define USER_EVENT "/sys/kernel/tracing/events/user_events/safefetch_test/"
-#define DRIVER_PARAMETERS "/sys/module/test_safefetch/parameters/"
-
-static const char *changed_path;
-static char saved[32];
-
-static void restore(void)
-{
-	write_file(changed_path, saved);
-}
-
-/* Change one setting until the test's process exits. */
-static void set(struct __test_metadata *_metadata, const char *path, const char *value)
-{
-	ASSERT_LT(0, read_file(path, saved, sizeof(saved)));
-	changed_path = path;
-	ASSERT_EQ(0, write_file(path, value));
-}
-
-/* An assertion that fails ends only the child, so the setting is always put back. */
-#define TEST_WITH(name, path, value)						\
-	static void name##_body(struct __test_metadata *_metadata);		\
-	TEST(name)								\
-	{									\
-		int status;							\
-										\
-		if (access(path, W_OK))						\
-			SKIP(return, "cannot write " path);			\
-		set(_metadata, path, value);					\
-		if (!fork()) {							\
-			name##_body(_metadata);					\
-			_exit(0);						\
-		}								\
-		wait(&status);							\
-		restore();							\
-		EXPECT_EQ(0, status);						\
-	}									\
-	static void name##_body(struct __test_metadata *_metadata)
 
 TEST(settings_refuse_bad_values)
 {
@@ -204,7 +166,7 @@ TEST(a_full_cgroup_seals_and_does_not_kill)
 }
 
 /* The atomic copies starve, and later the cache does without. */
-TEST_WITH(writev_outlasts_failed_allocations, DRIVER_PARAMETERS "fail_interval", "1")
+TEST_WITH(writev_outlasts_failed_allocations, FAIL_INTERVAL, "1")
 {
 	char *buf = alloc(_metadata, MIB, 0), *seen = alloc(_metadata, MIB, 0);
 	struct iovec iov[] = { { buf, MIB / 2 }, { buf + MIB / 2, MIB / 2 } };
@@ -220,7 +182,7 @@ TEST_WITH(writev_outlasts_failed_allocations, DRIVER_PARAMETERS "fail_interval",
 }
 
 /* Its probes copy with page faults off, and never try again. */
-TEST_WITH(user_event_needs_no_memory, DRIVER_PARAMETERS "fail_interval", "1")
+TEST_WITH(user_event_needs_no_memory, FAIL_INTERVAL, "1")
 {
 	int fd = open("/sys/kernel/tracing/user_events_data", O_RDWR);
 	__u32 *event = (void *)alloc(_metadata, PAGE, 0), enabled = 0;

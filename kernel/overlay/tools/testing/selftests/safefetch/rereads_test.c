@@ -108,8 +108,8 @@ TEST(fault_in_loop)
 	EXPECT_TRUE(all(buf, size, 'a'));
 }
 
-/* Nearly the 2 MiB that the default stack limit allows, in 100,000 strings. */
-TEST(exec_with_many_arguments)
+/* Nearly the 2 MiB that the default stack limit allows, in 100,000 strings. All must be kept. */
+TEST_WITH(exec_with_many_arguments, FAIL_INTERVAL, "0")
 {
 	enum { COUNT = 100000 };
 	static char *argv[COUNT + 5] = { "sh", "-c", "test $# = 100000 -a ${77777} = 77777", "sh" };
