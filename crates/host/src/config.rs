@@ -9,6 +9,9 @@ use std::path::PathBuf;
 
 use limen_ring::layout::MAX_VPROCS;
 
+use crate::policy::learn::Lessons;
+use crate::say::{cause, say};
+
 /// What the program may reach beyond the default policy.
 #[derive(Clone, Debug, Default)]
 pub struct Grants {
@@ -40,7 +43,9 @@ pub struct Limits {
 /// What a trusted run used beyond its grants and the default policy. Paths are absolute.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Used {
-    /// Files and folders that it read or examined.
+    /// Folders that it only examined or entered.
+    pub examined: BTreeSet<PathBuf>,
+    /// Files that it read or examined, and folders that it opened.
     pub read: BTreeSet<PathBuf>,
     /// Files that it changed, and folders in which it made, moved or removed a name.
     pub write: BTreeSet<PathBuf>,
@@ -113,13 +118,14 @@ impl Sandbox {
     /// Runs the program to its end, and gives the status to exit with. Failures go to stderr.
     ///
     /// The process is of little use afterwards: its signals are blocked, and its
-    /// stdin and stdout are given away.
+    /// stdin and stdout are given away. After an interrupt that ended the program, it
+    /// ends by `SIGINT` too, so that a calling shell stops.
     ///
     /// # Safety
     /// The process must have one thread, because this forks.
     pub unsafe fn run(&self) -> u8 {
         // SAFETY: the caller's promise.
-        unsafe { crate::supervisor::run(self) }
+        unsafe { crate::supervisor::run(self, None) }
     }
 
     /// As [`run`](Self::run), for a program that is trusted: what the policy would deny is
@@ -128,8 +134,15 @@ impl Sandbox {
     /// # Safety
     /// As for [`run`](Self::run).
     pub unsafe fn learn(&self) -> (u8, Used) {
-        // SAFETY: the caller's promise.
-        (unsafe { self.run() }, Used::default())
+        let learnt = Lessons::new().and_then(|lessons| {
+            // SAFETY: the caller's promise.
+            let status = unsafe { crate::supervisor::run(self, Some(lessons.share()?)) };
+            Ok((status, lessons.used()?))
+        });
+        learnt.unwrap_or_else(|error| {
+            say(format_args!("cannot note what is used: {}", cause(error)));
+            (crate::OWN_FAILURE, Used::default())
+        })
     }
 }
 

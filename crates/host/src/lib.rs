@@ -1,10 +1,11 @@
 //! The untrusted half of the library OS.
 //!
-//! A run has three processes. The caller of [`Sandbox::run`] becomes the
-//! *supervisor*, which stands in for the program: it has the program's pid and
-//! takes its signals. Its child, the *delegate*, does the host's work within
-//! the policy. The delegate's child, the *sandbox*, is the trusted half and the
-//! program. Nothing that the sandbox writes into shared memory is believed.
+//! The caller of [`Sandbox::run`] becomes the *supervisor*, which stands in for
+//! the program: it has the program's pid and takes its signals. Its child, the
+//! *keeper*, holds the run together. Each of the program's processes is two of
+//! the host's: a *sandbox*, which is the trusted half and the program, and a
+//! *delegate*, which does the host's work for it within the policy. Nothing
+//! that a sandbox writes into shared memory is believed.
 
 mod caller;
 mod calls;

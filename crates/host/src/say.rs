@@ -1,5 +1,6 @@
 //! Messages for the user.
 
+use std::ffi::CStr;
 use std::fmt::Display;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -45,6 +46,12 @@ pub fn shell_word(name: &[u8]) -> String {
 pub fn cause(error: impl Into<io::Error>) -> String {
     let text = error.into().to_string();
     text.split(" (os error").next().unwrap_or_default().into()
+}
+
+pub fn signal_name(signal: i32) -> String {
+    // SAFETY: it gives a string that lasts until this thread's next call.
+    let name = unsafe { CStr::from_ptr(libc::strsignal(signal)) };
+    format!("signal {signal} ({})", name.to_string_lossy())
 }
 
 /// Writes to stderr, which may be non-blocking. With stderr gone, the exit status still tells.

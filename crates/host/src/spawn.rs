@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::ffi::{CString, OsString, c_char, c_int, c_void};
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::ptr;
 
@@ -15,16 +15,18 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
 use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, shutdown, socketpair};
-use rustix::process::{self, Pid, Resource, Rlimit, Signal, getrlimit, setrlimit};
+use rustix::process::{self, Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::Sandbox;
+use crate::keeper::leash::{Switch, install_gate};
 use crate::policy::wall;
 use crate::say::cause;
 use crate::sys::{self, fd, input, word};
+use crate::{Limits, Sandbox};
 
-/// The delegate's ends of what the sandbox starts with.
-pub struct Ends {
-    pub region: Region,
+/// The delegate's ends of what a sandbox starts with.
+pub struct Channels {
+    /// The region.
+    pub file: OwnedFd,
     pub wake: OwnedFd,
     pub lend: OwnedFd,
 }
@@ -32,16 +34,12 @@ pub struct Ends {
 /// All that the sandbox needs to start.
 pub struct Launch {
     image: OwnedFd,
-    /// Each with the number that it gets. All are above 2 here.
-    descriptors: [(OwnedFd, i32); 3],
+    /// The other end of `lend`.
+    borrow: OwnedFd,
+    limits: Limits,
     wall: OwnedFd,
     arguments: Vec<CString>,
     environment: Vec<CString>,
-}
-
-pub struct Child {
-    pub pid: i32,
-    pub pidfd: OwnedFd,
 }
 
 const SEALABLE: MemfdFlags = MemfdFlags::CLOEXEC.union(MemfdFlags::ALLOW_SEALING);
@@ -64,23 +62,40 @@ fn image_file(image: &[u8]) -> io::Result<OwnedFd> {
     Ok(file.into())
 }
 
-fn region_file() -> io::Result<(OwnedFd, Region)> {
-    let file = memory_file("limen-region", MemfdFlags::NOEXEC_SEAL)?;
-    ftruncate(&file, layout::SIZE as u64)?;
-    fcntl_add_seals(&file, FIXED_SIZE)?;
-    let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: a new mapping that is never removed. The seals keep each page of it backed.
-    unsafe {
-        let start = mmap(
-            ptr::null_mut(),
-            layout::SIZE,
-            access,
-            MapFlags::SHARED,
-            &file,
-            0,
-        )?;
-        _ = madvise(start, layout::SIZE, Advice::LinuxDontDump);
-        Ok((file, Region::new(start.cast())))
+impl Channels {
+    /// Also gives the other end of `lend`.
+    pub fn new() -> Result<(Self, OwnedFd)> {
+        let file = without_size_limit(|| {
+            let file = memory_file("limen-region", MemfdFlags::NOEXEC_SEAL)?;
+            ftruncate(&file, layout::SIZE as u64)?;
+            fcntl_add_seals(&file, FIXED_SIZE)?;
+            Ok(file)
+        })?;
+        let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
+        let (lend, borrow) = socketpair(family, SocketType::DGRAM, flags, None)?;
+        shutdown(&borrow, Shutdown::Write)?;
+        Ok((Self { file, wake, lend }, borrow))
+    }
+
+    /// Maps the region, for this process and none of its children.
+    pub fn map(&self) -> io::Result<Region> {
+        let (access, len) = (ProtFlags::READ | ProtFlags::WRITE, layout::SIZE);
+        // SAFETY: a new mapping that this process never removes, and that a child does not
+        // use. The seals keep each page of it backed.
+        unsafe {
+            let start = mmap(
+                ptr::null_mut(),
+                len,
+                access,
+                MapFlags::SHARED,
+                &self.file,
+                0,
+            )?;
+            _ = madvise(start, len, Advice::LinuxDontDump);
+            madvise(start, len, Advice::LinuxDontFork)?;
+            Ok(Region::new(start.cast()))
+        }
     }
 }
 
@@ -91,9 +106,13 @@ fn without_size_limit<T>(make: impl FnOnce() -> io::Result<T>) -> Result<T> {
         let current = maximum;
         setrlimit(Resource::Fsize, Rlimit { current, maximum })
     };
-    _ = lift(None).or_else(|_| lift(limit.maximum));
+    if limit.current.is_some() {
+        _ = lift(None).or_else(|_| lift(limit.maximum));
+    }
     let made = make();
-    setrlimit(Resource::Fsize, limit)?;
+    if limit.current.is_some() {
+        setrlimit(Resource::Fsize, limit)?;
+    }
     made.map_err(|error| match sys::errno(&error) {
         Errno::FBIG => {
             anyhow!("the hard limit on file sizes is too low; set only the soft one (ulimit -Sf)")
@@ -120,39 +139,34 @@ struct Handover<'a> {
     launch: &'a Launch,
     arguments: Vec<*const c_char>,
     environment: Vec<*const c_char>,
-    parent: Pid,
+    channels: &'a Channels,
+    switch: Switch,
+    gate: Option<OwnedFd>,
     failure: Option<(&'static str, Errno)>,
 }
 
 impl Launch {
-    pub fn new(sandbox: &Sandbox) -> Result<(Self, Ends)> {
-        let (image, (file, region)) =
-            without_size_limit(|| Ok((image_file(sandbox.image)?, region_file()?)))
-                .context("cannot make the sandbox's memory files")?;
-        let channels = || -> io::Result<_> {
-            let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-            let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
-            let (lend, borrow) = socketpair(family, SocketType::DGRAM, flags, None)?;
-            shutdown(&borrow, Shutdown::Write)?;
-            Ok((wake.try_clone()?, wake, lend, borrow))
-        };
-        let (waker, wake, lend, borrow) =
-            channels().context("cannot make the sandbox's descriptors")?;
+    pub fn new(sandbox: &Sandbox) -> Result<(Self, Channels)> {
+        let (image, (channels, borrow)) = without_size_limit(|| image_file(sandbox.image))
+            .and_then(|image| Ok((image, Channels::new()?)))
+            .context("cannot make the sandbox's memory files")?;
         let variables = sandbox.environment.iter();
         let launch = Self {
             image,
-            descriptors: [(file, REGION_FD), (waker, WAKE_FD), (borrow, LEND_FD)],
+            borrow,
+            limits: sandbox.limits,
             wall: wall::for_sandbox()?,
             arguments: c_strings(sandbox.command.iter().cloned())?,
             environment: c_strings(
                 variables.map(|(name, value)| [&**name, &**value].join("=".as_ref())),
             )?,
         };
-        Ok((launch, Ends { region, wake, lend }))
+        Ok((launch, channels))
     }
 
-    /// The sandbox is killed when the calling thread ends, which must block all signals.
-    pub fn start(self) -> Result<Child> {
+    /// Starts it as our parent's child. Gives its pid, and its gate if processes are limited.
+    /// The calling thread must block all signals.
+    pub fn start(self, channels: &Channels, switch: Switch) -> Result<(i32, Option<OwnedFd>)> {
         extern "C" fn child(handover: *mut c_void) -> c_int {
             // SAFETY: the parent thread lent this, and sleeps until we execute or exit.
             let handover = unsafe { &mut *handover.cast::<Handover>() };
@@ -164,47 +178,46 @@ impl Launch {
             launch: &self,
             arguments: pointers(&self.arguments),
             environment: pointers(&self.environment),
-            parent: process::getpid(),
+            channels,
+            switch,
+            gate: None,
             failure: None,
         };
         let mut stack = Vec::<u128>::with_capacity(4096);
         let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
-        let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PIDFD | libc::SIGCHLD;
-        let mut pidfd: c_int = -1;
+        let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::CLONE_PARENT;
         // SAFETY: as in `posix_spawn`, the child borrows our memory on a stack of its
         // own while this thread sleeps. It takes no lock and runs no signal handler.
-        let pid = unsafe {
-            libc::clone(
-                child,
-                top.cast(),
-                flags,
-                (&raw mut handover).cast(),
-                &raw mut pidfd,
-            )
-        };
+        let pid = unsafe { libc::clone(child, top.cast(), flags, (&raw mut handover).cast()) };
         if pid < 0 {
             return Err(io::Error::last_os_error()).context("cannot start the sandbox");
         }
-        // SAFETY: CLONE_PIDFD made this descriptor for us.
-        let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
         match handover.failure {
             Some((step, error)) => Err(anyhow!("the sandbox cannot {step}: {}", cause(error))),
-            None => Ok(Child { pid, pidfd }),
+            None => Ok((pid, handover.gate)),
         }
     }
 }
 
 impl Handover<'_> {
-    fn execute(&self) -> Result<Infallible, (&'static str, Errno)> {
+    fn execute(&mut self) -> Result<Infallible, (&'static str, Errno)> {
         let step = |name| move |error| (name, error);
         // Its own group keeps the terminal's signals away. A session would too, but under
         // autogroup that is a scheduling group, across which a yield does not reach.
         process::setpgid(None, None).map_err(step("start a process group"))?;
+        self.switch
+            .aim(process::getpid().as_raw_nonzero().get())
+            .map_err(step("tie its life to the keeper's"))?;
+        if let Some(bytes) = self.launch.limits.memory {
+            lower_limit(Resource::Data, bytes).map_err(step("limit its memory"))?;
+        }
         drop_capabilities().map_err(step("drop its capabilities"))?;
-        forbid_core_dumps().map_err(step("turn core dumps off"))?;
+        // A limit of 1 is too small for a file, and unlike 0 it also stops a dump to a pipe.
+        lower_limit(Resource::Core, 1).map_err(step("turn core dumps off"))?;
         wall::enter(self.launch.wall.as_fd()).map_err(step("enter its Landlock domain"))?;
-        self.tie_to_parent()
-            .map_err(step("tie its life to the delegate's"))?;
+        if self.launch.limits.processes.is_some() {
+            self.gate = Some(install_gate().map_err(step("limit its processes"))?);
+        }
         self.arrange_descriptors()
             .map_err(step("arrange its descriptors"))?;
         (1..=64).for_each(sys::reset_signal);
@@ -221,22 +234,22 @@ impl Handover<'_> {
         Err(("execute the trusted image", error.unwrap_or(Errno::IO)))
     }
 
-    fn tie_to_parent(&self) -> rustix::io::Result<()> {
-        process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        // It may have died before that.
-        let alive = process::getppid() == Some(self.parent);
-        alive.then_some(()).ok_or(Errno::SRCH)
-    }
-
     fn arrange_descriptors(&self) -> rustix::io::Result<()> {
-        let rest = [3, u32::MAX.into(), libc::CLOSE_RANGE_CLOEXEC.into()];
-        // SAFETY: the child has its own table of descriptors, and these calls take no pointer.
+        let flags = libc::CLOSE_RANGE_CLOEXEC | libc::CLOSE_RANGE_UNSHARE;
+        let rest = [3, u32::MAX.into(), flags.into()];
+        let Channels { file, wake, .. } = self.channels;
+        // SAFETY: the first call gives the child a table of its own, and none takes a pointer.
         unsafe {
-            for (from, to) in &self.launch.descriptors {
-                sys::call(libc::SYS_dup2, [fd(from), word(*to)])?;
+            sys::call(libc::SYS_close_range, rest)?;
+            for (from, to) in [
+                (file, REGION_FD),
+                (wake, WAKE_FD),
+                (&self.launch.borrow, LEND_FD),
+            ] {
+                sys::call(libc::SYS_dup2, [fd(from), word(to)])?;
             }
-            sys::call(libc::SYS_close_range, rest).map(drop)
         }
+        Ok(())
     }
 }
 
@@ -254,9 +267,8 @@ fn drop_capabilities() -> rustix::io::Result<()> {
     }
 }
 
-/// A limit of 1 is too small for a file, and unlike 0 it also stops a dump to a pipe.
-fn forbid_core_dumps() -> rustix::io::Result<()> {
-    let maximum = Some(getrlimit(Resource::Core).maximum.unwrap_or(1).min(1));
+fn lower_limit(resource: Resource, most: u64) -> rustix::io::Result<()> {
+    let maximum = Some(getrlimit(resource).maximum.unwrap_or(most).min(most));
     let current = maximum;
-    setrlimit(Resource::Core, Rlimit { current, maximum })
+    setrlimit(resource, Rlimit { current, maximum })
 }

@@ -2,7 +2,7 @@
 //! may point, or with the program's own flags and structures.
 
 use std::ffi::c_long;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -11,6 +11,10 @@ use limen_ring::call::HERE;
 use limen_ring::{size, split};
 use rustix::io::{Errno, Result};
 use rustix::time::{ClockId, clock_gettime};
+
+/// `fcntl` commands that the C library's bindings lack.
+pub const F_SETSIG: i32 = 10;
+pub const F_GETSIG: i32 = 11;
 
 /// Makes a system call.
 ///
@@ -119,6 +123,18 @@ pub fn send(socket: impl AsFd, bytes: Bytes, flags: i32, to: &[u8]) -> Result<u6
     unsafe { call(libc::SYS_sendto, args) }
 }
 
+/// `recv`, without waiting.
+pub fn receive(socket: impl AsFd, bytes: Bytes, flags: i32) -> Result<u64> {
+    let (start, len) = (bytes.as_ptr() as u64, bytes.len() as u64);
+    // SAFETY: as in `transfer`.
+    unsafe {
+        call(
+            libc::SYS_recvfrom,
+            [fd(socket), start, len, word(flags | QUIETLY)],
+        )
+    }
+}
+
 /// `getsockopt`. Gives the value's size.
 pub fn get_option(socket: impl AsFd, level: i32, name: i32, value: &mut [u8]) -> Result<usize> {
     let mut len = int(value.len() as u64);
@@ -164,6 +180,99 @@ pub fn reset_signal(signal: i32) {
     let action = [0u64; 4];
     // SAFETY: zeroes are the kernel's `struct sigaction` for SIG_DFL.
     _ = unsafe { call(libc::SYS_rt_sigaction, [word(signal), input(&action), 0, 8]) };
+}
+
+/// All signals but the one by which the C library changes every thread's ids.
+pub const BLOCKABLE: u64 = !(1 << 32);
+
+/// A signalfd that does not block.
+pub fn signalfd(signals: u64) -> Result<OwnedFd> {
+    let flags = word(libc::SFD_CLOEXEC | libc::SFD_NONBLOCK);
+    // SAFETY: the set has the 8 bytes that the call is told of.
+    unsafe { open(libc::SYS_signalfd4, [word(-1), input(&signals), 8, flags]) }
+}
+
+/// The next signal of a signalfd.
+pub fn next_signal(signals: impl AsFd) -> Result<libc::signalfd_siginfo> {
+    // SAFETY: zeroes are a value of it, and the call fills no more than it.
+    unsafe {
+        let mut info: libc::signalfd_siginfo = std::mem::zeroed();
+        let len = size_of_val(&info) as u64;
+        call(libc::SYS_read, [fd(signals), output(&mut info), len]).map(|_| info)
+    }
+}
+
+/// Has a blocked signal take its default action on this process.
+pub fn suffer(signal: i32) {
+    reset_signal(signal);
+    let thread = rustix::thread::gettid().as_raw_nonzero().get();
+    // SAFETY: it takes no pointer, and runs no handler.
+    _ = unsafe { call(libc::SYS_tkill, [word(thread), word(signal)]) };
+    let old = mask_signals(libc::SIG_UNBLOCK, 1 << (signal - 1));
+    mask_signals(libc::SIG_SETMASK, old);
+}
+
+/// Sends any signal, or none, through a pidfd.
+pub fn signal(pidfd: impl AsFd, signal: i32) -> Result<()> {
+    // SAFETY: it is given no pointer.
+    unsafe { call(libc::SYS_pidfd_send_signal, [fd(pidfd), word(signal)]) }.map(drop)
+}
+
+/// `getpgid`, which gives 0 for a group of another namespace.
+pub fn group_of(pid: i32) -> Result<i32> {
+    // SAFETY: it takes no pointer.
+    unsafe { call(libc::SYS_getpgid, [word(pid)]) }.map(int)
+}
+
+/// `getsid`, likewise.
+pub fn session_of(pid: i32) -> Result<i32> {
+    // SAFETY: it takes no pointer.
+    unsafe { call(libc::SYS_getsid, [word(pid)]) }.map(int)
+}
+
+/// `setpgid`.
+pub fn set_group(pid: i32, group: i32) -> Result<()> {
+    // SAFETY: it takes no pointer.
+    unsafe { call(libc::SYS_setpgid, [word(pid), word(group)]) }.map(drop)
+}
+
+/// How a child ended.
+pub struct Ending {
+    pub pid: i32,
+    pub status: i32,
+    /// Nanoseconds of CPU, and KiB resident at most.
+    pub usage: [u64; 2],
+}
+
+/// `wait4`.
+pub fn reap(pid: i32, waits: bool) -> Option<Ending> {
+    let (mut status, mut usage) = (0, [0u64; size_of::<libc::rusage>() / 8]);
+    let options = word(if waits { 0 } else { libc::WNOHANG });
+    let args = [word(pid), output(&mut status), options, output(&mut usage)];
+    // SAFETY: it writes an `int` and a `struct rusage`.
+    let pid = rustix::io::retry_on_intr(|| unsafe { call(libc::SYS_wait4, args) }).ok()?;
+    let time = (usage[0] + usage[2]) * 1_000_000_000 + (usage[1] + usage[3]) * 1000;
+    (pid > 0).then_some(Ending {
+        pid: int(pid),
+        status,
+        usage: [time, usage[4]],
+    })
+}
+
+/// Closes all descriptors from 3 up but those to keep.
+///
+/// # Safety
+/// Whatever owns the others must never be used or dropped.
+pub unsafe fn close_all_but(mut keep: Vec<RawFd>) {
+    keep.sort_unstable();
+    let mut first = 3;
+    for end in keep.into_iter().chain([i32::MAX]) {
+        if first < end {
+            // SAFETY: the caller's promise.
+            _ = unsafe { call(libc::SYS_close_range, [word(first), word(end - 1)]) };
+        }
+        first = first.max(end.saturating_add(1));
+    }
 }
 
 /// How many CPUs this thread may run on.

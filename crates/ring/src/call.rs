@@ -25,6 +25,8 @@ pub const HERE: u64 = u64::MAX;
 pub const ADDRESS: usize = 128;
 /// Linux's `PATH_MAX`. A path is shorter, and has no NUL.
 pub const PATH_MAX: usize = 4096;
+/// Above any process id.
+pub const PID_LIMIT: u32 = 1 << 22;
 /// The largest socket option.
 pub const OPTION: usize = 4096;
 
@@ -54,7 +56,7 @@ ops! {
     /// `()`: if the request in this slot still waits, it ends with `EINTR`. It
     /// goes to the same delegate, before any new request in that slot.
     Cancel,
-    /// `(signal)`: stops both halves as that signal would, until `SIGCONT`.
+    /// `(signal, from the host)`: stops both halves as that signal would, until `SIGCONT`.
     Stop,
     /// `()`: gives a `struct sysinfo`.
     Sysinfo,
@@ -188,6 +190,53 @@ ops! {
     Stream,
     /// `()`: stops reading ahead on a file, and moves its offset back over the unread bytes.
     Unstream,
+    /// `()`: ends a TCP socket's buffering, because another process is to have it too.
+    /// What was read ahead goes to whoever reads first. `Stream` may start it again.
+    Share,
+    /// `(mode)`: with 1 or 2, keeps with the description that it blocks or does not, for
+    /// other processes to see. Gives what of `F_GETFL` can change. Not for inherited handles.
+    Flags,
+
+    /// `()`: sends a child's three descriptors, in order, as `Lend` sends one.
+    Prepare,
+    /// `(sandbox, size)`, to delegate 0: makes a delegate for the sandbox that has been cloned
+    /// since `Prepare`, and gives its pid. The buffer is a bitmap of the handles that it gets.
+    Fork,
+    /// `(len, len2)`: the handle is now the program. Takes its name, then its command line.
+    Exec,
+    /// `(type, id, options)`: `waitid`, without waiting. Gives a pid or 0. Extra words: code and
+    /// status, user and KiB resident at most, nanoseconds of CPU.
+    Wait,
+    /// `(on)`: whether children leave no zombie.
+    AutoReap,
+    /// `(pid, signal, code, value)`: `kill`, among the run's processes.
+    Kill,
+    /// `(which, pid)`: gives a [`Relative`] of one of the run's processes, or for 0 of this one.
+    Relative,
+    /// `(pid, group)`: `setpgid`.
+    SetGroup,
+    /// `()`: `setsid`.
+    SetSession,
+    /// `(call, id, id, id)`: the system call of that number, from `setuid` to `setresgid`.
+    /// Extra words: the real, effective and saved user, each with that group.
+    SetIds,
+    /// `(count)`: takes the supplementary groups.
+    SetGroups,
+}
+
+/// What [`Op::Relative`] asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Relative {
+    /// `getpid`.
+    Itself,
+    /// `getppid`.
+    Parent,
+    /// `getpgid`.
+    Group,
+    /// `getsid`.
+    Session,
+    /// 0 if no other process can have what this one has opened, else 1.
+    Heir,
 }
 
 /// How many bytes a permitted `ioctl` takes and gives. Nothing else is permitted.
@@ -308,13 +357,16 @@ pub struct Description {
     pub flags: u32,
     /// Its device and inode number.
     pub inode: (u64, u64),
+    /// Processes outside the run may have it too, so its `O_NONBLOCK` is the host's.
+    pub is_inherited: bool,
 }
 
 impl Description {
     /// As a reply's extra words.
     pub fn encode(&self) -> [u64; 4] {
         let (device, inode) = self.inode;
-        [self.kind as u64, self.flags.into(), device, inode]
+        let flags = join(self.flags, self.is_inherited.into());
+        [self.kind as u64, flags, device, inode]
     }
 
     /// From a reply's extra words.
@@ -328,6 +380,7 @@ impl Description {
                 .ok_or(Corrupt { what, value })?,
             flags: split(flags).0,
             inode: (device, inode),
+            is_inherited: split(flags).1 != 0,
         })
     }
 }

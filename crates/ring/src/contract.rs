@@ -1,6 +1,6 @@
 //! What a reply may say. The trusted half passes nothing else to the program.
 
-use crate::call::{ADDRESS, Description, Op, PATH_MAX, Reply, Request};
+use crate::call::{ADDRESS, Description, Op, PATH_MAX, PID_LIMIT, Reply, Request};
 use crate::{Corrupt, size};
 
 const EINTR: u16 = 4;
@@ -28,6 +28,8 @@ const PATH: u128 = set(&[17, 18, 31, 34, 36, 39, 40]);
 const NEW: u128 = set(&[23, 24]);
 /// EDEADLK, ENOLCK.
 const LOCK: u128 = set(&[35, 37]);
+/// ESRCH, ECHILD, EAGAIN.
+const PROCESS: u128 = set(&[3, 10, 11]);
 const BROKEN_PIPE: u128 = set(&[32]);
 /// EDOM, EPROTO, and all from ENOTSOCK to EINPROGRESS too.
 const NET: u128 = BROKEN_PIPE | set(&[33, 71]) | ((1 << 116) - (1 << 88));
@@ -59,6 +61,10 @@ fn terms(request: &Request) -> (u64, u128) {
         Accept | Name => (ADDRESS as u64, FILE | NET | NEW),
         GetOption => (third, FILE | PATH | NET),
         Send | Receive => (first, FILE | PATH | NET),
+        Share | Prepare | Exec => (0, FILE | NEW),
+        Flags => (u32::MAX.into(), 0),
+        Fork | Wait | Relative => ((PID_LIMIT - 1).into(), PROCESS),
+        AutoReap | Kill | SetGroup | SetSession | SetIds | SetGroups => (0, PROCESS),
     }
 }
 

@@ -22,6 +22,8 @@ pub const LEND_FD: i32 = 2;
 
 /// The most virtual processors.
 pub const MAX_VPROCS: usize = 256;
+/// The most threads of one sandbox that wait for futexes in shared memory.
+pub const MAX_WATCHERS: usize = 256;
 /// The most delegate threads.
 pub const MAX_DELEGATES: usize = 16;
 /// The most open handles.
@@ -55,7 +57,8 @@ const EVENTS: usize = LAST_WORDS + TEXT / 8;
 const ROOM: usize = (EVENTS + bitmap::words(HANDLES)).next_multiple_of(GAP);
 const QUEUES: usize = (ROOM + bitmap::words(STREAMS)).next_multiple_of(GAP);
 const STREAM_WORDS: usize = (QUEUES + 2 * MAX_DELEGATES * QUEUE).next_multiple_of(GAP);
-const LOG_RING: usize = (STREAM_WORDS + STREAMS as usize * stream::WORDS).next_multiple_of(512);
+const NOTICES: usize = STREAM_WORDS + STREAMS as usize * stream::WORDS;
+const LOG_RING: usize = (NOTICES + QUEUE).next_multiple_of(512);
 const BUFFERS: usize = LOG_RING + LOG / 8;
 /// An odd page more, or the first bytes of all buffers would share cache sets.
 const STRIDE: usize = (BUFFER + 4096) / 8;
@@ -79,10 +82,6 @@ pub enum Setting {
     Pid,
     /// What `getppid` gives.
     ParentPid,
-    /// What `getpgrp` gives.
-    Group,
-    /// What `getsid` gives.
-    Session,
     /// The signals that the program starts ignoring; bit 0 is signal 1.
     Ignored,
     /// The signals that it starts blocking.
@@ -91,6 +90,15 @@ pub enum Setting {
     SoftFiles,
     /// Its hard limit: what the delegate can hold, at most [`HANDLES`].
     HardFiles,
+    /// Not zero: the user has set that limit.
+    LimitsFiles,
+    /// Not zero: the user has limited its memory.
+    LimitsMemory,
+    /// Not zero: the halves are scheduled apart, so a yield does not reach the other.
+    /// The delegate may set this at any time.
+    Apart,
+    /// The signal that ended the program, if one did. The trusted half sets this.
+    Fatal,
 }
 
 /// What a virtual processor counts for `--stats`.
@@ -166,6 +174,12 @@ impl Region {
     #[inline]
     pub fn signals(self) -> &'static AtomicU64 {
         &self.0[SIGNALS]
+    }
+
+    /// A queue of signals that come with details: each is its number, its code, the sender's
+    /// pid and user, and a value. They are from the run's own processes, or about children.
+    pub fn notices(self) -> &'static [AtomicU64] {
+        self.words(NOTICES, QUEUE)
     }
 
     /// A line for each handle, raised by the delegate when its readiness may have changed.

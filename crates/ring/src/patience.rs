@@ -36,6 +36,8 @@ pub struct Patience {
     may_spin: bool,
     prompt_yields: u32,
     crowded_until: u64,
+    /// A yield cannot reach the other half, and so tells nothing.
+    pub is_apart: bool,
 }
 
 impl Patience {
@@ -45,13 +47,14 @@ impl Patience {
             may_spin: cpus > 1,
             prompt_yields: 0,
             crowded_until: 0,
+            is_apart: false,
         }
     }
 
     /// Whether a wait begins with spinning, which takes no clock to know.
     #[inline]
     pub fn spins(&self) -> bool {
-        self.may_spin && self.prompt_yields >= PROMPT
+        self.may_spin && (self.prompt_yields >= PROMPT || self.is_apart)
     }
 
     /// The next step of a wait that began at `since`.
@@ -60,7 +63,7 @@ impl Patience {
         let waited = now.saturating_sub(since);
         if self.spins() && waited < SPIN {
             Step::Spin
-        } else if waited < AWAKE && now >= self.crowded_until {
+        } else if waited < AWAKE && now >= self.crowded_until && !self.is_apart {
             Step::Yield
         } else {
             Step::Sleep

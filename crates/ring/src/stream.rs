@@ -101,6 +101,19 @@ impl<'a, W: Word> Filler<'a, W> {
             .ok_or(Corrupt { what, value })
     }
 
+    /// Where the unread bytes are, in order.
+    pub fn leftovers(&self) -> Result<[Range<usize>; 2], Corrupt> {
+        let len = self.unread()?;
+        let first = span(
+            self.produced.wrapping_sub(len),
+            self.base,
+            len,
+            self.capacity,
+        );
+        let wrapped = len as usize - first.len();
+        Ok([first, 0..wrapped])
+    }
+
     /// Where the next bytes go; empty if the ring is full.
     #[inline]
     pub fn room(&mut self) -> Result<Range<usize>, Corrupt> {

@@ -117,7 +117,7 @@ pub fn boot(boot: Boot) {
     sys::init();
     signal::init();
     sched::init();
-    platform::start_vprocs(link::settings().vprocs);
+    platform::seal();
     thread::spawn_first();
     unlock();
 }
@@ -127,7 +127,9 @@ pub extern "C" fn on_start(frame: &mut Frame) {
     // Only the first thread has nowhere to go yet.
     if frame.registers.rip == 0 {
         files::table::inherit();
-        loader::start_program(frame);
+        rewrite::probe();
+        sys::processes::note_child_action();
+        loader::start_first(frame);
     }
     leave(frame);
 }

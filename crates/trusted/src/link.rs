@@ -4,11 +4,11 @@
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 use core::fmt;
-use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use limen_ring::bytes::Bytes;
-use limen_ring::call::{Op, Reply, Request};
+use limen_ring::call::{Op, PID_LIMIT, Relative, Reply, Request};
 use limen_ring::layout::{BUFFER, Counter, MAX_DELEGATES, MAX_VPROCS, SLOTS, Setting};
 use limen_ring::{Corrupt, bitmap, contract, log, queue};
 
@@ -17,7 +17,7 @@ use crate::platform::{self, region};
 use crate::runtime::{OWN_FAILURE, give_up};
 use crate::task::thread::{self, Thread};
 use crate::task::wait::Queue;
-use crate::task::{sched, signal};
+use crate::task::{sched, shared, signal};
 use crate::{Errno, Result, files};
 
 /// How often a caller looks for its reply before it leaves the waiting to its processor.
@@ -30,7 +30,8 @@ pub struct Settings {
     pub vprocs: usize,
     pub trace: bool,
     pub write_through: bool,
-    pub pid: u32,
+    pub limits_files: bool,
+    pub limits_memory: bool,
 }
 
 /// One of the launcher's settings. Read it once.
@@ -46,6 +47,8 @@ enum State {
 
 struct Link {
     settings: Settings,
+    delegates: usize,
+    notices: RefCell<queue::Consumer<'static>>,
     requests: RefCell<Vec<queue::Producer<'static>>>,
     replies: RefCell<Vec<queue::Consumer<'static>>>,
     log: RefCell<log::Writer<'static>>,
@@ -59,23 +62,24 @@ struct Link {
 }
 
 static LINK: Booted<Link> = Booted::new();
+/// It changes only while there is one thread.
+static PID: AtomicU32 = AtomicU32::new(0);
 
 pub fn init() {
     let count = |which, most| limen_ring::size(setting(which)).clamp(1, most);
-    let delegates = 0..count(Setting::Delegates, MAX_DELEGATES);
-    let requests = delegates
-        .clone()
-        .map(|n| queue::Producer::new(region().requests(n)));
-    let replies = delegates.map(|n| queue::Consumer::new(region().replies(n)));
+    PID.store(count(Setting::Pid, PID_LIMIT as usize - 1) as u32, Relaxed);
     LINK.set(Link {
         settings: Settings {
             vprocs: count(Setting::Vprocs, MAX_VPROCS),
             trace: setting(Setting::Trace) != 0,
             write_through: setting(Setting::WriteThrough) != 0,
-            pid: count(Setting::Pid, thread::FIRST_TID as usize - 1) as u32,
+            limits_files: setting(Setting::LimitsFiles) != 0,
+            limits_memory: setting(Setting::LimitsMemory) != 0,
         },
-        requests: RefCell::new(requests.collect()),
-        replies: RefCell::new(replies.collect()),
+        delegates: count(Setting::Delegates, MAX_DELEGATES),
+        requests: RefCell::default(),
+        replies: RefCell::default(),
+        notices: RefCell::new(queue::Consumer::new(region().notices())),
         log: RefCell::new(log::Writer::new(region().log())),
         slots: RefCell::default(),
         free: RefCell::default(),
@@ -83,6 +87,32 @@ pub fn init() {
         acts: Cell::new(0),
         synced: Cell::new(0),
     });
+    connect();
+}
+
+/// Takes up the ends of a new region, and forgets all calls.
+fn connect() {
+    let requests = (0..LINK.delegates).map(|n| queue::Producer::new(region().requests(n)));
+    let replies = (0..LINK.delegates).map(|n| queue::Consumer::new(region().replies(n)));
+    LINK.requests.replace(requests.collect());
+    LINK.replies.replace(replies.collect());
+    LINK.notices
+        .replace(queue::Consumer::new(region().notices()));
+    LINK.log.replace(log::Writer::new(region().log()));
+    LINK.slots.take();
+    LINK.free.take();
+}
+
+/// In a child: turns to its own delegate.
+pub fn after_fork() {
+    connect();
+    let pid = call(Op::Relative, 0, &[Relative::Itself as usize]);
+    PID.store(pid.expect("has no pid") as u32, Relaxed);
+}
+
+#[inline]
+pub fn pid() -> u32 {
+    PID.load(Relaxed)
 }
 
 #[inline]
@@ -184,7 +214,11 @@ impl Slot {
             handle,
             args,
         };
-        let delegate = local.index % LINK.replies.borrow().len();
+        let delegate = if op == Op::Fork {
+            0
+        } else {
+            local.index % LINK.delegates
+        };
         LINK.slots.borrow_mut()[slot as usize] = State::Asked(me);
         send(delegate, &request);
         local.count(Counter::Delegated);
@@ -201,6 +235,7 @@ impl Slot {
             });
             // Only one: a look at the next entry would miss the cache.
             take_reply(&mut LINK.replies.borrow_mut()[delegate]);
+            take_signals();
         }
         let mut cancelled = false;
         let reply = loop {
@@ -326,6 +361,16 @@ pub fn poll() {
         while take_reply(replies) {}
     }
     region().events().take(files::file::interrupt);
+    shared::poll();
+    take_signals();
+}
+
+#[inline]
+fn take_signals() {
+    let next = || LINK.notices.borrow_mut().pop();
+    while let Some([signal, code, from, value, ..]) = next() {
+        signal::from_kin(signal, code as i32, [from, value]);
+    }
     if region().signals().load(Relaxed) != 0 {
         bitmap::ones(region().signals().swap(0, Relaxed))
             .for_each(|bit| signal::from_host(bit + 1));
@@ -333,12 +378,14 @@ pub fn poll() {
 }
 
 /// Tells, without the lock, when [`poll`] has become worth calling.
-pub struct Lookout([Option<(&'static AtomicU64, u64)>; MAX_DELEGATES]);
+pub struct Lookout([Option<(&'static AtomicU64, u64)>; 1 + MAX_DELEGATES]);
 
 impl Lookout {
     pub fn new() -> Self {
         let replies = LINK.replies.borrow();
-        Self(core::array::from_fn(|n| Some(replies.get(n)?.awaited())))
+        let notices = LINK.notices.borrow();
+        let mut queues = replies.iter().chain([&*notices]);
+        Self(core::array::from_fn(|_| Some(queues.next()?.awaited())))
     }
 
     #[inline]
@@ -346,6 +393,7 @@ impl Lookout {
         let mut awaited = self.0.iter().map_while(|entry| *entry);
         awaited.any(|(word, number)| word.load(Relaxed) == number)
             || region().events().is_raised()
+            || shared::has_news()
             || region().signals().load(Relaxed) != 0
     }
 }

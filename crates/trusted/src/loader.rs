@@ -5,7 +5,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 
 use limen_ring::call::{Kind, Op};
-use limen_ring::layout::TEXT;
+use limen_ring::layout::{BUFFER, TEXT};
 use linux_raw_sys::auxvec::*;
 use linux_raw_sys::elf::*;
 use linux_raw_sys::general::*;
@@ -13,12 +13,14 @@ use linux_raw_sys::general::*;
 use crate::cpu::{self, Frame};
 use crate::files::file::File;
 use crate::kernel::BOOT;
+use crate::link::Slot;
 use crate::runtime::give_up;
-use crate::sys::{self, memory, paths};
+use crate::sys::paths::Place;
+use crate::sys::{self, memory};
 use crate::task::handler::{self, USER_END};
 use crate::task::thread;
 use crate::user::{self, Buffers, Plain};
-use crate::{Errno, PAGE, platform};
+use crate::{Errno, PAGE, platform, space};
 
 /// Linux's limits: scripts in a chain, a script's first line, and the program headers' size.
 const MAX_SCRIPTS: usize = 4;
@@ -34,9 +36,17 @@ unsafe impl Plain for Elf_Ehdr {}
 // SAFETY: as above.
 unsafe impl Plain for Elf_Phdr {}
 
-enum Failure {
+pub enum Failure {
     Call(Errno),
-    Format(&'static str),
+    /// What `execve` gives, and the reason.
+    Format(Errno, &'static str),
+}
+
+impl From<Failure> for Errno {
+    fn from(failure: Failure) -> Self {
+        let (Failure::Call(errno) | Failure::Format(errno, _)) = failure;
+        errno
+    }
 }
 
 impl From<Errno> for Failure {
@@ -48,7 +58,9 @@ impl From<Errno> for Failure {
 type Result<T> = core::result::Result<T, Failure>;
 
 fn require(condition: bool, otherwise: &'static str) -> Result<()> {
-    condition.then_some(()).ok_or(Failure::Format(otherwise))
+    condition
+        .then_some(())
+        .ok_or(Failure::Format(Errno::ENOEXEC, otherwise))
 }
 
 /// A program's file, with its first bytes.
@@ -58,6 +70,26 @@ struct Executable {
     head: Vec<u8>,
 }
 
+/// An ELF file that has been checked.
+struct Elf {
+    executable: Executable,
+    header: Elf_Ehdr,
+    segments: Vec<Elf_Phdr>,
+    /// The addresses that it asks for, and their alignment.
+    span: core::ops::Range<usize>,
+    align: usize,
+    interpreter: Option<Vec<u8>>,
+}
+
+/// A program that can be started.
+pub struct Program {
+    path: Vec<u8>,
+    arguments: Vec<Vec<u8>>,
+    environment: Vec<Vec<u8>>,
+    main: Elf,
+    interpreter: Option<Elf>,
+}
+
 /// An ELF file in memory.
 struct Image {
     /// What was added to its addresses.
@@ -65,16 +97,21 @@ struct Image {
     entry: usize,
     headers: usize,
     header_count: usize,
-    interpreter: Option<Vec<u8>>,
     stack_is_code: bool,
 }
 
 impl Executable {
-    fn open(path: &[u8]) -> Result<Self> {
-        let place = paths::Place::named(AT_FDCWD, path.to_vec(), true)?;
-        let file = place.open(O_RDONLY | O_NONBLOCK, 0)?;
-        require(file.kind == Kind::File, "it is not a regular file")?;
-        place.call(Op::Access, &[AT_EACCESS as usize, X_OK as usize])?;
+    fn named(path: &[u8]) -> Result<Self> {
+        Self::open(&Place::named(AT_FDCWD, path.to_vec(), true)?)
+    }
+
+    fn open(place: &Place) -> Result<Self> {
+        let follow = if place.follow == 0 { 0 } else { O_NOFOLLOW };
+        let file = place.open(O_RDONLY | O_NONBLOCK | follow, 0)?;
+        if file.kind != Kind::File {
+            return Err(Failure::Format(Errno::EACCES, "it is not a regular file"));
+        }
+        file.call(Op::Access, &[0, AT_EACCESS as usize, X_OK as usize])?;
         let size = file.call(Op::Seek, &[0, SEEK_END as usize])?;
         let mut executable = Self {
             file,
@@ -159,12 +196,12 @@ impl Executable {
             }
         }
         if end > mapped {
-            platform::map(mapped, end - mapped, protection, flags)?;
+            space::map(mapped, end - mapped, protection, flags)?;
         }
         Ok(())
     }
 
-    fn load(&self) -> Result<Image> {
+    fn check(self) -> Result<Elf> {
         let (header, segments) = self.segments()?;
         let of_kind = |kind| segments.iter().filter(move |it| it.p_type == kind);
         let (mut low, mut high, mut align) = (usize::MAX, 0, PAGE);
@@ -190,28 +227,50 @@ impl Executable {
             }
         }
         require(low < high, "it has nothing to load")?;
-        let (len, flags) = (
-            (high - low).next_multiple_of(PAGE),
-            MAP_PRIVATE | MAP_NORESERVE,
-        );
-        let bias = if header.e_type == ET_EXEC {
-            let taken = |_| Failure::Format("its fixed addresses cannot be had");
-            platform::map(low, len, PROT_NONE, flags | MAP_FIXED_NOREPLACE).map_err(taken)?;
-            0
-        } else {
-            let start = platform::map(0, len + align - PAGE, PROT_NONE, flags)?;
-            start.next_multiple_of(align).wrapping_sub(low)
-        };
-        of_kind(PT_LOAD).try_for_each(|segment| self.map_segment(segment, bias))?;
-
         let interpreter = of_kind(PT_INTERP).next().map(|it| {
             const MALFORMED: &str = "its interpreter's name is malformed";
             require((2..=PATH_MAX as usize).contains(&it.p_filesz), MALFORMED)?;
             let mut name = self.read(it.p_offset, it.p_filesz)?;
             let end = name.iter().position(|&byte| byte == 0);
-            name.truncate(end.ok_or(Failure::Format(MALFORMED))?);
+            name.truncate(end.ok_or(Failure::Format(Errno::ENOEXEC, MALFORMED))?);
             Ok::<_, Failure>(name)
         });
+        let interpreter = interpreter.transpose()?;
+        Ok(Elf {
+            executable: self,
+            header,
+            segments,
+            span: low..high,
+            align,
+            interpreter,
+        })
+    }
+}
+
+impl Elf {
+    fn load(&self) -> Result<Image> {
+        let Self {
+            header,
+            segments,
+            align,
+            ..
+        } = self;
+        let (low, high, align) = (self.span.start, self.span.end, *align);
+        let of_kind = |kind| segments.iter().filter(move |it| it.p_type == kind);
+        let (len, flags) = (
+            (high - low).next_multiple_of(PAGE),
+            MAP_PRIVATE | MAP_NORESERVE,
+        );
+        let bias = if header.e_type == ET_EXEC {
+            let taken = |_| Failure::Format(Errno::ENOMEM, "its fixed addresses cannot be had");
+            space::map(low, len, PROT_NONE, flags | MAP_FIXED_NOREPLACE).map_err(taken)?;
+            0
+        } else {
+            let start = space::map(0, len + align - PAGE, PROT_NONE, flags)?;
+            start.next_multiple_of(align).wrapping_sub(low)
+        };
+        of_kind(PT_LOAD).try_for_each(|segment| self.executable.map_segment(segment, bias))?;
+
         let holder =
             of_kind(PT_LOAD).find(|it| header.e_phoff.wrapping_sub(it.p_offset) < it.p_filesz);
         let headers = holder.map_or(0, |it| it.p_vaddr + (header.e_phoff - it.p_offset));
@@ -225,21 +284,15 @@ impl Executable {
             entry,
             headers: headers.wrapping_add(bias),
             header_count: segments.len(),
-            interpreter: interpreter.transpose()?,
             stack_is_code: of_kind(PT_GNU_STACK).any(|it| it.p_flags & PF_X != 0),
         })
     }
 }
 
 /// Builds the first stack, and gives its pointer.
-fn build_stack(path: &[u8], arguments: &[Vec<u8>], program: &Image, base: usize) -> Result<usize> {
-    let environment = &BOOT.environment;
-    let texts = || {
-        arguments
-            .iter()
-            .map(Vec::as_slice)
-            .chain(environment.iter().copied())
-    };
+fn build_stack(start: &Program, program: &Image, base: usize) -> Result<usize> {
+    let (path, arguments, environment) = (&start.path[..], &start.arguments, &start.environment);
+    let texts = || arguments.iter().chain(environment).map(Vec::as_slice);
     let (mut strings, mut offsets) = (Vec::<u8>::new(), Vec::new());
     for text in texts().chain([path, b"x86_64"]) {
         offsets.push(strings.len());
@@ -252,14 +305,18 @@ fn build_stack(path: &[u8], arguments: &[Vec<u8>], program: &Image, base: usize)
             .as_flattened(),
     );
 
-    let limit = BOOT.limits[RLIMIT_STACK as usize][0].clamp(STACK[0], STACK[1]) as usize;
+    let limit = sys::stack_limit().clamp(STACK[0], STACK[1]) as usize;
     let size = limit
         .max(4 * (strings.len() + 8 * offsets.len()))
         .next_multiple_of(PAGE);
     let flags = MAP_PRIVATE | MAP_NORESERVE | MAP_STACK;
-    let bottom = platform::map(0, STACK_GUARD + size, PROT_NONE, flags)? + STACK_GUARD;
+    let bottom = space::map(0, STACK_GUARD + size, PROT_NONE, flags)? + STACK_GUARD;
     let code = if program.stack_is_code { PROT_EXEC } else { 0 };
-    platform::protect(bottom, size, PROT_READ | PROT_WRITE | code)?;
+    memory::limited(platform::protect(
+        bottom,
+        size,
+        PROT_READ | PROT_WRITE | code,
+    ))?;
     let strings_at = bottom + size - strings.len();
     user::write_all(strings_at, &strings)?;
 
@@ -271,10 +328,8 @@ fn build_stack(path: &[u8], arguments: &[Vec<u8>], program: &Image, base: usize)
     let named = [AT_EXECFN, AT_PLATFORM, AT_RANDOM]
         .into_iter()
         .zip(addresses);
-    let passed_on = [
-        AT_UID, AT_EUID, AT_GID, AT_EGID, AT_HWCAP, AT_HWCAP2, AT_CLKTCK,
-    ];
-    let passed_on = passed_on.map(|key| (key, BOOT.auxiliary(key)));
+    let passed_on = [AT_HWCAP, AT_HWCAP2, AT_CLKTCK].map(|key| (key, BOOT.auxiliary(key)));
+    let [[uid, euid, _], [gid, egid, _]] = sys::ids().map(|ids| ids.map(|id| id as usize));
     let own = [
         (AT_PHDR, program.headers),
         (AT_PHENT, size_of::<Elf_Phdr>()),
@@ -284,7 +339,11 @@ fn build_stack(path: &[u8], arguments: &[Vec<u8>], program: &Image, base: usize)
         (AT_ENTRY, program.entry),
         (AT_MINSIGSTKSZ, handler::FRAME_SIZE),
         (AT_FLAGS, 0),
-        (AT_SECURE, 0),
+        (AT_UID, uid),
+        (AT_EUID, euid),
+        (AT_GID, gid),
+        (AT_EGID, egid),
+        (AT_SECURE, (uid != euid || gid != egid).into()),
         (AT_NULL, 0),
     ];
     words.extend(
@@ -298,32 +357,72 @@ fn build_stack(path: &[u8], arguments: &[Vec<u8>], program: &Image, base: usize)
     Ok(pointer)
 }
 
-/// Loads `path`, with `current` naming the file at hand. Gives the entry point and the stack.
-fn load(path: &[u8], current: &mut Vec<u8>) -> Result<(usize, usize)> {
-    let mut arguments: Vec<_> = BOOT.arguments.iter().map(|it| it.to_vec()).collect();
-    let mut executable = Executable::open(path)?;
-    let mut scripts = 0;
-    while let Some(words) = executable.script().transpose()? {
-        scripts += 1;
-        require(scripts <= MAX_SCRIPTS, "scripts nest too deeply")?;
-        let script = core::mem::replace(current, words[0].clone());
-        arguments.splice(..arguments.len().min(1), words.into_iter().chain([script]));
-        executable = Executable::open(current)?;
-    }
-    let program = executable.load()?;
-    let (base, entry) = match &program.interpreter {
-        Some(name) => {
-            current.clone_from(name);
-            let interpreter = Executable::open(name)?.load()?;
-            (interpreter.bias, interpreter.entry)
+impl Program {
+    /// Opens and checks all that it takes, with `current` naming any interpreter at hand.
+    pub fn find(
+        place: &Place,
+        path: Vec<u8>,
+        mut arguments: Vec<Vec<u8>>,
+        environment: Vec<Vec<u8>>,
+        current: &mut Vec<u8>,
+    ) -> Result<Self> {
+        current.clone_from(&path);
+        let (mut executable, mut scripts) = (Executable::open(place)?, 0);
+        while let Some(words) = executable.script().transpose()? {
+            scripts += 1;
+            if scripts > MAX_SCRIPTS {
+                return Err(Failure::Format(Errno::ELOOP, "scripts nest too deeply"));
+            }
+            let script = core::mem::replace(current, words[0].clone());
+            arguments.splice(..arguments.len().min(1), words.into_iter().chain([script]));
+            executable = Executable::named(current)?;
         }
-        None => (0, program.entry),
-    };
-    Ok((entry, build_stack(path, &arguments, &program, base)?))
+        let main = executable.check()?;
+        let interpreter = main.interpreter.as_ref().map(|name| {
+            let own = core::mem::replace(current, name.clone());
+            Executable::named(name)?.check().inspect(|_| *current = own)
+        });
+        let interpreter = interpreter.transpose()?;
+        Ok(Self {
+            path,
+            arguments,
+            environment,
+            main,
+            interpreter,
+        })
+    }
+
+    /// Loads it, and makes the frame that of its start.
+    pub fn start(self, frame: &mut Frame) -> Result<()> {
+        let main = self.main.load()?;
+        let interpreter = self.interpreter.as_ref().map(Elf::load).transpose()?;
+        let (base, entry) = interpreter.map_or((0, main.entry), |it| (it.bias, it.entry));
+        *frame = Frame::default();
+        let registers = &mut frame.registers;
+        // Interrupts are enabled, and bit 1 is always set.
+        (registers.rip, registers.rflags) = (entry, 0x202);
+        registers.rsp = build_stack(&self, &main, base)?;
+
+        let name = self.path.rsplit(|&byte| byte == b'/').next().unwrap_or(&[]);
+        let (name, mut slot) = (&name[..name.len().min(15)], Slot::take());
+        sys::set_name(thread::current(), name);
+        let mut line = self.arguments.join(&0);
+        line.push(0);
+        line.truncate(BUFFER - name.len());
+        slot.put(0, name);
+        slot.put(name.len(), &line);
+        // It is only for /proc.
+        let _ = slot.call(
+            Op::Exec,
+            self.main.executable.file.handle,
+            &[name.len(), line.len()],
+        );
+        Ok(())
+    }
 }
 
 /// Makes the first thread's frame that of the program's start, or ends the run as a shell would.
-pub fn start_program(frame: &mut Frame) {
+pub fn start_first(frame: &mut Frame) {
     let mut path = alloc::vec![0; TEXT];
     platform::region().program().read(0, &mut path);
     path.truncate(path.iter().position(|&byte| byte == 0).unwrap_or(0));
@@ -332,11 +431,17 @@ pub fn start_program(frame: &mut Frame) {
         path = typed.to_vec();
     }
     let mut current = path.clone();
-    let (entry, stack) = load(&path, &mut current).unwrap_or_else(|failure| {
+    let [arguments, environment] = [&BOOT.arguments, &BOOT.environment]
+        .map(|texts| texts.iter().map(|it| it.to_vec()).collect());
+    let start = || {
+        let place = Place::named(AT_FDCWD, path.clone(), true)?;
+        Program::find(&place, path.clone(), arguments, environment, &mut current)?.start(frame)
+    };
+    start().unwrap_or_else(|failure| {
         let (status, why) = match failure {
             Failure::Call(errno) if errno == Errno::ENOENT => (127, sys::describe(errno)),
             Failure::Call(errno) => (126, sys::describe(errno)),
-            Failure::Format(why) => (126, why),
+            Failure::Format(_, why) => (126, why),
         };
         let [path, current] = [&path, &current].map(|it| String::from_utf8_lossy(it));
         if path == current {
@@ -347,14 +452,4 @@ pub fn start_program(frame: &mut Frame) {
             format_args!("cannot run {path}: its interpreter {current}: {why}"),
         )
     });
-    sys::set_name(
-        thread::current(),
-        path.rsplit(|&byte| byte == b'/').next().unwrap_or(&[]),
-    );
-    // Interrupts are enabled, and bit 1 is always set.
-    (
-        frame.registers.rip,
-        frame.registers.rsp,
-        frame.registers.rflags,
-    ) = (entry, stack, 0x202);
 }

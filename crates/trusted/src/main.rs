@@ -25,6 +25,7 @@ mod loader;
 mod platform;
 mod rewrite;
 mod runtime;
+mod space;
 mod sys;
 mod task;
 mod user;

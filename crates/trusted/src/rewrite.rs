@@ -26,7 +26,7 @@ use syscalls::Sysno;
 use crate::cpu::{Fault, Registers};
 use crate::kernel::Locked;
 use crate::task::thread;
-use crate::{PAGE, Result, platform, user};
+use crate::{PAGE, Result, link, platform, space, user};
 
 /// Traps that cost about as much as a rewrite.
 const HOT: u32 = 4;
@@ -259,8 +259,7 @@ impl Rewriter {
             .map(|slot| slot.next_multiple_of(SLOT))
             .filter(|&slot| reaches(slot));
         let flags = MAP_PRIVATE | MAP_FIXED_NOREPLACE;
-        let is_free =
-            |slot: &usize| platform::map(slot & !(PAGE - 1), PAGE, PROT_READ, flags).is_ok();
+        let is_free = |slot: &usize| space::map(slot & !(PAGE - 1), PAGE, PROT_READ, flags).is_ok();
         let slot = slots.take(ATTEMPTS).find(is_free)?;
         self.pages.insert(slot & !(PAGE - 1), 0);
         Some(slot)
@@ -423,5 +422,33 @@ pub fn forget(range: Range<usize>) {
 
 /// Says that a range is now a private, read-only mapping of code from a file.
 pub fn add_code(range: Range<usize>) {
-    REWRITER.borrow_mut().code.insert(range.start, range.end);
+    if *IS_ALLOWED.borrow() {
+        REWRITER.borrow_mut().code.insert(range.start, range.end);
+    }
+}
+
+/// Whether memory that was written may become code.
+static IS_ALLOWED: Locked<bool> = Locked::new(true);
+
+/// Finds out whether calls can be rewritten, and tells the user if not.
+pub fn probe() {
+    let Ok(page) = platform::map_private(PAGE) else {
+        return;
+    };
+    let is_allowed = platform::protect(page, PAGE, PROT_READ | PROT_EXEC).is_ok();
+    let _ = platform::unmap(page, PAGE);
+    IS_ALLOWED.replace(is_allowed);
+    if !is_allowed {
+        let remark = "writable code is forbidden here, so every system call traps, which is slower";
+        link::say(limen_ring::log::REMARK, format_args!("{remark}"));
+    }
+}
+
+/// Forgets the program, which is gone.
+pub fn after_exec() {
+    let rewriter = &mut *REWRITER.borrow_mut();
+    rewriter.code.clear();
+    rewriter.traps.clear();
+    rewriter.sites.clear();
+    rewriter.pages.clear();
 }

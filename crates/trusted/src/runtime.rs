@@ -45,7 +45,7 @@ impl OomHandler for Grow {
     fn handle_oom(talc: &mut Talc<Self>, layout: Layout) -> Result<(), ()> {
         let len = (layout.size() + layout.align() + PAGE).next_multiple_of(1 << 20);
         let Ok(start) = platform::map_private(len) else {
-            let why = "the trusted half is out of memory: see ulimit -v and the cgroup's limit";
+            let why = "the trusted half is out of memory: see --max-memory, ulimit -v and the cgroup's limit";
             give_up(OWN_FAILURE, format_args!("{why}"));
         };
         // SAFETY: the mapping is new, and is never removed.

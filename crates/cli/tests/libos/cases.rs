@@ -77,6 +77,8 @@ topics! {
     registers: "registers", GLIBC, one_and_many_processors;
     time: "time", GLIBC, Place::spread;
     process: "process", GLIBC, Place::spread;
+    children: "children", GLIBC, Place::spread;
+    sharing: "sharing", GLIBC, networked;
     libc_dynamic: "libc", GLIBC, networked;
     libc_no_pie: "libc", compile::NO_PIE, networked;
     libc_static: "libc", compile::STATIC, networked;

@@ -60,15 +60,7 @@ fn trace_shows_calls_as_strace_does() {
 
 #[test]
 fn an_unsupported_call_is_named_once() {
-    let names = [
-        "fork",
-        "vfork",
-        "execve",
-        "timerfd_create",
-        "splice",
-        "msgctl",
-        "1000",
-    ];
+    let names = ["ptrace", "mount", "msgctl", "1000"];
     for place in Place::delegates(&[]) {
         let outcome = Role::new(&place, "process", "unsupported").start().finish();
         let stderr = outcome.exits(0).stderr;
@@ -80,8 +72,5 @@ fn an_unsupported_call_is_named_once() {
             let count = stderr.lines().filter(has_name).count();
             assert_eq!(count, 1, "{name} in:\n{stderr}");
         }
-        // The C library forks with `clone`, which also makes threads.
-        let outcome = Role::new(&place, "process", "forking").start().finish();
-        assert_eq!(outcome.exits(0).stderr.lines().count(), 1);
     }
 }

@@ -92,10 +92,13 @@ fn number(rng: &mut Rng) -> u64 {
 
 /// A request that is often nearly right. `fresh` is the first of two unused handles.
 fn invent(rng: &mut Rng, forger: &Forger, fresh: u64) -> Request {
-    // These two would stop the run, and flush the machine's disk.
-    let ops = Op::ALL
-        .iter()
-        .filter(|op| !matches!(op, Op::Cancel | Op::Stop | Op::Syncfs));
+    // These would stop or end the run, change its user, or flush the machine's disk.
+    let ops = Op::ALL.iter().filter(|op| {
+        !matches!(
+            op,
+            Op::Cancel | Op::Stop | Op::Kill | Op::SetIds | Op::SetGroups | Op::Syncfs
+        )
+    });
     let op = *rng.choice(ops.collect::<Vec<_>>()).unwrap();
     let mut args = [(); 6].map(|()| number(rng));
     let names = [(); 2].map(|()| *rng.choice(NAMES).unwrap());

@@ -132,24 +132,29 @@ impl Site {
     }
 }
 
-fn child_of(parent: Pid) -> Option<Pid> {
-    let threads = fs::read_dir(format!("/proc/{}/task", parent.as_raw_nonzero())).ok()?;
-    threads.flatten().find_map(|thread| {
-        let children = fs::read_to_string(thread.path().join("children")).ok()?;
-        Pid::from_raw(children.split(' ').next()?.parse().ok()?)
-    })
+pub fn children(parent: Pid) -> Vec<Pid> {
+    let threads = fs::read_dir(format!("/proc/{}/task", parent.as_raw_nonzero()));
+    let threads = threads.into_iter().flatten().flatten();
+    let lists =
+        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
+    let pid = |word: &str| Pid::from_raw(word.parse().ok()?);
+    lists
+        .collect::<String>()
+        .split(' ')
+        .filter_map(pid)
+        .collect()
 }
 
-/// A run's delegate and sandbox, once the latter has executed its image.
+pub fn is_sandbox(pid: Pid) -> bool {
+    let image = fs::read_link(format!("/proc/{}/exe", pid.as_raw_nonzero()));
+    image.is_ok_and(|image| image.to_string_lossy().contains("limen-trusted"))
+}
+
+/// A run's first delegate and sandbox, once the latter has executed its image.
 pub fn family(supervisor: Pid) -> (Pid, Pid) {
-    let found = eventually(|| {
-        let delegate = child_of(supervisor)?;
-        let sandbox = child_of(delegate)?;
-        let image = fs::read_link(format!("/proc/{}/exe", sandbox.as_raw_nonzero())).ok()?;
-        image
-            .to_str()?
-            .contains("limen-trusted")
-            .then_some((delegate, sandbox))
+    let found = eventually(|| match children(*children(supervisor).first()?)[..] {
+        [delegate, sandbox, ..] if is_sandbox(sandbox) => Some((delegate, sandbox)),
+        _ => None,
     });
     found.expect("the sandbox did not start")
 }

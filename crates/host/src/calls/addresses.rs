@@ -11,7 +11,9 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv, recvfrom};
 
 use super::{Answer, Call, done};
-use crate::fault::{Fault, Result, fail};
+use crate::fault::{Result, fail};
+use crate::policy::hints;
+use crate::policy::learn::Use;
 use crate::policy::net::{anywhere, family, parse};
 use crate::policy::place::{Access, Place, pin};
 use crate::policy::view::path_through;
@@ -91,16 +93,19 @@ impl Call<'_> {
             return Ok(());
         }
         let name = [b"@", name].concat();
+        if policy.learns(Use::Unix, &name) {
+            return Ok(());
+        }
         let (subject, flag) = (
             format!("'{}'", escaped(&name)),
             format!("--unix {}", shell_word(&name)),
         );
-        Err(policy.hints.deny(action, &subject, &flag))
+        Err(hints::deny(action, &subject, &flag))
     }
 
-    fn deny_socket(&self, action: &str, entry: &Entry) -> Fault {
+    fn deny_socket(&self, action: &str, entry: &Entry) -> Result<()> {
         self.view()
-            .deny(action, &entry.folder, Some(&entry.name), "--unix")
+            .deny(action, &entry.folder, Some(&entry.name), Use::Unix)
     }
 
     /// Checks where a connection or a datagram goes.
@@ -143,7 +148,8 @@ impl Call<'_> {
         let is_udp = socket.kind == libc::SOCK_DGRAM && socket.family != libc::AF_UNIX;
         Ok(is_udp
             && !self.view().policy.network.all
-            && !handle.inherited
+            && self.view().policy.lessons.is_none()
+            && !handle.is_callers
             && !handle.may_listen.load(Relaxed))
     }
 
@@ -175,7 +181,7 @@ impl Call<'_> {
             return fail(Errno::CONNREFUSED);
         }
         if !self.view().policy.unix.is_own(&found.meta) && !self.is_granted_socket(&entry) {
-            return Err(self.deny_socket("connecting to", &entry));
+            self.deny_socket("connecting to", &entry)?;
         }
         Ok(Destination {
             address: unix_address(path_through(&found.place).as_bytes()),
@@ -209,6 +215,7 @@ impl Call<'_> {
                 may_listen = policy.network.may_serve(&local);
                 if !policy.network.is_source(&local) {
                     policy.check_serving(&local)?;
+                    may_listen = true;
                 }
             }
             libc::AF_UNIX => match unix_name(&address)? {
@@ -220,6 +227,10 @@ impl Call<'_> {
         }
         // Linux lets a socket without a port be bound again, and a failure then widens its address.
         let handle = self.handle()?;
+        // So of the processes that share one, only its maker may bind it.
+        if handle.is_borrowed && socket.family != libc::AF_UNIX && !policy.network.all {
+            return fail(Errno::ACCESS);
+        }
         if handle.bound.swap(true, Relaxed) {
             return fail(Errno::INVAL);
         }
@@ -237,7 +248,7 @@ impl Call<'_> {
             return fail(Errno::ADDRINUSE);
         }
         if entry.folder.access < Access::Write && !unix.names(&entry.folder, &entry.name) {
-            return Err(self.deny_socket("listening on", &entry));
+            self.deny_socket("listening on", &entry)?;
         }
         // There is no `bindat`.
         let through = [path_through(&entry.folder).as_bytes(), &entry.spelling()].join(&b'/');
@@ -247,23 +258,32 @@ impl Call<'_> {
         }
         self.with_address(libc::SYS_bind, &host_address)?;
         if let Ok((_, meta)) = pin(&entry.folder, &entry.name) {
-            unix.adopt(meta, host_address, unix_address(path));
+            unix.adopt(&meta, &host_address, &unix_address(path));
         }
         done()
     }
 
     pub(super) fn listen(&self, backlog: i32) -> Result<Answer> {
         let (socket, handle) = (self.socket_of()?, self.handle()?);
-        let is_tcp = socket.kind == libc::SOCK_STREAM && socket.family != libc::AF_UNIX;
-        if is_tcp
+        let policy = &self.view().policy;
+        let is_checked = socket.kind == libc::SOCK_STREAM
+            && socket.family != libc::AF_UNIX
             && !handle.may_listen.load(Relaxed)
-            && sys::int_option(handle, libc::SO_ACCEPTCONN)? == 0
-        {
+            && sys::int_option(handle, libc::SO_ACCEPTCONN)? == 0;
+        // Another process may have bound it.
+        let is_served = || handle.is_borrowed && policy.serves(handle);
+        let was_served = is_checked && is_served();
+        if is_checked && !was_served {
             // It is unbound, or bound only as a client, so `listen` may pick any address and port.
-            self.view().policy.check_serving(&anywhere(socket.family))?;
+            policy.check_serving(&anywhere(socket.family))?;
         }
         // SAFETY: it takes a number.
         unsafe { self.numeric(libc::SYS_listen, [word(backlog), 0, 0]) }?;
+        if was_served && !is_served() {
+            // Its port was only a former connection's.
+            _ = rustix::net::shutdown(handle, rustix::net::Shutdown::Both);
+            return fail(Errno::ACCESS);
+        }
         done()
     }
 }

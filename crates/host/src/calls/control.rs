@@ -6,6 +6,7 @@ use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::Errno;
 
 use super::{Answer, Call, done, value};
+use crate::delegate::handle::{mark, marking};
 use crate::fault::{Fault, Result, fail};
 use crate::policy::place::Access;
 use crate::policy::walk::mind_remote;
@@ -58,6 +59,9 @@ impl Call<'_> {
                     [fd(self.handle()?), command, output(&mut lock)],
                 )
             }?;
+            if matches!(prompt, libc::F_GETLK | libc::F_OFD_GETLK) {
+                self.show_pid(&mut lock[std::mem::offset_of!(libc::flock, l_pid)..]);
+            }
             self.buffer.write(0, &lock);
             Ok(0)
         })
@@ -83,6 +87,19 @@ impl Call<'_> {
         }
     }
 
+    pub(super) fn flags(&self, mode: u64) -> Result<Answer> {
+        let handle = self.handle()?;
+        if handle.inherited || mode > 2 {
+            return fail(Errno::INVAL);
+        }
+        if mode != 0 {
+            mark(handle, mode == 2)?;
+        }
+        let mut flags = fcntl_getfl(handle)? & SETTABLE;
+        flags.set(OFlags::NONBLOCK, marking(handle) == Some(true));
+        value(flags.bits().into())
+    }
+
     pub(super) fn ioctl(&self, request: u64) -> Result<Answer> {
         let handle = self.handle()?;
         let (takes, gives) = ioctl_sizes(request).ok_or(Errno::NOTTY)?;
@@ -99,7 +116,25 @@ impl Call<'_> {
         self.buffer.read(0, &mut data[..takes]);
         // SAFETY: each permitted request takes a pointer to a plain structure that fits.
         unsafe { sys::call(libc::SYS_ioctl, [fd(handle), request, output(&mut data)]) }?;
+        if let (libc::FIONREAD, Some(spill), Some(count)) =
+            (request, handle.spill(), data.first_chunk_mut())
+        {
+            *count = (i32::from_ne_bytes(*count) + sys::int(spill.unread())).to_ne_bytes();
+        }
         self.buffer.write(0, &data[..gives]);
         done()
+    }
+}
+
+impl Call<'_> {
+    /// Makes the host's pid at the start of `bytes` the one that the program knows.
+    pub(super) fn show_pid(&self, bytes: &mut [u8]) {
+        if let Some(pid) = bytes.first_chunk_mut() {
+            *pid = self
+                .view()
+                .ids
+                .shown(i32::from_ne_bytes(*pid))
+                .to_ne_bytes();
+        }
     }
 }

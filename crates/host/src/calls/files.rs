@@ -1,8 +1,6 @@
 //! Calls that move a handle's bytes, and end its life.
 
 use std::ffi::c_long;
-use std::io::IoSlice;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, IntoRawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,12 +10,12 @@ use limen_ring::call::{HERE, Kind};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
 use super::terminal::times_out;
 use super::{Answer, Call, done, value};
 use crate::delegate::handle::Handle;
 use crate::fault::{Fault, Result, fail};
+use crate::keeper::link;
 use crate::policy::walk::mind_remote;
 use crate::sys::{self, Way, fd, lock, word};
 
@@ -138,17 +136,7 @@ impl Call<'_> {
         if file.file_type != FileType::RegularFile || file.kind() != Kind::File {
             return fail(Errno::NODEV);
         }
-        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let lent = [file.as_fd()];
-        let mut control = SendAncillaryBuffer::new(&mut room);
-        control.push(SendAncillaryMessage::ScmRights(&lent));
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        sendmsg(
-            &self.process.lend,
-            &[IoSlice::new(&[0])],
-            &mut control,
-            flags,
-        )?;
+        link::send_with(&self.process.lend, &[0], &[file.as_fd()])?;
         done()
     }
 }

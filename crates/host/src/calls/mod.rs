@@ -5,11 +5,13 @@
 
 mod addresses;
 mod control;
+mod credentials;
 mod files;
 mod names;
 mod open;
 mod options;
 mod paths;
+mod processes;
 mod ready;
 mod sockets;
 mod terminal;
@@ -84,8 +86,9 @@ impl<'a> Call<'a> {
         let a = self.request.args[0];
         match self.request.op {
             Op::Sync => self.sync(tools.ok_or(Errno::INVAL)?),
-            Op::Cancel => fail(Errno::INVAL),
-            Op::Stop => self.stop(a),
+            // The server itself does these.
+            Op::Cancel | Op::Fork => fail(Errno::INVAL),
+            Op::Stop => self.stop(int(a), b != 0),
             Op::Sysinfo => self.sysinfo(),
             Op::Umask => value(rustix::process::umask(mode(a & 0o777)).bits().into()),
             Op::Getcwd => self.getcwd(),
@@ -145,6 +148,19 @@ impl<'a> Call<'a> {
             Op::Poll => self.poll(a),
             Op::Stream => self.stream(a),
             Op::Unstream => self.unstream(),
+            Op::Share => self.share(),
+            Op::Flags => self.flags(a),
+
+            Op::Prepare => self.process.prepare_child().and_then(|()| done()),
+            Op::Exec => self.exec(a, b),
+            Op::Wait => self.wait(split(a).0, int(b), int(c)),
+            Op::AutoReap => self.auto_reap(a != 0),
+            Op::Kill => self.kill(int(a), int(b), int(c), d),
+            Op::Relative => self.relative(a, int(b)),
+            Op::SetGroup => self.set_group(int(a), int(b)),
+            Op::SetSession => self.set_session(),
+            Op::SetIds => self.set_ids(a, [b, c, d].map(|id| split(id).0)),
+            Op::SetGroups => self.set_groups(a),
         }
     }
 
@@ -202,15 +218,6 @@ impl<'a> Call<'a> {
     fn install(&self, number: u64, handle: Handle) -> Result<Answer> {
         let extra = self.process.handles.install(number, handle)?;
         Ok(Answer { value: 0, extra })
-    }
-
-    fn stop(&self, signal: u64) -> Result<Answer> {
-        let stops = [libc::SIGSTOP, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
-        let signal = u8::try_from(signal)
-            .ok()
-            .filter(|&signal| stops.contains(&signal.into()));
-        self.process.stop(signal.ok_or(Errno::INVAL)?);
-        done()
     }
 
     fn sysinfo(&self) -> Result<Answer> {

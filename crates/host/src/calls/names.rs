@@ -14,6 +14,7 @@ use rustix::path::DecInt;
 
 use super::{Answer, Call, done, mode};
 use crate::fault::{Result, fail};
+use crate::policy::learn::Use;
 use crate::policy::place::Access;
 use crate::policy::walk::{Entry, Found, Last};
 
@@ -21,9 +22,8 @@ impl Call<'_> {
     /// Checks that an entry may be made, replaced or removed.
     pub(super) fn need_entry(&self, action: &str, entry: &Entry) -> Result<()> {
         if entry.folder.access < Access::Write {
-            return Err(self
-                .view()
-                .deny(action, &entry.folder, Some(&entry.name), "--rw"));
+            self.view()
+                .deny(action, &entry.folder, Some(&entry.name), Use::Write)?;
         }
         // The way to a grant is like a mount point. The kernel refuses dots by itself.
         let is_node = entry

@@ -104,11 +104,8 @@ impl Call<'_> {
             name,
             &mut value[..limen_ring::size(room).min(OPTION)],
         )?;
-        // The delegate stands for the program.
-        if (level, name) == (SOL_SOCKET, SO_PEERCRED)
-            && value[..4] == std::process::id().to_ne_bytes()
-        {
-            value[..4].copy_from_slice(&self.view().ids.pid.to_ne_bytes());
+        if (level, name) == (SOL_SOCKET, SO_PEERCRED) {
+            self.show_pid(&mut value);
         }
         self.give(&value[..len], room)
     }

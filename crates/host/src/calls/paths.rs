@@ -152,7 +152,8 @@ impl Call<'_> {
         }
         let file = self.subject(last(at))?.place;
         // This is a question, so the answer comes without a hint.
-        let lacks = |bit, access| mode & bit != 0 && file.access < access;
+        let is_strict = self.view().policy.lessons.is_none();
+        let lacks = |bit, access| is_strict && mode & bit != 0 && file.access < access;
         if lacks(libc::R_OK, Access::Read) || lacks(libc::W_OK, Access::Device) {
             return fail(Errno::ACCESS);
         }

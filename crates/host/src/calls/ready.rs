@@ -81,6 +81,14 @@ impl Call<'_> {
                 Some(handle) if handle.deferred().is_some() => polled.revents | POLLERR,
                 Some(_) => polled.revents,
             };
+            if let Some(spill) = handle.as_ref().and_then(|handle| handle.spill()) {
+                if spill.has_input() {
+                    found |= polled.events & (libc::POLLIN | libc::POLLRDNORM);
+                }
+                if spill.holds_output() {
+                    found &= !WRITABLE;
+                }
+            }
             if let Some(stream) = buffers.stream(number(word)) {
                 if !stream.backlog.is_empty() {
                     found &= !WRITABLE;
@@ -95,6 +103,15 @@ impl Call<'_> {
 
     pub(super) fn stream(&self, capacity: u64) -> Result<Answer> {
         lock(&self.process.buffers).start(self.process, self.request.handle, capacity)?;
+        done()
+    }
+
+    pub(super) fn share(&self) -> Result<Answer> {
+        let socket = self.handle()?;
+        match lock(&self.process.buffers).stream(self.request.handle) {
+            Some(stream) if socket.kind() == Kind::Tcp => stream.share()?,
+            _ => {}
+        }
         done()
     }
 

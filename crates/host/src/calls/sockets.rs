@@ -33,6 +33,7 @@ const SEND_FLAGS: i32 = libc::MSG_OOB
 const RECEIVE_FLAGS: i32 = libc::MSG_OOB | libc::MSG_PEEK | libc::MSG_TRUNC | libc::MSG_ERRQUEUE;
 
 /// What `recvmsg` gave.
+#[derive(Default)]
 pub struct Received {
     pub whole: u64,
     address_len: usize,
@@ -170,6 +171,14 @@ impl Call<'_> {
             return fail(Errno::INVAL);
         }
         let mut buffers = lock(&self.process.buffers);
+        let spill = self.handle()?.spill().filter(|it| it.holds_output());
+        if let (Some(spill), None) = (spill, buffers.stream(self.request.handle)) {
+            // Another process's backlog comes first.
+            self.mind(true)?;
+            drop(buffers);
+            poll(&mut [PollFd::new(&spill.0, PollFlags::RDHUP)], None)?;
+            buffers = lock(&self.process.buffers);
+        }
         if let Some(stream) = buffers.stream(self.request.handle) {
             stream.end_buffering();
             stream.shut |= how != libc::SHUT_RD;
@@ -214,6 +223,9 @@ impl Call<'_> {
         socket.take_deferred()?;
         let Some(stream) = buffers.stream(self.request.handle) else {
             drop(buffers);
+            if socket.spill().is_some_and(|spill| spill.holds_output()) {
+                return fail(Errno::AGAIN);
+            }
             return Ok(sys::send(socket, bytes, flags, to)?);
         };
         if !stream.backlog.is_empty() {
@@ -271,6 +283,14 @@ impl Call<'_> {
         {
             if stream.is_reading_ahead() || stream.unread()? > 0 {
                 return fail(Errno::AGAIN);
+            }
+        }
+        if let Some(spill) = socket.spill().filter(|_| is_plain) {
+            if let Ok(whole @ 1..) = sys::receive(&spill.0, bytes, flags & libc::MSG_PEEK) {
+                return Ok(Received {
+                    whole,
+                    ..Received::default()
+                });
             }
         }
         let mut vector = sys::iovec(bytes);

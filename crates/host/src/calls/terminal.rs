@@ -7,6 +7,7 @@ use rustix::termios::{LocalModes, SpecialCodeIndex, tcgetattr, tcgetpgrp, tcgets
 
 use super::Call;
 use crate::fault::{Result, fail};
+use crate::sys;
 
 /// A job that has been put in the background this often is taken to be one that cannot stop.
 const STOPS: usize = 100;
@@ -16,16 +17,15 @@ impl Call<'_> {
     /// The kernel would do so, but the delegate blocks the signal.
     pub(super) fn await_foreground(&self, terminal: impl AsFd) -> Result<()> {
         // A pseudo-terminal's master answers for a session that is not ours.
-        let ids = self.view().ids;
-        if tcgetsid(&terminal).map(|session| session.as_raw_nonzero().get()) != Ok(ids.session) {
+        if tcgetsid(&terminal).map(|session| session.as_raw_nonzero().get()) != sys::session_of(0) {
             return Ok(());
         }
         for _ in 0..STOPS {
             let group = tcgetpgrp(&terminal).map(|group| group.as_raw_nonzero().get());
-            if group.is_err() || group == Ok(ids.group) {
+            if group.is_err() || group == sys::group_of(0) {
                 return Ok(());
             }
-            self.process.stop(const { libc::SIGTTIN.to_le_bytes()[0] });
+            self.process.stop(libc::SIGTTIN);
         }
         fail(Errno::IO)
     }

@@ -18,7 +18,7 @@ use super::behind::{Gather, SMALL};
 use super::engine::{self, Engine, Transfer};
 use super::handle::Handle;
 use super::orphans::{Orphans, reset_on_close};
-use super::poller::FIRST_ORPHAN;
+use super::poller::{FIRST_ORPHAN, INBOX};
 use super::stream::Stream;
 use crate::fault::{Fault, Result, corrupt, fail};
 use crate::say::{self, escaped};
@@ -212,6 +212,7 @@ impl Buffers {
         let number = match u32::try_from(token) {
             Ok(number @ ..HANDLES) => number,
             _ if token >= FIRST_ORPHAN => return self.orphans.on_edge(&process.poller, token),
+            _ if token == INBOX => return process.take_signals(),
             _ => return,
         };
         let Some(stream) = self.stream(number) else {
@@ -300,7 +301,7 @@ impl Buffers {
                 }
                 file.fill_from_file(|| ())
             }
-            Kind::Tcp if self.stream(number).is_none() => {
+            Kind::Tcp if !handle.is_borrowed && self.stream(number).is_none_or(Stream::reclaim) => {
                 process.poller.watch(&handle, number.into())?;
                 let socket = self.stream_or_new(number, handle);
                 socket.start(capacity);
@@ -332,7 +333,7 @@ impl Buffers {
             reset_on_close(&stream.handle);
         } else if !stream.backlog.is_empty() {
             self.orphans
-                .adopt(&process.poller, stream.handle, stream.backlog);
+                .adopt(&process.poller, stream.handle, stream.backlog, stream.fence);
             return Ok(true);
         }
         Ok(false)

@@ -44,16 +44,12 @@ pub fn choose(io: Io) -> anyhow::Result<bool> {
 }
 
 /// An engine for the calling thread alone.
-pub fn new(uring: bool) -> Result<Box<dyn Engine>> {
-    if !uring {
-        return Ok(Box::new(Plain));
+pub fn new(uring: bool) -> Box<dyn Engine> {
+    if uring {
+        Box::new(Lazy(None))
+    } else {
+        Box::new(Plain)
     }
-    let ring = IoUring::builder()
-        .setup_submit_all()
-        .setup_single_issuer()
-        .setup_defer_taskrun()
-        .build(split(ENTRIES as u64).0);
-    Ok(Box::new(Uring(ring.map_err(|error| sys::errno(&error))?)))
 }
 
 pub struct Plain;
@@ -76,7 +72,20 @@ impl Engine for Plain {
 
 struct Uring(IoUring);
 
+/// Most processes never have a batch, and need no ring.
+struct Lazy(Option<Result<Uring>>);
+
 impl Uring {
+    fn new() -> Result<Self> {
+        let ring = IoUring::builder()
+            .dontfork()
+            .setup_submit_all()
+            .setup_single_issuer()
+            .setup_defer_taskrun()
+            .build(split(ENTRIES as u64).0);
+        ring.map(Self).map_err(|error| sys::errno(&error))
+    }
+
     /// # Safety
     /// As for [`Engine::run`], with at most [`ENTRIES`] transfers.
     unsafe fn submit(&mut self, batch: &mut [Transfer]) -> Result<()> {
@@ -113,7 +122,7 @@ impl Uring {
     }
 }
 
-impl Engine for Uring {
+impl Engine for Lazy {
     unsafe fn run(&mut self, batch: &mut [Transfer]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
@@ -121,9 +130,13 @@ impl Engine for Uring {
             if batch.len() == 1 {
                 return Plain.run(batch);
             }
+            // The program may have dropped the right to a ring, or used up its descriptors.
+            let Ok(ring) = self.0.get_or_insert_with(Uring::new) else {
+                return Plain.run(batch);
+            };
             batch
                 .chunks_mut(ENTRIES)
-                .try_for_each(|part| self.submit(part))
+                .try_for_each(|part| ring.submit(part))
         }
     }
 }

@@ -12,10 +12,11 @@ use rustix::event::epoll;
 use rustix::fs::{FileType, OFlags, fcntl_getfl};
 use rustix::io::Errno;
 
-use crate::fault::{Result, corrupt};
+use super::spill::Spill;
+use crate::fault::{Result, corrupt, fail};
 use crate::policy::place::{Access, Meta, Place, Storage};
 use crate::policy::portrait::Portrait;
-use crate::sys::{self, lock};
+use crate::sys::{self, fd, lock, word};
 
 /// The major number of /dev/null and its kin.
 const MEMORY_DEVICES: u32 = 1;
@@ -35,6 +36,11 @@ pub struct Handle {
     pub portrait: Option<Mutex<Portrait>>,
     /// Others share its description, whose `O_NONBLOCK` is not ours to set.
     pub inherited: bool,
+    /// It is one of the caller's three descriptors.
+    pub is_callers: bool,
+    /// Another of the program's processes made it.
+    pub is_borrowed: bool,
+    pub spill: Mutex<Option<Arc<Spill>>>,
     /// Reading and writing can wait whatever the flags. It is never buffered.
     pub slow: bool,
     /// Closing can wait.
@@ -51,6 +57,23 @@ pub struct Handle {
     error: AtomicI32,
     /// The program has heard of that.
     pub told: AtomicBool,
+}
+
+/// The host's `O_NONBLOCK` is always set. The program's is kept, for other processes to
+/// see, as the description's signal for `O_ASYNC`, which is never sent.
+const MARKS: [i32; 2] = [libc::SIGURG, libc::SIGIO];
+
+pub fn mark(file: impl AsFd, is_nonblocking: bool) -> rustix::io::Result<()> {
+    let mark = word(MARKS[usize::from(is_nonblocking)]);
+    // SAFETY: the command takes a number.
+    unsafe { sys::call(libc::SYS_fcntl, [fd(file), word(sys::F_SETSIG), mark]) }.map(drop)
+}
+
+/// Whether the program has a description not block, if it has said.
+pub fn marking(file: impl AsFd) -> Option<bool> {
+    // SAFETY: the command takes nothing.
+    let found = unsafe { sys::call(libc::SYS_fcntl, [fd(file), word(sys::F_GETSIG)]) };
+    Some(MARKS.iter().position(|&mark| found == Ok(word(mark)))? == 1)
 }
 
 fn is_pollable(file: impl AsFd) -> rustix::io::Result<bool> {
@@ -101,12 +124,16 @@ impl Handle {
                 kind,
                 flags: flags.bits(),
                 inode: (meta.id.device, meta.id.inode),
+                is_inherited: false,
             },
             file_type: meta.kind,
             is_terminal: is_driver && rustix::termios::isatty(&place),
             socket,
             portrait: None,
             inherited: false,
+            is_callers: false,
+            is_borrowed: false,
+            spill: Mutex::new(None),
             slow,
             lingers: AtomicBool::new(slow || is_driver),
             takes_nowait: AtomicBool::new(true),
@@ -152,11 +179,36 @@ impl Handle {
         };
         let storage = Storage::of(&fd).unwrap_or(Storage::Remote);
         let mut handle = Self::new(Place::new(fd, access, storage), &meta, flags, socket)?;
-        handle.inherited = true;
+        (handle.inherited, handle.is_callers) = (true, true);
+        handle.description.is_inherited = true;
         if handle.kind() == Kind::Tcp {
             handle.description.kind = Kind::ByteSocket;
         }
         Ok(handle)
+    }
+
+    /// What a child's delegate is to have, with the same descriptors.
+    pub fn for_child(&self) -> Self {
+        let copy = |flag: &AtomicBool| AtomicBool::new(flag.load(Relaxed));
+        Self {
+            place: self.place.clone(),
+            portrait: self.portrait.as_ref().map(|it| lock(it).clone().into()),
+            is_borrowed: true,
+            spill: Mutex::new(self.spill()),
+            lingers: copy(&self.lingers),
+            takes_nowait: copy(&self.takes_nowait),
+            bound: copy(&self.bound),
+            may_listen: copy(&self.may_listen),
+            watched: AtomicBool::new(false),
+            error: AtomicI32::new(0),
+            told: AtomicBool::new(false),
+            ..*self
+        }
+    }
+
+    #[inline]
+    pub fn spill(&self) -> Option<Arc<Spill>> {
+        (self.kind() == Kind::Tcp).then(|| lock(&self.spill).clone())?
     }
 
     #[inline]
@@ -211,18 +263,27 @@ impl AsFd for Handle {
 /// Whoever holds a handle keeps its descriptor open, even after `Close`.
 pub struct Handles {
     region: Region,
+    /// The trusted half takes the lowest free number, so this one means that too many are open.
+    limit: u32,
     table: Mutex<Vec<Option<Arc<Handle>>>>,
 }
 
 impl Handles {
-    pub fn new(region: Region, inherited: Vec<Option<Arc<Handle>>>) -> Self {
-        for (number, handle) in (0..).zip(&inherited) {
+    pub fn new(region: Region, inherited: Vec<Option<Arc<Handle>>>, limit: Option<u32>) -> Self {
+        /// Handles that have no descriptor: programs being loaded, and those on their way in.
+        const SPARE: u32 = 8 + 253;
+        for (number, handle) in (0..STREAMS).zip(&inherited) {
             if let Some(handle) = handle {
                 handle.first_status().store(region.stream(number));
             }
         }
         let table = Mutex::new(inherited);
-        Self { region, table }
+        let limit = limit.map_or(HANDLES, |limit| limit.saturating_add(SPARE));
+        Self {
+            region,
+            limit,
+            table,
+        }
     }
 
     #[inline]
@@ -236,6 +297,9 @@ impl Handles {
         let Ok(number @ ..HANDLES) = u32::try_from(number) else {
             return corrupt(what, number);
         };
+        if number >= self.limit {
+            return fail(Errno::MFILE);
+        }
         let (mut table, index) = (lock(&self.table), number as usize);
         if table.len() <= index {
             table.resize(index + 1, None);

@@ -8,10 +8,14 @@
 mod behind;
 pub mod buffers;
 pub mod engine;
+mod fork;
 pub mod handle;
+mod inbox;
+mod life;
 mod orphans;
 pub mod poller;
 mod server;
+pub mod spill;
 mod stream;
 mod workers;
 
@@ -19,35 +23,36 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use limen_ring::layout::Region;
-use rustix::net::{SendFlags, send};
-use rustix::process::{Signal, pidfd_send_signal};
+use limen_ring::layout::{Region, Setting};
 
 use crate::fault::Fault;
+use crate::keeper::Run;
+use crate::keeper::link::{self, Verb};
 use crate::policy::view::View;
 use crate::say::{cause, escaped};
-use crate::spawn::Ends;
+use crate::spawn::Channels;
 use crate::sys::{self, lock};
 use buffers::Buffers;
 use handle::{Handle, Handles};
+use inbox::Inbox;
+pub use life::First;
 use poller::Poller;
-pub use server::serve;
 use workers::{Lane, Workers};
 
 /// The most losses that the user is told of.
 const MAX_LOSSES: usize = 20;
 
 /// What a [`Process`] is made from.
-pub struct Parts {
-    pub ends: Ends,
-    pub view: View,
-    pub inherited: [Option<OwnedFd>; 3],
-    pub sandbox: OwnedFd,
-    pub supervisor: OwnedFd,
-    pub delegates: usize,
-    pub uring: bool,
+struct Parts {
+    run: Arc<Run>,
+    region: Region,
+    channels: Channels,
+    view: View,
+    handles: Vec<Option<Handle>>,
+    told: OwnedFd,
+    is_apart: bool,
 }
 
 /// All that the delegate keeps for one process. What the run shares is in `view.policy`.
@@ -58,10 +63,12 @@ pub struct Process {
     pub buffers: Mutex<Buffers>,
     pub poller: Poller,
     pub lend: OwnedFd,
-    /// A pidfd.
-    pub sandbox: OwnedFd,
-    pub supervisor: OwnedFd,
-    pub uring: bool,
+    pub run: Arc<Run>,
+    pub inbox: Inbox,
+    /// See [`Setting::Apart`].
+    pub is_apart: AtomicBool,
+    /// The channels of the next child.
+    nursery: Mutex<Option<Channels>>,
     /// A value of the log's tail up to which the host has every record.
     drained: AtomicU64,
     lanes: Vec<Lane>,
@@ -70,38 +77,36 @@ pub struct Process {
     ending: AtomicBool,
     failure: Mutex<Option<String>>,
     losses: Mutex<Vec<String>>,
-    stopped: Mutex<bool>,
-    resumed: Condvar,
 }
 
 impl Process {
-    pub fn new(parts: Parts) -> io::Result<Arc<Self>> {
-        let Ends { region, wake, lend } = parts.ends;
-        let mut handles = Vec::new();
-        for fd in parts.inherited {
-            handles.push(fd.map(Handle::inherited).transpose()?.map(Arc::new));
-        }
-        let handles = Handles::new(region, handles);
+    fn new(parts: Parts) -> io::Result<Arc<Self>> {
+        let Parts { run, region, .. } = parts;
+        let handles = parts.handles.into_iter().map(|it| it.map(Arc::new));
+        let inbox = Inbox::new(region, parts.told)?;
+        let sources = [&inbox.signals, &inbox.told];
+        region
+            .setting(Setting::Apart)
+            .store(parts.is_apart.into(), Relaxed);
         Ok(Arc::new(Self {
             region,
             view: parts.view,
-            handles,
+            handles: Handles::new(region, handles.collect(), run.limits.descriptors),
             buffers: Mutex::new(Buffers::new(region)),
-            poller: Poller::new(wake, parts.delegates)?,
-            lend,
-            sandbox: parts.sandbox,
-            supervisor: parts.supervisor,
-            uring: parts.uring,
+            poller: Poller::new(parts.channels.wake, sources, run.delegates)?,
+            lend: parts.channels.lend,
+            inbox,
+            is_apart: parts.is_apart.into(),
+            nursery: Mutex::new(None),
             drained: AtomicU64::new(0),
-            lanes: (0..parts.delegates)
+            lanes: (0..run.delegates)
                 .map(|index| Lane::new(region, index))
                 .collect(),
+            run,
             workers: Workers::new()?,
             ending: AtomicBool::new(false),
             failure: Mutex::new(None),
             losses: Mutex::default(),
-            stopped: Mutex::new(false),
-            resumed: Condvar::new(),
         }))
     }
 
@@ -114,38 +119,10 @@ impl Process {
         }
     }
 
-    /// Gives the program a signal.
-    pub fn interrupt(&self, signal: u8) {
-        if let 1..=64 = signal {
-            self.region.signals().fetch_or(1 << (signal - 1), Release);
-            self.ring();
-        }
-    }
-
-    /// Stops the sandbox and the supervisor, and returns when they go on.
-    pub fn stop(&self, signal: u8) {
-        let mut stopped = lock(&self.stopped);
-        if !*stopped && !self.is_ending() {
-            _ = pidfd_send_signal(&self.sandbox, Signal::STOP);
-            *stopped = true;
-            // If the supervisor is gone, the run is about to end.
-            _ = send(&self.supervisor, &[signal], SendFlags::NOSIGNAL);
-        }
-        let waited = self.resumed.wait_while(stopped, |stopped| *stopped);
-        drop(waited.unwrap_or_else(PoisonError::into_inner));
-    }
-
-    pub fn resume(&self) {
-        let mut stopped = lock(&self.stopped);
-        _ = pidfd_send_signal(&self.sandbox, Signal::CONT);
-        *stopped = false;
-        self.resumed.notify_all();
-    }
-
-    /// Ends the run. The first reason is the one that the user is told.
+    /// Ends the process, and fails the run. The first reason is the one that the user is told.
     pub fn fail(&self, why: String) {
         lock(&self.failure).get_or_insert(why);
-        _ = pidfd_send_signal(&self.sandbox, Signal::KILL);
+        _ = link::ask(Verb::Abort, &[]);
     }
 
     fn fail_with(&self, fault: Fault) {
@@ -165,9 +142,9 @@ impl Process {
     }
 
     /// Tells the delegates that the sandbox is gone. Delegate 0 returns when all is written.
-    pub fn end(&self) {
+    fn end(&self, status: i32) {
+        self.inbox.ended.get_or_init(|| status);
         self.ending.store(true, Release);
-        self.resume();
         self.poller.rouse();
         for index in 1..self.lanes.len() {
             let bell = self.region.delegate_bell(index);

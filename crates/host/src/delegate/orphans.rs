@@ -1,14 +1,16 @@
 //! Sockets that the program has closed, but whose backlog the kernel has yet to take.
 
 use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use limen_ring::layout::STREAMS;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::sockopt::set_socket_linger;
-use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::net::{SendFlags, send};
 
 use super::Process;
 use super::handle::Handle;
@@ -22,8 +24,6 @@ const MAX_ORPHANS: usize = STREAMS as usize / 4;
 const PATIENCE: Duration = Duration::from_secs(60);
 /// After how long the user is told of the wait, and the patience once the user's process is gone.
 const A_WHILE: Duration = Duration::from_secs(3);
-/// The signals that end the wait.
-const ENOUGH: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 /// How often to look whether a slow peer has taken something.
 const GLANCE: Timespec = Timespec {
     tv_sec: 0,
@@ -38,6 +38,8 @@ pub fn reset_on_close(socket: &Handle) {
 struct Orphan {
     socket: Arc<Handle>,
     backlog: Vec<u8>,
+    /// Keeps other processes from writing meanwhile.
+    _fence: Option<OwnedFd>,
 }
 
 impl Orphan {
@@ -76,7 +78,13 @@ pub struct Orphans {
 }
 
 impl Orphans {
-    pub fn adopt(&mut self, poller: &Poller, socket: Arc<Handle>, backlog: Vec<u8>) {
+    pub fn adopt(
+        &mut self,
+        poller: &Poller,
+        socket: Arc<Handle>,
+        backlog: Vec<u8>,
+        _fence: Option<OwnedFd>,
+    ) {
         if self.waiting.len() == MAX_ORPHANS {
             self.give_up_oldest(poller);
         }
@@ -86,7 +94,14 @@ impl Orphans {
         self.adopted += 1;
         // Without its edges, it is still served at the end of the run.
         _ = poller.watch(&socket, token);
-        self.waiting.insert(token, Orphan { socket, backlog });
+        self.waiting.insert(
+            token,
+            Orphan {
+                socket,
+                backlog,
+                _fence,
+            },
+        );
     }
 
     fn give_up_oldest(&mut self, poller: &Poller) {
@@ -115,12 +130,14 @@ impl Orphans {
             if outstanding < least {
                 (least, since) = (outstanding, Instant::now());
             }
-            let mut signal = [0];
-            let patience = match recv(&process.supervisor, &mut signal, RecvFlags::DONTWAIT) {
-                Ok((1, _)) if ENOUGH.contains(&signal[0].into()) => break,
-                Ok((1, _)) | Err(Errno::AGAIN) => PATIENCE,
-                Ok(_) | Err(_) => A_WHILE,
-            };
+            if outstanding > 0 {
+                process.take_signals();
+            }
+            if process.inbox.has_had_enough.load(Relaxed) {
+                break;
+            }
+            let is_hurried = process.inbox.is_hurried.load(Relaxed);
+            let patience = if is_hurried { A_WHILE } else { PATIENCE };
             if outstanding == 0 || since.elapsed() > patience {
                 break;
             }

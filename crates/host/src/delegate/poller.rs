@@ -13,6 +13,8 @@ use super::handle::Handle;
 
 /// The token of what only ends a sleep. A handle's token is its number.
 const NOBODY: u64 = u32::MAX as u64;
+/// The token of the signals and of the keeper's news.
+pub const INBOX: u64 = NOBODY - 1;
 /// Tokens from here up are those of closed sockets.
 pub const FIRST_ORPHAN: u64 = 1 << 32;
 
@@ -48,7 +50,7 @@ fn wait(set: &OwnedFd, events: &mut Vec<Event>, timeout: Option<&Timespec>) -> R
 }
 
 impl Poller {
-    pub fn new(wake: OwnedFd, delegates: usize) -> Result<Self> {
+    pub fn new(wake: OwnedFd, inbox: [&OwnedFd; 2], delegates: usize) -> Result<Self> {
         let create = || epoll::create(CreateFlags::CLOEXEC);
         let (set, outer) = (create()?, (delegates > 1).then(create).transpose()?);
         let wakers = [
@@ -56,11 +58,12 @@ impl Poller {
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
         ];
         let nobody = EventData::new_u64(NOBODY);
-        for waker in &wakers {
+        let inbox = inbox.map(|file| (file, EventData::new_u64(INBOX)));
+        for (waker, token) in wakers.iter().map(|file| (file, nobody)).chain(inbox) {
             epoll::add(
                 outer.as_ref().unwrap_or(&set),
                 waker,
-                nobody,
+                token,
                 EventFlags::IN | EventFlags::ET,
             )?;
         }
@@ -82,6 +85,14 @@ impl Poller {
             return epoll::modify(&self.set, handle, token, EDGES);
         }
         epoll::add(&self.set, handle, token, EDGES)?;
+        if let Some(spill) = handle.spill() {
+            epoll::add(
+                &self.set,
+                &spill.0,
+                token,
+                EventFlags::RDHUP | EventFlags::ONESHOT,
+            )?;
+        }
         handle.watched.store(true, Relaxed);
         self.watched.fetch_add(1, Relaxed);
         Ok(())
@@ -91,6 +102,9 @@ impl Poller {
     pub fn forget(&self, handle: &Handle) {
         if handle.watched.swap(false, Relaxed) {
             _ = epoll::delete(&self.set, handle);
+            handle
+                .spill()
+                .inspect(|spill| _ = epoll::delete(&self.set, &spill.0));
             self.watched.fetch_sub(1, Relaxed);
         }
     }

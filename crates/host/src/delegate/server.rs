@@ -1,8 +1,8 @@
 //! A delegate thread's loop.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
-use std::{hint, thread};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::{hint, mem, thread};
 
 use limen_ring::bell::ASLEEP;
 use limen_ring::call::{Op, Request};
@@ -11,9 +11,10 @@ use limen_ring::queue::Consumer;
 use rustix::event::Timespec;
 
 use super::buffers::Tools;
+use super::fork::Side;
 use super::workers::Job;
 use super::{Process, engine};
-use crate::calls::Call;
+use crate::calls::{Answer, Call};
 use crate::fault::{Fault, Result};
 use crate::say::cause;
 use crate::sys::{self, lock, now};
@@ -26,6 +27,8 @@ const SPINS: usize = 32;
 const TURNS: u32 = 8;
 /// Nanoseconds between two harvests while busy or spinning.
 const HARVEST_EVERY: u64 = 8_000;
+/// Nanoseconds between two looks for signals, while nothing else finds them.
+const SIGNALS_EVERY: u64 = 1_000_000;
 /// Nanoseconds between two signals to a cancelled call.
 const INTERRUPT_EVERY: u32 = 1_000_000;
 
@@ -38,10 +41,14 @@ struct Server<'a> {
     harvested: u64,
     /// While cancelled calls are under way: when they were last interrupted.
     interrupted: Option<u64>,
+    signals_taken: u64,
+    /// Set in a child, whose loop this is not.
+    child: Option<Arc<Process>>,
 }
 
 /// Runs delegate 0, which starts the others. Returns when all output is with the host.
-pub fn serve(process: &Arc<Process>) {
+/// After a fork it also returns in the child, with the process to serve there.
+pub fn serve(process: &Arc<Process>) -> Option<Arc<Process>> {
     for index in 1..process.lanes.len() {
         let shared = Arc::clone(process);
         let thread = thread::Builder::new().name(format!("delegate-{index}"));
@@ -49,35 +56,40 @@ pub fn serve(process: &Arc<Process>) {
             process.fail(format!("cannot start a delegate thread: {}", cause(error)));
         }
     }
-    run(process, 0);
+    if let Some(child) = run(process, 0) {
+        return Some(child);
+    }
     // After a failure the sandbox is being killed, and may still write.
+    if !process.is_ending() {
+        process.take_signals();
+    }
     while !process.is_ending() {
         _ = process.poller.sleep(&mut Vec::new(), None);
+        process.take_signals();
     }
     if let Err(fault) = lock(&process.buffers).finish(process) {
         process.fail_with(fault);
     }
+    None
 }
 
-fn run(process: &Arc<Process>, index: usize) {
-    let served = engine::new(process.uring)
-        .map_err(Fault::Engine)
-        .and_then(|engine| {
-            let events = Vec::new();
-            Server {
-                process,
-                index,
-                requests: Consumer::new(process.region.requests(index)),
-                tools: Tools { engine, events },
-                patience: Patience::new(sys::cpus()),
-                harvested: 0,
-                interrupted: None,
-            }
-            .run()
-        });
-    if let Err(fault) = served {
+fn run(process: &Arc<Process>, index: usize) -> Option<Arc<Process>> {
+    let (engine, events) = (engine::new(process.run.uring), Vec::new());
+    let mut server = Server {
+        process,
+        index,
+        requests: Consumer::new(process.region.requests(index)),
+        tools: Tools { engine, events },
+        patience: Patience::new(sys::cpus()),
+        harvested: 0,
+        interrupted: None,
+        signals_taken: now(),
+        child: None,
+    };
+    if let Err(fault) = server.run() {
         process.fail_with(fault);
     }
+    server.child.take().inspect(|_| mem::forget(server))
 }
 
 impl Server<'_> {
@@ -88,9 +100,12 @@ impl Server<'_> {
                 self.wait()?;
                 continue;
             }
+            if self.child.is_some() {
+                break;
+            }
             self.process.ring();
             turns = turns.wrapping_add(1);
-            if turns % TURNS == 0 && (self.watches() || self.interrupted.is_some()) {
+            if turns % TURNS == 0 && (self.index == 0 || self.interrupted.is_some()) {
                 self.chores(now())?;
             }
         }
@@ -130,6 +145,9 @@ impl Server<'_> {
                 break;
             };
             self.answer(Request::decode(message)?)?;
+            if self.child.is_some() {
+                return Ok(true);
+            }
             served += 1;
         }
         if !self.round_is_due() {
@@ -159,6 +177,20 @@ impl Server<'_> {
         if request.op != Op::Sync && self.log_is_behind() {
             self.round()?;
         }
+        if request.op == Op::Fork && self.index == 0 {
+            let outcome = match process.fork(&request) {
+                Ok(Side::Child(child)) => {
+                    self.child = Some(child);
+                    return Ok(());
+                }
+                Ok(Side::Parent(pid)) => Ok(Answer {
+                    value: sys::word(pid),
+                    extra: [0; 4],
+                }),
+                Err(fault) => Err(fault),
+            };
+            return lane.reply(request.slot, outcome);
+        }
         let mut call = Call::new(process, request, process.handles.get(request.handle));
         let mut outcome = call.make(Some(&mut self.tools));
         if matches!(outcome, Err(Fault::Blocks)) {
@@ -175,6 +207,7 @@ impl Server<'_> {
                 Err(fault) => outcome = Err(fault),
             }
         }
+        process.catch_up();
         lane.reply(request.slot, outcome)
     }
 
@@ -189,6 +222,10 @@ impl Server<'_> {
             .is_some_and(|last| now - last >= INTERRUPT_EVERY.into())
         {
             self.interrupt(now);
+        }
+        if self.index == 0 && now - self.signals_taken >= SIGNALS_EVERY {
+            self.signals_taken = now;
+            self.process.take_signals();
         }
         if now - self.harvested >= HARVEST_EVERY {
             self.harvest(now)?;
@@ -227,6 +264,7 @@ impl Server<'_> {
 
     /// Returns when there may be work.
     fn wait(&mut self) -> Result<()> {
+        self.patience.is_apart = self.process.is_apart.load(Relaxed);
         if self.patience.spins() && self.spin() {
             return Ok(());
         }
@@ -279,6 +317,8 @@ impl Server<'_> {
         }
         bell.get_up();
         let time = now();
+        // The sleep would have ended for them.
+        self.signals_taken = time;
         self.harvested = if harvested { time } else { 0 };
         self.chores(time)
     }

@@ -1,7 +1,7 @@
 //! The delegate's side of one buffered handle.
 
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use limen_ring::call::HERE;
@@ -14,8 +14,9 @@ use rustix::net::{Shutdown, shutdown};
 
 use super::engine::Transfer;
 use super::handle::Handle;
+use super::spill::Spill;
 use crate::fault::{Result, corrupt};
-use crate::sys::{self, Way};
+use crate::sys::{self, Way, lock};
 
 /// The most that one read of a file fills, so that the program can start on it meanwhile.
 const CHUNK: usize = 64 << 10;
@@ -41,6 +42,10 @@ pub struct Stream {
     pub shut: bool,
     /// Sending has failed, so later bytes are dropped.
     broken: bool,
+    /// Only sharing has ended its buffering.
+    is_paused: bool,
+    /// The other end of its [`Spill`], while it has a backlog.
+    pub fence: Option<OwnedFd>,
     /// It is in the next batch, to receive and to send.
     pub queued: [bool; 2],
 }
@@ -61,6 +66,8 @@ impl Stream {
             starved: false,
             shut: false,
             broken: false,
+            is_paused: false,
+            fence: None,
             queued: [false; 2],
         }
     }
@@ -88,7 +95,43 @@ impl Stream {
 
     /// From now on the program's calls on this socket are delegated.
     pub fn end_buffering(&mut self) {
+        self.is_paused = false;
         self.end(INPUT_ENDED | OUTPUT_ENDED);
+    }
+
+    /// `Op::Share`.
+    pub fn share(&mut self) -> Result<()> {
+        let Some(filler) = &self.filler else {
+            return Ok(());
+        };
+        let mut unread = Vec::new();
+        for span in filler.leftovers()? {
+            let start = unread.len();
+            unread.resize(start + span.len(), 0);
+            let ring = self.region.stream_bytes(self.number);
+            ring.read(span.start, &mut unread[start..]);
+        }
+        if !unread.is_empty() || !self.backlog.is_empty() {
+            let (spill, fence) = Spill::new(&unread)?;
+            self.fence = (!self.backlog.is_empty()).then_some(fence);
+            *lock(&self.handle.spill) = Some(Arc::new(spill));
+        }
+        let was_whole = self.status.flags == 0;
+        self.end_buffering();
+        (self.filler, self.is_paused) = (None, was_whole);
+        self.raise();
+        Ok(())
+    }
+
+    /// Undoes [`share`](Self::share), if nothing is left of it.
+    pub fn reclaim(&mut self) -> bool {
+        let has_input = self.handle.spill().is_some_and(|spill| spill.has_input());
+        if !self.is_paused || has_input || !self.backlog.is_empty() {
+            return false;
+        }
+        *lock(&self.handle.spill) = None;
+        (self.is_paused, self.status.flags) = (false, 0);
+        true
     }
 
     /// `capacity` is a power of two that fits the buffer.
@@ -248,7 +291,7 @@ impl Stream {
         self.retire(gone);
         let was_blocked = std::mem::replace(&mut self.blocked, gone < asked);
         if was_blocked && !self.blocked {
-            self.backlog = Vec::new();
+            (self.backlog, self.fence) = (Vec::new(), None);
             if self.shut {
                 _ = shutdown(&*self.handle, Shutdown::Write);
             }

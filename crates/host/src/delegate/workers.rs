@@ -196,6 +196,7 @@ fn work(process: &Process) {
         drop(call);
         lock(&lane.flights).remove(&slot);
         lock(&process.workers.pool).idle += 1;
+        process.catch_up();
         match lane.reply(slot, outcome) {
             Ok(()) => process.ring(),
             Err(fault) => process.fail_with(fault),

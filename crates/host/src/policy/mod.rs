@@ -3,6 +3,7 @@
 
 mod defaults;
 pub mod hints;
+pub mod learn;
 pub mod net;
 pub mod place;
 pub mod portrait;
@@ -15,7 +16,9 @@ pub mod walk;
 pub mod wall;
 
 use std::io::{ErrorKind, IsTerminal};
+use std::os::fd::{AsRawFd, RawFd};
 use std::path::{self, Path};
+use std::sync::Arc;
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow};
@@ -25,7 +28,7 @@ use rustix::termios::tcgetsid;
 
 use crate::Grants;
 use crate::say::{cause, quoted, say};
-use hints::Hints;
+use learn::{Lessons, Use};
 use net::Network;
 use place::{Access, Mounts, Place};
 use tmp::PrivateTmp;
@@ -38,14 +41,19 @@ pub struct Policy {
     pub mounts: Mounts,
     pub network: Network,
     pub unix: UnixSockets,
-    pub hints: Hints,
+    /// Set if what would be denied is to be allowed and noted.
+    pub lessons: Option<Lessons>,
     /// The caller's working directory.
     pub start: Place,
 }
 
 impl Policy {
     /// Also gives what holds the private folders, unless the real ones are granted.
-    pub fn new(grants: &Grants, program: &Path) -> Result<(Self, Option<PrivateTmp>)> {
+    pub fn new(
+        grants: &Grants,
+        program: &Path,
+        lessons: Option<Lessons>,
+    ) -> Result<(Self, Option<PrivateTmp>)> {
         let mut tree = Tree::new().context("cannot open / and /proc")?;
         for (paths, access) in [
             (defaults::READ, Access::Read),
@@ -113,10 +121,42 @@ impl Policy {
             mounts: Mounts::default(),
             network: Network::new(grants),
             unix,
-            hints: Hints::default(),
+            lessons,
             start,
         };
         Ok((policy, tmp))
+    }
+
+    /// Notes a use if the run learns, and says whether it does.
+    pub fn learns(&self, what: Use, text: &[u8]) -> bool {
+        self.lessons
+            .as_ref()
+            .inspect(|it| it.note(what, text))
+            .is_some()
+    }
+
+    /// The descriptors of its places.
+    pub fn places(&self) -> impl Iterator<Item = &Arc<std::os::fd::OwnedFd>> {
+        self.tree
+            .places()
+            .chain([&self.start])
+            .map(|place| &place.fd)
+    }
+
+    /// All the descriptors that it holds.
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        let lessons = self.lessons.iter().map(|it| it.file.as_raw_fd());
+        self.places()
+            .map(|fd| fd.as_raw_fd())
+            .chain(lessons)
+            .collect()
+    }
+
+    /// Keeps other threads out of its locks, so that a fork finds them free.
+    pub fn freeze(&self) -> impl Sized {
+        use crate::sys::lock;
+        let lessons = self.lessons.as_ref().map(|it| lock(&it.noted));
+        (lock(&self.mounts.0), lock(&self.network.heard), lessons)
     }
 }
 

@@ -6,7 +6,8 @@ use std::sync::Mutex;
 
 use rustix::io::Errno;
 
-use super::Policy;
+use super::learn::Use;
+use super::{Policy, hints};
 use crate::Grants;
 use crate::fault::{Result, fail};
 use crate::sys::lock;
@@ -19,7 +20,7 @@ pub struct Network {
     pub listen: Vec<SocketAddr>,
     pub connect: Vec<SocketAddr>,
     /// Who has sent a datagram to a served address: the latest, and those before.
-    heard: Mutex<[HashSet<SocketAddr>; 2]>,
+    pub(super) heard: Mutex<[HashSet<SocketAddr>; 2]>,
 }
 
 /// An IPv4 address is the same in its IPv6 form.
@@ -106,21 +107,30 @@ impl Network {
 }
 
 impl Policy {
+    /// Whether a socket has an address that may be served on.
+    pub fn serves(&self, socket: impl std::os::fd::AsFd) -> bool {
+        let local = rustix::net::getsockname(socket).ok();
+        let local = local.and_then(|local| SocketAddr::try_from(local).ok());
+        local.is_some_and(|it| it.port() != 0 && self.network.may_serve(&canonical(&it)))
+    }
+
     pub fn check_serving(&self, address: &SocketAddr) -> Result<()> {
-        if self.network.may_serve(address) {
+        if self.network.may_serve(address)
+            || self.learns(Use::Listen, address.to_string().as_bytes())
+        {
             return Ok(());
         }
         let flag = format!("--listen {address} or --net");
-        Err(self.hints.deny("listening on", &address.to_string(), &flag))
+        Err(hints::deny("listening on", &address.to_string(), &flag))
     }
 
     pub fn check_destination(&self, address: &SocketAddr) -> Result<()> {
-        if self.network.may_reach(address) {
+        if self.network.may_reach(address)
+            || self.learns(Use::Connect, address.to_string().as_bytes())
+        {
             return Ok(());
         }
         let flag = format!("--connect {address} or --net");
-        Err(self
-            .hints
-            .deny("connecting to", &address.to_string(), &flag))
+        Err(hints::deny("connecting to", &address.to_string(), &flag))
     }
 }

@@ -52,7 +52,7 @@ impl Storage {
 
 /// Remembers which mounts are not remote, as asking one that is can wait.
 #[derive(Default)]
-pub struct Mounts(Mutex<HashSet<(u64, u64)>>);
+pub struct Mounts(pub(super) Mutex<HashSet<(u64, u64)>>);
 
 impl Mounts {
     const REMEMBERED: usize = 4096;

@@ -8,12 +8,14 @@ use limen_ring::size;
 use rustix::io::{Errno, Result, pread};
 
 use super::view::View;
+use crate::sys::lock;
 
 /// Room for the longest of them, but for a user in thousands of groups.
 const ROOM: usize = 16 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Subject {
+    CommandLine,
     Comm,
     Stat,
     Status,
@@ -22,6 +24,7 @@ pub enum Subject {
 impl Subject {
     pub fn named(file: &str) -> Option<Self> {
         match file {
+            "cmdline" => Some(Self::CommandLine),
             "comm" => Some(Self::Comm),
             "stat" => Some(Self::Stat),
             "status" => Some(Self::Status),
@@ -29,42 +32,49 @@ impl Subject {
         }
     }
 
-    fn retouch(self, view: &View, text: &str) -> String {
-        let (name, ids) = (&view.name, &view.ids);
-        match self {
+    fn retouch(self, view: &View, text: &str) -> Vec<u8> {
+        let (image, [pid, parent, group, session]) = (lock(&view.image), view.ids.own());
+        let name = &image.name;
+        let text = match self {
+            Self::CommandLine => return image.command_line.clone(),
             Self::Comm => format!("{name}\n"),
             Self::Stat => {
                 let after_name = text.rsplit_once(") ").map_or("", |(_, rest)| rest);
                 let rest = after_name.splitn(5, ' ').nth(4).unwrap_or_default();
-                format!(
-                    "{} ({name}) R {} {} {} {rest}",
-                    ids.pid, ids.parent, ids.group, ids.session
-                )
+                format!("{pid} ({name}) R {parent} {group} {session} {rest}")
             }
             Self::Status => {
+                // The credentials are the delegate's.
+                let own = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
                 let retouch = |line: &str| {
                     let key = line.split(':').next().unwrap_or_default();
                     let value: &dyn std::fmt::Display = match key {
                         "Name" => name,
                         "State" => &"R (running)",
-                        "Tgid" | "Pid" | "NStgid" | "NSpid" => &ids.pid,
-                        "PPid" => &ids.parent,
-                        "NSpgid" => &ids.group,
-                        "NSsid" => &ids.session,
+                        "Tgid" | "Pid" | "NStgid" | "NSpid" => &pid,
+                        "PPid" => &parent,
+                        "NSpgid" => &group,
+                        "NSsid" => &session,
+                        "Uid" | "Gid" | "Groups" => {
+                            let own = own.lines().find(|it| it.split(':').next() == Some(key));
+                            return format!("{}\n", own.unwrap_or(line));
+                        }
                         _ => return format!("{line}\n"),
                     };
                     format!("{key}:\t{value}\n")
                 };
                 text.lines().map(retouch).collect()
             }
-        }
+        };
+        text.into()
     }
 }
 
 /// One of those files, opened.
+#[derive(Clone)]
 pub struct Portrait {
     subject: Subject,
-    text: String,
+    text: Vec<u8>,
     position: usize,
 }
 
@@ -72,7 +82,7 @@ impl Portrait {
     pub fn new(subject: Subject) -> Self {
         Self {
             subject,
-            text: String::new(),
+            text: Vec::new(),
             position: 0,
         }
     }
@@ -91,7 +101,7 @@ impl Portrait {
                 .subject
                 .retouch(view, &String::from_utf8_lossy(&text[..len]));
         }
-        let rest = self.text.as_bytes().get(start..).unwrap_or_default();
+        let rest = self.text.get(start..).unwrap_or_default();
         let bytes = &rest[..len.min(rest.len())];
         if offset == HERE {
             self.position += bytes.len();

@@ -9,6 +9,7 @@ use super::portrait::Subject;
 use super::view::View;
 use super::walk::{Entry, Found, Last, first_name};
 use crate::fault::{Result, fail};
+use crate::sys::{self, lock};
 
 /// How a stretch of a walk ends.
 pub enum Turn {
@@ -33,7 +34,10 @@ impl View {
         if folder.node != proc.node {
             return fail(Errno::ACCESS);
         }
-        let pid = self.ids.pid.to_string();
+        let pid = self
+            .ids
+            .shown(sys::int(std::process::id().into()))
+            .to_string();
         let is_own = |name: &str| ["self", "thread-self", &pid].contains(&name);
         let follows = last == Last::Follow || path.ends_with(b"/");
         let mut names = Vec::new();
@@ -54,10 +58,11 @@ impl View {
             ["self"] if !follows => ("self".into(), false, true, Some(pid.as_bytes().to_vec())),
             ["mounts"] => (own(&["mounts"]), true, true, None),
             [process, "exe"] if is_own(process) => {
+                let program = lock(&self.image).program.clone();
                 if follows {
-                    return Ok(Turn::Link([&self.program, path].concat()));
+                    return Ok(Turn::Link([&program, path].concat()));
                 }
-                (own(&["exe"]), false, true, Some(self.program.clone()))
+                (own(&["exe"]), false, true, Some(program))
             }
             [process, ref rest @ ..] if is_own(process) => {
                 let listed = matches!(rest, [file] if PROC_SELF.contains(file));

@@ -282,8 +282,9 @@ impl Tree {
         nodes.map(|node| (&node.place.fd, node.granted, node.meta.is_dir()))
     }
 
-    /// How many descriptors it holds.
-    pub fn descriptors(&self) -> usize {
-        self.nodes.len() + self.overlays.len()
+    /// All that it holds open.
+    pub fn places(&self) -> impl Iterator<Item = &Place> {
+        let hidden = self.overlays.iter().map(|overlay| &overlay.real);
+        self.nodes.iter().map(|node| &node.place).chain(hidden)
     }
 }

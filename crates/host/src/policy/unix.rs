@@ -1,9 +1,7 @@
 //! Which Unix sockets the program may use: those granted by name, and its own.
 
-use std::collections::VecDeque;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
-use std::sync::Mutex;
 use std::{fs, io};
 
 use anyhow::{Result, anyhow};
@@ -14,11 +12,8 @@ use super::place::{Identity, Meta, Place};
 use super::tree::Tree;
 use super::view::path_through;
 use super::walk::Found;
+use crate::keeper::shelf::{Shelf, key_of};
 use crate::say::{cause, quoted};
-use crate::sys::lock;
-
-/// How many of the program's own sockets are remembered.
-const MAX_OWN: usize = 4096;
 
 /// A granted socket. It goes by name, since a server makes it anew at each start.
 pub struct Named {
@@ -27,19 +22,10 @@ pub struct Named {
     name: Vec<u8>,
 }
 
-/// A socket file that the program made.
-struct Own {
-    meta: Meta,
-    /// The address that the kernel was given, and the one that the program gave.
-    host_address: Vec<u8>,
-    address: Vec<u8>,
-}
-
 #[derive(Default)]
 pub struct UnixSockets {
     pub named: Vec<Named>,
     pub abstract_names: Vec<Vec<u8>>,
-    own: Mutex<VecDeque<Own>>,
 }
 
 impl Named {
@@ -86,19 +72,15 @@ impl UnixSockets {
             .any(|named| named.name == name && is_here(named))
     }
 
-    pub fn adopt(&self, meta: Meta, host_address: Vec<u8>, address: Vec<u8>) {
-        let mut own = lock(&self.own);
-        own.truncate(MAX_OWN - 1);
-        own.push_front(Own {
-            meta,
-            host_address,
-            address,
-        });
+    /// Notes a socket file that the program made, with the kernel's address and its own.
+    pub fn adopt(&self, meta: &Meta, host_address: &[u8], address: &[u8]) {
+        // Without a keeper the run is about to end.
+        _ = Shelf::Sockets.put(&key_of(meta), &[], None);
+        _ = Shelf::Addresses.put(host_address, address, None);
     }
 
     pub fn is_own(&self, file: &Meta) -> bool {
-        let is_same = |own: &Own| own.meta.id == file.id && own.meta.born == file.born;
-        file.kind == rustix::fs::FileType::Socket && lock(&self.own).iter().any(is_same)
+        file.kind == rustix::fs::FileType::Socket && Shelf::Sockets.get(&key_of(file)).is_some()
     }
 
     /// Whether someone else has this socket open. Connecting a datagram socket
@@ -118,8 +100,7 @@ impl UnixSockets {
 
     /// The address that the program bound, given the kernel's.
     pub fn disguise(&self, host_address: &[u8]) -> Option<Vec<u8>> {
-        let own = lock(&self.own);
-        let own = own.iter().find(|own| own.host_address == host_address)?;
-        Some(own.address.clone())
+        let is_ours = host_address[2..].starts_with(b"/proc/self/fd/");
+        Some(is_ours.then(|| Shelf::Addresses.get(host_address))??.0)
     }
 }

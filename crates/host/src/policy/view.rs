@@ -2,37 +2,41 @@
 
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use anyhow::Context;
 use rustix::fs::{Mode, OFlags, openat, readlinkat};
 use rustix::io::Errno;
 use rustix::path::DecInt;
 
-use super::place::{Access, Place, Storage, pin};
-use super::{Policy, defaults};
+use super::learn::Use;
+use super::place::{Access, Meta, Place, Storage, pin};
+use super::{Policy, defaults, hints};
 use crate::caller::Ids;
 use crate::fault::{Fault, Result};
-use crate::say::{escaped, quoted, shell_word};
+use crate::say::{quoted, shell_word};
 
-/// The most bytes in a process's name.
-const NAME: usize = 15;
+/// What a process runs.
+#[derive(Clone)]
+pub struct Image {
+    /// What /proc/self/exe points to.
+    pub program: Vec<u8>,
+    /// What Linux would call the process.
+    pub name: String,
+    /// The arguments, each ended by NUL.
+    pub command_line: Vec<u8>,
+}
 
 pub struct View {
     pub policy: Arc<Policy>,
     pub cwd: Mutex<Place>,
     /// The delegate's /proc/self/fd, through which calls that take only paths act on a descriptor.
     pub descriptors: OwnedFd,
-    /// What /proc/self/exe points to.
-    pub program: Vec<u8>,
-    /// What Linux would call the process.
-    pub name: String,
+    pub image: Mutex<Image>,
     pub ids: Ids,
     /// The pid of the process that it runs in.
     pub sandbox_pid: i32,
-    pub user: u32,
 }
 
 /// A path that leads to a descriptor's file, whatever has become of its names.
@@ -43,23 +47,18 @@ pub fn path_through(file: impl AsFd) -> String {
 impl View {
     pub fn new(
         policy: Arc<Policy>,
-        program: &Path,
+        cwd: Place,
+        image: Image,
         ids: Ids,
         sandbox_pid: i32,
-    ) -> anyhow::Result<Self> {
+    ) -> rustix::io::Result<Self> {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let descriptors = openat(&policy.tree.proc().place, "self/fd", flags, Mode::empty());
-        let name = program.file_name().unwrap_or_default().as_bytes();
-        let name = escaped(&name[..name.len().min(NAME)]);
-        let program = program.canonicalize().unwrap_or_else(|_| program.into());
         Ok(Self {
-            cwd: Mutex::new(policy.start.clone()),
-            descriptors: descriptors.context("cannot open /proc/self/fd")?,
-            program: program.into_os_string().into_vec(),
-            name,
+            cwd: Mutex::new(cwd),
+            descriptors: openat(&policy.tree.proc().place, "self/fd", flags, Mode::empty())?,
+            image: Mutex::new(image),
             ids,
             sandbox_pid,
-            user: rustix::process::geteuid().as_raw(),
             policy,
         })
     }
@@ -80,30 +79,57 @@ impl View {
         Ok(self.policy.tree.disguise(path.into_bytes()))
     }
 
-    /// Denies a file, or the entry `name` of a folder, with a hint about `flag`.
-    pub fn deny(&self, action: &str, place: &Place, name: Option<&[u8]>, flag: &str) -> Fault {
-        let Ok(path) = self.path_of(place) else {
-            return Errno::ACCESS.into();
-        };
-        let path = Path::new(OsStr::from_bytes(&path));
-        let subject = name.map_or_else(|| path.into(), |name| path.join(OsStr::from_bytes(name)));
+    /// The path of a file, or of the entry `name` of a folder, and the one that `flag`
+    /// would take. `None` if no flag is to be suggested for it.
+    fn remedy(&self, place: &Place, name: Option<&[u8]>, flag: &str) -> Option<[PathBuf; 2]> {
+        let path = PathBuf::from(OsStr::from_bytes(&self.path_of(place).ok()?));
+        let subject = name.map_or_else(|| path.clone(), |name| path.join(OsStr::from_bytes(name)));
         let is_probe = defaults::PROBES
             .iter()
             .any(|probe| subject.starts_with(probe));
         if is_probe || place.storage == Storage::Proc || !path.is_absolute() {
-            return Errno::ACCESS.into();
+            return None;
         }
         // A socket is granted by its own name, any other entry through its folder.
-        let granted = if flag == "--unix" { &subject } else { path };
+        let granted = if flag == "--unix" {
+            subject.clone()
+        } else {
+            path
+        };
+        Some([subject, granted])
+    }
+
+    fn hint(&self, action: &str, place: &Place, name: Option<&[u8]>, flag: &str) -> Fault {
+        let Some([subject, granted]) = self.remedy(place, name, flag) else {
+            return Errno::ACCESS.into();
+        };
         let flag = format!("{flag} {}", shell_word(granted.as_os_str().as_bytes()));
-        self.policy.hints.deny(action, &quoted(subject), &flag)
+        hints::deny(action, &quoted(subject), &flag)
+    }
+
+    /// Denies a file, or the entry `name` of a folder, with a hint. A run that learns allows it.
+    pub fn deny(&self, action: &str, place: &Place, name: Option<&[u8]>, what: Use) -> Result<()> {
+        let flag = match what {
+            Use::Write => "--rw",
+            Use::Unix => "--unix",
+            _ => "--ro",
+        };
+        let remedy = self
+            .policy
+            .lessons
+            .as_ref()
+            .and_then(|_| self.remedy(place, name, flag));
+        match remedy {
+            Some([_, path]) if self.policy.learns(what, path.as_os_str().as_bytes()) => Ok(()),
+            _ => Err(self.hint(action, place, name, flag)),
+        }
     }
 
     /// Gives `ENOENT`, with a hint if the entry is one that a private folder hides.
     pub fn missing(&self, folder: &Place, name: &[u8], flag: &str) -> Fault {
         let real = self.policy.tree.hidden_by(folder);
         if let Some((real, Ok((hidden, _)))) = real.map(|real| (real, pin(real, name))) {
-            self.deny("seeing the host's", &real.child(hidden), None, flag);
+            self.hint("seeing the host's", &real.child(hidden), None, flag);
         }
         Errno::NOENT.into()
     }
@@ -113,16 +139,18 @@ impl View {
         if place.is_visible() {
             return Ok(());
         }
-        self.need(place, Access::Read)
+        let is_folder = Meta::of(place).is_ok_and(|meta| meta.is_dir());
+        let what = if is_folder { Use::Examined } else { Use::Read };
+        self.deny("reading", place, None, what)
     }
 
     pub fn need(&self, place: &Place, access: Access) -> Result<()> {
-        let (action, flag) = match access {
+        let (action, what) = match access {
             _ if place.access >= access => return Ok(()),
-            Access::None | Access::Read => ("reading", "--ro"),
-            Access::Device => ("writing", "--rw"),
-            Access::Write => ("changing", "--rw"),
+            Access::None | Access::Read => ("reading", Use::Read),
+            Access::Device => ("writing", Use::Write),
+            Access::Write => ("changing", Use::Write),
         };
-        Err(self.deny(action, place, None, flag))
+        self.deny(action, place, None, what)
     }
 }

@@ -231,7 +231,7 @@ impl View {
 
     /// Linux's `protected_symlinks`: a stranger's link in a folder like /tmp may be a trap.
     fn check_link_owner(&self, folder: &Place, link: &Found) -> Result<()> {
-        if link.meta.owner != self.user {
+        if link.meta.owner != rustix::process::geteuid().as_raw() {
             let folder = Meta::of(folder)?;
             if folder.mode.contains(Mode::SVTX | Mode::WOTH) && folder.owner != link.meta.owner {
                 return fail(Errno::ACCESS);

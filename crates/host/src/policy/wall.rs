@@ -12,6 +12,7 @@ use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 
 use super::Policy;
 use super::place::Access;
+use super::tree::ROOT;
 use crate::say::cause;
 use crate::sys;
 
@@ -62,7 +63,8 @@ pub fn for_delegate<'a>(
     let mut ruleset = Ruleset::default()
         .handle_access(AccessFs::from_all(KNOWN))?
         .scope(Scope::Signal)?;
-    if policy.unix.abstract_names.is_empty() {
+    let is_learning = policy.lessons.is_some();
+    if policy.unix.abstract_names.is_empty() && !is_learning {
         ruleset = ruleset.scope(Scope::AbstractUnixSocket)?;
     }
     let network = &policy.network;
@@ -71,7 +73,7 @@ pub fn for_delegate<'a>(
         (AccessNet::BindTcp, &network.listen),
         (AccessNet::ConnectTcp, &network.connect),
     ] {
-        if network.all || rules.iter().any(|rule| rule.port() == 0) {
+        if network.all || is_learning || rules.iter().any(|rule| rule.port() == 0) {
             continue;
         }
         ruleset = ruleset.handle_access(right)?;
@@ -89,7 +91,8 @@ pub fn for_delegate<'a>(
             .add_rule(PathBeneath::new(file, rights))
             .map(drop)
     };
-    for (file, access, is_folder) in policy.tree.grants() {
+    let all = is_learning.then(|| (&policy.tree.node(ROOT).place.fd, Access::Write, true));
+    for (file, access, is_folder) in policy.tree.grants().chain(all) {
         let mut rights = match access {
             Access::None | Access::Read => READ,
             Access::Device => READ | WRITE,

@@ -160,9 +160,33 @@ pub fn control(
 }
 
 impl Epoll {
+    /// In a child: gives `set` these interests, in the files' copies.
+    pub fn copy_to(&self, set: &Rc<File>, copy: impl Fn(&File) -> Option<Rc<File>>) {
+        let epoll = set.epoll.get_or_init(Self::default);
+        for old in self.interests.borrow().values() {
+            let Some(file) = old.file.upgrade().and_then(|file| copy(&file)) else {
+                continue;
+            };
+            let interest = Rc::new(Interest {
+                key: old.key,
+                file: Rc::downgrade(&file),
+                set: Rc::downgrade(set),
+                events: old.events.clone(),
+                data: old.data.clone(),
+                is_listed: Cell::new(false),
+            });
+            interest.list(epoll);
+            epoll
+                .interests
+                .borrow_mut()
+                .insert(old.key, interest.clone());
+            file.interests.borrow_mut().push(interest);
+        }
+    }
+
     /// Takes up to `most` interests off the list, and gives those that have events.
     fn ask(&self, most: usize) -> impl Iterator<Item = (Rc<Interest>, u32)> + use<> {
-        let (interests, files): (Vec<_>, Vec<_>) = {
+        let (interests, files): (Vec<_>, Vec<Rc<File>>) = {
             let mut list = self.list.borrow_mut();
             let count = most.min(list.len());
             let taken = list.drain(..count).inspect(|it| it.is_listed.set(false));
@@ -170,6 +194,8 @@ impl Epoll {
                 .filter_map(|it| it.file.upgrade().map(|file| (it, file)))
                 .unzip()
         };
+        // A child's delegate watches nothing until it is needed.
+        files.iter().for_each(|file| _ = file.watch());
         let asked = interests.into_iter().zip(ready::events(&files));
         asked.filter_map(|(it, events)| {
             let events = events & it.events.get();

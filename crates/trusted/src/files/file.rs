@@ -1,5 +1,6 @@
 //! An open file: a handle of the delegate, and what we keep about it.
 
+use alloc::collections::BTreeMap;
 use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::cell::{Cell, OnceCell, RefCell};
@@ -15,7 +16,7 @@ use crate::kernel::Locked;
 use crate::link::{self, Slot};
 use crate::platform::region;
 use crate::task::timer::NEVER;
-use crate::task::wait::{Queue, Ticket};
+use crate::task::wait::{Mutex, Queue, Ticket};
 use crate::task::{time, wait};
 use crate::{Errno, Result};
 
@@ -70,13 +71,29 @@ pub enum Way {
     Out,
 }
 
+/// Who has an open file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    /// This process alone.
+    Us,
+    /// We opened it, and have given it to others.
+    Lent,
+    /// Another process opened it.
+    Others,
+}
+
 pub struct File {
     pub handle: u32,
     pub kind: Kind,
     /// What `F_GETFL` gives.
     pub flags: Cell<u32>,
-    /// Others may use its offset, or take its input.
-    pub is_inherited: bool,
+    pub owner: Cell<Owner>,
+    /// The delegate has its flags, for all who have it.
+    pub shares_flags: Cell<bool>,
+    /// Held while a socket's buffering starts or ends.
+    pub starting: Mutex,
+    /// A socket with an option that buffers would defeat.
+    pub is_unbufferable: Cell<bool>,
     /// For a regular file.
     pub inode: Option<Rc<Inode>>,
     pub epoll: OnceCell<Epoll>,
@@ -97,13 +114,15 @@ pub struct File {
 }
 
 impl File {
-    fn with(handle: Handle, description: [u64; 4], nonblocking: Option<bool>) -> Rc<Self> {
-        let Description { kind, flags, inode } = link::sound(Description::decode(description));
-        let file = Rc::new(Self {
-            handle: core::mem::ManuallyDrop::new(handle).0,
+    fn blank(handle: u32, kind: Kind, flags: u32, inode: (u64, u64), owner: Owner) -> Self {
+        Self {
+            handle,
             kind,
             flags: Cell::new(flags),
-            is_inherited: nonblocking.is_none(),
+            owner: Cell::new(owner),
+            shares_flags: Cell::new(false),
+            starting: Mutex::default(),
+            is_unbufferable: Cell::new(false),
             inode: (kind == Kind::File).then(|| Inode::get(inode)),
             epoll: OnceCell::new(),
             ring: RefCell::new(None),
@@ -114,21 +133,44 @@ impl File {
             is_watched: Cell::new(false),
             waiters: Queue::default(),
             interests: RefCell::default(),
-        });
-        nonblocking
-            .into_iter()
-            .for_each(|on| file.set_nonblocking(on));
-        ALL.borrow_mut().files[file.handle as usize] = Rc::downgrade(&file);
+        }
+    }
+
+    fn with(handle: Handle, description: [u64; 4], owner: Owner) -> Rc<Self> {
+        let it = link::sound(Description::decode(description));
+        let handle = core::mem::ManuallyDrop::new(handle).0;
+        let file = Rc::new(Self::blank(handle, it.kind, it.flags, it.inode, owner));
+        file.shares_flags
+            .set(owner != Owner::Us && !it.is_inherited && it.flags & O_PATH == 0);
+        ALL.borrow_mut().files[handle as usize] = Rc::downgrade(&file);
         file
     }
 
     /// For a handle that the delegate has just installed. Of `flags`, `O_NONBLOCK` counts.
     pub fn new(handle: Handle, description: [u64; 4], flags: u32) -> Rc<Self> {
-        Self::with(handle, description, Some(flags & O_NONBLOCK != 0))
+        let file = Self::with(handle, description, Owner::Us);
+        file.set_nonblocking(flags & O_NONBLOCK != 0);
+        file
     }
 
-    pub fn inherited(handle: Handle, description: [u64; 4]) -> Rc<Self> {
-        Self::with(handle, description, None)
+    /// For one that another process opened.
+    pub fn foreign(handle: Handle, description: [u64; 4]) -> Rc<Self> {
+        Self::with(handle, description, Owner::Others)
+    }
+
+    /// What a child has in its place, but for an epoll set's interests.
+    pub fn for_child(&self) -> Rc<Self> {
+        let inode = self.inode.as_ref().map_or((0, 0), |inode| inode.key);
+        let mut file = Self::blank(
+            self.handle,
+            self.kind,
+            self.flags.get(),
+            inode,
+            Owner::Others,
+        );
+        (file.shares_flags, file.timeouts) = (self.shares_flags.clone(), self.timeouts.clone());
+        file.is_watched.set(self.epoll.get().is_some());
+        Rc::new(file)
     }
 
     pub fn set_nonblocking(&self, on: bool) {
@@ -221,7 +263,8 @@ impl File {
         may_wait: bool,
         mut attempt: impl FnMut() -> Result<T>,
     ) -> Result<T> {
-        if !may_wait || self.flags.get() & O_NONBLOCK != 0 || !self.is_pollable() {
+        let never_waits = self.flags.get() & O_NONBLOCK != 0 && !self.shares_flags.get();
+        if !may_wait || never_waits || !self.is_pollable() {
             return attempt();
         }
         let timeout = self.timeouts[way as usize].get();
@@ -234,6 +277,9 @@ impl File {
             let (ticket, was_watched) = (Ticket::take(), self.is_watched.get());
             self.waiters.join();
             match attempt() {
+                Err(Errno::EAGAIN) if self.current_flags() & O_NONBLOCK != 0 => {
+                    return Err(Errno::EAGAIN);
+                }
                 Err(Errno::EAGAIN) if was_watched => {}
                 Err(Errno::EAGAIN) => {
                     self.watch()?;
@@ -294,6 +340,17 @@ pub fn close_dropped() {
     while let Some(handle) = next() {
         let _ = link::call(Op::Close, handle.0, &[true.into()]);
     }
+}
+
+/// In a child: these are all the files, by handle.
+pub fn after_fork(files: &BTreeMap<u32, Rc<File>>) {
+    let all = &mut *ALL.borrow_mut();
+    core::mem::forget(core::mem::take(&mut all.dropped));
+    let count = files.last_key_value().map_or(0, |(&last, _)| last + 1);
+    let file = |handle| files.get(&handle).map_or(Weak::new(), Rc::downgrade);
+    all.files = (0..count).map(file).collect();
+    let free = (0..count).filter(|handle| !files.contains_key(handle));
+    all.free = free.map(core::cmp::Reverse).collect();
 }
 
 /// A virtual interrupt on a handle's line.

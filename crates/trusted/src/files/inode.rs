@@ -23,7 +23,7 @@ static OPEN: Locked<BTreeMap<Key, Weak<Inode>>> = Locked::new(BTreeMap::new());
 static EXPOSED: Locked<BTreeSet<Key>> = Locked::new(BTreeSet::new());
 
 pub struct Inode {
-    key: Key,
+    pub key: Key,
     /// Held to change the file, an offset in it, or who reads ahead in it.
     pub mutex: Mutex,
     /// The files that read ahead.
@@ -93,6 +93,11 @@ impl Drop for Inode {
     fn drop(&mut self) {
         OPEN.borrow_mut().remove(&self.key);
     }
+}
+
+/// In a child, which drops none of its parent's inodes.
+pub fn after_fork() {
+    OPEN.take();
 }
 
 /// Drops what was read ahead in all files, when we cannot tell which have changed.

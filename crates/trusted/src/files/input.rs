@@ -9,7 +9,7 @@ use limen_ring::stream::{Drainer, INPUT_ENDED};
 use linux_raw_sys::general::SEEK_CUR;
 use linux_raw_sys::net::*;
 
-use super::file::{File, Way};
+use super::file::{File, Owner, Way};
 use super::inode::Inode;
 use crate::platform::region;
 use crate::user::Buffers;
@@ -93,6 +93,10 @@ impl File {
     #[inline]
     pub fn consider_buffering(&self) {
         if self.kind == Kind::Tcp && !self.is_decided.replace(true) && self.may_buffer() {
+            let _starting = self.starting.lock();
+            if self.owner.get() != Owner::Us {
+                return;
+            }
             // Other threads find no ring meanwhile, and the delegate tells them EAGAIN.
             let started = self.read_ahead(RING);
             self.is_watched.set(self.is_watched.get() || started);
@@ -119,7 +123,7 @@ impl File {
     fn read_regular(self: &Rc<Self>, inode: &Inode, to: &Buffers) -> Result {
         let _offset = inode.mutex.lock();
         self.streak.set(self.streak.get().saturating_add(1));
-        if self.streak.get() == SEQUENTIAL && !self.is_inherited && self.may_buffer() {
+        if self.streak.get() == SEQUENTIAL && self.owner.get() == Owner::Us && self.may_buffer() {
             let capacity = (8 * to.len()).next_power_of_two().clamp(RING, BUFFER);
             if self.read_ahead(capacity) {
                 inode.readers.borrow_mut().push(Rc::downgrade(self));
@@ -189,7 +193,7 @@ impl File {
         details.address = slot.get(address as usize);
         details.flags |= message_flags as u32;
         drop(slot);
-        if count > 0 {
+        if count > 0 && flags & MSG_PEEK == 0 {
             self.consider_buffering();
         }
         Ok(match self.kind {

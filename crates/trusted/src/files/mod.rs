@@ -6,4 +6,5 @@ pub mod inode;
 pub mod input;
 pub mod output;
 pub mod ready;
+pub mod sharing;
 pub mod table;

@@ -18,7 +18,7 @@ use crate::{Errno, Result, link};
 /// The program has connected a socket, so it may be its own peer.
 pub static HAS_CONNECTED: Locked<bool> = Locked::new(false);
 
-/// The program can change a file by a plain store, which would overtake the log.
+/// The program can change a file or tell another process by a plain store, which would overtake the log.
 pub static HAS_SHARED_MAPPING: Locked<bool> = Locked::new(false);
 
 fn raise_on_broken_pipe(result: Result) -> Result {

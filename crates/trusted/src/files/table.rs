@@ -48,7 +48,7 @@ pub fn inherit() {
         if slot.call(Op::Describe, fd, &[]).is_ok() {
             put(
                 fd as usize,
-                Entry::Open(File::inherited(handle, slot.extra), false),
+                Entry::Open(File::foreign(handle, slot.extra), false),
             );
         } else {
             // The next descriptor must still get the next handle.
@@ -62,6 +62,24 @@ pub fn get(fd: i32) -> Result<Rc<File>> {
     match TABLE.borrow().entries.get(fd as usize) {
         Some(Entry::Open(file, _)) => Ok(file.clone()),
         _ => Err(Errno::EBADF),
+    }
+}
+
+/// The file of each open descriptor.
+pub fn files() -> Vec<Rc<File>> {
+    (0..size() as i32).filter_map(|fd| get(fd).ok()).collect()
+}
+
+/// In a child: puts each file's copy in its place, and frees what other threads had reserved.
+pub fn after_fork(copy: impl Fn(&File) -> Option<Rc<File>>) {
+    let mut table = TABLE.borrow_mut();
+    table.first_free = 0;
+    for entry in &mut table.entries {
+        let new = match entry {
+            Entry::Open(file, flag) => copy(file).map_or(Entry::Free, |it| Entry::Open(it, *flag)),
+            _ => Entry::Free,
+        };
+        core::mem::forget(core::mem::replace(entry, new));
     }
 }
 
@@ -120,7 +138,10 @@ impl Reservation {
                 .is_some_and(|it| !matches!(it, Entry::Free))
         };
         let fd = (least.max(table.first_free)..sys::descriptor_limit()).find(|&fd| !taken(fd));
-        let fd = fd.ok_or(Errno::EMFILE)?;
+        let Some(fd) = fd else {
+            drop(table);
+            return Err(sys::out_of_descriptors());
+        };
         if least <= table.first_free {
             table.first_free = fd + 1;
         }

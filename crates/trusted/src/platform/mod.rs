@@ -10,9 +10,9 @@ mod process;
 use alloc::vec::Vec;
 
 pub use process::{
-    advise, call_entry, clock, cycles, exit, first_resume, local, map, map_lent, map_private,
-    protect, region, remap, residency, sleep, start_vprocs, unmap, wake, wake_delegate, write_back,
-    yield_now,
+    WATCHERS_HAVE_NEWS, Watcher, advise, call_entry, cancel_fork, clock, cycles, exit,
+    first_resume, fork, local, map, map_lent, map_private, protect, region, remap, residency, seal,
+    sleep, start_vproc, unmap, wake, wake_delegate, wake_shared, write_back, yield_now,
 };
 
 use crate::cpu::Fault;

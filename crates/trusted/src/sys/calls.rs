@@ -1,18 +1,19 @@
 //! The table of system calls: each one's name, its arguments as [`trace`](super::trace)
 //! shows them, and what serves it.
 
-use limen_ring::call::Op;
+use limen_ring::call::{Op, Relative};
 use linux_raw_sys::general::{
     AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW, CLOCK_MONOTONIC, O_CREAT, O_TRUNC, O_WRONLY,
 };
 use syscalls::Sysno;
 
+use super::credentials::{self, GROUP, USER};
 use super::{
-    clocks, descriptors, identity, io, memory, paths, polling, signals, sockets, threads,
-    unsupported,
+    clocks, descriptors, exec, fork, identity, io, memory, paths, polling, processes, signals,
+    sockets, threads, unsupported,
 };
 use crate::cpu::Frame;
-use crate::{Errno, Result};
+use crate::{Errno, Result, link};
 
 macro_rules! calls {
     ($frame:ident; $($($name:ident)|+ $format:literal ($($argument:ident),*) => $body:expr,)+) => {
@@ -179,8 +180,8 @@ calls! { frame;
     // Threads
     clone "xpppp" (flags, stack, parent, child, tls) => threads::clone(frame, flags, stack, [parent, child], tls),
     clone3 "pu" (arguments, size) => threads::clone3(frame, arguments, size),
-    exit "d?" (status) => crate::task::thread::exit(status),
-    exit_group "d?" (status) => crate::platform::exit(status),
+    exit "d?" (status) => processes::exit(status),
+    exit_group "d?" (status) => processes::exit_group(status),
     futex "pdxppx" (word, operation, value, fourth, other, last) => crate::task::futex::futex(word, operation, value, fourth, other, last),
     gettid "" () => Ok(threads::tid()),
     set_tid_address "p" (word) => threads::set_tid_address(word),
@@ -197,9 +198,22 @@ calls! { frame;
     getcpu "pp" (cpu, node) => threads::getcpu(cpu, node),
     // Every C library tries this at start and does well without, so it is not named.
     rseq "pxxx" () => Err(Errno::ENOSYS),
-    // There is never a child.
-    wait4 "dpxp" () => Err(Errno::ECHILD),
-    waitid "ddpxp" () => Err(Errno::ECHILD),
+
+    // Processes
+    fork "" () => fork::fork(),
+    vfork "" () => fork::vfork(frame.registers.rsp),
+    execve "spp" (path, arguments, environment) => exec::execveat(frame, CWD, path, [arguments, environment], 0),
+    execveat "asppA" (dir, path, arguments, environment, flags) => exec::execveat(frame, dir, path, [arguments, environment], flags),
+    wait4 "dpxp" (pid, status, options, usage) => processes::wait4(pid, status, options, usage),
+    waitid "ddpxp" (kind, id, info, options, usage) => processes::waitid(kind, id, info, options, usage),
+    getppid "" () => processes::getppid(),
+    getpgrp "" () => processes::relative(Relative::Group, 0),
+    getpgid "d" (pid) => processes::relative(Relative::Group, pid),
+    getsid "d" (pid) => processes::relative(Relative::Session, pid),
+    setpgid "dd" (pid, group) => link::call(Op::SetGroup, 0, &[pid, group]),
+    setsid "" () => processes::setsid(),
+    // Runtimes try this and do well without, so it is not named.
+    pidfd_open "dx" () => Err(Errno::ENOSYS),
 
     // Signals
     rt_sigaction "Sppu" (signal, new, old, size) => signals::sigaction(signal, new, old, size),
@@ -236,23 +250,20 @@ calls! { frame;
 
     // The process and the machine
     getpid "" () => identity::getpid(),
-    getppid "" () => identity::getppid(),
-    getpgrp "" () => identity::getpgid(0),
-    getpgid "d" (pid) => identity::getpgid(pid),
-    getsid "d" (pid) => identity::getsid(pid),
-    getuid "" () => Ok(identity::USER.real()),
-    geteuid "" () => Ok(identity::USER.effective()),
-    getgid "" () => Ok(identity::GROUP.real()),
-    getegid "" () => Ok(identity::GROUP.effective()),
-    getresuid "ppp" (real, effective, saved) => identity::USER.store([real, effective, saved]),
-    getresgid "ppp" (real, effective, saved) => identity::GROUP.store([real, effective, saved]),
-    setuid "d" (id) => identity::USER.keep(&[id]),
-    setgid "d" (id) => identity::GROUP.keep(&[id]),
-    setreuid "dd" (real, effective) => identity::USER.keep(&[real, effective]),
-    setregid "dd" (real, effective) => identity::GROUP.keep(&[real, effective]),
-    setresuid "ddd" (real, effective, saved) => identity::USER.keep(&[real, effective, saved]),
-    setresgid "ddd" (real, effective, saved) => identity::GROUP.keep(&[real, effective, saved]),
-    getgroups "dp" (count, to) => identity::getgroups(count, to),
+    getuid "" () => credentials::real(USER),
+    geteuid "" () => credentials::effective(USER),
+    getgid "" () => credentials::real(GROUP),
+    getegid "" () => credentials::effective(GROUP),
+    getresuid "ppp" (real, effective, saved) => credentials::store(USER, [real, effective, saved]),
+    getresgid "ppp" (real, effective, saved) => credentials::store(GROUP, [real, effective, saved]),
+    setuid "d" (id) => credentials::set(Sysno::setuid, &[id]),
+    setgid "d" (id) => credentials::set(Sysno::setgid, &[id]),
+    setreuid "dd" (real, effective) => credentials::set(Sysno::setreuid, &[real, effective]),
+    setregid "dd" (real, effective) => credentials::set(Sysno::setregid, &[real, effective]),
+    setresuid "ddd" (real, effective, saved) => credentials::set(Sysno::setresuid, &[real, effective, saved]),
+    setresgid "ddd" (real, effective, saved) => credentials::set(Sysno::setresgid, &[real, effective, saved]),
+    getgroups "dp" (count, to) => credentials::getgroups(count, to),
+    setgroups "dp" (count, from) => credentials::setgroups(count, from),
     getrlimit "dp" (resource, old) => identity::prlimit(0, resource, 0, old),
     setrlimit "dp" (resource, new) => identity::prlimit(0, resource, new, 0),
     prlimit64 "ddpp" (pid, resource, new, old) => identity::prlimit(pid, resource, new, old),

@@ -2,6 +2,7 @@
 
 use linux_raw_sys::general::*;
 
+use super::processes::{CHILDREN, store_usage};
 use crate::task::signal::Info;
 use crate::task::time::{self, SECOND};
 use crate::task::timer::{TIMERS, Timer};
@@ -210,19 +211,16 @@ pub fn timer_delete(id: i32) -> Result {
 /// All CPU time counts as the user's: the calls are served in user mode.
 pub fn times(to: usize) -> Result {
     let used = time::read(CLOCK_PROCESS_CPUTIME_ID as i32)?;
-    user::write_optional(to, [used / TICK, 0, 0, 0])?;
+    user::write_optional(to, [used / TICK, 0, CHILDREN.borrow()[0] / TICK, 0])?;
     Ok((time::now() / TICK) as usize)
 }
 
-/// Gives the CPU time, and 0 for the counts that only the host's kernel has.
 pub fn getrusage(who: i32, to: usize) -> Result {
     let used = match who {
-        RUSAGE_CHILDREN => 0,
+        RUSAGE_CHILDREN => return store_usage(to, *CHILDREN.borrow()).map(|()| 0),
         _ if who as u32 == RUSAGE_SELF => time::read(CLOCK_PROCESS_CPUTIME_ID as i32)?,
         _ if who as u32 == RUSAGE_THREAD => time::read(CLOCK_THREAD_CPUTIME_ID as i32)?,
         _ => return Err(Errno::EINVAL),
     };
-    let mut usage = [[0; 2]; size_of::<rusage>() / 16];
-    usage[0] = time::timeval(used);
-    user::write(to, usage).map(|()| 0)
+    store_usage(to, [used, 0]).map(|()| 0)
 }

@@ -29,9 +29,8 @@ pub fn create(
     Ok((fd.open(file.clone(), flags & O_CLOEXEC != 0), file))
 }
 
-/// Opens two descriptors, and stores them at `to`.
-pub fn create_pair(to: usize, flags: u32, op: Op, arguments: &[usize]) -> Result {
-    let fds = [Reservation::lowest()?, Reservation::lowest()?];
+/// The two files of a pipe or a socket pair.
+pub fn open_pair(flags: u32, op: Op, arguments: &[usize]) -> Result<[Rc<File>; 2]> {
     let (handles, mut slot) = ([Handle::take()?, Handle::take()?], Slot::take());
     slot.call(
         op,
@@ -43,10 +42,16 @@ pub fn create_pair(to: usize, flags: u32, op: Op, arguments: &[usize]) -> Result
         second.flags = second.flags & !O_ACCMODE | O_WRONLY;
     }
     let [first, other] = handles;
-    let files = [
+    Ok([
         File::new(first, slot.extra, flags),
         File::new(other, second.encode(), flags),
-    ];
+    ])
+}
+
+/// Opens two descriptors, and stores them at `to`.
+pub fn create_pair(to: usize, flags: u32, op: Op, arguments: &[usize]) -> Result {
+    let fds = [Reservation::lowest()?, Reservation::lowest()?];
+    let files = open_pair(flags, op, arguments)?;
     user::write(to, fds.each_ref().map(Reservation::number))?;
     for (fd, file) in fds.into_iter().zip(files) {
         fd.open(file, flags & O_CLOEXEC != 0);
@@ -140,13 +145,20 @@ fn lock(file: &File, command: u32, argument: usize) -> Result {
 
 fn set_flags(file: &File, flags: u32) -> Result {
     const ON_HOST: u32 = O_APPEND | O_DIRECT | O_NOATIME;
-    if (flags ^ file.flags.get()) & ON_HOST != 0 || file.flags.get() & O_PATH != 0 {
+    if (flags ^ file.current_flags()) & ON_HOST != 0 || file.flags.get() & O_PATH != 0 {
         let _changing = file.change();
         file.call(Op::Fcntl, &[F_SETFL as usize, (flags & ON_HOST) as usize])?;
     }
     file.flags
         .set(file.flags.get() & !ON_HOST | flags & ON_HOST);
-    file.set_nonblocking(flags & O_NONBLOCK != 0);
+    set_nonblocking(file, flags & O_NONBLOCK != 0)
+}
+
+fn set_nonblocking(file: &File, on: bool) -> Result {
+    file.set_nonblocking(on);
+    if file.shares_flags.get() {
+        file.publish_flags()?;
+    }
     Ok(0)
 }
 
@@ -157,7 +169,7 @@ pub fn fcntl(fd: i32, command: u32, argument: usize) -> Result {
         F_DUPFD | F_DUPFD_CLOEXEC => duplicate(fd, value as usize, command == F_DUPFD_CLOEXEC),
         F_GETFD => table::close_on_exec(fd, None).map(usize::from),
         F_SETFD => table::close_on_exec(fd, Some(value & FD_CLOEXEC != 0)).map(|_| 0),
-        F_GETFL => Ok(file.flags.get() as usize),
+        F_GETFL => Ok(file.current_flags() as usize),
         F_SETFL => set_flags(&file, value),
         F_GETLK | F_SETLK | F_SETLKW | F_OFD_GETLK | F_OFD_SETLK | F_OFD_SETLKW => {
             lock(&file, command, argument)
@@ -188,11 +200,7 @@ pub fn ioctl(fd: i32, request: u32, argument: usize) -> Result {
     }
     match request {
         FIOCLEX | FIONCLEX => return table::close_on_exec(fd, Some(request == FIOCLEX)).map(|_| 0),
-        FIONBIO => {
-            return user::read::<u32>(argument)
-                .map(|on| file.set_nonblocking(on != 0))
-                .map(|()| 0);
-        }
+        FIONBIO => return set_nonblocking(&file, user::read::<u32>(argument)? != 0),
         FIONREAD => {}
         // C libraries ask every file whether it is a terminal.
         _ if file.kind == Kind::File => return Err(Errno::ENOTTY),

@@ -1,13 +1,12 @@
-//! Calls about the process and the machine: ids, limits, names.
+//! Calls about the process and the machine: limits and names.
 
 use limen_ring::call::Op;
 use limen_ring::layout::{HANDLES, Setting};
-use linux_raw_sys::auxvec::{AT_EGID, AT_EUID, AT_GID, AT_UID};
 use linux_raw_sys::general::*;
 use linux_raw_sys::prctl::*;
 
 use super::unsupported;
-use crate::kernel::{BOOT, Booted, Locked};
+use crate::kernel::{BOOT, Locked};
 use crate::link::{self, Slot};
 use crate::task::thread::{self, Thread};
 use crate::{Errno, Result, cpu, user};
@@ -17,13 +16,9 @@ const MAX_RANDOM: usize = 1 << 25;
 const LAST_PRCTL: u32 = PR_FUTEX_HASH;
 const SYSINFO_SIZE: usize = 112;
 
-/// The ids of the parent, the process group and the session.
-static RELATIVES: Booted<[usize; 3]> = Booted::new();
 static LIMITS: Locked<[[u64; 2]; 16]> = Locked::new([[0; 2]; 16]);
 
 pub fn init() {
-    let id = |which| (link::setting(which) & i32::MAX as u64) as usize;
-    RELATIVES.set([Setting::ParentPid, Setting::Group, Setting::Session].map(id));
     let hard = link::setting(Setting::HardFiles).min(HANDLES.into());
     let mut limits = BOOT.limits;
     limits[RLIMIT_NOFILE as usize] = [link::setting(Setting::SoftFiles).min(hard), hard];
@@ -32,17 +27,12 @@ pub fn init() {
 
 #[inline]
 pub fn pid() -> i32 {
-    link::settings().pid as i32
+    link::pid() as i32
 }
 
 #[inline]
 pub fn getpid() -> Result {
     Ok(pid() as usize)
-}
-
-#[inline]
-pub fn getppid() -> Result {
-    Ok(RELATIVES[0])
 }
 
 fn check_own(process: i32) -> Result<()> {
@@ -53,60 +43,26 @@ fn check_own(process: i32) -> Result<()> {
     }
 }
 
-pub fn getpgid(process: i32) -> Result {
-    check_own(process).map(|()| RELATIVES[1])
+pub fn stack_limit() -> u64 {
+    LIMITS.borrow()[RLIMIT_STACK as usize][0]
 }
 
-pub fn getsid(process: i32) -> Result {
-    check_own(process).map(|()| RELATIVES[2])
-}
-
-/// The real and effective id of the user or the group, by their keys in the auxiliary vector.
-pub struct Ids(u32, u32);
-
-pub const USER: Ids = Ids(AT_UID, AT_EUID);
-pub const GROUP: Ids = Ids(AT_GID, AT_EGID);
-
-impl Ids {
-    pub fn real(&self) -> usize {
-        BOOT.auxiliary(self.0)
-    }
-
-    pub fn effective(&self) -> usize {
-        BOOT.auxiliary(self.1)
-    }
-
-    pub fn store(&self, to: [usize; 3]) -> Result {
-        let ids = [self.real(), self.effective(), self.effective()];
-        to.into_iter()
-            .zip(ids)
-            .try_for_each(|(to, id)| user::write(to, id as u32))
-            .map(|()| 0)
-    }
-
-    /// The ids are the delegate's, so a call may set them only to what they are.
-    pub fn keep(&self, ids: &[u32]) -> Result {
-        let is_same = |id: usize| id == self.real() && id == self.effective();
-        let keeps = |&id: &u32| id == u32::MAX || is_same(id as usize);
-        if ids.iter().all(keeps) {
-            Ok(0)
-        } else {
-            Err(Errno::EPERM)
-        }
+fn name_descriptor_limit() {
+    if link::settings().limits_files {
+        super::remark(format_args!(
+            "refused more descriptors; raise --max-descriptors (limits.descriptors in a manifest)"
+        ));
     }
 }
 
-pub fn uid() -> u32 {
-    USER.real() as u32
-}
-
-pub fn getgroups(room: i32, to: usize) -> Result {
-    match usize::try_from(room) {
-        Ok(0) => {}
-        Ok(room) if room >= BOOT.groups.len() => user::write_all(to, &BOOT.groups)?,
-        _ => return Err(Errno::EINVAL),
+/// Gives `EMFILE`.
+#[cold]
+pub fn out_of_descriptors() -> Errno {
+    let [soft, hard] = LIMITS.borrow()[RLIMIT_NOFILE as usize];
+    if soft == hard {
+        name_descriptor_limit();
     }
-    Ok(BOOT.groups.len())
+    Errno::EMFILE
 }
 
 #[inline]
@@ -114,7 +70,7 @@ pub fn descriptor_limit() -> usize {
     LIMITS.borrow()[RLIMIT_NOFILE as usize][0] as usize
 }
 
-/// Of the limits that the program sets, only that on descriptors takes effect.
+/// Of the limits that the program sets, only those on descriptors and the stack take effect.
 pub fn prlimit(process: i32, resource: u32, new: usize, old: usize) -> Result {
     let new: Option<[u64; 2]> = user::read_optional(new)?;
     check_own(process)?;
@@ -123,7 +79,13 @@ pub fn prlimit(process: i32, resource: u32, new: usize, old: usize) -> Result {
     let was = *limit;
     match new {
         Some([soft, hard]) if soft > hard => return Err(Errno::EINVAL),
-        Some([_, hard]) if hard > was[1] => return Err(Errno::EPERM),
+        Some([_, hard]) if hard > was[1] => {
+            drop(limits);
+            if resource == RLIMIT_NOFILE {
+                name_descriptor_limit();
+            }
+            return Err(Errno::EPERM);
+        }
         Some(new) => *limit = new,
         None => {}
     }

@@ -11,7 +11,7 @@ use crate::files::table;
 use crate::kernel::{self, Booted, Locked};
 use crate::link::Slot;
 use crate::task::wait::Mutex;
-use crate::{Errno, PAGE, Result, cpu, platform, rewrite};
+use crate::{Errno, PAGE, Result, cpu, link, platform, rewrite, space};
 
 /// Where the heap of `brk` starts, before a random number of pages is added.
 const HEAP: usize = 0x5600_0000_0000;
@@ -19,12 +19,34 @@ const HEAP: usize = 0x5600_0000_0000;
 const ZERO: u64 = 1 << 8 | 5;
 
 /// Held from asking for a descriptor to mapping it, so that none is mistaken for another.
-static LENDING: Booted<Mutex> = Booted::new();
+pub static LENDING: Booted<Mutex> = Booted::new();
 /// The heap's start and end.
 static BREAK: Locked<Range<usize>> = Locked::new(0..0);
 
 pub fn init() {
     LENDING.set(Mutex::default());
+    new_heap();
+}
+
+/// Removes the program from memory.
+pub fn after_exec() {
+    space::clear();
+    rewrite::after_exec();
+    HAS_SHARED_MAPPING.replace(false);
+    new_heap();
+}
+
+/// Names the user's limit, the first time that it may be why a call has failed.
+pub fn limited(result: Result) -> Result {
+    if result == Err(Errno::ENOMEM) && link::settings().limits_memory {
+        super::remark(format_args!(
+            "refused more memory; raise --max-memory (limits.memory in a manifest)"
+        ));
+    }
+    result
+}
+
+fn new_heap() {
     let start = HEAP + (cpu::random() as usize & 0xfff_ffff) * PAGE;
     BREAK.replace(start..start);
 }
@@ -40,12 +62,13 @@ fn touch(start: usize, len: usize) {
 }
 
 /// Makes a mapping. One that is filled at once takes long, so other processors go on meanwhile.
-fn populating(flags: u32, map: impl FnOnce() -> Result) -> Result {
-    if flags & (MAP_POPULATE | MAP_LOCKED) == 0 {
+fn populating(len: usize, flags: u32, map: impl FnOnce() -> Result) -> Result {
+    let mapped = if flags & (MAP_POPULATE | MAP_LOCKED) == 0 {
         map()
     } else {
         kernel::unlocked(map)
-    }
+    };
+    limited(mapped.inspect(|&start| space::note(start, len, flags)))
 }
 
 pub fn map_file(
@@ -65,7 +88,7 @@ pub fn map_file(
     if flags & MAP_FIXED != 0 {
         touch(start, len);
     }
-    let start = populating(flags, || {
+    let start = populating(len, flags, || {
         platform::map_lent(start, len, protection, flags, offset)
     })?;
     if protection == PROT_READ | PROT_EXEC && flags & MAP_TYPE == MAP_PRIVATE {
@@ -108,18 +131,21 @@ pub fn mmap(
     if flags & MAP_FIXED != 0 {
         touch(start, len);
     }
-    populating(flags, || platform::map(start, len, protection, flags))
+    if flags & MAP_TYPE != MAP_PRIVATE {
+        HAS_SHARED_MAPPING.replace(true);
+    }
+    populating(len, flags, || platform::map(start, len, protection, flags))
 }
 
 pub fn munmap(start: usize, len: usize) -> Result {
     touch(start, len);
-    platform::unmap(start, len)
+    space::unmap(start, len)
 }
 
 pub fn mprotect(start: usize, len: usize, protection: u32) -> Result {
     touch(start, len);
     // The first stack has its whole size from the start, so nothing grows down.
-    platform::protect(start, len, protection & !PROT_GROWSDOWN)
+    limited(platform::protect(start, len, protection & !PROT_GROWSDOWN))
 }
 
 pub fn mremap(start: usize, len: usize, new_len: usize, flags: u32, to: usize) -> Result {
@@ -127,12 +153,16 @@ pub fn mremap(start: usize, len: usize, new_len: usize, flags: u32, to: usize) -
     if flags & MREMAP_FIXED != 0 {
         touch(to, new_len);
     }
-    platform::remap(start, len, new_len, flags, to)
+    limited(space::remap(start, len, new_len, flags, to))
 }
 
 pub fn madvise(start: usize, len: usize, advice: u32) -> Result {
     if advice == MADV_DONTNEED {
         touch(start, len);
+    }
+    if matches!(advice, MADV_DONTFORK | MADV_DOFORK) {
+        let withhold = |_: &usize| space::withhold(start, len, advice == MADV_DONTFORK);
+        return platform::advise(start, len, advice).inspect(withhold);
     }
     kernel::unlocked(|| platform::advise(start, len, advice))
 }
@@ -150,8 +180,8 @@ pub fn brk(end: usize) -> usize {
         .filter(|_| end >= heap.start)
     {
         None => false,
-        Some(new) if new < old => platform::unmap(new, old - new).is_ok(),
-        Some(new) if new > old => platform::map(
+        Some(new) if new < old => space::unmap(new, old - new).is_ok(),
+        Some(new) if new > old => space::map(
             old,
             new - old,
             PROT_READ | PROT_WRITE,

@@ -2,12 +2,16 @@
 
 mod calls;
 mod clocks;
-mod descriptors;
+mod credentials;
+pub mod descriptors;
+mod exec;
+mod fork;
 mod identity;
 mod io;
 pub mod memory;
 pub mod paths;
 mod polling;
+pub mod processes;
 mod signals;
 mod sockets;
 mod threads;
@@ -20,7 +24,9 @@ use core::fmt;
 use limen_ring::log::REMARK;
 use syscalls::Sysno;
 
-pub use self::identity::{descriptor_limit, set_name, uid};
+pub use self::credentials::{ids, uid};
+pub use self::identity::{descriptor_limit, out_of_descriptors, set_name, stack_limit};
+pub use self::processes::is_first;
 pub use self::trace::signal_name;
 use crate::cpu::Frame;
 use crate::kernel::Locked;
@@ -33,7 +39,10 @@ const MAX_NAMED: usize = 256;
 pub fn init() {
     time::init();
     identity::init();
+    credentials::init();
+    processes::init();
     memory::init();
+    crate::files::sharing::LOCK.set(Default::default());
 }
 
 /// A result as the program gets it in rax.
@@ -57,17 +66,20 @@ pub fn describe(errno: Errno) -> &'static str {
     }
 }
 
-/// Names something that is not supported, once, and gives `ENOSYS`.
+/// Tells the user something, once.
 #[cold]
-pub fn unsupported(what: fmt::Arguments<'_>) -> Errno {
-    static NAMED: Locked<BTreeSet<String>> = Locked::new(BTreeSet::new());
-    let name = alloc::fmt::format(what);
-    if NAMED.borrow().len() < MAX_NAMED && NAMED.borrow_mut().insert(name) {
-        link::say(
-            REMARK,
-            format_args!("{what} is not supported, and fails with ENOSYS"),
-        );
+pub fn remark(what: fmt::Arguments<'_>) {
+    static SAID: Locked<BTreeSet<String>> = Locked::new(BTreeSet::new());
+    if SAID.borrow().len() < MAX_NAMED && SAID.borrow_mut().insert(alloc::fmt::format(what)) {
+        link::say(REMARK, what);
     }
+}
+
+/// Names something that is not supported, once, and gives `ENOSYS`.
+pub fn unsupported(what: fmt::Arguments<'_>) -> Errno {
+    remark(format_args!(
+        "{what} is not supported, and fails with ENOSYS"
+    ));
     Errno::ENOSYS
 }
 
@@ -88,7 +100,7 @@ pub fn answer_unlocked(frame: &mut Frame) -> bool {
     let result = match frame.registers.rax {
         _ if link::settings().trace => return false,
         GETPID => identity::getpid(),
-        GETPPID => identity::getppid(),
+        GETPPID if is_first() => processes::getppid(),
         GETTIMEOFDAY => clocks::gettimeofday(first, second),
         CLOCK_GETTIME if !time::is_cpu_clock(first as i32) => {
             clocks::clock_gettime(first as i32, second)

@@ -18,7 +18,7 @@ pub struct Place {
     start: Option<Rc<File>>,
     path: Vec<u8>,
     /// `AT_SYMLINK_NOFOLLOW`, or 0.
-    follow: u32,
+    pub follow: u32,
 }
 
 /// Splits a path that goes through one of our descriptors, which only we know.
@@ -29,7 +29,7 @@ fn through_descriptor(path: &[u8]) -> Option<(i32, &[u8])> {
     }
     let rest = path.strip_prefix(b"/dev/fd/").or_else(|| {
         let rest = path.strip_prefix(b"/proc/")?;
-        let own = format!("{}/fd/", link::settings().pid);
+        let own = format!("{}/fd/", link::pid());
         let names = [&b"self/fd/"[..], b"thread-self/fd/", own.as_bytes()];
         names.iter().find_map(|name| rest.strip_prefix(*name))
     })?;

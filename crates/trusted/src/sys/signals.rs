@@ -1,13 +1,14 @@
-//! Calls about signals. The program can signal only itself.
+//! Calls about signals.
 
+use limen_ring::call::Op;
 use linux_raw_sys::general::*;
 
-use super::identity;
+use super::{identity, processes};
 use crate::cpu::Frame;
 use crate::task::signal::{self, Action, Info, UNBLOCKABLE, bit};
 use crate::task::timer::NEVER;
 use crate::task::{handler, thread, time, wait};
-use crate::{Errno, Result, user};
+use crate::{Errno, Result, link, user};
 
 const LAST: u32 = 64;
 
@@ -34,6 +35,7 @@ pub fn sigaction(signal: u32, new: usize, old: usize, size: usize) -> Result {
                 ..new
             },
         );
+        processes::note_child_action();
     }
     user::write_optional(old, was).map(|()| 0)
 }
@@ -109,11 +111,23 @@ fn send(pid: i32, tid: Option<i32>, info: Info) -> Result {
     if tid.is_some_and(|tid| tid <= 0 || pid <= 0) {
         return Err(Errno::EINVAL);
     }
+    if pid != identity::pid() {
+        // Of another process's threads, only the first can be named.
+        if tid.is_some_and(|tid| tid != pid) {
+            return Err(Errno::ESRCH);
+        }
+        let arguments = [
+            pid as usize,
+            info.signal as usize,
+            info.code as usize,
+            info.fields[1] as usize,
+        ];
+        return link::call(Op::Kill, 0, &arguments);
+    }
     let thread = tid
         .map(|tid| thread::find(tid as u32).ok_or(Errno::ESRCH))
         .transpose()?;
     match info.signal {
-        _ if pid != identity::pid() => Err(Errno::ESRCH),
         0 => Ok(0),
         1..=LAST => signal::send(info, thread).map(|()| 0),
         _ => Err(Errno::EINVAL),
@@ -121,14 +135,7 @@ fn send(pid: i32, tid: Option<i32>, info: Info) -> Result {
 }
 
 pub fn kill(pid: i32, signal: u32) -> Result {
-    // Of its process group, the program can reach itself alone.
-    let own_group =
-        pid == 0 || (pid < -1 && Ok(pid.unsigned_abs() as usize) == identity::getpgid(0));
-    send(
-        if own_group { identity::pid() } else { pid },
-        None,
-        Info::from_self(signal, SI_USER as i32),
-    )
+    send(pid, None, Info::from_self(signal, SI_USER as i32))
 }
 
 pub fn tgkill(pid: i32, tid: i32, signal: u32) -> Result {
@@ -138,5 +145,11 @@ pub fn tgkill(pid: i32, tid: i32, signal: u32) -> Result {
 pub fn queue(pid: i32, tid: Option<i32>, signal: u32, info: usize) -> Result {
     let mut info: Info = user::read(info)?;
     info.signal = signal;
+    if pid != identity::pid() && (info.code >= 0 || info.code == SI_TKILL) {
+        return Err(Errno::EPERM);
+    }
+    if pid <= 0 && tid.is_none() {
+        return Err(Errno::ESRCH);
+    }
     send(pid, tid, info)
 }

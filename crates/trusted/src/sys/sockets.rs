@@ -115,7 +115,8 @@ pub fn accept(fd: i32, address: usize, len_at: usize, flags: u32) -> Result {
     for (own, inherited) in socket.timeouts.iter().zip(&listener.timeouts) {
         own.set(inherited.get());
     }
-    socket.is_decided.set(listener.is_decided.get());
+    socket.is_unbufferable.set(listener.is_unbufferable.get());
+    socket.is_decided.set(listener.is_unbufferable.get());
     if address != 0 {
         store_address(&peer, address, len_at)?;
     }
@@ -160,6 +161,7 @@ pub fn setsockopt(fd: i32, level: i32, name: i32, from: usize, len: i32) -> Resu
         (SOL_SOCKET, SO_SNDTIMEO_OLD | SO_SNDTIMEO_NEW) => timeout(Way::Out),
         (SOL_SOCKET, SO_RCVLOWAT) => {
             socket.is_decided.set(true);
+            socket.is_unbufferable.set(true);
             Ok(0)
         }
         _ => Ok(0),

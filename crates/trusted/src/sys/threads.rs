@@ -2,7 +2,7 @@
 
 use linux_raw_sys::general::*;
 
-use super::unsupported;
+use super::{fork, unsupported};
 use crate::cpu::{self, Frame};
 use crate::kernel::BOOT;
 use crate::task::handler::USER_END;
@@ -21,6 +21,8 @@ const OPTIONAL: u32 = CLONE_SYSVSEM
     | CLONE_DETACHED
     | CLONE_IO
     | CSIGNAL;
+/// What a new process may ask for beside that. It must end with `SIGCHLD`.
+const BORROWING: u32 = CLONE_VM | CLONE_VFORK;
 
 pub fn tid() -> usize {
     thread::current().tid.get() as usize
@@ -35,22 +37,52 @@ pub fn find(tid: i32) -> Result<&'static Thread> {
 }
 
 pub fn clone(
-    frame: &Frame,
+    frame: &mut Frame,
     flags: usize,
     stack: usize,
     [parent, child]: [usize; 2],
     tls: usize,
 ) -> Result {
     let has = |flag: u32| flags & flag as usize != 0;
-    if flags & !(OPTIONAL as usize) != THREAD as usize {
-        if (has(CLONE_THREAD) && !has(CLONE_SIGHAND)) || (has(CLONE_SIGHAND) && !has(CLONE_VM)) {
-            return Err(Errno::EINVAL);
-        }
-        return Err(unsupported(format_args!("fork (clone for a new process)")));
+    if (has(CLONE_THREAD) && !has(CLONE_SIGHAND)) || (has(CLONE_SIGHAND) && !has(CLONE_VM)) {
+        return Err(Errno::EINVAL);
     }
     if has(CLONE_SETTLS) && tls >= USER_END {
         return Err(Errno::EPERM);
     }
+    let kind = flags & !(OPTIONAL as usize | CLONE_CLEAR_SIGHAND as usize);
+    if kind != THREAD as usize {
+        let is_process = [0, CLONE_VFORK, BORROWING]
+            .map(|it| it as usize)
+            .contains(&kind);
+        if !is_process || flags as u32 & CSIGNAL != SIGCHLD {
+            return Err(unsupported(format_args!("clone with flags {flags:#x}")));
+        }
+        let pid = if has(CLONE_VFORK) {
+            fork::vfork(frame.registers.rsp)
+        } else {
+            fork::fork()
+        }?;
+        let (flag, word) = if pid == 0 {
+            (CLONE_CHILD_SETTID, child)
+        } else {
+            (CLONE_PARENT_SETTID, parent)
+        };
+        if has(flag) {
+            let _ = user::write(word, if pid == 0 { link::pid() } else { pid as u32 });
+        }
+        if pid == 0 && stack != 0 {
+            frame.registers.rsp = stack;
+        }
+        if pid == 0 && has(CLONE_SETTLS) {
+            cpu::set_fs_base(tls);
+        }
+        if pid == 0 && flags & CLONE_CLEAR_SIGHAND as usize != 0 {
+            signal::after_exec();
+        }
+        return Ok(pid);
+    }
+    sched::start_all();
     let mut frame = *frame;
     frame.registers.rax = 0;
     if stack != 0 {
@@ -76,17 +108,18 @@ pub fn clone(
     Ok(new.tid.get() as usize)
 }
 
-pub fn clone3(frame: &Frame, arguments: usize, size: usize) -> Result {
+pub fn clone3(frame: &mut Frame, arguments: usize, size: usize) -> Result {
     if size > PAGE {
         return Err(Errno::E2BIG);
     }
     if size < CLONE_ARGS_SIZE_VER0 as usize {
         return Err(Errno::EINVAL);
     }
-    let [flags, _, child, parent, _, stack, stack_size, tls]: [usize; 8] = user::read(arguments)?;
+    let [flags, _, child, parent, signal, stack, stack_size, tls]: [usize; 8] =
+        user::read(arguments)?;
     clone(
         frame,
-        flags,
+        flags | signal,
         stack.wrapping_add(stack_size),
         [parent, child],
         tls,

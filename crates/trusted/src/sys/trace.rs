@@ -168,7 +168,7 @@ impl Line {
     fn print(&self, result: &str) {
         let call = format!("{}({})", self.name, self.shown.join(", "));
         let who = match thread::count() {
-            1 => String::new(),
+            1 if super::is_first() => String::new(),
             _ => format!("[pid {:5}] ", thread::current().tid.get()),
         };
         link::say(TRACE, format_args!("{:39} = {result}", who + &call));

@@ -1,4 +1,4 @@
-//! Futexes, keyed by address. The host never hears of them.
+//! Futexes, keyed by address. The host hears only of those in shared memory.
 
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
@@ -7,9 +7,9 @@ use core::cell::Cell;
 use linux_raw_sys::general::*;
 
 use super::thread::{self, Thread};
-use super::{sched, time, timer, wait};
+use super::{sched, shared, time, timer, wait};
 use crate::kernel::Locked;
-use crate::{Errno, Result, sys, user};
+use crate::{Errno, Result, platform, space, sys, user};
 
 const BUCKETS: usize = 1024;
 const ANY: u32 = FUTEX_BITSET_MATCH_ANY;
@@ -25,6 +25,17 @@ pub struct Waiter {
     /// The word to clear when it ends, and the head of its robust list; or 0.
     pub clear_tid: Cell<usize>,
     pub robust_list: Cell<usize>,
+}
+
+impl Waiter {
+    /// In a child, where nobody waits.
+    pub fn reset(&self) {
+        if let Some((word, _)) = self.key.take() {
+            WAITERS.borrow_mut()[bucket(word)].clear();
+        }
+        self.clear_tid.set(0);
+        self.robust_list.set(0);
+    }
 }
 
 #[inline]
@@ -60,6 +71,15 @@ fn wake(word: usize, bits: u32, most: usize) -> usize {
         thread.futex.key.set(None);
         sched::wake(thread);
     })
+}
+
+/// As [`wake`] without `FUTEX_PRIVATE_FLAG`. In shared memory, any bits match.
+fn wake_anywhere(word: usize, bits: u32, most: usize) -> usize {
+    if space::is_shared(word) {
+        platform::wake_shared(word, most).unwrap_or(0)
+    } else {
+        wake(word, bits, most)
+    }
 }
 
 fn wait(word: usize, expected: u32, bits: u32, deadline: u64) -> Result {
@@ -158,9 +178,18 @@ pub fn futex(
     };
     // Linux wakes one waiter even when asked for none.
     let most = |count: u32| (count as i32).max(1) as usize;
+    let is_private = operation & FUTEX_PRIVATE_FLAG != 0;
+    let is_shared = |word: usize| !is_private && space::is_shared(word);
+    let wake = if is_private { wake } else { wake_anywhere };
     match command {
         _ if realtime && command != FUTEX_WAIT_BITSET => Err(Errno::ENOSYS),
         FUTEX_WAIT_BITSET | FUTEX_WAKE_BITSET if last == 0 => Err(Errno::EINVAL),
+        FUTEX_WAIT | FUTEX_WAIT_BITSET if is_shared(word) => {
+            match user::read::<u32>(aligned(word)?)? {
+                found if found == value => shared::wait(word, value, deadline),
+                _ => Err(Errno::EAGAIN),
+            }
+        }
         FUTEX_WAIT => wait(aligned(word)?, value, ANY, deadline),
         FUTEX_WAIT_BITSET => wait(aligned(word)?, value, last, deadline),
         FUTEX_WAKE => Ok(wake(aligned(word)?, ANY, most(value))),
@@ -169,6 +198,11 @@ pub fn futex(
             let (word, other) = (aligned(word)?, aligned(other)?);
             if command == FUTEX_CMP_REQUEUE && user::read::<u32>(word)? != last {
                 return Err(Errno::EAGAIN);
+            }
+            if is_shared(word) || is_shared(other) {
+                // A waiter allows for waking early, and so can be woken in place of being moved.
+                let count = u64::from(value) + u64::from(fourth as u32);
+                return Ok(wake(word, ANY, count as usize));
             }
             requeue(word, value as i32, fourth as i32, other)
         }
@@ -202,7 +236,7 @@ fn abandon(head: usize, tid: u32) -> Result<()> {
             }
         })?;
         if old == 0 || old & FUTEX_TID_MASK == tid {
-            wake(word, ANY, 1);
+            wake_anywhere(word, ANY, 1);
         }
         Ok(())
     };
@@ -223,14 +257,19 @@ fn abandon(head: usize, tid: u32) -> Result<()> {
     }
 }
 
-/// What the end of a thread does to futexes.
-pub fn leave(thread: &Thread) {
+/// Gives up the robust mutexes that a thread holds.
+pub fn abandon_all(thread: &Thread) {
     match thread.futex.robust_list.take() {
         0 => {}
         head => _ = abandon(head, thread.tid.get()),
     }
+}
+
+/// What the end of a thread does to futexes.
+pub fn leave(thread: &Thread) {
+    abandon_all(thread);
     let word = thread.futex.clear_tid.take();
     if word != 0 && user::write(word, 0u32).is_ok() {
-        wake(word, ANY, 1);
+        wake_anywhere(word, ANY, 1);
     }
 }

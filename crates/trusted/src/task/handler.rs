@@ -151,7 +151,7 @@ pub fn fault(frame: &mut Frame, info: Info, details: Fault) {
 
 /// The next signal that has a handler.
 fn next() -> Option<Info> {
-    signal::take_defaults().then(|| signal::take(!signal::blocked()))?
+    (signal::take_defaults() && !signal::is_doomed()).then(|| signal::take(!signal::blocked()))?
 }
 
 /// Enters the handlers of all due signals.
@@ -160,6 +160,9 @@ pub fn deliver(frame: &mut Frame) {
     if signal::is_due() {
         while let Some(info) = next() {
             run(frame, info, Fault::default());
+        }
+        if signal::is_doomed() {
+            thread::exit(0);
         }
     }
     let saved = thread::current().signals.borrow_mut().saved.take();

@@ -9,13 +9,14 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 use limen_ring::bell::ASLEEP;
+use limen_ring::layout::Setting;
 use limen_ring::patience::{Patience, Step};
 
 use super::sched::{VPROCS, Vproc};
 use super::time::now;
 use super::timer;
 use crate::kernel::{self, BOOT, Locked};
-use crate::link::Lookout;
+use crate::link::{self, Lookout};
 use crate::platform::{self, Futex, region};
 
 /// Looks between two readings of the clock.
@@ -26,6 +27,8 @@ static BELL_HOLDER: Locked<Option<u64>> = Locked::new(None);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Posture {
+    /// Its thread starts when the program first has a second one.
+    Unborn,
     Awake,
     Asleep,
     AsleepOnBell,
@@ -42,10 +45,24 @@ impl Rest {
     pub fn new() -> Self {
         let cpus: u32 = BOOT.affinity.iter().map(|byte| byte.count_ones()).sum();
         Self {
-            posture: Cell::new(Posture::Awake),
+            posture: Cell::new(Posture::Unborn),
             word: AtomicU64::new(0),
             patience: Cell::new(Patience::new(cpus as usize)),
         }
+    }
+
+    #[inline]
+    pub fn is_born(&self) -> bool {
+        self.posture.get() != Posture::Unborn
+    }
+
+    pub fn set_born(&self, is_born: bool) {
+        self.posture.set(if is_born {
+            Posture::Awake
+        } else {
+            Posture::Unborn
+        });
+        self.word.store(0, Relaxed);
     }
 
     #[inline]
@@ -60,7 +77,7 @@ impl Rest {
             return;
         }
         match self.posture.get() {
-            Posture::Awake => {}
+            Posture::Unborn | Posture::Awake => {}
             Posture::Asleep => platform::wake(Futex::Private(&self.word)),
             Posture::AsleepOnBell => {
                 let bell = region().trusted_bell();
@@ -75,6 +92,7 @@ impl Rest {
         let (lookout, deadline, word) = (Lookout::new(), timer::next_deadline(), &self.word);
         let news = || lookout.sees_news() || word.load(Relaxed) == 0;
         let mut patience = self.patience.get();
+        patience.is_apart = link::setting(Setting::Apart) != 0;
         word.store(ASLEEP.into(), Relaxed);
         let found = kernel::unlocked(|| {
             let mut time = now();
@@ -98,6 +116,10 @@ impl Rest {
         // Someone may have brought work while we took the lock.
         word.swap(0, Relaxed) == 0 || found
     }
+}
+
+pub fn after_fork() {
+    BELL_HOLDER.replace(None);
 }
 
 fn someone_else_looks(here: &Vproc) -> bool {

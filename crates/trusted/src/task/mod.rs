@@ -4,6 +4,7 @@ pub mod futex;
 pub mod handler;
 mod idle;
 pub mod sched;
+pub mod shared;
 pub mod signal;
 pub mod thread;
 pub mod time;

@@ -44,6 +44,30 @@ pub fn init() {
         rest: Rest::new(),
     };
     VPROCS.set((0..link::settings().vprocs).map(vproc).collect());
+    VPROCS[0].rest.set_born(true);
+}
+
+/// Starts the processors that do not run yet. The program can do without any that fails.
+pub fn start_all() {
+    for (index, vproc) in VPROCS.iter().enumerate() {
+        if !vproc.rest.is_born() {
+            vproc.rest.set_born(platform::start_vproc(index).is_ok());
+        }
+    }
+}
+
+/// In a child, which has only this processor and its current thread.
+pub fn after_fork() {
+    for vproc in VPROCS.iter() {
+        vproc.queue.borrow_mut().clear();
+        if !core::ptr::eq(vproc, this_vproc()) {
+            vproc.current.set(None);
+            vproc.engrossed.set(false);
+            vproc.rest.set_born(false);
+        }
+    }
+    this_vproc().since.set(platform::cycles());
+    idle::after_fork();
 }
 
 #[inline]
@@ -59,6 +83,9 @@ impl Vproc {
 
     /// Threads that run or wait here.
     fn load(&self) -> usize {
+        if !self.rest.is_born() {
+            return isize::MAX as usize;
+        }
         self.queue.borrow().len() + usize::from(self.current.get().is_some())
     }
 

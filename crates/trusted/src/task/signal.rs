@@ -1,6 +1,7 @@
 //! Signals: their actions, masks and queues. [`handler`](super::handler) runs them.
 
 use alloc::collections::VecDeque;
+use core::sync::atomic::Ordering::Relaxed;
 
 use limen_ring::call::Op;
 use limen_ring::layout::Setting;
@@ -54,7 +55,7 @@ impl Info {
 
     /// As sent by the program itself.
     pub fn from_self(signal: u32, code: i32) -> Self {
-        let sender = limen_ring::join(link::settings().pid, sys::uid());
+        let sender = limen_ring::join(link::pid(), sys::uid());
         Self::new(signal, code, [sender, 0])
     }
 
@@ -185,8 +186,11 @@ pub fn set_action(signal: u32, action: Action) {
 /// Ends the program as a signal does.
 pub fn die(signal: u32) -> ! {
     let status = 128 + signal as i32;
+    platform::region()
+        .setting(Setting::Fatal)
+        .store(signal.into(), Relaxed);
     // A shell would say so too, but it sees only our exit status.
-    if bit(signal) & (FAULTS | bit(SIGABRT) | bit(SIGKILL)) != 0 {
+    if bit(signal) & (FAULTS | bit(SIGABRT) | bit(SIGKILL)) != 0 && sys::is_first() {
         let name = sys::signal_name(signal);
         give_up(status, format_args!("the program was killed by {name}"));
     }
@@ -225,11 +229,64 @@ pub fn send(info: Info, to: Option<&'static Thread>) -> Result<()> {
 /// A signal that `limen run` got. The host cannot forge an exception, or one
 /// of the signals that C libraries send between threads.
 pub fn from_host(signal: u32) {
+    if signal == SIGCHLD {
+        sys::processes::note_change();
+    }
     if bit(signal) & (FAULTS | bit(32) | bit(33)) == 0 {
         let _ = send(Info::new(signal, SI_USER as i32, [0, 0]), None);
     } else if action(signal).handler != IGNORE {
         die(signal);
     }
+}
+
+/// A signal from another of the run's processes, or about a child. It is never an exception's.
+pub fn from_kin(signal: u64, code: i32, fields: [u64; 2]) {
+    let signal = signal.min(65) as u32;
+    if signal == SIGCHLD {
+        sys::processes::note_change();
+        let action = action(SIGCHLD);
+        let is_stop = code >= CLD_TRAPPED as i32;
+        if action.handler == IGNORE || (is_stop && action.flags & u64::from(SA_NOCLDSTOP) != 0) {
+            return;
+        }
+    } else if code > 0 || !(1..=64).contains(&signal) {
+        return;
+    }
+    let _ = send(Info::new(signal, code, fields), None);
+}
+
+/// Has a thread end as soon as it can. No other `SIGKILL` is ever queued.
+pub fn doom(thread: &'static Thread) {
+    let _ = thread
+        .signals
+        .borrow_mut()
+        .pending
+        .add(Info::new(SIGKILL, 0, [0, 0]));
+    sched::wake(thread);
+}
+
+pub fn is_doomed() -> bool {
+    pending() & bit(SIGKILL) != 0
+}
+
+pub fn after_fork() {
+    SHARED.take();
+    thread::current().signals.borrow_mut().pending = Pending::default();
+}
+
+pub fn after_exec() {
+    for action in ACTIONS.borrow_mut().iter_mut() {
+        let handler = if action.handler == IGNORE {
+            IGNORE
+        } else {
+            DEFAULT
+        };
+        *action = Action {
+            handler,
+            ..Action::default()
+        };
+    }
+    thread::current().signals.borrow_mut().stack = [0; 3];
 }
 
 /// A timer's signal, which is queued once only. Gives the overrun that it now stands for.
@@ -283,6 +340,9 @@ pub fn take(wanted: u64) -> Option<Info> {
 /// Acts on the due signals that have no handler, and says whether others are left.
 pub fn take_defaults() -> bool {
     loop {
+        if is_doomed() {
+            return true;
+        }
         let due = limen_ring::bitmap::ones(pending() & !blocked());
         let Some(signal) = due
             .map(|index| index + 1)
@@ -290,14 +350,18 @@ pub fn take_defaults() -> bool {
         else {
             return is_due();
         };
-        take(bit(signal));
+        let sender = take(bit(signal)).map_or(0, |info| info.fields[0] as u32);
         if is_ignored(signal) {
             continue;
         }
         if bit(signal) & STOPPING == 0 {
             die(signal);
         }
-        let _ = link::call(Op::Stop, 0, &[signal as usize]);
+        let _ = link::call(
+            Op::Stop,
+            0,
+            &[signal as usize, (sender != link::pid()).into()],
+        );
     }
 }
 

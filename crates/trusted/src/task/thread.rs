@@ -10,6 +10,7 @@ use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::PROT_NONE;
 
+use super::wait::Queue;
 use super::{futex, sched, signal};
 use crate::cpu::{Extended, Frame, SWITCH_WORDS};
 use crate::kernel::Locked;
@@ -55,6 +56,7 @@ pub struct Thread {
 struct Threads {
     live: BTreeMap<u32, &'static Thread>,
     spare: Vec<&'static Thread>,
+    /// Each process starts elsewhere, as a lock in shared memory knows its owner by this.
     next_tid: u32,
     /// The first thread's exit status, which becomes the process's.
     status: i32,
@@ -66,6 +68,9 @@ static THREADS: Locked<Threads> = Locked::new(Threads {
     next_tid: FIRST_TID,
     status: 0,
 });
+
+/// Woken when a thread ends.
+static ENDED: Locked<Queue> = Locked::new(Queue::new());
 
 #[inline]
 pub fn current() -> &'static Thread {
@@ -117,7 +122,7 @@ fn allocate() -> Result<&'static Thread> {
 pub fn create(frame: &Frame, blocked_signals: u64) -> Result<&'static Thread> {
     let thread = allocate()?;
     let mut threads = THREADS.borrow_mut();
-    let mut tid = link::settings().pid;
+    let mut tid = link::pid();
     while !threads.live.is_empty() && (tid < FIRST_TID || threads.live.contains_key(&tid)) {
         tid = threads.next_tid;
         threads.next_tid = if tid == LAST_TID { FIRST_TID } else { tid + 1 };
@@ -142,7 +147,54 @@ pub fn create(frame: &Frame, blocked_signals: u64) -> Result<&'static Thread> {
     Ok(thread)
 }
 
+fn first_tid() -> u32 {
+    FIRST_TID + (link::pid() << 8) % (LAST_TID - FIRST_TID)
+}
+
+pub fn all() -> Vec<&'static Thread> {
+    THREADS.borrow().live.values().copied().collect()
+}
+
+/// In a child: forgets the other threads, with whatever their stacks hold.
+pub fn after_fork() {
+    let (me, threads) = (current(), &mut *THREADS.borrow_mut());
+    for thread in core::mem::take(&mut threads.live).into_values() {
+        if !core::ptr::eq(thread, me) {
+            thread.state.set(State::Ended);
+            thread.futex.reset();
+            threads.spare.push(thread);
+        }
+    }
+    me.futex.reset();
+    me.cycles.set(0);
+    me.time_shown.set(0);
+}
+
+/// Gives the only thread the process's id.
+pub fn lead() {
+    let (me, mut threads) = (current(), THREADS.borrow_mut());
+    me.tid.set(link::pid());
+    (threads.live, threads.next_tid) = ([(link::pid(), me)].into(), first_tid());
+}
+
+/// Has the other threads end, and waits for them. Fails if another has been quicker.
+pub fn end_others() -> Result<()> {
+    if signal::is_doomed() {
+        return Err(Errno::EINTR);
+    }
+    while count() > 1 {
+        all()
+            .into_iter()
+            .filter(|it| !core::ptr::eq(*it, current()))
+            .for_each(signal::doom);
+        ENDED.borrow().join();
+        sched::block();
+    }
+    Ok(())
+}
+
 pub fn spawn_first() {
+    THREADS.borrow_mut().next_tid = first_tid();
     let blocked = link::setting(limen_ring::layout::Setting::Blocked);
     match create(&Frame::default(), blocked) {
         Ok(thread) => sched::start_first(thread),
@@ -155,7 +207,7 @@ pub fn exit(status: i32) -> ! {
     let me = current();
     futex::leave(me);
     let mut threads = THREADS.borrow_mut();
-    if me.tid.get() == link::settings().pid {
+    if me.tid.get() == link::pid() {
         threads.status = status;
     }
     threads.live.remove(&me.tid.get());
@@ -166,5 +218,6 @@ pub fn exit(status: i32) -> ! {
     threads.spare.push(me);
     drop(threads);
     signal::pass_on();
+    ENDED.borrow().wake();
     sched::vanish()
 }

@@ -51,9 +51,7 @@ pub fn read(id: i32) -> Result<u64> {
         _ if id & 3 == 3 => Err(Errno::EINVAL),
         _ if id & 4 != 0 && owner == 0 => Ok(time_of(thread::current())),
         _ if id & 4 != 0 => thread::find(owner).map(time_of).ok_or(Errno::EINVAL),
-        _ if owner == 0 || owner == link::settings().pid => {
-            platform::clock(CLOCK_PROCESS_CPUTIME_ID)
-        }
+        _ if owner == 0 || owner == link::pid() => platform::clock(CLOCK_PROCESS_CPUTIME_ID),
         _ => Err(Errno::EINVAL),
     }
 }

@@ -86,6 +86,11 @@ pub fn block_until(deadline: u64) {
     SLEEPERS.borrow_mut().remove(&(deadline, me.tid.get()));
 }
 
+pub fn after_fork() {
+    SLEEPERS.take();
+    TIMERS.take();
+}
+
 pub fn next_deadline() -> u64 {
     let (sleepers, timers) = (SLEEPERS.borrow(), TIMERS.borrow());
     let armed = timers

@@ -40,6 +40,10 @@ pub fn never_restart(errno: Errno) -> Errno {
 pub struct Queue(RefCell<Vec<&'static Thread>>);
 
 impl Queue {
+    pub const fn new() -> Self {
+        Self(RefCell::new(Vec::new()))
+    }
+
     /// Adds the current thread, until the next wake-up.
     #[inline]
     pub fn join(&self) {
@@ -83,6 +87,13 @@ impl Ticket {
             pause(deadline)?;
         }
         Ok(())
+    }
+
+    /// Blocks once, whatever signals are due, unless a queue has woken the thread.
+    pub fn wait_firmly(self) {
+        if thread::current().notices.get() == self.0 {
+            sched::block();
+        }
     }
 }
 

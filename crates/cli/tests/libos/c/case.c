@@ -182,6 +182,15 @@ long join(pthread_t thread)
 	return (long)result;
 }
 
+int reap(pid_t pid)
+{
+	int status;
+
+	while (waitpid(pid, &status, 0) != pid)
+		EQ(errno, EINTR);
+	return status;
+}
+
 void count_signal(int signal)
 {
 	caught[signal]++;

@@ -25,6 +25,7 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -94,6 +95,21 @@ void nap(long ms);
 
 pthread_t spawn(void *(*run)(void *), long arg);
 long join(pthread_t thread);
+
+/* Runs the statements in a child, which then exits with 0, and gives its pid. */
+#define CHILD(...)				\
+	({					\
+		pid_t child_ = OK(fork());	\
+						\
+		if (!child_) {			\
+			__VA_ARGS__;		\
+			_exit(0);		\
+		}				\
+		child_;				\
+	})
+
+/* Waits for a child, and gives its wait status. */
+int reap(pid_t pid);
 
 void count_signal(int signal);
 void handle(int signal, void (*handler)(int), int flags);

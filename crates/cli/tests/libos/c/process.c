@@ -162,19 +162,12 @@ CASE(bounds_of_the_main_stack)
 
 ROLE(unsupported)
 {
-	const long calls[] = { SYS_fork, SYS_vfork, SYS_execve, SYS_timerfd_create,
-			       SYS_signalfd4, SYS_inotify_init1, SYS_splice, SYS_msgctl,
-			       1000, -1 };
+	const long calls[] = { SYS_ptrace, SYS_mount, SYS_msgctl, 1000, -1 };
 
 	for (size_t i = 0; i < 3 * ARRAY_SIZE(calls); i++)
 		FAILS(syscall(calls[i % ARRAY_SIZE(calls)], -1L, 0L, 0L, 0L, 0L, 0L), ENOSYS);
 	FAILS(getxattr(".", "user.a", buf, 1), EOPNOTSUPP);
 	FAILS(fsetxattr(create("f", ""), "user.a", "b", 1, 0), EOPNOTSUPP);
-}
-
-ROLE(forking)
-{
-	FAILS(fork(), ENOSYS);
 }
 
 ROLE(traced)

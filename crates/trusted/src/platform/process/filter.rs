@@ -8,7 +8,7 @@ use linux_raw_sys::general::*;
 use linux_raw_sys::ptrace::*;
 use syscalls::Sysno;
 
-use super::{LENT_FD, gate};
+use super::{fork, gate, start};
 use crate::Result;
 
 /// Advice that concerns the process's own memory alone.
@@ -52,6 +52,12 @@ pub const CLOCKS: &[u32] = &[
     CLOCK_TAI,
 ];
 
+const LENT: &[u32] = &[
+    fork::CHANNELS[0] as u32,
+    fork::CHANNELS[1] as u32,
+    fork::CHANNELS[2] as u32,
+];
+
 /// An argument's index and its allowed values. Each such argument has 32 bits.
 type Only = Option<(u32, &'static [u32])>;
 
@@ -72,7 +78,16 @@ const ALLOWED: &[(Sysno, Only)] = &[
     (Sysno::msync, None),
     (Sysno::mincore, None),
     (Sysno::recvmsg, Some((0, &[LEND_FD as u32]))),
-    (Sysno::close, Some((0, &[LENT_FD as u32]))),
+    (Sysno::close, Some((0, LENT))),
+    // Copies of itself, which stay under this filter and in the process group that the
+    // keeper kills; and threads. Each has a timer, which can signal its own process only.
+    (Sysno::clone, Some((0, &[fork::FLAGS, start::THREAD]))),
+    (Sysno::dup2, Some((1, &[WAKE_FD as u32, LEND_FD as u32]))),
+    (Sysno::gettid, None),
+    (Sysno::sigaltstack, None),
+    (Sysno::timer_create, Some((0, &[CLOCK_THREAD_CPUTIME_ID]))),
+    (Sysno::timer_settime, None),
+    (Sysno::futex_waitv, None),
     (Sysno::exit_group, None),
 ];
 
@@ -116,14 +131,13 @@ fn program() -> Vec<sock_filter> {
     program
 }
 
-/// Puts all threads of the process under the filter.
+/// Puts the process, which has one thread, under the filter.
 pub fn install() -> Result {
     let program = program();
     let header = [program.len(), program.as_ptr() as usize];
-    let flags = SECCOMP_FILTER_FLAG_TSYNC | SECCOMP_FILTER_FLAG_TSYNC_ESRCH;
     let arguments = [
         SECCOMP_SET_MODE_FILTER as usize,
-        flags as usize,
+        0,
         header.as_ptr() as usize,
     ];
     // SAFETY: `header` is a `struct sock_fprog` for `program`, and both are only read.

@@ -7,13 +7,18 @@ use syscalls::Sysno;
 use crate::{Errno, Result};
 
 global_asm!(
-    ".globl limen_gate, limen_gate_return, limen_signal_return",
+    ".globl limen_gate, limen_gate_return, limen_signal_return, limen_thread",
     "limen_signal_return:",
     "    mov eax, {sigreturn}",
     "limen_gate:",
     "    syscall",
     "limen_gate_return:",
     "    ret",
+    // A new thread returns from the gate to here, with an argument and a function on its stack.
+    "limen_thread:",
+    "    pop rdi",
+    "    pop rax",
+    "    call rax",
     sigreturn = const Sysno::rt_sigreturn as u32,
 );
 
@@ -22,6 +27,8 @@ unsafe extern "C" {
     pub safe static limen_gate_return: u8;
     /// Where a signal handler of the trusted half returns to.
     pub safe static limen_signal_return: u8;
+    /// Where a new thread starts.
+    pub safe static limen_thread: u8;
 }
 
 /// Makes a real system call.

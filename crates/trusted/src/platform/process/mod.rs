@@ -3,8 +3,10 @@
 mod clock;
 mod entry;
 mod filter;
+mod fork;
 mod gate;
 mod start;
+mod watcher;
 
 use core::arch::asm;
 use core::cell::Cell;
@@ -19,7 +21,9 @@ use syscalls::Sysno;
 
 pub use self::clock::{clock, cycles};
 pub use self::entry::{call_entry, first_resume};
-pub use self::start::start_vprocs;
+pub use self::fork::{cancel_fork, fork};
+pub use self::start::{seal, start_vproc};
+pub use self::watcher::{WATCHERS_HAVE_NEWS, Watcher, wake_shared};
 use super::{Futex, Interrupt};
 use crate::cpu::Frame;
 use crate::task::sched::Vproc;
@@ -101,14 +105,15 @@ pub fn map_private(len: usize) -> Result {
     map(0, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE)
 }
 
-/// `mmap` of the file that the delegate has just lent.
-pub fn map_lent(start: usize, len: usize, protection: u32, flags: u32, offset: usize) -> Result {
+/// Takes the descriptors that the delegate has just lent, which must get these numbers.
+fn borrow(numbers: &[usize]) -> Result<()> {
     let mut byte = 0u8;
     let part = [&raw mut byte as usize, 1];
-    // A `struct cmsghdr` with one descriptor, and the `struct msghdr` around it.
-    let mut control = [0u32; 6];
+    // A `struct cmsghdr` with up to four descriptors, and the `struct msghdr` around it.
+    let mut control = [0u32; 8];
     let (part, control_at) = (part.as_ptr() as usize, control.as_mut_ptr() as usize);
-    let mut header = [0, 0, part, 1, control_at, 20, 0];
+    let len = 16 + 4 * numbers.len();
+    let mut header = [0, 0, part, 1, control_at, len, 0];
     let header = header.as_mut_ptr() as usize;
     // SAFETY: the header names the three variables above, with their sizes.
     unsafe {
@@ -118,16 +123,28 @@ pub fn map_lent(start: usize, len: usize, protection: u32, flags: u32, offset: u
         )
     }
     .map_err(|_| Errno::EIO)?;
-    if control[3] != SCM_RIGHTS || control[4] as usize != LENT_FD {
-        return Err(Errno::EIO);
-    }
+    let are_those = numbers
+        .iter()
+        .zip(&control[4..])
+        .all(|(&wanted, &got)| wanted == got as usize);
+    let is_whole = control[0] as usize == len && control[3] == SCM_RIGHTS;
+    (is_whole && are_those).then_some(()).ok_or(Errno::EIO)
+}
+
+fn give_back(fd: usize) {
+    // SAFETY: it touches no memory.
+    let _ = unsafe { leave(Sysno::close, [fd]) };
+}
+
+/// `mmap` of the file that the delegate has just lent.
+pub fn map_lent(start: usize, len: usize, protection: u32, flags: u32, offset: usize) -> Result {
+    borrow(&[LENT_FD])?;
     let (protection, flags) = (protection as usize, flags as usize);
     let mapped = memory_call(
         Sysno::mmap,
         [start, len, protection, flags, LENT_FD, offset],
     );
-    // SAFETY: it touches no memory.
-    let _ = unsafe { leave(Sysno::close, [LENT_FD]) };
+    give_back(LENT_FD);
     mapped
 }
 

@@ -5,10 +5,10 @@ use alloc::vec::Vec;
 use core::arch::{asm, global_asm};
 use core::cell::Cell;
 use core::ffi::{CStr, c_char};
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
-use limen_ring::layout::{self, REGION_FD};
+use limen_ring::layout::{self, MAX_VPROCS, REGION_FD};
 use linux_raw_sys::auxvec::{AT_HWCAP2, AT_SYSINFO_EHDR};
 use linux_raw_sys::general::*;
 use syscalls::Sysno;
@@ -17,7 +17,7 @@ use super::entry::{TICK, on_signal};
 use super::{Local, REGION, clock, filter, gate};
 use crate::platform::{Boot, Interrupt};
 use crate::runtime::{OWN_FAILURE, give_up};
-use crate::{cpu, kernel, task};
+use crate::{Errno, Result, cpu, kernel, task};
 
 /// Each stack of a virtual processor: the idle loop's, and the signal handler's.
 const STACK: usize = 128 << 10;
@@ -27,8 +27,12 @@ const PERIOD_NS: usize = 1_000_000;
 const REGION_HINT: usize = 0x2aaa_0000_0000;
 const HWCAP2_FSGSBASE: usize = 2;
 
-/// How many virtual processors are ready for the filter.
-static READY: AtomicUsize = AtomicUsize::new(0);
+/// How the trusted half clones a thread.
+pub const THREAD: u32 =
+    CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD | CLONE_SYSVSEM;
+
+/// Where each virtual processor's two stacks are, or 0. After a fork they are used again.
+static STACKS: [AtomicUsize; MAX_VPROCS] = [const { AtomicUsize::new(0) }; MAX_VPROCS];
 
 global_asm!(
     ".globl _start",
@@ -69,7 +73,7 @@ unsafe fn must<const N: usize>(call: Sysno, arguments: [usize; N]) -> usize {
     unsafe { gate::call(call, arguments) }.unwrap_or_else(|errno| cannot(call.name(), errno))
 }
 
-fn cannot(what: &str, errno: crate::Errno) -> ! {
+fn cannot(what: &str, errno: Errno) -> ! {
     let why = crate::sys::describe(errno);
     give_up(
         OWN_FAILURE,
@@ -77,8 +81,12 @@ fn cannot(what: &str, errno: crate::Errno) -> ! {
     )
 }
 
-fn new_stack() -> usize {
-    super::map_private(STACK).unwrap_or_else(|errno| cannot("a stack", errno))
+/// The signal handler's stack, with the idle loop's above it.
+fn stacks(index: usize) -> Result {
+    if STACKS[index].load(Relaxed) == 0 {
+        STACKS[index].store(super::map_private(2 * STACK)?, Relaxed);
+    }
+    Ok(STACKS[index].load(Relaxed))
 }
 
 /// Runs `body` as virtual processor `index`.
@@ -98,36 +106,72 @@ fn with_local(index: usize, body: impl FnOnce()) -> ! {
     task::sched::run_vproc()
 }
 
-/// Gives this thread its signal stack and its timer.
-fn prepare_vproc() {
-    let stack = [new_stack(), 0, STACK];
+/// Gives this thread its timer.
+pub fn start_ticking() -> Result<()> {
     let (mut event, mut timer) = ([0u32; 16], 0u32);
     let period = [0, PERIOD_NS, 0, PERIOD_NS];
-    // SAFETY: each call gets the structure that it expects: `stack_t`, `struct
-    // sigevent` and `struct itimerspec`. The stack is never unmapped.
+    // SAFETY: each call gets the structure that it expects: `struct sigevent` and `struct itimerspec`.
     unsafe {
-        must(Sysno::sigaltstack, [stack.as_ptr() as usize]);
-        event[2..5].copy_from_slice(&[TICK, SIGEV_THREAD_ID, must(Sysno::gettid, []) as u32]);
+        event[2..5].copy_from_slice(&[
+            TICK,
+            SIGEV_THREAD_ID,
+            gate::call(Sysno::gettid, [])? as u32,
+        ]);
         let (event, id) = (event.as_ptr() as usize, &raw mut timer as usize);
-        must(
+        gate::call(
             Sysno::timer_create,
             [CLOCK_THREAD_CPUTIME_ID as usize, event, id],
-        );
-        must(
+        )?;
+        gate::call(
             Sysno::timer_settime,
             [timer as usize, 0, period.as_ptr() as usize],
-        );
+        )
+        .map(drop)
     }
-    // Release: the filter comes after the calls above.
-    READY.fetch_add(1, Release);
 }
 
-extern "C" fn vproc_thread(index: usize) -> ! {
-    with_local(index, prepare_vproc)
+/// Gives this thread its signal stack and its timer.
+fn prepare_vproc() {
+    let stack = stacks(super::local().index).unwrap_or_else(|errno| cannot("a stack", errno));
+    // SAFETY: it reads a `stack_t`. The stack is never unmapped.
+    unsafe { must(Sysno::sigaltstack, [[stack, 0, STACK].as_ptr() as usize]) };
+    start_ticking().unwrap_or_else(|errno| cannot("a timer", errno));
 }
 
-/// Starts all virtual processors but the caller, and puts on the filter.
-pub fn start_vprocs(count: usize) {
+/// Starts a thread of the host.
+///
+/// # Safety
+/// `top` must end a stack that nothing else uses, and be aligned to 16.
+pub unsafe fn spawn(top: usize, body: extern "C" fn(usize) -> !, argument: usize) -> Result<()> {
+    let words = [
+        &raw const gate::limen_thread as usize,
+        argument,
+        body as usize,
+    ];
+    let stack = top - size_of_val(&words);
+    // SAFETY: the caller's. The thread takes these words, and never comes back here.
+    unsafe {
+        (stack as *mut [usize; 3]).write(words);
+        loop {
+            match super::leave(Sysno::clone, [THREAD as usize, stack]) {
+                Err(Errno::EINTR) => {}
+                outcome => return outcome.map(drop),
+            }
+        }
+    }
+}
+
+/// Starts a virtual processor that does not run yet.
+pub fn start_vproc(index: usize) -> Result<()> {
+    extern "C" fn body(index: usize) -> ! {
+        with_local(index, prepare_vproc)
+    }
+    // SAFETY: the stack is that processor's.
+    unsafe { spawn(stacks(index)? + 2 * STACK, body, index) }
+}
+
+/// Makes the caller the first virtual processor, and puts on the filter.
+pub fn seal() {
     let flags = (SA_SIGINFO | SA_ONSTACK | SA_NODEFER | SA_RESTORER) as usize;
     let restorer = &raw const gate::limen_signal_return as usize;
     let action = [on_signal as *const () as usize, flags, restorer, 0];
@@ -142,34 +186,7 @@ pub fn start_vprocs(count: usize) {
             )
         };
     }
-    for index in 1..count {
-        let flags =
-            CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD | CLONE_SYSVSEM;
-        let result: usize;
-        // SAFETY: the new thread has a stack of its own, and never comes back here.
-        unsafe {
-            asm!(
-                "syscall",
-                "test rax, rax",
-                "jnz 2f",
-                "mov rdi, r9",
-                "call {thread}",
-                "2:",
-                thread = sym vproc_thread,
-                inout("rax") Sysno::clone as usize => result,
-                in("rdi") flags as usize, in("rsi") new_stack() + STACK, in("r9") index,
-                out("rcx") _, out("r11") _,
-            );
-        }
-        if let Err(errno) = crate::Errno::from_ret(result) {
-            cannot("a thread for a virtual processor", errno);
-        }
-    }
     prepare_vproc();
-    // Acquire pairs with the release in `prepare_vproc`.
-    while READY.load(Acquire) < count {
-        super::yield_now();
-    }
     if let Err(errno) = filter::install() {
         cannot("the seccomp filter", errno);
     }
