@@ -1,0 +1,377 @@
+//! BPF instructions, as `bpf_prog_info.xlated_prog_insns` shows them.
+
+use std::fmt;
+
+/// The opcode of a speculation barrier.
+pub const BARRIER: u8 = 0xc2;
+/// The register that the kernel keeps for its own rewrites.
+pub const AX: u8 = 12;
+
+/// `struct bpf_insn` on a little-endian machine.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Insn {
+    /// The opcode.
+    pub code: u8,
+    /// The destination register in the low four bits, and the source in the high four.
+    pub registers: u8,
+    /// The offset.
+    pub off: i16,
+    /// The immediate.
+    pub imm: i32,
+}
+
+impl Insn {
+    /// `goto +0`, which can take a barrier's place.
+    pub const NOTHING: Self = Self::new(0x05, 0, 0, 0, 0);
+
+    /// Puts an instruction together.
+    pub const fn new(code: u8, dst: u8, src: u8, off: i16, imm: i32) -> Self {
+        Self {
+            code,
+            registers: dst | src << 4,
+            off,
+            imm,
+        }
+    }
+}
+
+/// An arithmetic operation with two operands.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[expect(missing_docs, reason = "ARITHMETIC spells each")]
+pub enum Alu {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Or,
+    And,
+    Lsh,
+    Rsh,
+    Mod,
+    Xor,
+    Mov,
+    Arsh,
+}
+
+/// Each operation with its opcode bits and its spelling.
+pub const ARITHMETIC: [(Alu, u8, &str); 12] = [
+    (Alu::Add, 0x00, "+="),
+    (Alu::Sub, 0x10, "-="),
+    (Alu::Mul, 0x20, "*="),
+    (Alu::Div, 0x30, "/="),
+    (Alu::Or, 0x40, "|="),
+    (Alu::And, 0x50, "&="),
+    (Alu::Lsh, 0x60, "<<="),
+    (Alu::Rsh, 0x70, ">>="),
+    (Alu::Mod, 0x90, "%="),
+    (Alu::Xor, 0xa0, "^="),
+    (Alu::Mov, 0xb0, "="),
+    (Alu::Arsh, 0xc0, "s>>="),
+];
+
+/// The condition of a branch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[expect(missing_docs, reason = "CONDITIONS spells each")]
+pub enum Condition {
+    Eq,
+    Gt,
+    Ge,
+    Set,
+    Ne,
+    Sgt,
+    Sge,
+    Lt,
+    Le,
+    Slt,
+    Sle,
+}
+
+/// Each condition with its opcode bits and its spelling.
+pub const CONDITIONS: [(Condition, u8, &str); 11] = [
+    (Condition::Eq, 0x10, "=="),
+    (Condition::Gt, 0x20, ">"),
+    (Condition::Ge, 0x30, ">="),
+    (Condition::Set, 0x40, "&"),
+    (Condition::Ne, 0x50, "!="),
+    (Condition::Sgt, 0x60, "s>"),
+    (Condition::Sge, 0x70, "s>="),
+    (Condition::Lt, 0xa0, "<"),
+    (Condition::Le, 0xb0, "<="),
+    (Condition::Slt, 0xc0, "s<"),
+    (Condition::Sle, 0xd0, "s<="),
+];
+
+/// The sizes of an access in bytes, by bits 3 and 4 of its opcode.
+pub const SIZES: [usize; 4] = [4, 2, 1, 8];
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Operand {
+    Register(usize),
+    Immediate(i32),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Place {
+    pub base: usize,
+    pub off: i16,
+    pub size: usize,
+}
+
+/// A decoded instruction. Targets are absolute.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Op {
+    Alu {
+        alu: Alu,
+        wide: bool,
+        dst: usize,
+        src: Operand,
+    },
+    Negate {
+        wide: bool,
+        dst: usize,
+    },
+    Swap {
+        dst: usize,
+        bits: u32,
+    },
+    PerCpu {
+        dst: usize,
+        src: usize,
+    },
+    Constant {
+        dst: usize,
+        bits: u64,
+    },
+    Map {
+        dst: usize,
+        id: u32,
+    },
+    MapValue {
+        dst: usize,
+        id: u32,
+        off: i32,
+    },
+    Function {
+        dst: usize,
+    },
+    /// The second half of any of the four above.
+    Continued,
+    Load {
+        dst: usize,
+        from: Place,
+    },
+    Store {
+        to: Place,
+        src: Operand,
+    },
+    AtomicAdd {
+        to: Place,
+        src: usize,
+    },
+    Jump {
+        to: usize,
+    },
+    Branch {
+        condition: Condition,
+        wide: bool,
+        left: usize,
+        right: Operand,
+        to: usize,
+    },
+    Call {
+        to: usize,
+        function: usize,
+    },
+    Helper(i32),
+    Exit,
+    Barrier,
+}
+
+/// Decodes a program, or gives the position of the first instruction that has no model.
+pub(crate) fn decode(code: &[Insn]) -> Result<Vec<Op>, usize> {
+    let mut ops = Vec::with_capacity(code.len());
+    while ops.len() < code.len() {
+        let at = ops.len();
+        ops.push(decode_one(code, at).ok_or(at)?);
+        if code[at].code == 0x18 {
+            ops.push(Op::Continued);
+        }
+    }
+    Ok(ops)
+}
+
+fn decode_one(program: &[Insn], at: usize) -> Option<Op> {
+    let Insn {
+        code,
+        registers,
+        off,
+        imm,
+    } = program[at];
+    let (dst, src) = (usize::from(registers & 15), usize::from(registers >> 4));
+    // Register 11 points to arguments on the stack.
+    if [dst, src]
+        .iter()
+        .any(|&register| register > 10 && register != AX.into())
+    {
+        return None;
+    }
+    let target = |by: i32| {
+        (at + 1)
+            .checked_add_signed(by as isize)
+            .filter(|&to| to < program.len())
+    };
+    let operand = match code & 8 {
+        0 => Operand::Immediate(imm),
+        _ => Operand::Register(src),
+    };
+    let place = |base| Place {
+        base,
+        off,
+        size: SIZES[usize::from(code >> 3 & 3)],
+    };
+    Some(match code {
+        BARRIER => Op::Barrier,
+        0x18 => {
+            let high = program.get(at + 1)?.imm;
+            match src {
+                0 => Op::Constant {
+                    dst,
+                    bits: u64::from(imm as u32) | (high as u64) << 32,
+                },
+                1 => Op::Map {
+                    dst,
+                    id: imm as u32,
+                },
+                2 => Op::MapValue {
+                    dst,
+                    id: imm as u32,
+                    off: high,
+                },
+                4 => Op::Function { dst },
+                _ => return None,
+            }
+        }
+        0x05 => Op::Jump {
+            to: target(off.into())?,
+        },
+        0x06 => Op::Jump { to: target(imm)? },
+        0x85 if src == 0 => Op::Helper(imm),
+        // The dump gives 0 for a distance that does not fit.
+        0x85 if src == 1 && off != 0 => Op::Call {
+            to: target(off.into())?,
+            function: imm.try_into().ok()?,
+        },
+        0x95 => Op::Exit,
+        0x84 | 0x87 => Op::Negate {
+            wide: code == 0x87,
+            dst,
+        },
+        0xd7 | 0xdc if matches!(imm, 16 | 32 | 64) => Op::Swap {
+            dst,
+            bits: imm as u32,
+        },
+        0xbf if off == -1 => Op::PerCpu { dst, src },
+        0xc3 | 0xdb if imm == 0 => Op::AtomicAdd {
+            to: place(dst),
+            src,
+        },
+        _ => match (code & 7, code & 0xe0) {
+            (1, 0x60) => Op::Load {
+                dst,
+                from: place(src),
+            },
+            (2, 0x60) => Op::Store {
+                to: place(dst),
+                src: Operand::Immediate(imm),
+            },
+            (3, 0x60) => Op::Store {
+                to: place(dst),
+                src: Operand::Register(src),
+            },
+            (class @ (4 | 7), _) if off == 0 => Op::Alu {
+                alu: ARITHMETIC.iter().find(|row| row.1 == code & 0xf0)?.0,
+                wide: class == 7,
+                dst,
+                src: operand,
+            },
+            (class @ (5 | 6), _) => Op::Branch {
+                condition: CONDITIONS.iter().find(|row| row.1 == code & 0xf0)?.0,
+                wide: class == 5,
+                left: dst,
+                right: operand,
+                to: target(off.into())?,
+            },
+            _ => return None,
+        },
+    })
+}
+
+/// Shows translated code, one numbered instruction a line.
+pub fn listing(code: &[Insn]) -> String {
+    let line = |(at, insn): (usize, &Insn)| match decode_one(code, at) {
+        Some(Op::Barrier) => format!("{at:5}: barrier {:#x} for {}\n", insn.off, insn.imm),
+        Some(op) => format!("{at:5}: {op}\n"),
+        None if insn.code == 0 => String::new(),
+        None => format!("{at:5}: {insn:x?}\n"),
+    };
+    code.iter().enumerate().map(line).collect()
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "u{}[r{}{:+}]", self.size * 8, self.base, self.off)
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = |wide, register| format!("{}{register}", if wide { 'r' } else { 'w' });
+        let show = |wide, operand| match operand {
+            Operand::Register(register) => name(wide, register),
+            Operand::Immediate(imm) => imm.to_string(),
+        };
+        match *self {
+            Op::Alu {
+                alu,
+                wide,
+                dst,
+                src,
+            } => {
+                let sign = ARITHMETIC[alu as usize].2;
+                write!(f, "{} {sign} {}", name(wide, dst), show(wide, src))
+            }
+            Op::Negate { wide, dst } => write!(f, "negate {}", name(wide, dst)),
+            Op::Swap { dst, bits } => write!(f, "swap{bits} r{dst}"),
+            Op::PerCpu { dst, src } => write!(f, "r{dst} = percpu r{src}"),
+            Op::Constant { dst, bits } => write!(f, "r{dst} = {bits:#x}"),
+            Op::Map { dst, id } => write!(f, "r{dst} = map {id}"),
+            Op::MapValue { dst, id, off } => write!(f, "r{dst} = value {id} {off:+}"),
+            Op::Function { dst } => write!(f, "r{dst} = function"),
+            Op::Continued => Ok(()),
+            Op::Load { dst, from } => write!(f, "r{dst} = {from}"),
+            Op::Store { to, src } => write!(f, "{to} = {}", show(true, src)),
+            Op::AtomicAdd { to, src } => write!(f, "{to} += r{src}"),
+            Op::Jump { to } => write!(f, "goto {to}"),
+            Op::Branch {
+                condition,
+                wide,
+                left,
+                right,
+                to,
+            } => {
+                let sign = CONDITIONS[condition as usize].2;
+                write!(
+                    f,
+                    "if {} {sign} {} goto {to}",
+                    name(wide, left),
+                    show(wide, right)
+                )
+            }
+            Op::Call { to, .. } => write!(f, "call {to}"),
+            Op::Helper(imm) => write!(f, "call helper {imm}"),
+            Op::Exit => f.write_str("exit"),
+            Op::Barrier => f.write_str("barrier"),
+        }
+    }
+}

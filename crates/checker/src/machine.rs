@@ -1,0 +1,416 @@
+//! The interpreter, and its search through speculative paths.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+use std::hash::{BuildHasherDefault, Hash, Hasher};
+
+use crate::insn::{self, AX, Alu, Op, Operand};
+use crate::memory::Heap;
+use crate::program::{Bounds, Input, MapKind, Program};
+use crate::report::{Error, Fault, Report, Stop, Violation};
+use crate::stack::{Caller, Fingerprint, Stack};
+use crate::value::{Object, Tag, Value, compare, compute};
+
+/// The most instructions that a real path may run.
+const LONGEST_PATH: u32 = 1 << 20;
+/// How many instructions of the real path a witness shows.
+const PRELUDE: usize = 24;
+
+/// Runs a program on each input, and on the way follows each speculative path within `bounds`.
+///
+/// # Errors
+///
+/// If there is no input, if something has no model, or if a real path is at fault.
+pub fn check(program: &Program, inputs: &[Input], bounds: Bounds) -> Result<Report, Error> {
+    let unmodelled = |at, what| Error::Unmodelled { at, what };
+    let ops = insn::decode(&program.code).map_err(|at| unmodelled(at, "this instruction"))?;
+    if inputs.is_empty() {
+        return Err(unmodelled(0, "a run without an input"));
+    }
+    if program.maps.iter().any(|map| map.key_size > 8) {
+        return Err(unmodelled(0, "a key of more than 8 bytes"));
+    }
+    let mut report = Report {
+        reached: vec![false; ops.len()],
+        ..Report::default()
+    };
+    for input in inputs {
+        if report.violations.len() >= bounds.violations.max(1) {
+            break;
+        }
+        let mut machine = Machine {
+            program,
+            input,
+            bounds,
+            cpu: Cpu {
+                pc: 0,
+                registers: [Value::UNSET; 13],
+                frame: 0,
+                records: 0,
+                reserved: 0,
+            },
+            at: 0,
+            stack: Stack::new(program.perfmon),
+            heap: Heap::new(program, input),
+            ops: &ops,
+            depth: 0,
+            left: LONGEST_PATH,
+            trace: Vec::new(),
+            explored: HashMap::default(),
+            report: &mut report,
+        };
+        match machine.run_real_path() {
+            Ok(returned) => report.returned.push(returned),
+            Err(Stop::Fault(fault)) => return Err(Error::Architectural(machine.violation(fault))),
+            Err(Stop::Error(error)) => return Err(*error),
+        }
+    }
+    Ok(report)
+}
+
+/// What a speculative path can change, but for the stack.
+#[derive(Clone, Copy, Hash)]
+pub struct Cpu {
+    pc: usize,
+    pub registers: [Value; 13],
+    pub frame: u32,
+    /// A bit for each record that is reserved and not released.
+    pub records: u64,
+    /// How many records there have been.
+    pub reserved: u8,
+}
+
+impl Cpu {
+    /// What the return from any call does to the registers.
+    pub fn come_back(&mut self, result: Value) {
+        self.registers[0] = result;
+        self.registers[1..=5].fill(Value::UNSET);
+        self.registers[usize::from(AX)] = Value::UNSET;
+    }
+}
+
+/// How the CPU goes wrong.
+#[derive(Debug, Clone, Copy)]
+pub enum Guess {
+    Branch,
+    Bypass { store: usize },
+    InsideHelper,
+}
+
+enum Event {
+    Ran(usize),
+    Guessed(Guess),
+}
+
+pub struct Machine<'a> {
+    pub program: &'a Program,
+    pub input: &'a Input,
+    pub bounds: Bounds,
+    pub cpu: Cpu,
+    /// The instruction that is running. `cpu.pc` is the next.
+    pub at: usize,
+    pub stack: Stack,
+    pub heap: Heap,
+    ops: &'a [Op],
+    /// How many guesses this path has.
+    depth: u32,
+    /// How many more instructions it may run.
+    left: u32,
+    trace: Vec<Event>,
+    /// For each state after a guess, the `depth` and `left` that it was explored with.
+    explored: HashMap<u64, (u32, u32), BuildHasherDefault<Fingerprint>>,
+    report: &'a mut Report,
+}
+
+impl Machine<'_> {
+    pub fn speculating(&self) -> bool {
+        self.depth > 0
+    }
+
+    pub fn may_guess(&self) -> bool {
+        self.depth < self.bounds.depth
+            && self.report.violations.len() < self.bounds.violations.max(1)
+    }
+
+    pub fn end_path(&mut self) {
+        self.left = 0;
+    }
+
+    /// For when the heap changes, which a state's fingerprint leaves out.
+    pub fn forget_states(&mut self) {
+        self.explored.clear();
+    }
+
+    pub fn unmodelled(&self, what: &'static str) -> Stop {
+        Stop::Error(Box::new(Error::Unmodelled { at: self.at, what }))
+    }
+
+    /// Finishes the running instruction with `wrongly`, follows that path to its end, and undoes it.
+    pub fn speculate(
+        &mut self,
+        guess: Guess,
+        wrongly: &dyn Fn(&mut Self) -> Result<(), Stop>,
+    ) -> Result<(), Stop> {
+        if !self.may_guess() {
+            return Ok(());
+        }
+        let saved = (self.cpu, self.at, self.depth, self.left);
+        let (mark, events) = (self.stack.mark(), self.trace.len());
+        if !self.speculating() {
+            self.left = self.bounds.window;
+        }
+        self.depth += 1;
+        self.trace.push(Event::Guessed(guess));
+        match wrongly(self).and_then(|()| self.run_speculative_path()) {
+            Ok(()) => {}
+            Err(Stop::Fault(fault)) => {
+                let mut known = self.report.violations.iter();
+                if !known.any(|known| (known.at, known.fault) == (self.at, fault)) {
+                    self.report.violations.push(self.violation(fault));
+                }
+            }
+            Err(error) => return Err(error),
+        }
+        (self.cpu, self.at, self.depth, self.left) = saved;
+        self.stack.roll_back(mark);
+        self.trace.truncate(events);
+        Ok(())
+    }
+
+    fn run_real_path(&mut self) -> Result<Option<u32>, Stop> {
+        self.enter(0, None)?;
+        self.cpu.registers[1] = Value::pointer(Object::Context, 0);
+        while self.left > 0 {
+            let running = self.step()?;
+            self.report.reached[self.at] = true;
+            if !running {
+                let result = self.cpu.registers[0];
+                return Ok(
+                    matches!(result.tag, Tag::Number | Tag::Null).then_some(result.bits as u32)
+                );
+            }
+        }
+        Err(self.unmodelled("a path of over a million instructions"))
+    }
+
+    fn run_speculative_path(&mut self) -> Result<(), Stop> {
+        // A path that can guess no more is cheaper to run again than to remember.
+        if self.may_guess() && self.left > 0 {
+            let mut state = self.stack.history;
+            self.cpu.hash(&mut state);
+            let now = (self.depth, self.left);
+            let before = self.explored.entry(state.finish()).or_insert((u32::MAX, 0));
+            if before.0 <= now.0 && before.1 >= now.1 {
+                return Ok(());
+            }
+            *before = now;
+        }
+        while self.left > 0 && self.step()? {
+            self.report.speculated += 1;
+        }
+        Ok(())
+    }
+
+    /// Runs one instruction, and says whether the path goes on.
+    fn step(&mut self) -> Result<bool, Stop> {
+        let perfmon = self.program.perfmon;
+        self.at = self.cpu.pc;
+        self.cpu.pc += 1;
+        self.left -= 1;
+        let op = *self
+            .ops
+            .get(self.at)
+            .ok_or_else(|| self.unmodelled("the end of the code"))?;
+        self.trace.push(Event::Ran(self.at));
+        match op {
+            Op::Alu {
+                alu,
+                wide,
+                dst,
+                src,
+            } => {
+                let result = compute(
+                    alu,
+                    wide,
+                    self.cpu.registers[dst],
+                    self.operand(src),
+                    perfmon,
+                )?;
+                let indexes = alu == Alu::Add && matches!(src, Operand::Register(_));
+                self.cpu.registers[dst] = if indexes { self.narrow(result) } else { result };
+            }
+            Op::Negate { wide, dst } => {
+                self.cpu.registers[dst] = compute(
+                    Alu::Sub,
+                    wide,
+                    Value::number(0),
+                    self.cpu.registers[dst],
+                    perfmon,
+                )?;
+            }
+            Op::Swap { dst, bits } => {
+                let old = self.cpu.registers[dst].usable()?;
+                self.cpu.registers[dst] = Value {
+                    bits: old.bits.swap_bytes() >> (64 - bits),
+                    tag: old.tag.as_number(perfmon),
+                };
+            }
+            Op::PerCpu { dst, src } => {
+                let old = self.cpu.registers[src].usable()?;
+                self.cpu.registers[dst] = match old.tag {
+                    Tag::Pointer(Object::Value { .. }) | Tag::Absent => old,
+                    _ => Value::number(old.bits),
+                };
+            }
+            Op::Constant { dst, bits } => self.set_long(dst, Value::number(bits)),
+            Op::Map { dst, id } => {
+                self.set_long(dst, Value::pointer(Object::Map(self.map_index(id)?), 0))
+            }
+            Op::MapValue { dst, id, off } => {
+                let map = self.map_index(id)?;
+                if self.program.maps[usize::from(map)].kind != MapKind::Array {
+                    return Err(self.unmodelled("a direct pointer into such a map"));
+                }
+                self.set_long(
+                    dst,
+                    Value::pointer(Object::Value { map, entry: 0 }, off.into()),
+                );
+            }
+            Op::Function { dst } => self.set_long(dst, Value::pointer(Object::Function, 0)),
+            Op::Continued => return Err(self.unmodelled("a jump into an instruction")),
+            Op::Load { dst, from } => self.load(from, &|machine, value| {
+                machine.cpu.registers[dst] = value;
+                Ok(())
+            })?,
+            Op::Store { to, src } => self.store(to, self.operand(src))?,
+            Op::AtomicAdd { to, src } => self.load(to, &|machine, old| {
+                let sum = compute(
+                    Alu::Add,
+                    to.size == 8,
+                    old,
+                    machine.cpu.registers[src],
+                    perfmon,
+                )?;
+                machine.store(to, sum)
+            })?,
+            Op::Jump { to } => self.cpu.pc = to,
+            Op::Branch {
+                condition,
+                wide,
+                left,
+                right,
+                to,
+            } => {
+                let taken = compare(
+                    condition,
+                    wide,
+                    self.cpu.registers[left],
+                    self.operand(right),
+                    perfmon,
+                )?;
+                let (right, wrong) = if taken {
+                    (to, self.cpu.pc)
+                } else {
+                    (self.cpu.pc, to)
+                };
+                self.speculate(Guess::Branch, &|machine| {
+                    machine.cpu.pc = wrong;
+                    Ok(())
+                })?;
+                self.cpu.pc = right;
+            }
+            Op::Call { to, function } => {
+                let saved = std::array::from_fn(|index| self.cpu.registers[6 + index]);
+                self.enter(
+                    function,
+                    Some(Caller {
+                        frame: self.cpu.frame,
+                        pc: self.cpu.pc,
+                        saved,
+                    }),
+                )?;
+                self.cpu.pc = to;
+            }
+            Op::Helper(imm) => self.call_helper(imm)?,
+            Op::Exit => {
+                let Some(caller) = self.stack.caller(self.cpu.frame) else {
+                    return Ok(false);
+                };
+                self.cpu.come_back(self.cpu.registers[0]);
+                self.cpu.registers[6..10].copy_from_slice(&caller.saved);
+                self.cpu.pc = caller.pc;
+                self.use_frame(caller.frame);
+            }
+            Op::Barrier if self.speculating() => return Ok(false),
+            Op::Barrier => self.stack.settle(),
+        }
+        Ok(true)
+    }
+
+    fn operand(&self, operand: Operand) -> Value {
+        match operand {
+            Operand::Register(register) => self.cpu.registers[register],
+            Operand::Immediate(0) => Value::NULL,
+            Operand::Immediate(imm) => Value::signed(imm.into()),
+        }
+    }
+
+    /// Finishes an instruction that takes two slots.
+    fn set_long(&mut self, dst: usize, value: Value) {
+        self.cpu.registers[dst] = value;
+        self.cpu.pc += 1;
+    }
+
+    fn map_index(&self, id: u32) -> Result<u16, Stop> {
+        let index = self.program.maps.iter().position(|map| map.id == id);
+        Ok(index.ok_or_else(|| self.unmodelled("this map"))? as u16)
+    }
+
+    fn enter(&mut self, function: usize, caller: Option<Caller>) -> Result<(), Stop> {
+        let size = self.program.frames.get(function);
+        let size = *size.ok_or_else(|| self.unmodelled("a function whose frame has no size"))?;
+        let frame = self.stack.push(size, caller);
+        self.use_frame(frame);
+        self.cpu.registers[0] = Value::UNSET;
+        self.cpu.registers[6..10].fill(Value::UNSET);
+        Ok(())
+    }
+
+    fn use_frame(&mut self, frame: u32) {
+        self.cpu.frame = frame;
+        self.cpu.registers[10] = Value::pointer(Object::Frame(frame), 0);
+    }
+
+    fn violation(&self, fault: Fault) -> Violation {
+        let real = self
+            .trace
+            .iter()
+            .take_while(|event| matches!(event, Event::Ran(_)))
+            .count();
+        let mut witness = String::new();
+        // Writing to a string cannot fail.
+        for event in &self.trace[real.saturating_sub(PRELUDE)..] {
+            let _ = match *event {
+                Event::Ran(at) => writeln!(witness, "{at:5}: {}", self.ops[at]),
+                Event::Guessed(Guess::Branch) => writeln!(witness, "       is mispredicted"),
+                Event::Guessed(Guess::Bypass { store }) => {
+                    writeln!(witness, "       bypasses the store at {store}")
+                }
+                Event::Guessed(Guess::InsideHelper) => {
+                    writeln!(witness, "       mispredicts its bounds check")
+                }
+            };
+        }
+        for (register, value) in self.cpu.registers.iter().enumerate() {
+            if *value != Value::UNSET {
+                let _ = write!(witness, " r{register}={value}");
+            }
+        }
+        Violation {
+            fault,
+            at: self.at,
+            input: self.report.returned.len(),
+            witness,
+        }
+    }
+}

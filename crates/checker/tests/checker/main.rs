@@ -1,0 +1,13 @@
+//! Tests of the checker, and of VeriFence with the checker as the oracle.
+
+mod asm;
+mod cases;
+mod generate;
+mod inputs;
+mod kernel;
+mod model;
+mod random;
+mod sites;
+mod subject;
+mod switches;
+mod sys;
