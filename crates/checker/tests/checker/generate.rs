@@ -245,7 +245,7 @@ impl Writer {
     fn advance(&mut self, most: i32, stack: bool, skip: &str) -> i32 {
         let (half, mut off, mut sign) = (most / 2, 0, "+=");
         self.input("r3");
-        match self.rng.u8(..11) {
+        match self.rng.u8(..13) {
             0 => emit!(self, "r3 &= {}", (1 << (most + 1).ilog2()) - 1),
             1 => emit!(
                 self,
@@ -286,6 +286,11 @@ impl Writer {
                     most - off
                 );
             }
+            9 if !self.program.unprivileged => emit!(
+                self,
+                "u64[r10{KEY}] = r3; u64[r10{KEY}] = {half}; r3 = u64[r10{KEY}]"
+            ),
+            10 => emit!(self, "if r3 != {half} goto {skip}"),
             8 => emit!(self, "w3 = w3; if w3 > {most} goto {skip}"),
             _ => emit!(self, "if r3 > {most} goto {skip}"),
         }
@@ -417,13 +422,27 @@ impl Writer {
     fn conditional_store(&mut self) {
         let slot = self.free_slot();
         let at = slot_offset(slot);
-        self.either("r9", &format!("u64[r10{at}] = r8"), "r8 += 1");
+        let other = if self.rng.bool() {
+            "r8 += 1".into()
+        } else {
+            format!("u64[r10{at}] = r7")
+        };
+        self.either("r9", &format!("u64[r10{at}] = r8"), &other);
+        if self.rng.bool() {
+            // This brings a barrier, which settles those stores.
+            emit!(self, "u64[r10{KEY}] = r7; r3 = u64[r10{KEY}]");
+        }
         self.set(slot, Slot::Unknown);
         self.busy = Some(slot);
         self.filler();
         self.busy = None;
         self.maybe(|writer, skip| {
-            emit!(writer, "if r9 == 0 goto {skip}; r3 = u64[r10{at}]");
+            emit!(writer, "if r9 == 0 goto {skip}");
+            if writer.rng.bool() {
+                // On real paths, this is a number over a number.
+                emit!(writer, "u64[r10{at}] = 9");
+            }
+            emit!(writer, "r3 = u64[r10{at}]");
             writer.sink("r3");
         });
     }
@@ -501,8 +520,13 @@ impl Writer {
                 emit!(writer, "r2 += {off}");
             }
             writer.input("r4");
-            match writer.rng.u8(..4) {
+            match writer.rng.u8(..6) {
                 0 => emit!(writer, "r4 = {most}"),
+                2 => emit!(writer, "if r4 != {most} goto {skip}"),
+                3 if !writer.program.unprivileged => emit!(
+                    writer,
+                    "u64[r10{KEY}] = r4; u64[r10{KEY}] = {most}; r4 = u64[r10{KEY}]"
+                ),
                 1 => writer.either(
                     "r5",
                     &format!("r4 = {most}"),
@@ -551,6 +575,15 @@ impl Writer {
                 writer.filler();
                 let (off, store) = (writer.rng.i32(0..=length - bytes), writer.rng.u8(..3) == 0);
                 writer.access(bytes, off, store);
+            }
+            // At least four bytes are there.
+            match writer.rng.u8(..5) {
+                0 => writer.line("r1 = map array; call map_lookup_elem"),
+                1 => {
+                    let name = writer.function("r0 = u32[r2+0]; exit");
+                    emit!(writer, "call {name}; r8 += r0");
+                }
+                _ => {}
             }
         });
     }
@@ -612,6 +645,7 @@ impl Writer {
         self.fill_buffer();
         let body = self.pick(&[
             "r0 = u64[r2+0]; r0 += r1; u64[r2+0] = r0; r0 = 0; exit",
+"u64[r10-8] = r2; u64[r10-16] = r1; r3 = u64[r10-8]; r0 = u64[r10-16]; u64[r3+0] = r0; r0 = 0; exit",
             "r0 = 1; if r1 > 3 goto @end; r3 = value out; r1 <<= 3; r3 += r1; u64[r3+8] = r1; r0 = 0; @end: exit",
             "r3 = r2; r0 = u8[r2+0]; if r0 > 31 goto @end; r3 += r0; r0 = u8[r3+0]; u8[r2+1] = r0; @end: r0 &= 1; exit",
             "r3 = value out; u64[r2+8] = r3; r3 = u64[r2+8]; r0 = u64[r3+0]; u64[r2+8] = r0; r0 = 0; exit",

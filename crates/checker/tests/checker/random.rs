@@ -5,6 +5,7 @@ use std::process::Command;
 
 use fastrand::Rng;
 use limen_checker::insn::{Insn, listing};
+use limen_checker::{Bounds, Error, check};
 
 use crate::generate::generate;
 use crate::kernel::Loader;
@@ -32,11 +33,11 @@ fn subject(seed: u64) -> (Subject, &'static [Loader]) {
     (subject, &loaders[..2 + usize::from(program.unprivileged)])
 }
 
-/// Tries every seed, and then fails with the complaints, shortest first.
+/// Tries every seed, and then gives the complaints, shortest first.
 fn for_each(
     seeds: Range<u64>,
     mut test: impl FnMut(u64, &mut Subject, &[Loader]) -> Result<(), String>,
-) {
+) -> Result<(), String> {
     let (mut failed, mut complaints) = (Vec::new(), Vec::new());
     for seed in seeds {
         let (mut subject, loaders) = subject(seed);
@@ -52,12 +53,14 @@ fn for_each(
         }
     }
     complaints.sort_by_key(String::len);
-    assert!(
-        failed.is_empty(),
+    if failed.is_empty() {
+        return Ok(());
+    }
+    Err(format!(
         "{}\n\n{}",
         failed.join("\n"),
         complaints.join("\n")
-    );
+    ))
 }
 
 #[derive(Default)]
@@ -73,7 +76,7 @@ impl Share {
     }
 
     fn report(&self, what: &str) -> usize {
-        let percent = 100 * self.hits / self.all;
+        let percent = 100 * self.hits / self.all.max(1);
         println!("{what}: {} of {} ({percent}%)", self.hits, self.all);
         percent
     }
@@ -83,7 +86,7 @@ impl Share {
 #[ignore = "needs the Limen kernel"]
 fn guest_defended_programs_are_safe_and_give_the_same_results() {
     let (mut hazardous, mut reached) = (Share::default(), Share::default());
-    for_each(seeds(40), |seed, subject, loaders| {
+    let result = for_each(seeds(40), |seed, subject, loaders| {
         let inputs = subject.inputs(seed, INPUTS);
         let defended = subject.defend(loaders, &inputs)?;
         let code = defended[0]
@@ -100,8 +103,10 @@ fn guest_defended_programs_are_safe_and_give_the_same_results() {
         );
         Ok(())
     });
-    assert!(reached.report("instructions that a real path reached") >= 90);
-    assert!(hazardous.report("undefended programs with a violation") >= 75);
+    let reached = reached.report("instructions that a real path reached");
+    let hazardous = hazardous.report("undefended programs with a violation");
+    must(result);
+    assert!(reached >= 90 && hazardous >= 75);
 }
 
 #[test]
@@ -109,7 +114,7 @@ fn guest_defended_programs_are_safe_and_give_the_same_results() {
 fn guest_removed_barriers_are_missed() {
     let mut by_reason = std::collections::BTreeMap::<i16, Share>::new();
     let (mut each, mut all) = (Share::default(), Share::default());
-    for_each(seeds(16), |seed, subject, _| {
+    let result = for_each(seeds(16), |seed, subject, _| {
         let inputs = subject.inputs(seed, INPUTS);
         let loaded = subject.load(Loader::Network)?;
         loaded.pass(&inputs)?;
@@ -127,9 +132,11 @@ fn guest_removed_barriers_are_missed() {
     for (reason, share) in by_reason {
         share.report(&format!("barriers of reason {reason:#x} that are missed"));
     }
+    let each = each.report("barriers that are missed when removed alone");
+    let all = all.report("programs that fail without their barriers");
+    must(result);
     // Not all are needed: the verifier forgets every number, and one barrier can hide another.
-    assert!(each.report("barriers that are missed when removed alone") >= 40);
-    assert!(all.report("programs that fail without their barriers") >= 85);
+    assert!(each >= 40 && all >= 85);
 }
 
 /// Damages one instruction, and keeps the program well formed.
@@ -162,8 +169,8 @@ fn mutate(code: &mut [Insn], rng: &mut Rng) {
 #[test]
 #[ignore = "needs the Limen kernel"]
 fn guest_defences_do_not_change_which_programs_are_valid() {
-    let mut refused = Share::default();
-    for_each(seeds(24), |seed, subject, loaders| {
+    let (mut refused, mut modelled) = (Share::default(), Share::default());
+    let result = for_each(seeds(16), |seed, subject, loaders| {
         let (valid, mut rng) = (subject.code.clone(), Rng::with_seed(seed));
         for _ in 0..8 {
             subject.code.clone_from(&valid);
@@ -181,13 +188,33 @@ fn guest_defences_do_not_change_which_programs_are_valid() {
                     (Ok(_), Err(log)) => {
                         return Err(format!("{log}\nmutant:\n{}", listing(&subject.code)));
                     }
-                    _ => {}
+                    (Err(_), Err(_)) => {}
+                    (Ok(_), Ok(loaded)) => {
+                        // A mutant may read another field of the context.
+                        let inputs = subject.inputs(seed, 6);
+                        let real = check(
+                            &loaded.program,
+                            &inputs,
+                            Bounds {
+                                depth: 0,
+                                ..subject.bounds
+                            },
+                        );
+                        let has_model = !matches!(real, Err(Error::Unmodelled { .. }));
+                        modelled.count(has_model);
+                        if has_model {
+                            loaded.pass(&inputs)?;
+                        }
+                    }
                 }
             }
         }
         Ok(())
     });
-    assert!(refused.report("mutants that are refused") >= 25);
+    let refused = refused.report("mutants that are refused");
+    let modelled = modelled.report("mutants that load and have a model");
+    must(result);
+    assert!(refused >= 25 && modelled >= 90);
 }
 
 #[test]

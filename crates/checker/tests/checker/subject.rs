@@ -176,24 +176,23 @@ impl Loaded {
         )
     }
 
-    /// Checks the code on the inputs, and on some again with the ring buffers full.
-    pub fn pass(&self, inputs: &[Input]) -> Result<Report, String> {
-        let ring = self
-            .program
-            .maps
+    /// The inputs, then some again with what a test run cannot have: a full ring or a tiny packet.
+    fn widen(&self, inputs: &[Input]) -> Vec<Input> {
+        let harder = inputs
             .iter()
-            .any(|map| map.kind == MapKind::RingBuffer);
-        let full = inputs
-            .iter()
-            .step_by(4)
-            .filter(|_| ring)
-            .map(|input| Input {
-                full: true,
+            .enumerate()
+            .step_by(3)
+            .map(|(index, input)| Input {
+                packet: input.packet[..index % 14].to_vec(),
+                full: index % 2 == 1,
                 ..input.clone()
             });
-        let inputs: Vec<_> = inputs.iter().cloned().chain(full).collect();
-        let report =
-            check(&self.program, &inputs, self.bounds).map_err(|error| self.blame(error))?;
+        inputs.iter().cloned().chain(harder).collect()
+    }
+
+    pub fn pass(&self, inputs: &[Input]) -> Result<Report, String> {
+        let report = check(&self.program, &self.widen(inputs), self.bounds)
+            .map_err(|error| self.blame(error))?;
         match report.violations.first() {
             Some(violation) => Err(self.blame(violation)),
             None => Ok(report),
@@ -228,7 +227,7 @@ impl Loaded {
         for &at in barriers {
             program.code[at] = Insn::NOTHING;
         }
-        let report = check(&program, inputs, self.bounds);
+        let report = check(&program, &self.widen(inputs), self.bounds);
         !report
             .unwrap_or_else(|error| panic!("{}", self.blame(error)))
             .violations
