@@ -86,7 +86,8 @@ int bpf_verifence_clamp_lookup(const struct bpf_map *map, struct bpf_insn *insns
 		return cnt;
 
 	/* The bounds check is the first jump. */
-	while (check < insns + cnt && check->code != (BPF_JMP | BPF_JGE | BPF_K))
+	while (check < insns + cnt && check->code != (BPF_JMP | BPF_JGE | BPF_K) &&
+	       check->code != (BPF_JMP32 | BPF_JGE | BPF_K))
 		check++;
 	if (check == insns + cnt || cnt + len >= INSN_BUF_SIZE)
 		return -EFAULT;

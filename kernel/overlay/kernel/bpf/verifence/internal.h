@@ -121,7 +121,7 @@ static inline bool vf_is_call(const struct bpf_insn *insn)
 	return BPF_CLASS(insn->code) == BPF_JMP && BPF_OP(insn->code) == BPF_CALL;
 }
 
-/* Constant on every path of the control-flow graph and never in memory, so under speculation too. */
+/* Constant on every path of the control-flow graph and never in memory, so in speculation too. */
 static inline bool vf_is_constant(const struct bpf_insn_aux_data *aux, int regno)
 {
 	return regno >= 0 && aux->const_reg_mask & BIT(regno);
