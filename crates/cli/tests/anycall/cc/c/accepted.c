@@ -44,6 +44,17 @@ long ROUTINE(char *text, long n)
 }
 #endif
 
+#ifdef CASE_local_index
+long ROUTINE(char *text, long n)
+{
+	char bytes[16];
+
+	copy_from_user(bytes, sizeof(bytes), text);
+	bytes[(n + 1) & 15] = 1;
+	return bytes[n & 15] + bytes[11];	// => returns: 109
+}
+#endif
+
 #ifdef CASE_nested_loops
 long ROUTINE(char *text, long n)
 {

@@ -197,7 +197,7 @@ long ROUTINE(int *user, long n)
 	char bytes[16];
 
 	copy_from_user(bytes, sizeof(bytes), user);
-	return bytes[n & 15];			// => verifier: constant indices
+	return bytes[n & 1023];			// => verifier: within the array
 }
 #endif
 

@@ -15,7 +15,6 @@ TEST_REFUSAL(forbidden, callback, EINVAL, CANNOT_USE "the address of a function"
 TEST_REFUSAL(forbidden, kernel_symbol, EINVAL, CANNOT_USE "the address of a function or of a kernel")
 TEST_REFUSAL(forbidden, atomic_add, EINVAL, CANNOT_USE "atomic read-modify-write")
 TEST_REFUSAL(forbidden, compare_and_swap, EINVAL, CANNOT_USE "atomic read-modify-write")
-TEST_REFUSAL(forbidden, variable_stack_offset, EACCES, "variable stack access prohibited")
 TEST_REFUSAL(forbidden, global_variable, EINVAL, ONLY_ARRAYS)
 TEST_REFUSAL(forbidden, kfunc_in_another_type, EACCES, "bpf_anycall_syscall is not allowed")
 TEST_REFUSAL(forbidden, loop_in_another_type, EACCES, "bpf_iter_anycall_new is not allowed")

@@ -57,6 +57,15 @@ TEST(mask_for_indexing_a_mapping)
 	EXPECT_EQ(0, run(_metadata, prog, WORDS(PTR(bytes), 16)).ctx.word[2]);
 }
 
+TEST(mask_for_indexing_the_stack)
+{
+	int prog = load(_metadata, "speculation", "index_stack");
+
+	EXPECT_EQ(!mitigations_off(),
+		  before(_metadata, prog, ADD_REGISTERS).code == (BPF_ALU64 | BPF_AND | BPF_X));
+	EXPECT_EQ(0x33, run(_metadata, prog, WORDS(2, 0x44332211)).retval);
+}
+
 TEST(barrier_where_paths_disagree)
 {
 	EXPECT_BARRIER("add_to_either", ADD_REGISTERS, BPF_NOSPEC_POINTER_ALU);
@@ -142,9 +151,22 @@ TEST(other_types_get_no_barrier_with_cap_perfmon)
 
 TEST(other_types_get_it_without_cap_perfmon)
 {
-	set_caps(_metadata, 1ULL << CAP_BPF);
-	EXPECT_BARRIER("add_to_either_in_filter", ADD_REGISTERS, BPF_NOSPEC_POINTER_ALU);
+	struct __user_cap_header_struct header = { .version = _LINUX_CAPABILITY_VERSION_3 };
+	struct __user_cap_data_struct all[2], some[2];
+	int prog;
+
+	ASSERT_EQ(0, syscall(__NR_capget, &header, all));
+	memcpy(some, all, sizeof(all));
+	some[0].effective = 0;
+	some[1].effective = CAP_TO_MASK(CAP_BPF);
+	ASSERT_EQ(0, syscall(__NR_capset, &header, some));
+	prog = load(_metadata, "speculation", "add_to_either_in_filter");
 	EXPECT_LE(0, try_load(_metadata, "speculation", "jump_never_in_filter"));
+
+	/* It takes more than CAP_BPF to see translated code. */
+	ASSERT_EQ(0, syscall(__NR_capset, &header, all));
+	EXPECT_EQ(mitigations_off() ? 0 : BPF_NOSPEC_POINTER_ALU,
+		  barrier_before(_metadata, prog, ADD_REGISTERS));
 }
 
 TEST_HARNESS_MAIN

@@ -73,15 +73,6 @@ int compare_and_swap(struct bpf_anycall_ctx *ctx)
 	return __sync_val_compare_and_swap(&word, 1, 2);
 }
 
-SEC("anycall")
-__naked void variable_stack_offset(void)
-{
-	asm volatile ("r0 = 0; *(u64 *)(r10 - 8) = r0;"
-		      "r1 = *(u64 *)(r1 + 0); r1 &= 7;"
-		      "r2 = r10; r2 += -8; r2 += r1;"
-		      "r0 = *(u8 *)(r2 + 0); exit");
-}
-
 __u64 runs;
 
 SEC("anycall")

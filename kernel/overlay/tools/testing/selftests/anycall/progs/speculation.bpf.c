@@ -16,6 +16,16 @@ __naked void index_mapping(void)
 		      "2: r0 = 0; exit");
 }
 
+/* Return byte word[0] of word[1], by way of the stack. */
+SEC("anycall")
+__naked void index_stack(void)
+{
+	asm volatile ("r0 = *(u64 *)(r1 + 8); *(u64 *)(r10 - 8) = r0;"
+		      "r1 = *(u64 *)(r1 + 0); r1 &= 7;"
+		      "r2 = r10; r2 += -8; r2 += r1;"
+		      "r0 = *(u8 *)(r2 + 0); exit");
+}
+
 /* One add has a pointer on one path and a number on the other, which no mask fits. */
 #define ADD_TO_EITHER						\
 	"r2 = *(u32 *)(r1 + 0); r3 = r10; r4 = r2; r4 &= 8;"	\
