@@ -123,6 +123,37 @@ pub fn send(socket: impl AsFd, bytes: Bytes, flags: i32, to: &[u8]) -> Result<u6
     unsafe { call(libc::SYS_sendto, args) }
 }
 
+/// As [`send`], with control messages.
+///
+/// # Safety
+/// They must name only descriptors that may be sent.
+pub unsafe fn send_message(
+    socket: impl AsFd,
+    bytes: Bytes,
+    flags: i32,
+    to: &[u8],
+    control: &[u8],
+) -> Result<u64> {
+    let (vector, address) = (iovec(bytes), if to.is_empty() { 0 } else { input(to) });
+    // A `struct msghdr`.
+    let message = [
+        address,
+        to.len() as u64,
+        input(&vector),
+        1,
+        input(control),
+        control.len() as u64,
+        0,
+    ];
+    // SAFETY: the kernel only reads what the message points to.
+    unsafe {
+        call(
+            libc::SYS_sendmsg,
+            [fd(socket), input(&message), word(flags | QUIETLY)],
+        )
+    }
+}
+
 /// `recv`, without waiting.
 pub fn receive(socket: impl AsFd, bytes: Bytes, flags: i32) -> Result<u64> {
     let (start, len) = (bytes.as_ptr() as u64, bytes.len() as u64);

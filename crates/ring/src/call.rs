@@ -103,7 +103,7 @@ ops! {
     /// Path call `(len)`.
     Chdir,
 
-    /// `()`: gives the [`Description`] of an inherited handle, or `EBADF`.
+    /// `()`: gives the [`Description`] of an inherited or received handle, or `EBADF`.
     Describe,
     /// `(unheard)`: frees the handle whatever the result, which may be a file's deferred
     /// error. If the program will not hear of that, it fails the run. A socket's
@@ -132,7 +132,7 @@ ops! {
     /// `(command, value)`: `F_SETFL`, which leaves the host's `O_NONBLOCK` alone,
     /// or the `fcntl` commands for a pipe's size and for seals.
     Fcntl,
-    /// `(request)`: one that [`ioctl_sizes`] knows.
+    /// `(request, number)`: one that [`ioctl_sizes`] knows.
     Ioctl,
     /// `()`: before replying, sends a regular file's descriptor with one byte to
     /// [`LEND_FD`](crate::layout::LEND_FD), for the trusted half to map.
@@ -165,11 +165,14 @@ ops! {
     GetOption,
     /// `(level, name, size)`: takes the value.
     SetOption,
-    /// `(size, flags, address length)`: the address starts the buffer, and the bytes
-    /// start at [`ADDRESS`]. Gives a count, a deferred error, or `EAGAIN` behind a backlog.
+    /// `(size, flags, address length, control length)`: the address starts the buffer, the bytes
+    /// start at [`ADDRESS`], and [control messages](crate::control) end it.
+    /// Gives a count, a deferred error, or `EAGAIN` behind a backlog.
     Send,
-    /// `(size, flags)`: the buffer is as for `Send`. Gives the count of bytes stored, or
-    /// a deferred error. Extra words: the address's length, `msg_flags`, `recvmsg`'s result.
+    /// `(size, flags, control room, count)`: the buffer is as for `Send`, but in place of control
+    /// messages it takes that many new handles, which descriptors that come get in turn. Gives
+    /// the count of bytes stored, or a deferred error. Extra words: the address's length,
+    /// `msg_flags`, `recvmsg`'s result, and the control length with the handles installed.
     Receive,
 
     /// `()`: from now on, raises the handle's line at each edge, as `EPOLLET` sees them.
@@ -222,6 +225,21 @@ ops! {
     SetIds,
     /// `(count)`: takes the supplementary groups.
     SetGroups,
+
+    /// `(new, clock)`.
+    Timerfd,
+    /// `(sets, flags)`: may take a `struct itimerspec`, and gives the old one.
+    Timer,
+    /// `(new)`.
+    Inotify,
+    /// Path call `(len, inotify's handle, mask)`: gives the watch.
+    AddWatch,
+    /// `(watch)`.
+    RemoveWatch,
+    /// `(to, offset, offset in to, size, flags, is tee)`: gives a count. Offsets may be [`HERE`].
+    Splice,
+    /// `(new, flags)`: opens the other end of a pseudo-terminal that the program made.
+    Peer,
 }
 
 /// What [`Op::Relative`] asks for.
@@ -240,10 +258,17 @@ pub enum Relative {
 }
 
 /// How many bytes a permitted `ioctl` takes and gives. Nothing else is permitted.
+/// One that does neither takes a number.
 pub fn ioctl_sizes(request: u64) -> Option<(usize, usize)> {
     Some(match request {
         0x5401 => (0, 36),                    // TCGETS
         0x5402..=0x5404 => (36, 0),           // TCSETS, TCSETSW, TCSETSF
+        0x5409..=0x540b => (0, 0),            // TCSBRK, TCXONC, TCFLSH
+        0x540e | 0x5422 => (0, 0),            // TIOCSCTTY, TIOCNOTTY
+        0x5410 | 0x5420 => (4, 0),            // TIOCSPGRP, TIOCPKT
+        0x5414 => (8, 0),                     // TIOCSWINSZ
+        0x5429 | 0x8004_5430 => (0, 4),       // TIOCGSID, TIOCGPTN
+        0x4004_5431 => (4, 0),                // TIOCSPTLCK
         0x540f => (0, 4),                     // TIOCGPGRP
         0x5411 => (0, 4),                     // TIOCOUTQ
         0x5413 => (0, 8),                     // TIOCGWINSZ

@@ -1,7 +1,7 @@
 //! What a reply may say. The trusted half passes nothing else to the program.
 
 use crate::call::{ADDRESS, Description, Op, PATH_MAX, PID_LIMIT, Reply, Request};
-use crate::{Corrupt, size};
+use crate::{Corrupt, size, split};
 
 const EINTR: u16 = 4;
 const EIO: u16 = 5;
@@ -38,7 +38,7 @@ const NET: u128 = BROKEN_PIPE | set(&[33, 71]) | ((1 << 116) - (1 << 88));
 #[inline]
 fn terms(request: &Request) -> (u64, u128) {
     use Op::*;
-    let [first, second, third, ..] = request.args;
+    let [first, second, third, fourth, ..] = request.args;
     match request.op {
         Sync | Cancel | Stop | Sysinfo | Describe | Poll => (0, 0),
         Umask => (0o777, 0),
@@ -62,6 +62,9 @@ fn terms(request: &Request) -> (u64, u128) {
         GetOption => (third, FILE | PATH | NET),
         Send | Receive => (first, FILE | PATH | NET),
         Share | Prepare | Exec => (0, FILE | NEW),
+        Timerfd | Timer | Inotify | RemoveWatch | Peer => (0, FILE | NEW),
+        AddWatch => (i32::MAX as u64, FILE | PATH | NEW),
+        Splice => (fourth, FILE | NET),
         Flags => (u32::MAX.into(), 0),
         Fork | Wait | Relative => ((PID_LIMIT - 1).into(), PROCESS),
         AutoReap | Kill | SetGroup | SetSession | SetIds | SetGroups => (0, PROCESS),
@@ -100,9 +103,16 @@ pub fn check(
         | Op::Memfd
         | Op::Socket
         | Op::SocketPair
+        | Op::Timerfd
+        | Op::Inotify
+        | Op::Peer
         | Op::Accept => _ = Description::decode(reply.extra)?,
         Op::Receive => {
-            let [address, _, whole, _] = reply.extra;
+            let [address, _, whole, control] = reply.extra;
+            let (len, installed) = split(control);
+            if u64::from(len) > request.args[2] || u64::from(installed) > request.args[3] {
+                return corrupt("the size of control messages", control);
+            }
             if size(address) > ADDRESS {
                 return corrupt("an address's length", address);
             }

@@ -26,6 +26,8 @@ pub const MAX_VPROCS: usize = 256;
 pub const MAX_WATCHERS: usize = 256;
 /// The most delegate threads.
 pub const MAX_DELEGATES: usize = 16;
+/// Words for a bit for each system call.
+pub const CALL_WORDS: usize = 8;
 /// The most open handles.
 pub const HANDLES: u32 = 1 << 17;
 /// Only handles below this can be buffered.
@@ -161,6 +163,12 @@ impl Region {
     #[inline]
     pub fn counter(self, vproc: usize, counter: Counter) -> &'static AtomicU64 {
         &self.nth(COUNTERS, GAP, vproc, MAX_VPROCS)[counter as usize]
+    }
+
+    /// A bit for each system call that one virtual processor has served.
+    #[inline]
+    pub fn calls(self, vproc: usize) -> &'static [AtomicU64] {
+        &self.nth(COUNTERS, GAP, vproc, MAX_VPROCS)[GAP - CALL_WORDS..]
     }
 
     /// A counter's sum over the first `vprocs` processors.

@@ -13,6 +13,7 @@ pub mod bitmap;
 pub mod bytes;
 pub mod call;
 pub mod contract;
+pub mod control;
 pub mod layout;
 pub mod log;
 pub mod patience;

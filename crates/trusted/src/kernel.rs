@@ -10,8 +10,6 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use limen_ring::layout::Counter;
-
 use crate::cpu::Frame;
 use crate::platform::{self, Boot, Interrupt};
 use crate::task::{handler, sched, signal, thread};
@@ -137,7 +135,7 @@ pub extern "C" fn on_start(frame: &mut Frame) {
 /// A system call, with its number and arguments in the frame.
 pub extern "C" fn on_call(frame: &mut Frame) {
     let local = platform::local();
-    local.count(Counter::Syscalls);
+    local.count_call(frame.registers.rax);
     if local.ticked.load(Relaxed) || !sys::answer_unlocked(frame) {
         lock();
         sys::serve(frame);
@@ -151,7 +149,7 @@ pub fn on_interrupt(frame: &mut Frame, interrupt: Interrupt) {
     match interrupt {
         Interrupt::Tick => platform::local().ticked.store(true, Relaxed),
         Interrupt::Call => {
-            platform::local().count(Counter::Syscalls);
+            platform::local().count_call(frame.registers.rax);
             rewrite::trapped(&mut frame.registers);
             sys::serve(frame);
         }

@@ -205,6 +205,17 @@ impl Buffers {
         self.zip(at, from, |to, from| deliver(from, to))
     }
 
+    /// Stores our own bytes at offset `at`.
+    pub fn store(&self, mut from: &[u8], mut at: usize) -> Result<()> {
+        for &[start, len] in core::iter::once(&self.first).chain(&self.rest) {
+            let skipped = at.min(len);
+            let (part, rest) = from.split_at((len - skipped).min(from.len()));
+            write_all(start.wrapping_add(skipped), part)?;
+            (at, from) = (at - skipped, rest);
+        }
+        Ok(())
+    }
+
     /// Fails if not even the first byte can be stored, before input is taken for it.
     pub fn probe(&self) -> Result<()> {
         let mut parts = core::iter::once(&self.first).chain(&self.rest);

@@ -1,19 +1,22 @@
 //! The cases that need nobody outside: the same stdout and status in every place.
 
+use std::collections::BTreeSet;
 use std::env;
+use std::sync::LazyLock;
 
 use crate::compile::{self, Build, GLIBC, home, scratch};
 use crate::place::Place;
 use crate::running::run;
 
-fn compare(topic: &str, build: Build, places: impl Fn(&str) -> Vec<Place>) {
+/// Gives the system calls that the cases have made inside.
+fn compare(topic: &str, build: Build, places: impl Fn(&str) -> Vec<Place>) -> BTreeSet<String> {
     let program = build.of(topic);
     let run_case =
         |place: &Place, case: &str| run(&mut place.command(scratch().path(), &program, &[case]));
     let list = run_case(&Place::Linux, "--list").exits(0).text();
     assert!(!list.is_empty());
     let filter = env::var("LIMEN_TEST_CASE").unwrap_or_default();
-    let mut failures = Vec::new();
+    let (mut failures, mut calls) = (Vec::new(), BTreeSet::new());
     for line in list.lines().filter(|line| line.contains(&filter)) {
         let (case, status) = line.split_once(' ').unwrap();
         let native = run_case(&Place::Linux, case);
@@ -24,8 +27,14 @@ fn compare(topic: &str, build: Build, places: impl Fn(&str) -> Vec<Place>) {
         if native.stdout.starts_with(b"skipped") {
             eprint!("{topic} {case}: {}", native.text());
         }
-        let outcomes = places(case).into_iter().map(|place| run_case(&place, case));
-        failures.extend(outcomes.filter_map(|outcome| outcome.differs_from(&native)));
+        for place in places(case) {
+            let outcome = run_case(&place.with(&["--stats"]), case);
+            failures.extend(outcome.differs_from(&native));
+            let last = outcome.stderr.lines().last().unwrap_or_default();
+            let stats: serde_json::Value = serde_json::from_str(last).unwrap_or_default();
+            let names = stats["calls"].as_array().into_iter().flatten();
+            calls.extend(names.filter_map(|name| Some(name.as_str()?.to_owned())));
+        }
     }
     assert!(
         failures.is_empty(),
@@ -34,6 +43,7 @@ fn compare(topic: &str, build: Build, places: impl Fn(&str) -> Vec<Place>) {
         home().display(),
         failures.join("\n")
     );
+    calls
 }
 
 fn networked(case: &str) -> Vec<Place> {
@@ -54,12 +64,36 @@ fn every_tuning(_: &str) -> Vec<Place> {
 }
 
 macro_rules! topics {
-    ($($test:ident: $topic:literal, $build:expr, $places:expr;)+) => {$(
-        #[test]
-        fn $test() {
-            compare($topic, $build, $places);
-        }
-    )+};
+    ($($test:ident: $topic:literal, $build:expr, $places:expr;)+) => {
+        /// Each topic runs once, for whichever test is first to need it.
+        static TOPICS: [(&str, LazyLock<BTreeSet<String>>); [$($topic),+].len()] =
+            [$((stringify!($test), LazyLock::new(|| compare($topic, $build, $places)))),+];
+        $(
+            #[test]
+            fn $test() {
+                let topic = TOPICS.iter().find(|topic| topic.0 == stringify!($test));
+                LazyLock::force(&topic.unwrap().1);
+            }
+        )+
+    };
+}
+
+/// A call that the table answers with a fixed error does not count as implemented.
+#[test]
+fn with_them_each_system_call_is_made() {
+    let table = include_str!("../../../trusted/src/sys/calls.rs");
+    let rows = table
+        .lines()
+        .skip_while(|line| !line.starts_with("calls! {"));
+    let rows = rows.filter(|row| row.contains("=> ") && !row.contains("=> Err("));
+    let implemented: Vec<_> = rows
+        .flat_map(|row| row.split('"').next().unwrap().split('|').map(str::trim))
+        .collect();
+    eprintln!("{} system calls are implemented", implemented.len());
+    assert!(implemented.len() >= 200);
+    let is_missed = |name: &&str| TOPICS.iter().rev().all(|topic| !topic.1.contains(*name));
+    let missed: Vec<_> = implemented.into_iter().filter(is_missed).collect();
+    assert!(missed.is_empty(), "no case calls {missed:?}");
 }
 
 topics! {
@@ -79,6 +113,7 @@ topics! {
     process: "process", GLIBC, Place::spread;
     children: "children", GLIBC, Place::spread;
     sharing: "sharing", GLIBC, networked;
+    events: "events", GLIBC, networked;
     libc_dynamic: "libc", GLIBC, networked;
     libc_no_pie: "libc", compile::NO_PIE, networked;
     libc_static: "libc", compile::STATIC, networked;

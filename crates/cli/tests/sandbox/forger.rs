@@ -23,6 +23,7 @@ use crate::running::timeout;
 use crate::site::{Site, family, program};
 
 const IMAGE: &str = "LIMEN_TEST_IMAGE";
+const LIMIT: &str = "LIMEN_TEST_LIMIT";
 
 #[derive(Parser)]
 struct Launcher {
@@ -38,7 +39,13 @@ static LAUNCH: extern "C" fn() = {
     extern "C" fn launch() {
         if let Some(image) = env::var_os(IMAGE) {
             let mut sandbox = crate::run::sandbox(Launcher::parse().run);
-            sandbox.image = fs::read(image).unwrap().leak();
+            let (limit, limits) = (env::var(LIMIT).unwrap_or_default(), &mut sandbox.limits);
+            match limit.split_once('=') {
+                Some(("processes", value)) => limits.processes = value.parse().ok(),
+                Some(("descriptors", value)) => limits.descriptors = value.parse().ok(),
+                Some((_, value)) => limits.memory = value.parse().ok(),
+                None => sandbox.image = fs::read(image).unwrap().leak(),
+            }
             // SAFETY: no thread starts before `main`.
             std::process::exit(unsafe { sandbox.run() }.into());
         }
@@ -50,6 +57,13 @@ static LAUNCH: extern "C" fn() = {
 pub fn command(site: &Site, flags: &[&str]) -> Command {
     let mut command = site.command(env::current_exe().unwrap());
     command.env(IMAGE, program("idle")).args(flags);
+    command
+}
+
+/// A run of the real image under one limit, such as `processes=2`. The program comes next.
+pub fn limited(site: &Site, limit: &str) -> Command {
+    let mut command = command(site, &["--"]);
+    command.env(LIMIT, limit);
     command
 }
 

@@ -12,7 +12,7 @@ use crate::running::Running;
 use crate::site::{Site, family, status};
 
 /// The address of `syscall; ret` in a sandbox's trusted image.
-fn gate(sandbox: Pid) -> u64 {
+pub fn gate(sandbox: Pid) -> u64 {
     let folder = format!("/proc/{}", sandbox.as_raw_nonzero());
     let maps = fs::read_to_string(format!("{folder}/maps")).unwrap();
     let memory = File::open(format!("{folder}/mem")).unwrap();

@@ -4,6 +4,7 @@
 //! Every file, listener, terminal and process that is aimed at is the test's own.
 
 mod buffering;
+mod children;
 mod files;
 mod forger;
 mod garbage;

@@ -38,3 +38,19 @@ fn a_reader_in_the_background_stops_until_it_is_brought_forward() {
         fg >/dev/null"#;
     assert_eq!(session("typed\n", script).exits(0).text(), "typed\n");
 }
+
+#[test]
+fn a_shell_inside_controls_its_jobs() {
+    let script =
+        r#""$0" run -- bash -mc 'sh -c "kill -TSTP \$\$; head -n 1"; fg >/dev/null' 2>/dev/tty"#;
+    assert_eq!(session("typed\n", script).exits(0).text(), "typed\n");
+}
+
+#[test]
+fn a_job_in_the_background_cannot_take_the_terminal() {
+    let take = "import os, signal; signal.signal(signal.SIGTTOU, signal.SIG_IGN); os.tcsetpgrp(0, os.getpgrp())";
+    let script = format!(r#""$0" run -- python3 -c '{take}' & wait $!"#);
+    session("", &script)
+        .exits(1)
+        .complains(&["PermissionError"]);
+}

@@ -8,7 +8,6 @@ use rustix::io::Errno;
 use super::{Answer, Call, done, value};
 use crate::delegate::handle::{mark, marking};
 use crate::fault::{Fault, Result, fail};
-use crate::policy::place::Access;
 use crate::policy::walk::mind_remote;
 use crate::sys::{self, fd, output, word};
 
@@ -100,22 +99,28 @@ impl Call<'_> {
         value(flags.bits().into())
     }
 
-    pub(super) fn ioctl(&self, request: u64) -> Result<Answer> {
+    pub(super) fn ioctl(&self, request: u64, number: u64) -> Result<Answer> {
         let handle = self.handle()?;
         let (takes, gives) = ioctl_sizes(request).ok_or(Errno::NOTTY)?;
-        // Those that take something set a terminal's modes, and may wait for its output.
-        if takes > 0 {
-            if !handle.is_terminal {
-                return fail(Errno::NOTTY);
-            }
-            self.view().need(&handle.place, Access::Device)?;
-        }
-        self.mind(takes > 0 || handle.slow)?;
+        // Those that give nothing change a terminal, and may wait for its output.
+        self.mind((gives == 0 && handle.is_terminal) || handle.slow)?;
         // There is room to spare, in case a driver has its own idea of the request.
         let mut data = [0; 1024];
         self.buffer.read(0, &mut data[..takes]);
-        // SAFETY: each permitted request takes a pointer to a plain structure that fits.
-        unsafe { sys::call(libc::SYS_ioctl, [fd(handle), request, output(&mut data)]) }?;
+        if gives == 0 {
+            self.check_change(request, &mut data)?;
+        }
+        let argument = match request {
+            // With 1, root would steal the terminal.
+            libc::TIOCSCTTY => 0,
+            _ if takes + gives == 0 => number.min(u8::MAX.into()),
+            _ => output(&mut data),
+        };
+        // SAFETY: each permitted request takes a small number, or a pointer to a plain structure that fits.
+        unsafe { sys::call(libc::SYS_ioctl, [fd(handle), request, argument]) }?;
+        if matches!(request, libc::TIOCGPGRP | libc::TIOCGSID) {
+            self.show_pid(&mut data);
+        }
         if let (libc::FIONREAD, Some(spill), Some(count)) =
             (request, handle.spill(), data.first_chunk_mut())
         {

@@ -17,7 +17,7 @@ use crate::delegate::handle::Handle;
 use crate::fault::{Fault, Result, fail};
 use crate::keeper::link;
 use crate::policy::walk::mind_remote;
-use crate::sys::{self, Way, fd, lock, word};
+use crate::sys::{self, Way, fd, lock, output, word};
 
 impl Call<'_> {
     pub(super) fn describe(&self) -> Result<Answer> {
@@ -64,8 +64,8 @@ impl Call<'_> {
             return match way {
                 _ if offset != HERE => fail(Errno::SPIPE),
                 Way::In if bytes.is_empty() => done(),
-                Way::In => value(self.receive_into(bytes, 0, &mut [])?.whole),
-                Way::Out => value(self.send_from(bytes, 0, &[])?),
+                Way::In => value(self.receive_into(bytes, 0, &mut [], &mut [])?.whole),
+                Way::Out => value(self.send_from(bytes, 0, &[], &[])?),
             };
         }
         if let (Way::In, Some(portrait)) = (way, &handle.portrait) {
@@ -106,6 +106,47 @@ impl Call<'_> {
         self.mind(folder.slow)?;
         // SAFETY: `len` bytes fit the buffer.
         value(unsafe { sys::call(libc::SYS_getdents64, [fd(folder), self.out(), len]) }?)
+    }
+
+    pub(super) fn splice(
+        &self,
+        to: u32,
+        mut offsets: [u64; 2],
+        len: u64,
+        flags: u64,
+        is_tee: bool,
+    ) -> Result<Answer> {
+        let (from, target) = (
+            self.handle()?,
+            self.process.handles.get(to).ok_or(Errno::BADF)?,
+        );
+        // Each datagram's address is the policy's to check.
+        if from.kind() == Kind::MessageSocket || target.kind() == Kind::MessageSocket {
+            return fail(Errno::INVAL);
+        }
+        if from.is_terminal && !self.patient {
+            self.await_foreground(from)?;
+        }
+        self.mind([from, &target].iter().any(|it| it.slow || it.inherited))?;
+        let has_backlog = lock(&self.process.buffers)
+            .stream(to)
+            .is_some_and(|it| !it.backlog.is_empty());
+        if has_backlog || target.spill().is_some_and(|spill| spill.holds_output()) {
+            return fail(Errno::AGAIN);
+        }
+        let spill = from.spill().filter(|spill| spill.has_input());
+        let from = spill.as_ref().map_or(fd(from), |spill| fd(&spill.0));
+        let [at, to_at] = offsets
+            .each_mut()
+            .map(|at| if *at == HERE { 0 } else { output(at) });
+        let flags = flags | u64::from(libc::SPLICE_F_NONBLOCK);
+        // SAFETY: they take numbers, and offsets that are ours.
+        value(unsafe {
+            match is_tee {
+                true => sys::call(libc::SYS_tee, [from, fd(&target), len, flags]),
+                false => sys::call(libc::SYS_splice, [from, at, fd(&target), to_at, len, flags]),
+            }
+        }?)
     }
 
     pub(super) fn fsync(&self, data_only: bool) -> Result<Answer> {

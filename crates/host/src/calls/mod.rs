@@ -4,8 +4,10 @@
 //! they are looked at. Only payload passes straight between it and the kernel.
 
 mod addresses;
+mod ancillary;
 mod control;
 mod credentials;
+mod events;
 mod files;
 mod names;
 mod open;
@@ -125,7 +127,7 @@ impl<'a> Call<'a> {
             Op::Flock => self.flock(int(a)),
             Op::Lock => self.lock(int(a)),
             Op::Fcntl => self.fcntl(int(a), b),
-            Op::Ioctl => self.ioctl(a),
+            Op::Ioctl => self.ioctl(a, b),
             Op::Lend => self.lend(),
             Op::Pipe => self.pipe([a, b], split(c).0),
             Op::Eventfd => self.eventfd(a, split(b).0, split(c).0),
@@ -141,8 +143,8 @@ impl<'a> Call<'a> {
             Op::Name => self.name(a != 0),
             Op::GetOption => self.get_option(int(a), int(b), c),
             Op::SetOption => self.set_option(int(a), int(b), c),
-            Op::Send => self.send(a, int(b), c),
-            Op::Receive => self.receive(a, int(b)),
+            Op::Send => self.send(a, int(b), c, d),
+            Op::Receive => self.receive(a, int(b), c),
 
             Op::Watch => self.watch(),
             Op::Poll => self.poll(a),
@@ -161,6 +163,14 @@ impl<'a> Call<'a> {
             Op::SetSession => self.set_session(),
             Op::SetIds => self.set_ids(a, [b, c, d].map(|id| split(id).0)),
             Op::SetGroups => self.set_groups(a),
+
+            Op::Timerfd => self.timerfd(a, int(b)),
+            Op::Timer => self.timer(a != 0, b),
+            Op::Inotify => self.inotify(a),
+            Op::AddWatch => self.add_watch(split(b).0, split(c).0),
+            Op::RemoveWatch => self.remove_watch(a),
+            Op::Splice => self.splice(split(a).0, [b, c], d, e, f != 0),
+            Op::Peer => self.peer(a, split(b).0),
         }
     }
 

@@ -12,6 +12,7 @@ use crate::delegate::handle::Handle;
 use crate::fault::{Fault, Result, fail};
 use crate::policy::place::{Access, Meta, Place, Storage};
 use crate::policy::portrait::Portrait;
+use crate::policy::terminals;
 use crate::policy::walk::{Entry, Found, Last};
 
 /// The flags that reach the host. Linux too ignores those that it does not know.
@@ -115,8 +116,13 @@ impl Call<'_> {
         )
     }
 
-    fn open_found(&self, found: Found, flags: OFlags, mode: Mode) -> Result<Handle> {
-        let (view, place, meta) = (self.view(), found.place, found.meta);
+    pub(super) fn open_found(&self, found: Found, flags: OFlags, mode: Mode) -> Result<Handle> {
+        let (view, mut place, meta) = (self.view(), found.place, found.meta);
+        // In a session of the program's making, /dev/tty is a terminal that it has made too.
+        let is_tty = place.node.is_some() && place.node == view.policy.terminals[0];
+        if is_tty && !flags.contains(OFlags::PATH) && self.has_own_session() {
+            place.access = place.access.max(Access::Device);
+        }
         if flags.contains(OFlags::CREATE | OFlags::EXCL) {
             return fail(Errno::EXIST);
         }
@@ -164,6 +170,13 @@ impl Call<'_> {
                 result => result?,
             }
         };
+        if meta.kind == FileType::CharacterDevice {
+            terminals::adopt(&fd, &meta);
+            if !flags.contains(OFlags::NOCTTY) && terminals::is_own(&meta) {
+                // It fails unless this process leads a session that has no terminal.
+                _ = rustix::process::ioctl_tiocsctty(&fd);
+            }
+        }
         let fd = fd.into();
         let mut handle = Handle::new(Place { fd, ..place }, &meta, lasting(flags), None)?;
         handle.portrait = found.portrait.map(|subject| Portrait::new(subject).into());

@@ -30,6 +30,9 @@ fn is_settable(level: i32, name: i32) -> bool {
                 | SO_SNDBUF
                 | SO_SNDLOWAT
                 | SO_SNDTIMEO
+                | SO_TIMESTAMP
+                | SO_TIMESTAMPNS
+                | SO_PASSCRED
         ),
         IPPROTO_TCP => matches!(
             name,
@@ -54,7 +57,10 @@ fn is_settable(level: i32, name: i32) -> bool {
                 | IP_MTU_DISCOVER
                 | IP_MULTICAST_LOOP
                 | IP_MULTICAST_TTL
+                | IP_PKTINFO
                 | IP_RECVERR
+                | IP_RECVTOS
+                | IP_RECVTTL
                 | IP_TOS
                 | IP_TTL
         ),
@@ -64,6 +70,9 @@ fn is_settable(level: i32, name: i32) -> bool {
                 | IPV6_MULTICAST_HOPS
                 | IPV6_MULTICAST_LOOP
                 | IPV6_RECVERR
+                | IPV6_RECVHOPLIMIT
+                | IPV6_RECVPKTINFO
+                | IPV6_RECVTCLASS
                 | IPV6_TCLASS
                 | IPV6_UNICAST_HOPS
                 | IPV6_V6ONLY
@@ -110,10 +119,21 @@ impl Call<'_> {
         self.give(&value[..len], room)
     }
 
+    /// With `SO_PASSCRED`, any other socket would get an abstract name when it connects or sends.
+    fn has_lasting_name(&self) -> Result<bool> {
+        let socket = self.handle()?;
+        let is_connected =
+            self.socket_of()?.kind != SOCK_DGRAM && rustix::net::getpeername(socket).is_ok();
+        Ok(is_connected || rustix::net::getsockname(socket)?.addr_len() > 2)
+    }
+
     pub(super) fn set_option(&self, level: i32, name: i32, len: u64) -> Result<Answer> {
         self.socket_of()?;
         let socket = self.handle()?;
         if !is_settable(level, name) {
+            return fail(Errno::NOPROTOOPT);
+        }
+        if (level, name) == (SOL_SOCKET, SO_PASSCRED) && !self.has_lasting_name()? {
             return fail(Errno::NOPROTOOPT);
         }
         if len > OPTION as u64 {

@@ -10,6 +10,8 @@ use libc::{
 };
 use limen_ring::bytes::Bytes;
 use limen_ring::call::{ADDRESS, Kind};
+use limen_ring::control::{CONTROL, CONTROL_AT};
+use limen_ring::{join, size, split};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
@@ -37,6 +39,7 @@ const RECEIVE_FLAGS: i32 = libc::MSG_OOB | libc::MSG_PEEK | libc::MSG_TRUNC | li
 pub struct Received {
     pub whole: u64,
     address_len: usize,
+    control_len: usize,
     flags: i32,
 }
 
@@ -193,7 +196,13 @@ impl Call<'_> {
         done()
     }
 
-    pub(super) fn send(&self, len: u64, flags: i32, address_len: u64) -> Result<Answer> {
+    pub(super) fn send(
+        &self,
+        len: u64,
+        flags: i32,
+        address_len: u64,
+        control_len: u64,
+    ) -> Result<Answer> {
         let (socket, address) = (self.socket_of()?, self.address(address_len)?);
         let is_tcp = socket.kind == SOCK_STREAM && socket.family != AF_UNIX;
         // TCP ignores the address unless the call is to connect too.
@@ -206,15 +215,26 @@ impl Call<'_> {
             self.payload(ADDRESS, len),
             flags & SEND_FLAGS,
             &destination.address,
+            &self.outgoing(if is_tcp { 0 } else { control_len })?.bytes,
         )?)
     }
 
-    pub(super) fn send_from(&self, bytes: Bytes, flags: i32, to: &[u8]) -> Result<u64> {
+    pub(super) fn send_from(
+        &self,
+        bytes: Bytes,
+        flags: i32,
+        to: &[u8],
+        control: &[u8],
+    ) -> Result<u64> {
         let socket = self.handle()?;
         // Before it finds that there is no destination, the kernel would bind the socket.
         if to.is_empty() && self.is_confined_client()? && getpeername(socket) == Err(Errno::NOTCONN)
         {
             return fail(Errno::DESTADDRREQ);
+        }
+        if !control.is_empty() {
+            // SAFETY: `outgoing` has made them.
+            return Ok(unsafe { sys::send_message(socket, bytes, flags, to, control) }?);
         }
         if socket.kind() != Kind::Tcp {
             return Ok(sys::send(socket, bytes, flags, to)?);
@@ -240,10 +260,24 @@ impl Call<'_> {
         Ok(sent?)
     }
 
-    pub(super) fn receive(&self, len: u64, flags: i32) -> Result<Answer> {
+    pub(super) fn receive(&self, len: u64, flags: i32, room: u64) -> Result<Answer> {
+        let mut control = vec![0; size(room).min(CONTROL)];
+        let len = if room == 0 {
+            len
+        } else {
+            len.min((CONTROL_AT - ADDRESS) as u64)
+        };
         let (socket, bytes) = (self.socket_of()?, self.payload(ADDRESS, len));
         let mut address = [0; ADDRESS];
-        let received = self.receive_into(bytes, flags & RECEIVE_FLAGS, &mut address)?;
+        let received =
+            self.receive_into(bytes, flags & RECEIVE_FLAGS, &mut address, &mut control)?;
+        let control = &mut control[..received.control_len];
+        let installed = if control.is_empty() {
+            0
+        } else {
+            self.incoming(control)?
+        };
+        let control = join(split(control.len() as u64).0, installed);
         if socket.kind == SOCK_DGRAM {
             self.note_sender(&address[..received.address_len.min(ADDRESS)])?;
         }
@@ -257,7 +291,12 @@ impl Call<'_> {
             } else {
                 received.whole.min(bytes.len() as u64)
             },
-            extra: [address_len, word(received.flags), received.whole, 0],
+            extra: [
+                address_len,
+                word(received.flags & !libc::MSG_CMSG_CLOEXEC),
+                received.whole,
+                control,
+            ],
         })
     }
 
@@ -267,6 +306,7 @@ impl Call<'_> {
         bytes: Bytes,
         flags: i32,
         address: &mut [u8],
+        control: &mut [u8],
     ) -> Result<Received> {
         let socket = self.handle()?;
         let is_plain = flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) == 0;
@@ -299,10 +339,18 @@ impl Call<'_> {
         (message.msg_iov, message.msg_iovlen) = (&raw mut vector, 1);
         if !address.is_empty() {
             message.msg_name = address.as_mut_ptr().cast();
-            message.msg_namelen = limen_ring::split(address.len() as u64).0;
+            message.msg_namelen = split(address.len() as u64).0;
         }
-        let args = [fd(socket), output(&mut message), word(flags | QUIETLY)];
-        // SAFETY: the message points to `bytes` and `address`, with their sizes.
+        if !control.is_empty() {
+            (message.msg_control, message.msg_controllen) =
+                (control.as_mut_ptr().cast(), control.len());
+        }
+        let args = [
+            fd(socket),
+            output(&mut message),
+            word(flags | QUIETLY | libc::MSG_CMSG_CLOEXEC),
+        ];
+        // SAFETY: the message points to `bytes`, `address` and `control`, with their sizes.
         let result = unsafe { sys::call(libc::SYS_recvmsg, args) };
         // As in the kernel, input comes before an error, and EPIPE is for writers.
         if matches!(result, Ok(0) | Err(_))
@@ -313,6 +361,7 @@ impl Call<'_> {
         Ok(Received {
             whole: result?,
             address_len: message.msg_namelen as usize,
+            control_len: message.msg_controllen.min(control.len()),
             flags: message.msg_flags,
         })
     }

@@ -187,6 +187,25 @@ impl Handle {
         Ok(handle)
     }
 
+    /// One that has come over a socket. If it has a mark, one of the run's processes made it.
+    pub fn received(fd: OwnedFd) -> rustix::io::Result<Self> {
+        let mut handle = Self::inherited(fd)?;
+        (handle.is_callers, handle.is_borrowed) = (false, true);
+        let mut flags = handle.flags();
+        let never_waits = flags.contains(OFlags::NONBLOCK) || handle.kind() == Kind::File;
+        if let Some(is_nonblocking) = marking(&handle).filter(|_| never_waits) {
+            flags.set(OFlags::NONBLOCK, is_nonblocking);
+            handle.description.flags = flags.bits();
+            (handle.inherited, handle.description.is_inherited) = (false, false);
+            let is_tcp = |it: Socket| it.kind == libc::SOCK_STREAM && it.family != libc::AF_UNIX;
+            if handle.socket.is_some_and(is_tcp) {
+                handle.description.kind = Kind::Tcp;
+            }
+        }
+        *handle.lingers.get_mut() |= handle.socket.is_some();
+        Ok(handle)
+    }
+
     /// What a child's delegate is to have, with the same descriptors.
     pub fn for_child(&self) -> Self {
         let copy = |flag: &AtomicBool| AtomicBool::new(flag.load(Relaxed));

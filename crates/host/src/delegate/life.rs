@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, ensure};
-use limen_ring::layout::{Counter, HANDLES, Region, Setting, TEXT};
+use limen_ring::layout::{CALL_WORDS, Counter, HANDLES, Region, Setting, TEXT};
+use limen_ring::patience::Patience;
 use rustix::io::fcntl_dupfd_cloexec;
 use rustix::process::{DumpableBehavior, Resource, getrlimit, set_dumpable_behavior};
 
@@ -55,7 +56,9 @@ impl First<'_> {
             _ = link::ask(Verb::Farewell, &[0, 0, 1]);
             exit(OWN_FAILURE)
         });
-        while let Some(child) = server::serve(&process) {
+        // A child need not lose time slices to learn that the machine is crowded.
+        let mut patience = Patience::new(sys::cpus());
+        while let Some(child) = server::serve(&process, &mut patience) {
             std::mem::forget(std::mem::replace(&mut process, child));
         }
         end(&process, vprocs)
@@ -100,7 +103,8 @@ impl First<'_> {
     /// Takes descriptors 0 to 2 for the program. Only stderr stays open for us too.
     fn take_inherited(&self) -> rustix::io::Result<[Option<OwnedFd>; 3]> {
         use rustix::stdio::{dup2_stdin, dup2_stdout, stderr, stdin, stdout};
-        dup_table(self.null);
+        // Once there are threads, each growth of the table waits for an RCU grace period.
+        _ = fcntl_dupfd_cloexec(self.null, FIRST_TABLE - 1);
         let mut taken = [None, None, None];
         for (index, fd) in [stdin(), stdout(), stderr()].into_iter().enumerate() {
             if self.caller.open[index] {
@@ -168,11 +172,6 @@ impl First<'_> {
     }
 }
 
-/// Once there are threads, each growth of the descriptor table waits for an RCU grace period.
-fn dup_table(null: &OwnedFd) {
-    _ = fcntl_dupfd_cloexec(null, FIRST_TABLE - 1);
-}
-
 /// Says what went wrong, if anything did, and ends as the program has.
 fn end(process: &Process, vprocs: usize) -> ! {
     let mut words = [0; TEXT];
@@ -215,7 +214,16 @@ fn end(process: &Process, vprocs: usize) -> ! {
     use Counter::{Delegated, Exits, Rewritten, Syscalls, Ticks, Traps};
     let counters = [Syscalls, Traps, Exits, Ticks, Delegated, Rewritten];
     words.extend(counters.map(|counter| process.region.total(vprocs, counter)));
-    _ = link::ask(Verb::Farewell, &words);
+    let made = |index: usize| {
+        (0..vprocs).fold(0, |all, vproc| {
+            all | process.region.calls(vproc)[index].load(Relaxed)
+        })
+    };
+    let calls: Vec<_> = (0..CALL_WORDS)
+        .map(made)
+        .flat_map(u64::to_le_bytes)
+        .collect();
+    _ = link::ask_with(Verb::Farewell, &words, &calls, &[]);
     if let Some(signal) = signal.filter(|_| !is_first) {
         _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
         sys::suffer(signal);

@@ -48,15 +48,15 @@ struct Server<'a> {
 
 /// Runs delegate 0, which starts the others. Returns when all output is with the host.
 /// After a fork it also returns in the child, with the process to serve there.
-pub fn serve(process: &Arc<Process>) -> Option<Arc<Process>> {
+pub fn serve(process: &Arc<Process>, patience: &mut Patience) -> Option<Arc<Process>> {
     for index in 1..process.lanes.len() {
-        let shared = Arc::clone(process);
+        let (shared, mut patience) = (Arc::clone(process), *patience);
         let thread = thread::Builder::new().name(format!("delegate-{index}"));
-        if let Err(error) = thread.spawn(move || run(&shared, index)) {
+        if let Err(error) = thread.spawn(move || run(&shared, index, &mut patience)) {
             process.fail(format!("cannot start a delegate thread: {}", cause(error)));
         }
     }
-    if let Some(child) = run(process, 0) {
+    if let Some(child) = run(process, 0, patience) {
         return Some(child);
     }
     // After a failure the sandbox is being killed, and may still write.
@@ -73,14 +73,14 @@ pub fn serve(process: &Arc<Process>) -> Option<Arc<Process>> {
     None
 }
 
-fn run(process: &Arc<Process>, index: usize) -> Option<Arc<Process>> {
+fn run(process: &Arc<Process>, index: usize, patience: &mut Patience) -> Option<Arc<Process>> {
     let (engine, events) = (engine::new(process.run.uring), Vec::new());
     let mut server = Server {
         process,
         index,
         requests: Consumer::new(process.region.requests(index)),
         tools: Tools { engine, events },
-        patience: Patience::new(sys::cpus()),
+        patience: *patience,
         harvested: 0,
         interrupted: None,
         signals_taken: now(),
@@ -89,6 +89,7 @@ fn run(process: &Arc<Process>, index: usize) -> Option<Arc<Process>> {
     if let Err(fault) = server.run() {
         process.fail_with(fault);
     }
+    *patience = server.patience;
     server.child.take().inspect(|_| mem::forget(server))
 }
 

@@ -89,6 +89,8 @@ pub struct Family {
     pub members: HashMap<i32, Member>,
     /// Those that have ended, with their pidfds, until they are waited for.
     zombies: HashMap<i32, (OwnedFd, Usage)>,
+    /// The latest that are zombies no more.
+    buried: VecDeque<(i32, Usage)>,
     unclaimed: VecDeque<Ending>,
     /// One has sent a file that another may take for its own alone.
     pub has_passed: bool,
@@ -102,6 +104,7 @@ impl Family {
             group: None,
             members: [(first, member)].into(),
             zombies: HashMap::new(),
+            buried: VecDeque::new(),
             unclaimed: VecDeque::new(),
             has_passed: false,
         }
@@ -168,13 +171,8 @@ impl Family {
         for pid in gone.map(|(&pid, _)| pid).collect::<Vec<_>>() {
             // Its parent may be about to ask for its usage.
             if let Some((_, usage)) = self.zombies.remove(&pid) {
-                let status = 0;
-                self.unclaimed.truncate(UNCLAIMED - 1);
-                self.unclaimed.push_front(Ending {
-                    pid: -pid,
-                    status,
-                    usage,
-                });
+                self.buried.truncate(UNCLAIMED - 1);
+                self.buried.push_front((pid, usage));
             }
         }
     }
@@ -197,10 +195,7 @@ impl Family {
 
     /// `Verb::Reaped`.
     pub fn reaped(&mut self, parent: i32, child: i32) -> Usage {
-        let buried = || {
-            let at = self.unclaimed.iter().position(|it| it.pid == -child)?;
-            Some(self.unclaimed.remove(at)?.usage)
-        };
+        let buried = || Some(self.buried.iter().find(|it| it.0 == child)?.1);
         let zombie = self.zombies.remove(&child).map(|zombie| zombie.1);
         let usage = zombie.or_else(buried).unwrap_or_default();
         if let Some(parent) = self.members.get_mut(&parent) {

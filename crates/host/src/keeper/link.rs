@@ -70,7 +70,7 @@ verbs! {
     Put,
     /// `(shelf)`, with a key: gives what was put, or `ENOENT`.
     Get,
-    /// `(status, signal, failed, six counters)`: the delegate is about to end.
+    /// `(status, signal, failed, six counters)`, with a bitmap of the calls made: the delegate is about to end.
     Farewell,
 }
 

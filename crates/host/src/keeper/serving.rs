@@ -1,5 +1,6 @@
 //! The keeper's loop.
 
+use std::collections::BTreeSet;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags, send};
 use rustix::process::{Pid, Signal};
+use syscalls::Sysno;
 
 use super::Run;
 use super::family::{Family, Member};
@@ -47,6 +49,7 @@ pub struct Keeper {
     ending: Option<[u64; 2]>,
     has_failed: bool,
     counters: [u64; 6],
+    calls: BTreeSet<&'static str>,
 }
 
 impl Keeper {
@@ -66,6 +69,7 @@ impl Keeper {
             ending: None,
             has_failed: false,
             counters: [0; 6],
+            calls: BTreeSet::new(),
         };
         keeper.watch(&keeper.children, CHILDREN)?;
         for (&pid, member) in &keeper.family.members {
@@ -119,6 +123,7 @@ impl Keeper {
             "ticks": ticks,
             "delegated": delegated,
             "rewritten": rewritten,
+            "calls": self.calls,
             "delegate": if self.run.uring { "uring" } else { "epoll" },
         });
         Ok((status, stats))
@@ -295,6 +300,11 @@ impl Keeper {
                 for (total, more) in self.counters.iter_mut().zip(&asked.words[4..]) {
                     *total = total.saturating_add(*more);
                 }
+                let is_set = |&bit: &usize| asked.bytes[bit / 8] >> (bit % 8) & 1 == 1;
+                let made = (0..8 * asked.bytes.len())
+                    .filter(is_set)
+                    .filter_map(Sysno::new);
+                self.calls.extend(made.map(|call| call.name()));
                 // Closing its socket is the answer.
                 self.retire(pid);
             }

@@ -10,7 +10,6 @@ use super::link::{Packet, Verb, ask_with};
 use crate::policy::place::Meta;
 
 #[derive(Clone, Copy)]
-#[expect(dead_code, reason = "nothing makes terminals or passes sockets yet")]
 pub enum Shelf {
     /// The subjects of hints.
     Hints,

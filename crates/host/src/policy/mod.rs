@@ -8,6 +8,7 @@ pub mod net;
 pub mod place;
 pub mod portrait;
 mod procfs;
+pub mod terminals;
 pub mod tmp;
 pub mod tree;
 pub mod unix;
@@ -43,6 +44,8 @@ pub struct Policy {
     pub unix: UnixSockets,
     /// Set if what would be denied is to be allowed and noted.
     pub lessons: Option<Lessons>,
+    /// The nodes of /dev/tty and /dev/pts, through which the program's own terminals are opened.
+    pub terminals: [Option<usize>; 2],
     /// The caller's working directory.
     pub start: Place,
 }
@@ -65,6 +68,7 @@ impl Policy {
                 .for_each(|path| _ = tree.grant(path.as_ref(), access));
         }
         show_terminals(&mut tree);
+        let terminals = ["/dev/tty", "/dev/pts"].map(|path| tree.insert(path.as_ref()).ok());
         let mut grant = |path: &Path, access| {
             path::absolute(path)
                 .and_then(|path| Ok(tree.grant(&path, access)?))
@@ -122,6 +126,7 @@ impl Policy {
             network: Network::new(grants),
             unix,
             lessons,
+            terminals,
             start,
         };
         Ok((policy, tmp))

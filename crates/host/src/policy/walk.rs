@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use super::place::{Access, Meta, Place, Storage, pin};
 use super::portrait::Subject;
 use super::procfs::Turn;
+use super::terminals;
 use super::tree::{MAX_LINKS, Node, ROOT};
 use super::view::View;
 use crate::fault::{Fault, Result, fail};
@@ -185,6 +186,9 @@ impl View {
                 Some(link) if link.meta.kind == FileType::Symlink && follows => {
                     mind_remote(&link.place, patient)?;
                     self.check_link_owner(folder, &link)?;
+                    if self.policy.lessons.is_some() {
+                        _ = self.need_visible(&link.place);
+                    }
                     return Ok(Turn::Link([&link.link_text()?, rest].concat()));
                 }
                 Some(file) if slash && !file.meta.is_dir() && !(is_last && last == Last::Entry) => {
@@ -225,6 +229,9 @@ impl View {
         }
         if place.storage == Storage::Proc {
             place.access = Access::None;
+        }
+        if meta.kind == FileType::CharacterDevice && terminals::is_own(&meta) {
+            place.access = place.access.max(Access::Device);
         }
         Ok(Some(Found::new(place, meta)))
     }

@@ -105,6 +105,12 @@ pub fn for_delegate<'a>(
     }
     // A rule cannot name files that come and go. Landlock shuts other processes' private ones anyway.
     allow(policy.tree.proc().place.as_fd(), AccessFs::ReadFile.into())?;
+    for &node in policy.terminals.iter().flatten() {
+        allow(
+            policy.tree.node(node).place.as_fd(),
+            WRITE | AccessFs::ReadFile,
+        )?;
+    }
     for socket in &policy.unix.named {
         allow(
             socket.folder.as_fd(),

@@ -12,9 +12,11 @@ use linux_raw_sys::general::*;
 
 use super::epoll::{Epoll, Interest};
 use super::inode::Inode;
+use super::listing::Listing;
 use crate::kernel::Locked;
 use crate::link::{self, Slot};
 use crate::platform::region;
+use crate::task::signal::{self, Info};
 use crate::task::timer::NEVER;
 use crate::task::wait::{Mutex, Queue, Ticket};
 use crate::task::{time, wait};
@@ -97,6 +99,12 @@ pub struct File {
     /// For a regular file.
     pub inode: Option<Rc<Inode>>,
     pub epoll: OnceCell<Epoll>,
+    /// `F_SETOWN` has named this process.
+    pub is_owned: Cell<bool>,
+    /// For a signalfd: its signals.
+    pub signals: Cell<Option<u64>>,
+    /// For a folder that we list: which, and the number of its next entry.
+    pub listing: Cell<Option<(Listing, usize)>>,
     /// The bytes read ahead, while that goes on.
     pub ring: RefCell<Option<Drainer<'static>>>,
     /// For a socket: bytes written behind, modulo 2³².
@@ -125,6 +133,9 @@ impl File {
             is_unbufferable: Cell::new(false),
             inode: (kind == Kind::File).then(|| Inode::get(inode)),
             epoll: OnceCell::new(),
+            is_owned: Cell::new(false),
+            signals: Cell::new(None),
+            listing: Cell::new(None),
             ring: RefCell::new(None),
             written: Cell::new(0),
             streak: Cell::new(0),
@@ -170,7 +181,12 @@ impl File {
         );
         (file.shares_flags, file.timeouts) = (self.shares_flags.clone(), self.timeouts.clone());
         file.is_watched.set(self.epoll.get().is_some());
-        Rc::new(file)
+        file.listing.set(self.listing.get());
+        let file = Rc::new(file);
+        self.signals
+            .get()
+            .inspect(|&signals| super::signalfd::set(&file, signals));
+        file
     }
 
     pub fn set_nonblocking(&self, on: bool) {
@@ -362,5 +378,10 @@ pub fn interrupt(handle: u32) {
         .and_then(Weak::upgrade);
     if let Some(file) = file {
         file.notify();
+        // An edge is not always news, so this must never be what ends the program.
+        let is_async = file.is_owned.get() && file.flags.get() & FASYNC != 0;
+        if is_async && signal::action(SIGIO).handler != signal::DEFAULT {
+            let _ = signal::send(Info::new(SIGIO, SI_KERNEL as i32, [0, 0]), None);
+        }
     }
 }

@@ -4,12 +4,13 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 
 use limen_ring::call::{ADDRESS, HERE, Kind, Op};
+use limen_ring::control::{CONTROL_AT, MAX_RIGHTS};
 use limen_ring::layout::BUFFER;
 use limen_ring::stream::{Drainer, INPUT_ENDED};
 use linux_raw_sys::general::SEEK_CUR;
 use linux_raw_sys::net::*;
 
-use super::file::{File, Owner, Way};
+use super::file::{File, Handle, Owner, Way};
 use super::inode::Inode;
 use crate::platform::region;
 use crate::user::Buffers;
@@ -26,6 +27,11 @@ pub struct Received {
     pub len: usize,
     pub address: Vec<u8>,
     pub flags: u32,
+    /// Room for control messages, and then the messages.
+    pub room: usize,
+    pub control: Vec<u8>,
+    /// The files that they have brought.
+    pub files: Vec<Rc<File>>,
 }
 
 /// Goes on with `step`, which is told how far it is, until all is done or it
@@ -158,7 +164,8 @@ impl File {
         match &self.inode {
             _ if to.len() == 0 && self.kind != Kind::Plain && self.kind != Kind::Pollable => Ok(0),
             Some(inode) => self.read_regular(inode, to),
-            None if self.is_socket() => self.receive(to, 0).map(|received| received.len),
+            None if self.signals.get().is_some() => self.read_signals(to),
+            None if self.is_socket() => self.receive(to, 0, 0).map(|received| received.len),
             None => gather(to.len(), |done| {
                 to.probe()?;
                 let (count, all) =
@@ -183,10 +190,35 @@ impl File {
         if !discards {
             to.probe()?;
         }
-        let (mut slot, len) = (self.slot(), (to.len() - at).min(BUFFER - ADDRESS));
+        let end = if details.room == 0 {
+            BUFFER
+        } else {
+            CONTROL_AT
+        };
+        let (mut slot, len) = (self.slot(), (to.len() - at).min(end - ADDRESS));
+        let offers = (0..(details.room / 4).min(MAX_RIGHTS)).map_while(|_| Handle::take().ok());
+        let offers: Vec<_> = offers.collect();
+        for (index, handle) in offers.iter().enumerate() {
+            slot.put(
+                CONTROL_AT + 4 * index,
+                &(handle.argument() as u32).to_ne_bytes(),
+            );
+        }
         let flags = flags & !(MSG_WAITALL | MSG_DONTWAIT);
-        let count = slot.call(Op::Receive, self.handle, &[len, flags as usize])?;
-        let [address, message_flags, whole, _] = slot.extra;
+        let count = slot.call(
+            Op::Receive,
+            self.handle,
+            &[len, flags as usize, details.room, offers.len()],
+        )?;
+        let [address, message_flags, whole, control] = slot.extra;
+        let (control_len, installed) = limen_ring::split(control);
+        details.control = alloc::vec![0; control_len as usize];
+        slot.bytes(CONTROL_AT, control_len as usize)
+            .read(0, &mut details.control);
+        for handle in offers.into_iter().take(installed as usize) {
+            slot.call(Op::Describe, handle.argument() as u32, &[])?;
+            details.files.push(File::foreign(handle, slot.extra));
+        }
         if !discards {
             to.deliver(slot.bytes(ADDRESS, count), at)?;
         }
@@ -203,13 +235,16 @@ impl File {
         })
     }
 
-    /// `recvmsg`, without control messages.
+    /// `recvmsg`, with that much room for control messages.
     #[inline]
-    pub fn receive(&self, to: &Buffers, flags: u32) -> Result<Received> {
+    pub fn receive(&self, to: &Buffers, flags: u32, room: usize) -> Result<Received> {
         let may_wait = flags & (MSG_DONTWAIT | MSG_OOB | MSG_ERRQUEUE) == 0;
         let all =
             flags & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL && self.kind != Kind::MessageSocket;
-        let mut received = Received::default();
+        let mut received = Received {
+            room,
+            ..Received::default()
+        };
         received.len = gather(to.len(), |done| {
             let mut attempt = || self.receive_once(to, done, flags, &mut received);
             let count = match self.persist(Way::In, may_wait, &mut attempt) {
@@ -223,7 +258,7 @@ impl File {
                 }
                 done => done,
             }?;
-            Ok((count, all))
+            Ok((count, all && received.control.is_empty()))
         })?;
         Ok(received)
     }

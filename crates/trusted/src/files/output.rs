@@ -2,6 +2,7 @@
 
 use limen_ring::Corrupt;
 use limen_ring::call::{ADDRESS, HERE, Kind, Op};
+use limen_ring::control::CONTROL_AT;
 use limen_ring::layout::BUFFER;
 use limen_ring::stream::{OUTPUT_ENDED, WINDOW};
 use linux_raw_sys::general::{SI_USER, SIGPIPE};
@@ -21,7 +22,7 @@ pub static HAS_CONNECTED: Locked<bool> = Locked::new(false);
 /// The program can change a file or tell another process by a plain store, which would overtake the log.
 pub static HAS_SHARED_MAPPING: Locked<bool> = Locked::new(false);
 
-fn raise_on_broken_pipe(result: Result) -> Result {
+pub fn raise_on_broken_pipe(result: Result) -> Result {
     if result == Err(Errno::EPIPE) {
         let _ = signal::send(
             Info::from_self(SIGPIPE, SI_USER as i32),
@@ -62,7 +63,7 @@ impl File {
     pub fn write(&self, from: &Buffers, offset: u64) -> Result {
         self.check(Way::Out)?;
         if self.is_socket() && offset == HERE {
-            return self.send(from, 0, &[]);
+            return self.send(from, 0, &[], &[]);
         }
         let _changing = self.change();
         gather(from.len(), |done| {
@@ -104,30 +105,48 @@ impl File {
         Ok(Some(len))
     }
 
-    fn send_once(&self, from: &Buffers, at: usize, flags: u32, address: &[u8]) -> Result {
+    fn send_once(
+        &self,
+        from: &Buffers,
+        at: usize,
+        flags: u32,
+        address: &[u8],
+        control: &[u8],
+    ) -> Result {
         let flags = flags & !(MSG_DONTWAIT | MSG_NOSIGNAL);
         if flags & !MSG_MORE == 0 && from.len() > 0 {
             if let Some(count) = self.send_behind(from, at)? {
                 return Ok(count);
             }
         }
-        let (mut slot, len) = (self.slot(), (from.len() - at).min(BUFFER - ADDRESS));
+        let end = if control.is_empty() {
+            BUFFER
+        } else {
+            CONTROL_AT
+        };
+        let (mut slot, len) = (self.slot(), (from.len() - at).min(end - ADDRESS));
         if self.kind == Kind::MessageSocket && len < from.len() {
             return Err(Errno::EMSGSIZE);
         }
         slot.put(0, address);
+        slot.put(CONTROL_AT, control);
         from.share(at, slot.bytes(ADDRESS, len))?;
-        let count = slot.call(Op::Send, self.handle, &[len, flags as usize, address.len()])?;
+        let count = slot.call(
+            Op::Send,
+            self.handle,
+            &[len, flags as usize, address.len(), control.len()],
+        )?;
         drop(slot);
         self.consider_buffering();
         Ok(count)
     }
 
-    /// `sendmsg`, without control messages.
+    /// `sendmsg`. Control messages go with the first bytes.
     #[inline]
-    pub fn send(&self, from: &Buffers, flags: u32, address: &[u8]) -> Result {
+    pub fn send(&self, from: &Buffers, flags: u32, address: &[u8], control: &[u8]) -> Result {
         let sent = gather(from.len(), |done| {
-            let attempt = || self.send_once(from, done, flags, address);
+            let control = if done == 0 { control } else { &[] };
+            let attempt = || self.send_once(from, done, flags, address, control);
             let count = self.persist(Way::Out, flags & MSG_DONTWAIT == 0, attempt)?;
             Ok((count, self.kind != Kind::MessageSocket))
         });

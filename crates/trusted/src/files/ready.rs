@@ -11,8 +11,8 @@ use linux_raw_sys::general::*;
 
 use super::file::File;
 use crate::link::{self, Slot};
-use crate::task::time;
 use crate::task::wait::{self, Ticket};
+use crate::task::{signal, time};
 use crate::{Errno, Result};
 
 pub const READABLE: u32 = POLLIN | POLLRDNORM;
@@ -30,6 +30,9 @@ fn only(mask: u32, condition: bool) -> u32 {
 fn known(file: &File) -> Option<u32> {
     if let Some(epoll) = file.epoll.get() {
         return Some(only(READABLE, epoll.is_ready()));
+    }
+    if let Some(signals) = file.signals.get() {
+        return Some(only(POLLIN, signal::pending() & signals != 0));
     }
     if file.flags.get() & O_PATH != 0 {
         return Some(POLLNVAL);

@@ -9,7 +9,7 @@ use limen_ring::call::{Kind, Op, Relative};
 use linux_raw_sys::general::{O_APPEND, O_DIRECT, O_NOATIME, O_NONBLOCK, O_PATH};
 
 use super::file::{self, File, Owner};
-use super::{inode, table};
+use super::{inode, signalfd, table};
 use crate::kernel::Booted;
 use crate::task::wait::Mutex;
 use crate::{Result, link};
@@ -94,6 +94,7 @@ pub fn reclaim() {
 /// So each of `files` is made anew, and nothing old is ever dropped. Gives the new `extra`.
 pub fn after_fork(files: Vec<Rc<File>>, extra: Option<&Rc<File>>) -> Option<Rc<File>> {
     inode::after_fork();
+    signalfd::after_fork();
     let mut copies = BTreeMap::new();
     for file in &files {
         copies

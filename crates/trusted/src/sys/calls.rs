@@ -9,8 +9,8 @@ use syscalls::Sysno;
 
 use super::credentials::{self, GROUP, USER};
 use super::{
-    clocks, descriptors, exec, fork, identity, io, memory, paths, polling, processes, signals,
-    sockets, threads, unsupported,
+    clocks, descriptors, events, exec, fork, identity, io, memory, paths, polling, processes,
+    signals, sockets, threads, unsupported,
 };
 use crate::cpu::Frame;
 use crate::{Errno, Result, link};
@@ -59,6 +59,9 @@ calls! { frame;
     getdents64 "dpu" (fd, to, len) => io::getdents64(fd, to, len),
     sendfile "ddpu" (to, from, at, len) => io::sendfile(to, from, at, len),
     copy_file_range "dpdpux" (from, at, to, to_at, len, flags) => io::copy_file_range(from, at, to, to_at, len, flags),
+    splice "dpdpux" (from, at, to, to_at, len, flags) => io::splice([from, to], [at, to_at], len, flags, false),
+    tee "ddux" (from, to, len, flags) => io::splice([from, to], [0, 0], len, flags, true),
+    vmsplice "dpux" (fd, parts, count) => io::vmsplice(fd, parts, count),
     fsync "d" (fd) => io::flush(fd, Op::Fsync, &[0]),
     fdatasync "d" (fd) => io::flush(fd, Op::Fsync, &[1]),
     syncfs "d" (fd) => io::flush(fd, Op::Syncfs, &[]),
@@ -82,6 +85,15 @@ calls! { frame;
     eventfd "d" (count) => descriptors::eventfd(count, 0),
     eventfd2 "dx" (count, flags) => descriptors::eventfd(count, flags),
     memfd_create "sx" (name, flags) => descriptors::memfd_create(name, flags),
+    timerfd_create "dx" (clock, flags) => events::timerfd_create(clock, flags),
+    timerfd_settime "dxpp" (fd, flags, new, old) => events::timerfd_settime(fd, flags, new, old),
+    timerfd_gettime "dp" (fd, to) => events::timerfd_gettime(fd, to),
+    signalfd "dpu" (fd, set, size) => events::signalfd(fd, set, size, 0),
+    signalfd4 "dpux" (fd, set, size, flags) => events::signalfd(fd, set, size, flags),
+    inotify_init "" () => events::inotify_init(0),
+    inotify_init1 "x" (flags) => events::inotify_init(flags),
+    inotify_add_watch "dsx" (fd, path, mask) => events::inotify_add_watch(fd, path, mask),
+    inotify_rm_watch "dd" (fd, watch) => events::inotify_rm_watch(fd, watch),
 
     // Paths
     open "sOo" (path, flags, mode) => paths::open(CWD, path, flags, mode),
@@ -175,6 +187,9 @@ calls! { frame;
     madvise "pud" (start, len, advice) => memory::madvise(start, len, advice),
     msync "pux" (start, len, flags) => memory::msync(start, len, flags),
     mincore "pup" (start, len, to) => crate::platform::residency(start, len, to),
+    mlock "pu" (start, len) => crate::platform::pin(start, len, 0),
+    mlock2 "pux" (start, len, flags) => crate::platform::pin(start, len, flags),
+    munlock "pu" (start, len) => crate::platform::unpin(start, len),
     brk "p=" (end) => Ok(memory::brk(end)),
 
     // Threads

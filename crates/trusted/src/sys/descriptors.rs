@@ -4,7 +4,7 @@ use alloc::rc::Rc;
 
 use limen_ring::call::{Description, Kind, Op, ioctl_sizes};
 use linux_raw_sys::general::*;
-use linux_raw_sys::ioctl::{FIOCLEX, FIONBIO, FIONCLEX, FIONREAD};
+use linux_raw_sys::ioctl::{FIOASYNC, FIOCLEX, FIONBIO, FIONCLEX, FIONREAD, TIOCGPTPEER};
 
 use super::{descriptor_limit, unsupported};
 use crate::files::file::{self, File, Handle};
@@ -151,7 +151,20 @@ fn set_flags(file: &File, flags: u32) -> Result {
     }
     file.flags
         .set(file.flags.get() & !ON_HOST | flags & ON_HOST);
+    set_async(file, flags & FASYNC != 0)?;
     set_nonblocking(file, flags & O_NONBLOCK != 0)
+}
+
+fn set_async(file: &File, on: bool) -> Result {
+    if on && file.is_pollable() {
+        // The first edge tells only of the present state.
+        file.watch()?;
+        link::sync();
+        file.flags.set(file.flags.get() | FASYNC);
+    } else {
+        file.flags.set(file.flags.get() & !FASYNC);
+    }
+    Ok(0)
 }
 
 fn set_nonblocking(file: &File, on: bool) -> Result {
@@ -164,6 +177,7 @@ fn set_nonblocking(file: &File, on: bool) -> Result {
 
 pub fn fcntl(fd: i32, command: u32, argument: usize) -> Result {
     let (file, value) = (table::get(fd)?, argument as u32);
+    let owner = if file.is_owned.get() { link::pid() } else { 0 };
     match command {
         F_DUPFD | F_DUPFD_CLOEXEC if value as usize >= descriptor_limit() => Err(Errno::EINVAL),
         F_DUPFD | F_DUPFD_CLOEXEC => duplicate(fd, value as usize, command == F_DUPFD_CLOEXEC),
@@ -177,8 +191,16 @@ pub fn fcntl(fd: i32, command: u32, argument: usize) -> Result {
         F_GETPIPE_SZ | F_SETPIPE_SZ | F_GET_SEALS | F_ADD_SEALS => {
             file.call(Op::Fcntl, &[command as usize, value as usize])
         }
-        F_SETOWN | F_GETOWN | F_SETSIG | F_GETSIG | F_SETOWN_EX | F_GETOWN_EX | F_SETLEASE
-        | F_GETLEASE | F_NOTIFY => Err(unsupported(format_args!("fcntl command {command}"))),
+        F_GETOWN => Ok(owner as usize),
+        F_GETOWN_EX => user::write(argument, [F_OWNER_PID, owner]).map(|()| 0),
+        F_SETOWN if value != 0 && value != link::pid() => Err(Errno::EPERM),
+        F_SETOWN => {
+            file.is_owned.set(value != 0);
+            Ok(0)
+        }
+        F_SETSIG | F_GETSIG | F_SETOWN_EX | F_SETLEASE | F_GETLEASE | F_NOTIFY => {
+            Err(unsupported(format_args!("fcntl command {command}")))
+        }
         _ => Err(Errno::EINVAL),
     }
 }
@@ -200,7 +222,12 @@ pub fn ioctl(fd: i32, request: u32, argument: usize) -> Result {
     }
     match request {
         FIOCLEX | FIONCLEX => return table::close_on_exec(fd, Some(request == FIOCLEX)).map(|_| 0),
+        FIOASYNC => return set_async(&file, user::read::<u32>(argument)? != 0),
         FIONBIO => return set_nonblocking(&file, user::read::<u32>(argument)? != 0),
+        TIOCGPTPEER => {
+            let open = |slot: &mut Slot, new| slot.call(Op::Peer, file.handle, &[new, argument]);
+            return Ok(create(argument as u32, open)?.0);
+        }
         FIONREAD => {}
         // C libraries ask every file whether it is a terminal.
         _ if file.kind == Kind::File => return Err(Errno::ENOTTY),
@@ -214,7 +241,7 @@ pub fn ioctl(fd: i32, request: u32, argument: usize) -> Result {
     // Counted before the host is asked, so that no byte counts twice.
     let (unread, mut slot) = (file.unread(), file.slot());
     user::share(argument, slot.bytes(0, takes))?;
-    slot.call(Op::Ioctl, file.handle, &[request as usize])?;
+    slot.call(Op::Ioctl, file.handle, &[request as usize, argument])?;
     let mut answer = slot.get(gives);
     if let (FIONREAD, Some(count)) = (request, answer.first_chunk_mut()) {
         *count = i32::from_ne_bytes(*count)

@@ -9,8 +9,11 @@ use linux_raw_sys::general::*;
 
 use crate::files::file::{File, Way};
 use crate::files::input::gather;
-use crate::files::table;
+use crate::files::output::raise_on_broken_pipe;
+use crate::files::{sharing, table};
 use crate::link::{self, Slot};
+use crate::task::timer::NEVER;
+use crate::task::wait::Ticket;
 use crate::user::{self, Buffers};
 use crate::{Errno, Result};
 
@@ -53,6 +56,14 @@ pub fn writev(fd: i32, parts: usize, count: usize, at: Option<i64>, flags: u32) 
 }
 
 fn seek(file: &File, offset: i64, whence: u32) -> Result {
+    if let Some((listing, next)) = file.listing.get() {
+        let from = if whence == SEEK_CUR { next } else { 0 };
+        let to = from
+            .checked_add_signed(offset as isize)
+            .ok_or(Errno::EINVAL)?;
+        file.listing.set(Some((listing, to)));
+        return Ok(to);
+    }
     let _offset = file.inode.as_ref().map(|inode| {
         let guard = inode.mutex.lock();
         inode.stop_reading_ahead(file);
@@ -67,6 +78,12 @@ pub fn lseek(fd: i32, offset: i64, whence: u32) -> Result {
 
 pub fn getdents64(fd: i32, to: usize, len: u32) -> Result {
     let (file, mut slot) = (table::get(fd)?, Slot::take());
+    if let Some((listing, mut next)) = file.listing.get() {
+        let records = listing.read(&mut next, len as usize)?;
+        user::write_all(to, &records)?;
+        file.listing.set(Some((listing, next)));
+        return Ok(records.len());
+    }
     let len = slot.call(Op::Dirents, file.handle, &[BUFFER.min(len as usize)])?;
     let records = slot.get(len);
     link::sound(contract::check_dirents(&records));
@@ -126,6 +143,58 @@ pub fn copy_file_range(
         return Err(Errno::EBADF);
     }
     copy(&from, from_at, &to, to_at, len.min(isize::MAX as usize))
+}
+
+/// `splice`, or `tee`. `at` has the addresses of the offsets.
+pub fn splice(fds: [i32; 2], at: [usize; 2], len: usize, flags: u32, is_tee: bool) -> Result {
+    let files @ [from, to] = &[table::get(fds[0])?, table::get(fds[1])?];
+    let [source, target] = [
+        offset(user::read_optional(at[0])?)?,
+        offset(user::read_optional(at[1])?)?,
+    ];
+    // The bytes do not pass through here, so a socket can have no buffers.
+    for socket in files.iter().filter(|file| file.kind == Kind::Tcp) {
+        let _sharing = sharing::LOCK.lock();
+        socket.share()?;
+    }
+    let arguments = [
+        to.handle as usize,
+        source as usize,
+        target as usize,
+        len,
+        flags as usize,
+        is_tee.into(),
+    ];
+    let pollable = || files.iter().filter(|file| file.is_pollable());
+    let count = loop {
+        let (ticket, are_watched) = (Ticket::take(), pollable().all(|file| file.is_watched.get()));
+        pollable().for_each(|file| file.waiters.join());
+        let changing = from.change().or_else(|| to.change());
+        let moved = Slot::take()
+            .interruptible(true)
+            .call(Op::Splice, from.handle, &arguments);
+        drop(changing);
+        let blocks = || pollable().all(|file| file.current_flags() & O_NONBLOCK == 0);
+        if moved != Err(Errno::EAGAIN) || flags & SPLICE_F_NONBLOCK != 0 || !blocks() {
+            break raise_on_broken_pipe(moved)?;
+        } else if are_watched {
+            ticket.wait(NEVER)?;
+        }
+        pollable().try_for_each(|file| file.watch())?;
+    };
+    user::write_optional(at[0], source.wrapping_add(count as u64))?;
+    user::write_optional(at[1], target.wrapping_add(count as u64)).map(|()| count)
+}
+
+/// The bytes are copied, as Linux is free to do.
+pub fn vmsplice(fd: i32, parts: usize, count: usize) -> Result {
+    let (pipe, parts) = (table::get(fd)?, Buffers::many(parts, count)?);
+    pipe.call(Op::Fcntl, &[F_GETPIPE_SZ as usize])
+        .map_err(|_| Errno::EBADF)?;
+    match pipe.check(Way::Out) {
+        Ok(()) => pipe.write(&parts, HERE),
+        Err(_) => pipe.read(&parts, HERE),
+    }
 }
 
 pub fn flush(fd: i32, op: Op, arguments: &[usize]) -> Result {

@@ -1,9 +1,11 @@
 //! The system calls. [`calls`] lists them; each other module has one family.
 
+mod ancillary;
 mod calls;
 mod clocks;
 mod credentials;
 pub mod descriptors;
+mod events;
 mod exec;
 mod fork;
 mod identity;

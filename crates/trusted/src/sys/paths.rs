@@ -9,6 +9,7 @@ use linux_raw_sys::general::*;
 
 use crate::files::file::{File, Handle};
 use crate::files::inode;
+use crate::files::listing::Listing;
 use crate::files::table::{self, Reservation};
 use crate::link::{self, Slot};
 use crate::{Errno, Result, user};
@@ -19,6 +20,8 @@ pub struct Place {
     path: Vec<u8>,
     /// `AT_SYMLINK_NOFOLLOW`, or 0.
     pub follow: u32,
+    /// Set if the path stands in for a folder that we list.
+    listing: Option<Listing>,
 }
 
 /// Splits a path that goes through one of our descriptors, which only we know.
@@ -50,6 +53,7 @@ impl Place {
             start: Some(table::get(fd)?),
             path: Vec::new(),
             follow: 0,
+            listing: None,
         })
     }
 
@@ -61,7 +65,17 @@ impl Place {
         Self::of(fd)
     }
 
-    pub fn named(dir: i32, path: Vec<u8>, follows: bool) -> Result<Self> {
+    pub fn named(dir: i32, mut path: Vec<u8>, follows: bool) -> Result<Self> {
+        let in_descriptors =
+            |dir: Rc<File>| matches!(dir.listing.get(), Some((Listing::Descriptors, _)));
+        if path.first().is_some_and(u8::is_ascii_digit) && table::get(dir).is_ok_and(in_descriptors)
+        {
+            path.splice(..0, *b"/dev/fd/");
+        }
+        let listing = Listing::named(&path);
+        if listing.is_some() {
+            path = b"/proc/self/".into();
+        }
         let (start, path) = match through_descriptor(&path) {
             Some((fd, rest)) => (
                 Some(table::get(fd).map_err(|_| Errno::ENOENT)?),
@@ -76,6 +90,7 @@ impl Place {
             start,
             path,
             follow,
+            listing,
         })
     }
 
@@ -138,6 +153,11 @@ impl Place {
     }
 
     pub fn open(&self, flags: u32, mode: u32) -> Result<Rc<File>> {
+        let flags = if self.listing.is_some() {
+            O_PATH
+        } else {
+            flags
+        };
         let (handle, mut slot) = (Handle::take()?, Slot::take().interruptible(true));
         self.call_in(
             &mut slot,
@@ -150,6 +170,10 @@ impl Place {
             if flags & O_PATH == 0 { flags } else { 0 },
         );
         drop(slot);
+        if let Some(listing) = self.listing {
+            file.flags.set(O_DIRECTORY);
+            file.listing.set(Some((listing, 0)));
+        }
         if flags & O_TRUNC != 0 {
             file.change();
         }

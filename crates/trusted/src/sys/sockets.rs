@@ -4,11 +4,12 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 
 use limen_ring::call::{ADDRESS, OPTION, Op};
+use limen_ring::control::CONTROL;
 use linux_raw_sys::general::{O_CLOEXEC, O_NONBLOCK, UIO_MAXIOV};
 use linux_raw_sys::net::*;
 
+use super::ancillary;
 use super::descriptors::{create, create_pair};
-use super::unsupported;
 use crate::files::file::{File, Handle, Way};
 use crate::files::output::HAS_CONNECTED;
 use crate::files::table::{self, Reservation};
@@ -171,7 +172,7 @@ pub fn setsockopt(fd: i32, level: i32, name: i32, from: usize, len: i32) -> Resu
 pub fn sendto(fd: i32, from: usize, len: usize, flags: u32, address: usize, size: i32) -> Result {
     let socket = socket_of(fd)?;
     let address = read_address(address, if address == 0 { 0 } else { size })?;
-    socket.send(&Buffers::one(from, len)?, flags, &address)
+    socket.send(&Buffers::one(from, len)?, flags, &address, &[])
 }
 
 pub fn recvfrom(
@@ -182,7 +183,7 @@ pub fn recvfrom(
     address: usize,
     len_at: usize,
 ) -> Result {
-    let received = socket_of(fd)?.receive(&Buffers::one(to, len)?, flags)?;
+    let received = socket_of(fd)?.receive(&Buffers::one(to, len)?, flags, 0)?;
     if address != 0 {
         store_address(&received.address, address, len_at)?;
     }
@@ -198,25 +199,36 @@ fn parts([_, _, parts, count, ..]: Header) -> Result<Buffers> {
 
 pub fn sendmsg(fd: i32, message: usize, flags: u32) -> Result {
     let socket = socket_of(fd)?;
-    let header @ [address, size, _, _, _, control_len, _]: Header = user::read(message)?;
-    if control_len != 0 {
-        return Err(unsupported(format_args!("sendmsg with control messages")));
-    }
+    let header @ [address, size, _, _, control, control_len, _]: Header = user::read(message)?;
+    let (control, _files) = ancillary::outgoing(control, control_len)?;
     let size = if address == 0 {
         0
     } else {
         (size as i32).min(ADDRESS as i32)
     };
-    socket.send(&parts(header)?, flags, &read_address(address, size)?)
+    socket.send(
+        &parts(header)?,
+        flags,
+        &read_address(address, size)?,
+        &control,
+    )
 }
 
 pub fn recvmsg(fd: i32, message: usize, flags: u32) -> Result {
     let (socket, header) = (socket_of(fd)?, user::read::<Header>(message)?);
-    let received = socket.receive(&parts(header)?, flags & !MSG_CMSG_CLOEXEC)?;
+    let room = if header[4] == 0 {
+        0
+    } else {
+        header[5].min(CONTROL)
+    };
+    let mut received = socket.receive(&parts(header)?, flags & !MSG_CMSG_CLOEXEC, room)?;
+    let control = ancillary::incoming(&mut received, flags & MSG_CMSG_CLOEXEC != 0)?;
+    user::write_all(header[4], &control)?;
+    received.flags |= flags & MSG_CMSG_CLOEXEC;
     if header[0] != 0 {
         store_address(&received.address, header[0], message + 8)?;
     }
-    user::write(message + 40, 0usize)?;
+    user::write(message + 40, control.len())?;
     user::write(message + 48, received.flags).map(|()| received.len)
 }
 

@@ -221,6 +221,7 @@ pub fn send(info: Info, to: Option<&'static Thread>) -> Result<()> {
         Some(thread) => thread.signals.borrow_mut().pending.add(info)?,
         None => SHARED.borrow_mut().add(info)?,
     }
+    crate::files::signalfd::notify();
     // One that runs on another processor notices at its next call or tick.
     taker.into_iter().for_each(sched::wake);
     Ok(())

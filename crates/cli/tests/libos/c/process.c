@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /* What a process knows of itself: ids, limits and /proc. */
+#include <dirent.h>
 #include <limits.h>
 #include <sched.h>
 #include <sys/auxv.h>
@@ -146,6 +147,44 @@ CASE(proc_self)
 	buf[OK(readlink("/proc/self/exe", buf, PATH_MAX))] = 0;
 	puts(buf);
 	GET(OK(open("/proc/self/exe", O_RDONLY)), "\177ELF");
+}
+
+static void *idle(void *unused)
+{
+	return (void *)(long)pause();
+}
+
+static int entries(const char *path)
+{
+	DIR *folder = opendir(path);
+	struct dirent *entry;
+	int count = 0;
+
+	CHECK(folder);
+	while ((entry = readdir(folder)))
+		count += entry->d_name[0] != '.';
+	OK(closedir(folder));
+	return count;
+}
+
+CASE(descriptors_and_threads_are_listed)
+{
+	OK(dup2(OK(open("/dev/null", O_RDONLY)), 40));
+	EQ(entries("/proc/self/fd"), 6);
+	EQ(entries("/dev/fd/"), 6);
+	EQ(readlinkat(OK(open("/proc/self/fd", O_RDONLY)), "40", buf, 100), 9);
+	spawn(idle, 0);
+	EQ(entries("/proc/self/task"), 2);
+}
+
+CASE(locking_memory)
+{
+	void *page = map_pages(1);
+
+	OK(mlock(page, PAGE));
+	OK(munlock(page, PAGE));
+	OK(syscall(SYS_mlock2, page, PAGE, MLOCK_ONFAULT));
+	FAILS(mlock(bad, PAGE), ENOMEM);
 }
 
 /* glibc reads /proc/self/maps for this, on behalf of Rust's runtime among others. */

@@ -207,3 +207,87 @@ CASE(a_robust_mutex_between_processes)
 	EQ(reap(CHILD(pthread_mutex_lock(&it->mutex))), 0);
 	EQ(pthread_mutex_lock(&it->mutex), EOWNERDEAD);
 }
+
+/* Room for four descriptors. */
+union rights {
+	struct cmsghdr header;
+	char bytes[CMSG_SPACE(4 * sizeof(int))];
+};
+
+static long pass(int socket, const int *fds, int count)
+{
+	union rights rights = { { CMSG_LEN(count * sizeof(int)), SOL_SOCKET, SCM_RIGHTS } };
+	struct iovec part = { "x", 1 };
+	struct msghdr message = { NULL, 0, &part, 1, &rights, CMSG_SPACE(count * sizeof(int)) };
+
+	memcpy(CMSG_DATA(&rights.header), fds, count * sizeof(int));
+	return sendmsg(socket, &message, 0);
+}
+
+/* Gives the message's flags. */
+static int take(int socket, int *fds, int count, int flags)
+{
+	union rights rights;
+	struct iovec part = { buf, 1 };
+	struct msghdr message = { NULL, 0, &part, 1, &rights, CMSG_LEN(count * sizeof(int)) };
+
+	EQ(recvmsg(socket, &message, flags), 1);
+	EQ(message.msg_controllen, rights.header.cmsg_len);
+	EQ(rights.header.cmsg_len, CMSG_LEN(count * sizeof(int)));
+	memcpy(fds, CMSG_DATA(&rights.header), count * sizeof(int));
+	return message.msg_flags;
+}
+
+static void use_passed(int socket)
+{
+	int fds[4];
+
+	SHOW(take(socket, fds, 4, MSG_CMSG_CLOEXEC));
+	EQ(fcntl(fds[0], F_GETFD), FD_CLOEXEC);
+	read_digits(fds[0], '7', '8');
+	GET(fds[1], "body");
+	PUT(fds[1], "reply");
+	FAILS(read(fds[2], buf, 1), EAGAIN);
+	GET(OK(openat(fds[3], "in", O_RDONLY)), "0123");
+	EQ(take(socket, fds, 1, 0), MSG_CTRUNC);
+}
+
+CASE(passing_descriptors)
+{
+	int pair[2], ends[2], fds[4], client;
+	pid_t pid;
+
+	OK(socketpair(AF_UNIX, SOCK_STREAM, 0, pair));
+	pid = CHILD(use_passed(pair[1]));
+	fds[0] = create("in", "0123456789");
+	read_digits(fds[0], '0', '6');
+	connection(&client, &fds[1]);
+	PUT(client, "head|body");
+	GET(fds[1], "head|");
+	OK(pipe2(ends, O_NONBLOCK));
+	fds[2] = ends[0];
+	fds[3] = OK(open(".", O_RDONLY));
+	FAILS(pass(pair[0], &(int){ 99 }, 1), EBADF);
+	EQ(pass(pair[0], fds, 4), 1);
+	EQ(pass(pair[0], fds + 2, 2), 1);
+	OK(close(fds[1]));
+	GET(client, "reply");
+	EQ(reap(pid), 0);
+	EQ(read(client, buf, 1), 0);
+	GET(fds[0], "9");
+}
+
+CASE(passing_credentials)
+{
+	char control[CMSG_SPACE(sizeof(struct ucred))];
+	struct iovec part = { buf, 1 };
+	struct msghdr message = { NULL, 0, &part, 1, control, sizeof(control) };
+	int pair[2];
+
+	OK(socketpair(AF_UNIX, SOCK_STREAM, 0, pair));
+	set_option(pair[1], SOL_SOCKET, SO_PASSCRED, 1);
+	PUT(pair[0], "x");
+	EQ(recvmsg(pair[1], &message, 0), 1);
+	EQ(((struct ucred *)CMSG_DATA(CMSG_FIRSTHDR(&message)))->pid, getpid());
+	EQ(sendmsg(pair[0], &message, 0), 1);
+}

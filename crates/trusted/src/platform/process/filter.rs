@@ -77,6 +77,8 @@ const ALLOWED: &[(Sysno, Only)] = &[
     (Sysno::madvise, Some((2, ADVICE))),
     (Sysno::msync, None),
     (Sysno::mincore, None),
+    (Sysno::mlock2, None),
+    (Sysno::munlock, None),
     (Sysno::recvmsg, Some((0, &[LEND_FD as u32]))),
     (Sysno::close, Some((0, LENT))),
     // Copies of itself, which stay under this filter and in the process group that the

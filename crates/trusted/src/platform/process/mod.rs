@@ -61,6 +61,15 @@ impl Local {
         let word = region().counter(self.index, counter);
         word.store(word.load(Relaxed).wrapping_add(1), Relaxed);
     }
+
+    /// Counts a system call of the program's.
+    #[inline]
+    pub fn count_call(&self, number: usize) {
+        self.count(Counter::Syscalls);
+        if let Some(word) = region().calls(self.index).get(number / 64) {
+            word.store(word.load(Relaxed) | 1 << (number % 64), Relaxed);
+        }
+    }
 }
 
 /// This virtual processor's data. A thread that blocks may wake on another one.
@@ -174,6 +183,16 @@ pub fn advise(start: usize, len: usize, advice: u32) -> Result {
 /// `msync`.
 pub fn write_back(start: usize, len: usize, flags: u32) -> Result {
     memory_call(Sysno::msync, [start, len, flags as usize])
+}
+
+/// `mlock2`.
+pub fn pin(start: usize, len: usize, flags: u32) -> Result {
+    memory_call(Sysno::mlock2, [start, len, flags as usize])
+}
+
+/// `munlock`.
+pub fn unpin(start: usize, len: usize) -> Result {
+    memory_call(Sysno::munlock, [start, len])
 }
 
 /// `mincore`.
