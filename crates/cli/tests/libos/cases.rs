@@ -79,6 +79,7 @@ macro_rules! topics {
 }
 
 /// A call that the table answers with a fixed error does not count as implemented.
+/// Nor does `sync`, whose native run would flush all the machine's disks.
 #[test]
 fn with_them_each_system_call_is_made() {
     let table = include_str!("../../../trusted/src/sys/calls.rs");
@@ -88,6 +89,7 @@ fn with_them_each_system_call_is_made() {
     let rows = rows.filter(|row| row.contains("=> ") && !row.contains("=> Err("));
     let implemented: Vec<_> = rows
         .flat_map(|row| row.split('"').next().unwrap().split('|').map(str::trim))
+        .filter(|&name| name != "sync")
         .collect();
     eprintln!("{} system calls are implemented", implemented.len());
     assert!(implemented.len() >= 200);
@@ -114,6 +116,7 @@ topics! {
     children: "children", GLIBC, Place::spread;
     sharing: "sharing", GLIBC, networked;
     events: "events", GLIBC, networked;
+    raw: "raw", GLIBC, Place::spread;
     libc_dynamic: "libc", GLIBC, networked;
     libc_no_pie: "libc", compile::NO_PIE, networked;
     libc_static: "libc", compile::STATIC, networked;
