@@ -1,16 +1,19 @@
 //! `limen run`: run an unmodified program in the library OS's sandbox.
 
-use std::env;
 use std::ffi::{OsStr, OsString};
+use std::fmt::Display;
 use std::io::{self, Write};
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::ValueEnum;
 use clap::builder::{OsStringValueParser, RangedU64ValueParser, TypedValueParser};
-use limen_host::{Grants, MAX_DELEGATES, MAX_VPROCS, OWN_FAILURE, Sandbox};
+use limen_host::{MAX_DELEGATES, MAX_VPROCS, OWN_FAILURE, Sandbox, Used};
+use limen_manifest::{Draft, Endpoint, Learnt, Manifest, Size, quoted};
+
+const WRONG_USAGE: u8 = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Backend {
@@ -26,15 +29,13 @@ enum Io {
     Epoll,
 }
 
-/// All that one `ADDR:PORT` stands for.
-#[derive(Clone)]
-struct Endpoints(Vec<SocketAddr>);
-
 #[derive(clap::Args)]
 #[command(
     after_help = "Without flags, the program can read its own file, /usr and a few files of /etc, \
                         and write to a private /tmp.\n\n\
-                        Example:\n  limen run --net -- redis-server --bind 127.0.0.1 --save \"\""
+                        Examples:\n  limen run --rw . --listen 127.0.0.1:6379 -- redis-server --bind 127.0.0.1\n  \
+                        limen run --learn ../build.toml -- make\n  \
+                        limen run --manifest ../build.toml -- make"
 )]
 pub struct Args {
     /// Let the program read this file or folder
@@ -47,17 +48,32 @@ pub struct Args {
     #[arg(long)]
     net: bool,
     /// Let it serve on this address. Port 0 is any port
-    #[arg(long, value_name = "ADDR:PORT", value_parser = parse_endpoints)]
-    listen: Vec<Endpoints>,
+    #[arg(long, value_name = "ADDR:PORT")]
+    listen: Vec<Endpoint>,
     /// Let it connect or send to this address. Port 0 is any port
-    #[arg(long, value_name = "ADDR:PORT", value_parser = parse_endpoints)]
-    connect: Vec<Endpoints>,
+    #[arg(long, value_name = "ADDR:PORT")]
+    connect: Vec<Endpoint>,
     /// Let it use this Unix socket. @NAME is an abstract one
     #[arg(long, value_name = "PATH")]
     unix: Vec<PathBuf>,
     /// Pass a variable on, or set it
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(parse_variable))]
     env: Vec<(OsString, Option<OsString>)>,
+    /// The most memory that each of its processes may take, such as 512M
+    #[arg(long, value_name = "SIZE")]
+    max_memory: Option<Size>,
+    /// The most processes that it may have at a time
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_processes: Option<u32>,
+    /// The most descriptors that each of them may have
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_descriptors: Option<u32>,
+    /// Take grants, variables and limits from this TOML file. Flags add to it
+    #[arg(long, value_name = "FILE")]
+    manifest: Option<PathBuf>,
+    /// Trust the program: allow what would be denied, and write a manifest that grants it
+    #[arg(long, value_name = "FILE")]
+    learn: Option<PathBuf>,
     /// What encloses the trusted half
     #[arg(long, default_value = "process")]
     backend: Backend,
@@ -84,35 +100,83 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub fn run(args: Args) -> ExitCode {
-    if args.backend != Backend::Process {
-        // The status must stand even when stderr is what failed.
-        let _ = writeln!(
-            io::stderr(),
-            "limen run: this build has no SGX back end; use --backend process"
-        );
-        return ExitCode::from(OWN_FAILURE);
-    }
-    // SAFETY: nothing on the way here starts a thread.
-    ExitCode::from(unsafe { sandbox(args).run() })
+fn say(message: impl Display) {
+    // The status must stand even when stderr is what failed.
+    let _ = writeln!(io::stderr(), "limen run: {message:#}");
 }
 
-pub fn sandbox(args: Args) -> Sandbox {
-    let addresses = |lists: Vec<Endpoints>| lists.into_iter().flat_map(|list| list.0).collect();
-    let mut sandbox = Sandbox::new(args.command);
-    sandbox.grants = Grants {
-        read: args.ro,
-        write: args.rw,
-        net: args.net,
-        listen: addresses(args.listen),
-        connect: addresses(args.connect),
-        unix: args.unix,
-    };
-    for (name, value) in args.env {
-        if let Some(value) = value.or_else(|| env::var_os(&name)) {
-            sandbox.environment.insert(name, value);
-        }
+pub fn run(args: Args) -> ExitCode {
+    if args.backend != Backend::Process {
+        say("this build has no SGX back end; use --backend process");
+        return ExitCode::from(OWN_FAILURE);
     }
+    let status = prepare(&args).and_then(|(sandbox, manifest)| match &args.learn {
+        Some(file) => learn(&sandbox, &manifest, file),
+        // SAFETY: nothing on the way here starts a thread.
+        None => Ok(unsafe { sandbox.run() }),
+    });
+    ExitCode::from(status.unwrap_or_else(|error| {
+        say(error);
+        WRONG_USAGE
+    }))
+}
+
+/// An error means that the program has not been started.
+fn learn(sandbox: &Sandbox, given: &Manifest, file: &Path) -> Result<u8> {
+    let (draft, name) = (Draft::new(file)?, quoted(file));
+    say(format_args!(
+        "learning: the program is not confined, and what it uses goes into {name}"
+    ));
+    // SAFETY: nothing on the way here starts a thread.
+    let (status, used) = unsafe { sandbox.learn() };
+    if (OWN_FAILURE..=127).contains(&status) && used == Used::default() {
+        say(format_args!("nothing was learnt, so {name} is not written"));
+        return Ok(status);
+    }
+    let learnt = Learnt::new(given, &used, draft.folder());
+    for name in &learnt.left_out {
+        say(format_args!(
+            "{name} is not UTF-8, so only a flag can give it"
+        ));
+    }
+    Ok(draft.save(&learnt.text).map_or_else(
+        |error| {
+            say(error);
+            OWN_FAILURE
+        },
+        |()| status,
+    ))
+}
+
+/// The file's policy, if there is one, with the flags on top.
+fn manifest(args: &Args) -> Result<Manifest> {
+    let file = args.manifest.as_deref();
+    let mut manifest = file.map_or(Ok(Manifest::default()), Manifest::load)?;
+    manifest.ro.extend_from_slice(&args.ro);
+    manifest.rw.extend_from_slice(&args.rw);
+    manifest.net |= args.net;
+    manifest.listen.extend_from_slice(&args.listen);
+    manifest.connect.extend_from_slice(&args.connect);
+    manifest.unix.extend_from_slice(&args.unix);
+    manifest.environment.extend(args.env.iter().cloned());
+    let limits = &mut manifest.limits;
+    limits.memory = args.max_memory.map(|size| size.0).or(limits.memory);
+    limits.processes = args.max_processes.or(limits.processes);
+    limits.descriptors = args.max_descriptors.or(limits.descriptors);
+    if let Some(file) = file.filter(|file| manifest.lets_change(file)) {
+        say(format_args!(
+            "the program can change {}, and so grant its next run more; keep it outside the rw paths",
+            quoted(file)
+        ));
+    }
+    Ok(manifest)
+}
+
+/// The run, and the policy that it was given.
+pub fn prepare(args: &Args) -> Result<(Sandbox, Manifest)> {
+    let manifest = manifest(args)?;
+    let mut sandbox = Sandbox::new(args.command.clone());
+    manifest.apply(&mut sandbox)?;
     sandbox.vprocs = args.vprocs.unwrap_or(sandbox.vprocs);
     sandbox.delegates = args.delegates;
     sandbox.io = match args.io {
@@ -123,21 +187,11 @@ pub fn sandbox(args: Args) -> Sandbox {
     sandbox.write_through = args.write_through;
     sandbox.trace = args.trace;
     sandbox.stats = args.stats;
-    sandbox
+    Ok((sandbox, manifest))
 }
 
 fn count(most: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most as u64)
-}
-
-fn parse_endpoints(text: &str) -> Result<Endpoints, String> {
-    match text.to_socket_addrs() {
-        Ok(addresses) => Ok(Endpoints(addresses.collect())),
-        Err(error) if error.kind() == io::ErrorKind::InvalidInput || text.starts_with(':') => {
-            Err("expected an address and a port, such as 127.0.0.1:6379 or [::1]:6379".into())
-        }
-        Err(error) => Err(error.to_string()),
-    }
 }
 
 fn parse_variable(text: OsString) -> Result<(OsString, Option<OsString>), &'static str> {

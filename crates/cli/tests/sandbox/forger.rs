@@ -38,7 +38,7 @@ struct Launcher {
 static LAUNCH: extern "C" fn() = {
     extern "C" fn launch() {
         if let Some(image) = env::var_os(IMAGE) {
-            let mut sandbox = crate::run::sandbox(Launcher::parse().run);
+            let mut sandbox = crate::run::prepare(&Launcher::parse().run).unwrap().0;
             let (limit, limits) = (env::var(LIMIT).unwrap_or_default(), &mut sandbox.limits);
             match limit.split_once('=') {
                 Some(("processes", value)) => limits.processes = value.parse().ok(),

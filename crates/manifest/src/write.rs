@@ -1,0 +1,166 @@
+//! From a [`Manifest`] to text that a person goes on to edit.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use toml_writer::{ToTomlKey, ToTomlValue, TomlKeyBuilder, TomlStringBuilder};
+
+use crate::{Endpoint, Manifest, Size, VERSION, quoted};
+
+/// A comment for the line of a path.
+pub type Remarks = BTreeMap<PathBuf, String>;
+
+struct Writer<'a> {
+    folder: &'a Path,
+    remarks: &'a Remarks,
+    text: String,
+    /// What TOML has no way to say.
+    left_out: Vec<String>,
+}
+
+fn string(text: &str) -> String {
+    TomlStringBuilder::new(text).as_basic().to_toml_value()
+}
+
+impl Writer<'_> {
+    fn utf8<'t>(&mut self, text: &'t OsStr) -> Option<&'t str> {
+        let valid = text.to_str();
+        self.left_out.extend(valid.is_none().then(|| quoted(text)));
+        valid
+    }
+
+    fn path(&mut self, path: &Path) -> Option<String> {
+        let inside = path.strip_prefix(self.folder).ok();
+        let inside = inside.filter(|_| self.folder.parent().is_some());
+        let text = self.utf8(inside.unwrap_or(path).as_os_str())?;
+        let text = match text {
+            "" => ".".into(),
+            _ if inside.is_some() && text.starts_with(['~', '@']) => format!("./{text}"),
+            _ => text.into(),
+        };
+        let remark = self.remarks.get(path).map(|remark| format!(" # {remark}"));
+        Some(format!("{},{}", string(&text), remark.unwrap_or_default()))
+    }
+
+    fn paths(&mut self, key: &str, paths: &[PathBuf]) -> Option<String> {
+        let lines = paths.iter().filter_map(|path| self.path(path));
+        list(key, lines.collect())
+    }
+
+    fn section(&mut self, name: &str, lines: impl IntoIterator<Item = Option<String>>) {
+        let lines: Vec<_> = lines.into_iter().flatten().collect();
+        if !lines.is_empty() {
+            self.text += &format!("\n[{name}]\n{}\n", lines.join("\n"));
+        }
+    }
+}
+
+/// Each line is a value with its comma, and maybe a comment.
+fn list(key: &str, lines: Vec<String>) -> Option<String> {
+    match &lines[..] {
+        [] => None,
+        [only] if only.ends_with("\",") => Some(format!("{key} = [{}]", &only[..only.len() - 1])),
+        _ => Some(format!("{key} = [\n    {}\n]", lines.join("\n    "))),
+    }
+}
+
+fn endpoints(key: &str, endpoints: &[Endpoint]) -> Option<String> {
+    let line = |endpoint: &Endpoint| string(&endpoint.to_string()) + ",";
+    list(key, endpoints.iter().map(line).collect())
+}
+
+/// The text for a file in `folder`, and the names that it lacks because they are not UTF-8.
+/// The manifest's paths must be absolute.
+pub fn write(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> (String, Vec<String>) {
+    let mut to = Writer {
+        folder,
+        remarks,
+        text: format!("version = {VERSION}\n"),
+        left_out: Vec::new(),
+    };
+    let paths = [to.paths("ro", &manifest.ro), to.paths("rw", &manifest.rw)];
+    to.section("paths", paths);
+
+    let network = [
+        manifest.net.then(|| "all = true".into()),
+        endpoints("listen", &manifest.listen),
+        endpoints("connect", &manifest.connect),
+        to.paths("unix", &manifest.unix),
+    ];
+    to.section("network", network);
+
+    let (mut pass, mut set) = (Vec::new(), Vec::new());
+    for (name, value) in &manifest.environment {
+        let Some(name) = to.utf8(name) else { continue };
+        match value {
+            None => pass.push(string(name) + ","),
+            Some(value) => set.push(to.utf8(value).map(|value| {
+                let key = TomlKeyBuilder::new(name).as_default().to_toml_key();
+                format!("set.{key} = {}", string(value))
+            })),
+        }
+    }
+    to.section("environment", [list("pass", pass)].into_iter().chain(set));
+
+    let limits = manifest.limits;
+    let limits = [
+        (limits.memory).map(|bytes| format!("memory = \"{}\"", Size(bytes))),
+        (limits.processes).map(|count| format!("processes = {count}")),
+        (limits.descriptors).map(|count| format!("descriptors = {count}")),
+    ];
+    to.section("limits", limits);
+    (to.text, to.left_out)
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+
+    fn name(rng: &mut Rng) -> String {
+        let letters = "ab~@\"'\\#,[] \t\n\r\u{1b}\u{7f}é\u{feff}".chars();
+        let letters: Vec<_> = letters.collect();
+        let letter = |_| letters[rng.usize(..letters.len())];
+        (0..3).map(letter).collect()
+    }
+
+    fn paths(rng: &mut Rng) -> Vec<PathBuf> {
+        let count = rng.usize(..4);
+        let path = |_| Path::new(["/", "/srv", "/srv/a"][rng.usize(..3)]).join(name(rng));
+        (0..count).map(path).collect()
+    }
+
+    #[test]
+    fn what_is_written_reads_back_the_same() {
+        let mut rng = Rng::with_seed(7);
+        for _ in 0..500 {
+            let mut manifest = Manifest {
+                ro: paths(&mut rng),
+                rw: paths(&mut rng),
+                net: rng.bool(),
+                listen: vec!["[::1]:80".parse().unwrap(); rng.usize(..3)],
+                connect: vec!["db:5432".parse().unwrap(); rng.usize(..3)],
+                unix: paths(&mut rng),
+                ..Manifest::default()
+            };
+            manifest.unix.push(format!("@{}", name(&mut rng)).into());
+            for _ in 0..rng.usize(..4) {
+                let value = rng.bool().then(|| name(&mut rng).into());
+                let variable = format!("A{}Z", name(&mut rng));
+                manifest.environment.insert(variable.into(), value);
+            }
+            manifest.limits.memory = rng
+                .bool()
+                .then(|| rng.u64(1 << 20..1 << 24) << rng.u8(..30));
+            manifest.limits.processes = rng.bool().then(|| rng.u32(1..));
+            manifest.limits.descriptors = rng.bool().then(|| rng.u32(1..));
+            let remarks = manifest.ro.iter().map(|path| (path.clone(), "why".into()));
+            let (text, left_out) = write(&manifest, "/srv".as_ref(), &remarks.collect());
+            assert!(left_out.is_empty());
+            let read = Manifest::parse(text.as_bytes(), "/srv".as_ref());
+            assert_eq!(read, Ok(manifest), "{text}");
+        }
+    }
+}
