@@ -57,6 +57,7 @@ guest-test: $(GUEST_KERNEL) tools
 test: all lint host-test guest-test
 
 test-full: test kernel-debug
+	scripts/setup.sh full
 	scripts/guest-test.sh --debug $(if $(T),'$(T)')
 	LIMEN_TEST_DEBUG=1 cargo test $(CARGO_FLAGS) --workspace --test anycall cc::
 	tree=$$(kernel/kernel.sh tree) && LIMEN_LINUX_TREE=$$tree \

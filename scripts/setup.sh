@@ -1,5 +1,9 @@
 #!/usr/bin/env bash
 # Install what building and testing Limen needs and this Debian machine lacks.
+#
+# usage: setup.sh [full]
+#
+# "full" adds the large packages that only the long tests use.
 set -euo pipefail
 
 readonly min_rust=1.85
@@ -15,8 +19,13 @@ packages=(
 	# The kernel's own selftests
 	libcap-dev
 	# Programs for the library OS. redis-tools has the server too, and starts no service.
-	musl-tools redis-tools sqlite3
+	musl-tools procps redis-tools sqlite3
+	# What the servers below link with
+	libevent-2.1-7 libpcre2-8-0 libsasl2-2
 )
+# Installing these would start services, nginx on every address. So they are only unpacked.
+servers=(memcached nginx nginx-common redis-server)
+readonly unpacked=${XDG_CACHE_HOME:-$HOME/.cache}/limen/servers
 
 say() { echo "setup: $*" >&2; }
 die() {
@@ -51,15 +60,37 @@ apt_has_lists() {
 	compgen -G "${lists:?}*_main_binary-*_Packages*" >/dev/null
 }
 
+unpack_servers() (
+	say "unpacking ${servers[*]} into $unpacked"
+	mkdir -p "${unpacked%/*}"
+	work=$(mktemp -d "$unpacked.XXXXXX")
+	trap 'rm -rf "$work"' EXIT
+	cd "$work"
+	download() { apt-get -q -o APT::Sandbox::User="$(id -un)" download "${servers[@]}"; }
+	# The lists may be missing, or name versions that are gone.
+	download || { as_root apt-get -q update && download; }
+	for package in ./*.deb; do
+		dpkg-deb --extract "$package" root
+	done
+	# Another checkout may have been quicker.
+	mv -T root "$unpacked" || [ -d "$unpacked" ]
+)
+
 # shellcheck source=/dev/null
 release=$(. /etc/os-release && echo "$ID ${VERSION_ID:-}")
 case $release in
-'debian 12') rust=(rustc-web cargo-web rust-web-clippy rustfmt-web) ;;
-debian*) rust=(rustc cargo rust-clippy rustfmt) ;;
+'debian 12') python=3.11 rust=(rustc-web cargo-web rust-web-clippy rustfmt-web) ;;
+debian*) python=3.13 rust=(rustc cargo rust-clippy rustfmt) ;;
 *)
-	say "this is not Debian, so nothing is installed. The build needs Rust $min_rust and the like of: ${packages[*]}"
+	say "this is not Debian, so nothing is installed. The build needs Rust $min_rust and the like of: ${packages[*]} ${servers[*]}"
 	exit 0
 	;;
+esac
+
+case ${1:-} in
+'') ;;
+full) packages+=(golang-go nodejs "libpython$python-testsuite") ;;
+*) die "usage: setup.sh [full]" ;;
 esac
 
 if ! rust_is_complete; then
@@ -88,6 +119,8 @@ elif [ -z "${LINUX:-}" ] && ! apt_has_lists; then
 	say "fetching apt's package lists"
 	as_root apt-get -q update
 fi
+
+[ -d "$unpacked" ] || unpack_servers
 
 if [[ " ${packages[*]} " = *" ${rust[0]} "* ]]; then
 	rust_is_complete || die "Debian's Rust is older than $min_rust here: upgrade ${rust[*]}"

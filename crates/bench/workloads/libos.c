@@ -16,6 +16,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -187,6 +188,24 @@ static long read_file(long size, long span)
 	return count;
 }
 
+/* Each child runs the program, or exits at once if there is none. */
+static long fork_children(const char *program, long span)
+{
+	long count = 0;
+	int status;
+
+	start_clock(span);
+	do {
+		pid_t child = fork();
+
+		if (!child)
+			_exit(program ? execl(program, program, NULL) : 0);
+		CHECK(child > 0 && waitpid(child, &status, 0) == child && !status);
+		count++;
+	} while (now() < deadline);
+	return count;
+}
+
 static long run(const char *name, long number, long span)
 {
 	if (!strcmp(name, "getppid"))
@@ -203,6 +222,10 @@ static long run(const char *name, long number, long span)
 		return write_file(number, span);
 	if (!strcmp(name, "read"))
 		return read_file(number, span);
+	if (!strcmp(name, "fork") && number == 1)
+		return fork_children(NULL, span);
+	if (!strcmp(name, "fork-exec") && number == 1)
+		return fork_children("/bin/true", span);
 	errx(2, "no workload %s:%ld", name, number);
 }
 

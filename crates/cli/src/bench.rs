@@ -13,7 +13,7 @@ enum Part {
     /// getpid, vector open and close, and file search, beside io_uring
     #[command(after_help = "Example:\n  limen bench anycall --only native --tree /usr/share")]
     Anycall(AnycallArgs),
-    /// System calls, files, threads and Redis in `limen run`, beside Linux and gVisor
+    /// System calls, files, threads, fork and servers in `limen run`, beside Linux and gVisor
     #[command(after_help = "Example:\n  limen bench libos --only redis --variants native,limen")]
     Libos(libos::Options),
     /// The ring, the prediction service, and statfs through slots

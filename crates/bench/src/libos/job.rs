@@ -37,6 +37,23 @@ fn parent_of(pid: i32) -> Option<i32> {
     stat.rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()
 }
 
+/// A process and its descendants.
+pub fn family(first: i32) -> Vec<i32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let all: Vec<_> = pids
+        .filter_map(|pid| Some((pid, parent_of(pid)?)))
+        .collect();
+    let mut family = vec![first];
+    let mut done = 0;
+    while let Some(&member) = family.get(done) {
+        let children = all.iter().filter(|&&(_, parent)| parent == member);
+        family.extend(children.map(|&(pid, _)| pid));
+        done += 1;
+    }
+    family
+}
+
 /// The CPU time of a process's threads, past and present. `None` if it has gone.
 fn cpu_seconds(pid: i32) -> Option<f64> {
     let mut clock = 0;
@@ -124,21 +141,17 @@ impl Job {
         Ok(String::from_utf8_lossy(&self.output[0]).into())
     }
 
-    /// The first process and its descendants.
-    fn processes(&self) -> Vec<i32> {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let all: Vec<_> = pids
-            .filter_map(|pid| Some((pid, parent_of(pid)?)))
-            .collect();
-        let mut family = vec![Pid::from_child(&self.child).as_raw_nonzero().get()];
-        let mut done = 0;
-        while let Some(&member) = family.get(done) {
-            let children = all.iter().filter(|&&(_, parent)| parent == member);
-            family.extend(children.map(|&(pid, _)| pid));
-            done += 1;
+    /// Fails if it has ended.
+    pub fn check(&mut self) -> Result<()> {
+        if self.child.try_wait()?.is_some() {
+            while self.read()? {}
+            bail!("{} ended early: {}", self.program, self.last_words());
         }
-        family
+        Ok(())
+    }
+
+    fn processes(&self) -> Vec<i32> {
+        family(Pid::from_child(&self.child).as_raw_nonzero().get())
     }
 
     /// Runs `work`, and gives the CPU seconds that all the job's processes used meanwhile.

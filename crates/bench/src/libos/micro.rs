@@ -112,6 +112,17 @@ pub fn switch(setup: &Setup, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
+/// Made by a small program inside, from its fork until it has reaped the child.
+pub fn fork(setup: &Setup, report: &mut Report) -> Result<()> {
+    let names = ["fork", "fork-exec"];
+    let table = measure(setup, report, Cpus::Both, &names, &[1])?;
+    for (index, name) in names.into_iter().enumerate() {
+        let column = table.column(|round| round[index] / 1e3);
+        column.add(report, name, Unit::Cost("µs"));
+    }
+    Ok(())
+}
+
 /// From the fork until the command has been reaped.
 pub fn start(setup: &Setup, report: &mut Report) -> Result<()> {
     let table = setup.rounds(report, "/bin/true", |variant| {

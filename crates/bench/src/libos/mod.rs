@@ -1,10 +1,13 @@
 //! The experiments of "SGXKernel: A Library Operating System Optimized for Intel SGX" by
 //! Tian, Zhang, Xing and Yan, for `limen run` beside native Linux and gVisor.
 
+mod client;
 mod job;
 mod micro;
 mod options;
+mod programs;
 mod redis;
+mod servers;
 mod setup;
 mod table;
 
@@ -14,9 +17,10 @@ use anyhow::{Result, ensure};
 
 use crate::Report;
 use crate::clock::Clock;
+pub use job::family;
 use options::Experiment;
 pub use options::Options;
-pub use redis::server_program;
+pub use programs::{find_server, server_program, unpacked};
 use setup::Setup;
 
 /// Runs the benchmarks. `limen` is the program that has `run`.
@@ -36,8 +40,11 @@ pub fn run(limen: &Path, options: &Options) -> Result<Report> {
             Experiment::Read => micro::read,
             Experiment::Switch => micro::switch,
             Experiment::Start => micro::start,
+            Experiment::Fork => micro::fork,
             Experiment::Redis => redis::throughput,
             Experiment::Idle => redis::idle,
+            Experiment::Nginx => servers::nginx,
+            Experiment::Memcached => servers::memcached,
         };
         run(&setup, &mut report)?;
     }

@@ -18,10 +18,16 @@ pub enum Experiment {
     Switch,
     /// Running /bin/true
     Start,
+    /// A fork, with and without an exec of /bin/true, and the wait for the child
+    Fork,
     /// Table 4: Redis under redis-benchmark
     Redis,
     /// The CPU time of a Redis that has nothing to do
     Idle,
+    /// nginx with two workers, serving files
+    Nginx,
+    /// memcached with four threads
+    Memcached,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -62,7 +68,7 @@ pub struct Options {
     /// How often to measure each variant
     #[arg(long, value_name = "N", default_value_t = 15, value_parser = clap::value_parser!(u16).range(1..))]
     pub(super) rounds: u16,
-    /// Milliseconds for each small measurement; a Redis test takes 10 times that, and idling 25
+    /// Milliseconds for each small measurement; a server's test takes 10 times that, and idling 25
     #[arg(long, value_name = "MS", default_value_t = 40, value_parser = clap::value_parser!(u16).range(1..=1000))]
     slice: u16,
     /// More options for `limen run`, separated by spaces

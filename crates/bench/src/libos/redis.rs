@@ -1,17 +1,15 @@
 //! Redis on one CPU, with all that its sandbox needs, and redis-benchmark on the other.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::net::{TcpListener, TcpStream};
-use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
 use std::thread::sleep;
 
 use anyhow::{Context, Result};
 
 use super::job::Job;
 use super::options::Variant;
+use super::programs::server_program;
 use super::setup::{Cpus, Setup};
-use super::table::Unit;
 use crate::Report;
 use crate::clock::time;
 
@@ -30,26 +28,6 @@ const TESTS: [(&str, &[&str]); 8] = [
     // `-t lrange_100` would push again, and that would count as its CPU time.
     ("lrange", &["LRANGE", "mylist", "0", "99"]),
 ];
-
-/// Finds redis-server, or makes a link of that name in `dir`.
-///
-/// Debian's package of that name starts a service. Its redis-tools does not, and has
-/// the same binary as redis-check-rdb, which goes by the name that it is called by.
-pub fn server_program(dir: &Path) -> io::Result<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let find = |name| {
-        std::env::split_paths(&path)
-            .map(|dir| dir.join(name))
-            .find(|file| file.exists())
-    };
-    let link = dir.join("redis-server");
-    if let Some(server) = find("redis-server").or(link.exists().then(|| link.clone())) {
-        return Ok(server);
-    }
-    let missing = || io::Error::other("Redis is missing: apt install redis-tools");
-    symlink(find("redis-check-rdb").ok_or_else(missing)?, &link)?;
-    Ok(link)
-}
 
 struct Server<'a> {
     setup: &'a Setup<'a>,
@@ -114,11 +92,6 @@ impl<'a> Server<'a> {
     }
 }
 
-fn geometric_mean<'a>(values: impl ExactSizeIterator<Item = &'a f64>) -> f64 {
-    let count = values.len() as f64;
-    (values.map(|value| value.ln()).sum::<f64>() / count).exp()
-}
-
 pub fn throughput(setup: &Setup, report: &mut Report) -> Result<()> {
     let table = setup.rounds(report, "Redis", |variant| {
         let server = Server::start(setup, variant, Cpus::First)?;
@@ -126,15 +99,7 @@ pub fn throughput(setup: &Setup, report: &mut Report) -> Result<()> {
         let figures = figures.collect::<Result<Vec<_>>>()?.concat();
         server.stop().map(|()| figures)
     })?;
-    let units = [("", "requests/s"), ("-cpu", "requests a CPU-second")];
-    for (offset, (suffix, unit)) in units.into_iter().enumerate() {
-        for (index, (test, _)) in TESTS.iter().enumerate() {
-            let column = table.column(|round| round[2 * index + offset]);
-            column.add(report, &format!("redis{suffix}-{test}"), Unit::Rate(unit));
-        }
-        let mean = table.column(|round| geometric_mean(round[offset..].iter().step_by(2)));
-        mean.add(report, &format!("redis{suffix}-geomean"), Unit::Rate(unit));
-    }
+    table.add_throughputs(report, "redis", &TESTS.map(|(name, _)| name));
     Ok(())
 }
 

@@ -49,7 +49,7 @@ fn two_cpus() -> Result<[usize; 2]> {
     Ok([cpus[0], *apart.or(cpus.get(1)).unwrap_or(&cpus[0])])
 }
 
-fn leave_out(report: &mut Report, what: &str, error: &anyhow::Error) {
+pub fn leave_out(report: &mut Report, what: &str, error: &anyhow::Error) {
     eprintln!("bench: going on without {what}: {error:#}");
     report.note(&format!("without {what}"), format!("{error:#}"));
 }
@@ -87,6 +87,16 @@ impl<'a> Setup<'a> {
         self.dir.path()
     }
 
+    pub fn cpu_set(&self, cpus: Cpus) -> CpuSet {
+        let mut set = CpuSet::new();
+        match cpus {
+            Cpus::First => set.set(self.cpus[0]),
+            Cpus::Second => set.set(self.cpus[1]),
+            Cpus::Both | Cpus::OneSpare => self.cpus.iter().for_each(|&cpu| set.set(cpu)),
+        }
+        set
+    }
+
     pub fn command(&self, variant: Variant, cpus: Cpus, program: impl AsRef<OsStr>) -> Command {
         let limen = |options: &[&str]| {
             let mut command = Command::new(self.limen);
@@ -114,12 +124,7 @@ impl<'a> Setup<'a> {
                 command
             }
         };
-        let mut set = CpuSet::new();
-        match cpus {
-            Cpus::First => set.set(self.cpus[0]),
-            Cpus::Second => set.set(self.cpus[1]),
-            Cpus::Both | Cpus::OneSpare => self.cpus.iter().for_each(|&cpu| set.set(cpu)),
-        }
+        let set = self.cpu_set(cpus);
         // SAFETY: the closure makes two system calls and allocates nothing.
         unsafe {
             command.pre_exec(move || {

@@ -48,6 +48,32 @@ impl Table {
                 .collect(),
         )
     }
+
+    /// For rounds that have two figures for each test: requests a second, and a CPU-second.
+    pub fn add_throughputs(&self, report: &mut Report, server: &str, tests: &[&str]) {
+        let units = [("", "requests/s"), ("-cpu", "requests a CPU-second")];
+        for (offset, (suffix, unit)) in units.into_iter().enumerate() {
+            for (index, test) in tests.iter().enumerate() {
+                let column = self.column(|round| round[2 * index + offset]);
+                column.add(
+                    report,
+                    &format!("{server}{suffix}-{test}"),
+                    Unit::Rate(unit),
+                );
+            }
+            let mean = self.column(|round| geometric_mean(round[offset..].iter().step_by(2)));
+            mean.add(
+                report,
+                &format!("{server}{suffix}-geomean"),
+                Unit::Rate(unit),
+            );
+        }
+    }
+}
+
+fn geometric_mean<'a>(values: impl ExactSizeIterator<Item = &'a f64>) -> f64 {
+    let count = values.len() as f64;
+    (values.map(|value| value.ln()).sum::<f64>() / count).exp()
 }
 
 pub struct Column(Vec<(Variant, Samples)>);

@@ -1,5 +1,6 @@
 //! `limen bench libos` gives every figure. What the figures are is no test's business.
 
+use limen_bench::libos::unpacked;
 use serde_json::Value;
 
 use crate::compile::scratch;
@@ -13,7 +14,8 @@ fn bench(path: &str, args: &[&str]) -> Value {
     command
         .args(args)
         .env("PATH", path)
-        .env("TMPDIR", dir.path());
+        .env("TMPDIR", dir.path())
+        .env("XDG_CACHE_HOME", unpacked().ancestors().nth(2).unwrap());
     serde_json::from_slice(&run(&mut command).exits(0).stdout).unwrap()
 }
 
@@ -34,6 +36,9 @@ fn every_experiment_gives_its_figures() {
         ("redis-geomean", "limen/native"),
         ("redis-cpu-geomean", "limen/native"),
         ("redis-idle", "limen"),
+        ("fork-exec", "native/limen"),
+        ("nginx-geomean", "limen/native"),
+        ("memcached-cpu-get", "limen/native"),
     ] {
         let is_it = |result: &&Value| result["name"] == name && result["variant"] == variant;
         assert_eq!(results.iter().filter(is_it).count(), 1, "{name}, {variant}");
