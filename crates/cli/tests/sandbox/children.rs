@@ -73,6 +73,25 @@ fn no_request_names_a_process_outside() {
         .for_each(|it| _ = it.finish().exits(0));
 }
 
+/// The keeper would signal that id for as long as the run lasts, whoever has it by then.
+#[test]
+fn a_thread_does_not_pass_for_a_new_sandbox() {
+    let site = Site::new();
+    let running = Running::start(forger::command(&site, &["--"]).arg(program("idle")));
+    let mut forger = Forger::new(running.pid());
+    let sandbox = number(family(running.pid()).1);
+    let thread = eventually(|| {
+        let threads = fs::read_dir(format!("/proc/{sandbox}/task")).unwrap();
+        let mut ids = threads.filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
+        ids.find(|&id| id != sandbox)
+    });
+    assert_eq!(forger.call(Op::Prepare, 0, &[]), 0);
+    let forked = forger.call(Op::Fork, 0, &[word(thread.unwrap()), 0]);
+    assert_eq!(forked, -i64::from(EAGAIN));
+    assert_eq!(forger.call(Op::Sync, 0, &[]), 0);
+    assert!(!forger.has_ended());
+}
+
 #[test]
 fn children_are_under_the_policy_and_share_the_private_folders() {
     let site = Site::new();

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Release;
 use libc::{SIGCONT, SIGKILL, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU};
 use limen_ring::join;
 use rustix::io::{Errno, Result};
-use rustix::process::{WaitId, WaitIdOptions, waitid};
+use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 
 use super::Run;
 use super::link::{self, ENDED, SIGNAL, Whom};
@@ -116,13 +116,21 @@ impl Family {
         self.members.len() + self.zombies.len()
     }
 
+    /// Whether that is a sandbox that we have yet to wait for. The id of one of its threads is
+    /// not: that would pass to a stranger without our knowing.
+    fn is_sandbox(&self, pid: i32) -> bool {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let is_child = |pid| waitid(WaitId::Pid(pid), options).is_ok();
+        Pid::from_raw(pid.max(0)).is_some_and(is_child) && sys::group_of(pid).ok() == self.group
+    }
+
     /// Gives a member the sandbox that its parent's has named, if that is one and nobody's.
     pub fn claim(&mut self, member: &mut Member, sandbox: i32) -> Result<()> {
         let is_its = |other: &Member| other.sandbox == Some(sandbox);
-        if sandbox <= 0 || self.members.values().any(is_its) {
+        if self.members.values().any(is_its) {
             return Err(Errno::INVAL);
         }
-        if sys::group_of(sandbox).ok() == self.group {
+        if self.is_sandbox(sandbox) {
             member.sandbox = Some(sandbox);
             return Ok(());
         }
@@ -135,7 +143,7 @@ impl Family {
     /// Kills a sandbox that will have no delegate.
     pub fn reject(&self, sandbox: i32) {
         let is_claimed = self.members.values().any(|it| it.sandbox == Some(sandbox));
-        if sandbox > 0 && !is_claimed && sys::group_of(sandbox).ok() == self.group {
+        if !is_claimed && self.is_sandbox(sandbox) {
             // SAFETY: it takes no pointer.
             _ = unsafe { sys::call(libc::SYS_kill, [word(sandbox), word(SIGKILL)]) };
         }
