@@ -166,7 +166,19 @@ impl Call<'_> {
             }
             recv(socket, &mut [0u8; 0], RecvFlags::DONTWAIT)?;
         }
-        // No edge will announce the rest.
+        self.try_again()
+    }
+
+    /// Fails unless a confined client may have the datagram that has come from there.
+    pub(super) fn check_sender(&self, address: &[u8]) -> Result<()> {
+        match parse(address) {
+            Ok(sender) if self.view().policy.network.may_reach(&sender) => Ok(()),
+            _ => self.try_again(),
+        }
+    }
+
+    /// For datagrams that may be left, which no edge will announce.
+    fn try_again(&self) -> Result<()> {
         self.process.region.events().raise(self.request.handle);
         fail(Errno::AGAIN)
     }

@@ -334,6 +334,17 @@ impl Call<'_> {
             }
         }
         let mut vector = sys::iovec(bytes);
+        // Another process may take the datagram that was checked. So the one that comes stays
+        // out of shared memory until its own sender is.
+        let (mut held, mut sender) = (Vec::new(), [0; ADDRESS]);
+        let address = match is_confined && address.is_empty() {
+            true => &mut sender,
+            false => address,
+        };
+        if is_confined {
+            held = vec![0u8; bytes.len().min(u16::MAX.into())];
+            (vector.iov_base, vector.iov_len) = (held.as_mut_ptr().cast(), held.len());
+        }
         // SAFETY: zeroes are an empty message.
         let mut message: libc::msghdr = unsafe { mem::zeroed() };
         (message.msg_iov, message.msg_iovlen) = (&raw mut vector, 1);
@@ -350,13 +361,17 @@ impl Call<'_> {
             output(&mut message),
             word(flags | QUIETLY | libc::MSG_CMSG_CLOEXEC),
         ];
-        // SAFETY: the message points to `bytes`, `address` and `control`, with their sizes.
+        // SAFETY: the message points to `bytes` or `held`, `address` and `control`, with their sizes.
         let result = unsafe { sys::call(libc::SYS_recvmsg, args) };
         // As in the kernel, input comes before an error, and EPIPE is for writers.
         if matches!(result, Ok(0) | Err(_))
             && socket.deferred().is_some_and(|error| error != Errno::PIPE)
         {
             socket.take_deferred()?;
+        }
+        if let (true, Ok(whole)) = (is_confined, result) {
+            self.check_sender(address)?;
+            bytes.write(0, &held[..size(whole).min(held.len())]);
         }
         Ok(Received {
             whole: result?,
