@@ -112,6 +112,21 @@ fn unseen(examined: &Paths, granted: &Paths) -> Paths {
     examined.filter(is_unseen).cloned().collect()
 }
 
+/// What shows a link to a folder, if no grant does yet. A grant of the link itself would give all
+/// of the folder, so it is the way through it to something that is granted anyway, if there is one.
+fn way_through(link: &Path, granted: &Paths) -> Option<PathBuf> {
+    let target = link.canonicalize().ok()?;
+    let is_open = |path: &Path| path.ancestors().any(|folder| granted.contains(folder));
+    if is_open(link) {
+        return None;
+    }
+    let mut below = granted.iter().flat_map(|path| path.strip_prefix(&target));
+    Some(match below.next().filter(|_| !is_open(&target)) {
+        Some(rest) => link.join(rest),
+        None => link.into(),
+    })
+}
+
 /// A port that the kernel chose for the program's own listener differs in the next run.
 fn connections(used: &Used) -> BTreeSet<SocketAddr> {
     let range = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
@@ -136,7 +151,11 @@ impl Learnt {
     pub fn new(given: &Manifest, used: &Used, folder: &Path) -> Self {
         let mut remarks = Remarks::new();
         let rw = grants(&given.rw, &used.write, &Paths::new(), &mut remarks);
-        let mut ro = grants(&given.ro, &used.read, &rw, &mut remarks);
+        let is_way = |path: &PathBuf| path.is_symlink() && path.is_dir();
+        let (links, read): (Paths, Paths) = used.read.iter().cloned().partition(is_way);
+        let mut ro = grants(&given.ro, &read, &rw, &mut remarks);
+        let granted = &ro | &rw;
+        ro.extend(links.iter().filter_map(|link| way_through(link, &granted)));
         let sockets = given.unix.iter().chain(&used.unix);
         let sockets = sockets.map(|name| match is_abstract(name) {
             true => name.clone(),

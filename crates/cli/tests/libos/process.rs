@@ -12,9 +12,10 @@ use rustix::process::{
 };
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 
+use crate::compile::scratch;
 use crate::place::Place;
 use crate::role::Role;
-use crate::running::eventually;
+use crate::running::{Running, eventually};
 
 #[test]
 fn sigint_and_sigterm_reach_the_handlers() {
@@ -31,6 +32,28 @@ fn sigint_and_sigterm_reach_the_handlers() {
             running.says("Terminated");
             running.finish().exits(7);
         }
+    }
+}
+
+#[test]
+fn the_signals_of_services_reach_the_handlers() {
+    let script = "for name in HUP QUIT USR1 USR2; do trap \"echo $name\" $name; done
+        trap 'exit 7' TERM; echo ready; while :; do sleep 0.02; done";
+    for place in Place::each() {
+        let dir = scratch();
+        let mut running = Running::start(&mut place.command(dir.path(), "sh", &["-c", script]));
+        running.says("ready");
+        for (signal, name) in [
+            (Signal::HUP, "HUP"),
+            (Signal::QUIT, "QUIT"),
+            (Signal::USR1, "USR1"),
+            (Signal::USR2, "USR2"),
+        ] {
+            running.signal(signal);
+            running.says(name);
+        }
+        running.signal(Signal::TERM);
+        running.finish().exits(7);
     }
 }
 

@@ -116,7 +116,7 @@ fn invent(rng: &mut Rng, forger: &Forger, fresh: u64) -> Request {
         }
         Op::Open | Op::Memfd => args[1] = fresh,
         Op::Pipe | Op::SocketPair => args[..2].copy_from_slice(&[fresh, fresh + 1]),
-        Op::Eventfd | Op::Accept => args[0] = fresh,
+        Op::Eventfd | Op::Accept | Op::Timerfd | Op::Inotify | Op::Peer => args[0] = fresh,
         Op::Socket => args[..3].copy_from_slice(&[fresh, rng.u64(1..3), rng.u64(1..3)]),
         Op::Fallocate => args[2] %= 1 << 16,
         _ => {}
@@ -157,6 +157,7 @@ fn any_request_gets_a_reply_within_the_contract() {
                 _ if reply.result < 0 => {}
                 Op::Pipe | Op::SocketPair => fresh += 2,
                 Op::Open | Op::Memfd | Op::Eventfd | Op::Socket | Op::Accept => fresh += 1,
+                Op::Timerfd | Op::Inotify | Op::Peer => fresh += 1,
                 _ => {}
             }
         }

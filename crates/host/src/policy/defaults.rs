@@ -96,14 +96,24 @@ pub const PROC_SELF: &[&str] = &[
     "status",
 ];
 
+/// Folders that it may only examine and enter: systemd's NSS module goes through them one by one.
+pub const WAYS: &[&str] = &["/run/systemd"];
+
+/// Programs do without these if they are missing, but give up if they are denied. They may
+/// hold secrets, so without a grant they seem missing.
+pub const OPTIONAL: &[&str] = &["/etc/gitconfig"];
+
 /// Libraries try these as a matter of routine and do without, so a denial earns no hint.
 pub const PROBES: &[&str] = &[
     "/dev/tty",
     "/etc/ld.so.preload",
     "/etc/selinux",
+    "/etc/userdb",
     "/proc",
+    "/run/host",
     "/run/nscd",
     "/run/systemd/userdb",
+    "/run/userdb",
     "/sys",
     "/var/lib/sss",
     "/var/run/nscd",

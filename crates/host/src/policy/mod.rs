@@ -67,6 +67,9 @@ impl Policy {
                 .iter()
                 .for_each(|path| _ = tree.grant(path.as_ref(), access));
         }
+        for path in defaults::WAYS {
+            _ = tree.insert(path.as_ref());
+        }
         show_terminals(&mut tree);
         let terminals = ["/dev/tty", "/dev/pts"].map(|path| tree.insert(path.as_ref()).ok());
         let mut grant = |path: &Path, access| {

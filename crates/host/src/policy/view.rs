@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use rustix::fs::{Mode, OFlags, openat, readlinkat};
@@ -104,7 +104,12 @@ impl View {
             return Errno::ACCESS.into();
         };
         let flag = format!("{flag} {}", shell_word(granted.as_os_str().as_bytes()));
-        hints::deny(action, &quoted(subject), &flag)
+        let denied = hints::deny(action, &quoted(&subject), &flag);
+        let is_optional = defaults::OPTIONAL.iter().any(|it| subject == Path::new(it));
+        match is_optional && name.is_none() {
+            true => Errno::NOENT.into(),
+            false => denied,
+        }
     }
 
     /// Denies a file, or the entry `name` of a folder, with a hint. A run that learns allows it.
