@@ -66,7 +66,8 @@ static __always_inline void record(struct safefetch_cache *cache, struct safefet
 
 static __always_inline u8 *seal(void)
 {
-	return safefetch_state() & SAFEFETCH_PAGE_CACHE ? SAFEFETCH_SEAL_PAGE_CACHE : SAFEFETCH_SEAL;
+	return safefetch_state() & SAFEFETCH_PAGE_CACHE ? SAFEFETCH_SEAL_PAGE_CACHE :
+							  SAFEFETCH_SEAL;
 }
 
 /*
@@ -94,7 +95,8 @@ static __always_inline bool zero_copy(struct safefetch_cache *cache, u8 *dst, u8
 		goto no_pin;
 
 	*pin = (struct safefetch_pin){ .next = cache->pins, .folio = folio };
-	if (memcg_kmem_online() && !folio_memcg_kmem(folio) && !(may_charge && safefetch_charge(pin)))
+	if (memcg_kmem_online() && !folio_memcg_kmem(folio) &&
+	    !(may_charge && safefetch_charge(pin)))
 		return false;
 
 	folio_get(folio);
@@ -211,7 +213,8 @@ noinline size_t safefetch_fetch(u8 *dst, const u8 __user *src, size_t size, unsi
 			n = hit(cache, range, dst, src, addr, left);
 			hits++;
 		} else {
-			n = miss(cache, range, dst, src, addr, min(left, range->next->start - addr));
+			n = miss(cache, range, dst, src, addr,
+				 min(left, range->next->start - addr));
 		}
 		dst += n;
 		src += n;

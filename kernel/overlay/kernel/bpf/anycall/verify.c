@@ -120,7 +120,8 @@ int bpf_anycall_check_prog(struct bpf_verifier_env *env)
 		struct bpf_map *map = env->used_maps[i];
 
 		if (map->map_type != BPF_MAP_TYPE_ARRAY || !bpf_map_is_rdonly(map)) {
-			bpf_log(&env->log, "anycall programs can only use frozen read-only arrays\n");
+			bpf_log(&env->log,
+				"anycall programs can only use frozen read-only arrays\n");
 			return -EINVAL;
 		}
 	}

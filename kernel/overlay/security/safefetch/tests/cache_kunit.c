@@ -90,7 +90,8 @@ static size_t copy_staged(struct model *m, size_t at, size_t size)
 	size_t done;
 
 	iov_iter_ubuf(&iter, ITER_SOURCE, m->arena + at, size);
-	done = safefetch_payload(SAFEFETCH_STAGED, &iter, copy_page_from_iter(page, 0, size, &iter));
+	done = safefetch_payload(SAFEFETCH_STAGED, &iter,
+				 copy_page_from_iter(page, 0, size, &iter));
 	memcpy(m->buf, page_address(page), done);
 	put_page(page);
 	return done;
@@ -240,7 +241,8 @@ static void agrees_with_byte_map(struct kunit *test)
 		steps = safefetch_request(run_scope(m));
 		KUNIT_ASSERT_EQ_MSG(test, steps, shape->steps, "with seed %u", seed);
 		if (current->safefetch)
-			KUNIT_ASSERT_EQ(test, current->safefetch->allocated + current->safefetch->pinned, 0);
+			KUNIT_ASSERT_EQ(test, current->safefetch->allocated +
+					current->safefetch->pinned, 0);
 	}
 
 	/* The run has been where its shape is meant to take it. */

@@ -48,7 +48,8 @@ TEST(may_goto)
 TEST(stack_argument)
 {
 	expect_refusal(_metadata,
-		       LOAD(SET_R0, INSN(BPF_STX | BPF_MEM | BPF_DW, .dst_reg = 11, .off = -8), EXIT),
+		       LOAD(SET_R0, INSN(BPF_STX | BPF_MEM | BPF_DW, .dst_reg = 11, .off = -8),
+			    EXIT),
 		       EINVAL, CANNOT_USE "stack arguments");
 }
 

@@ -29,7 +29,8 @@ TEST(landlock)
 	ASSERT_EQ(0, enter_fs(_metadata, "tmpfs"));
 	ASSERT_EQ(0, mkdir("allowed", 0700));
 	rule.parent_fd = open("allowed", O_PATH);
-	ASSERT_EQ(0, syscall(__NR_landlock_add_rule, ruleset, LANDLOCK_RULE_PATH_BENEATH, &rule, 0));
+	ASSERT_EQ(0, syscall(__NR_landlock_add_rule, ruleset, LANDLOCK_RULE_PATH_BENEATH,
+			     &rule, 0));
 	ASSERT_EQ(0, syscall(__NR_landlock_restrict_self, ruleset, 0));
 
 	RUN_SCRIPT(prog, calls);
@@ -202,7 +203,8 @@ TEST(audit)
 	for (i = 0; i < ARRAY_SIZE(want); i++) {
 		do
 			audit_receive(_metadata, sock, &msg);
-		while (msg.header.nlmsg_type != AUDIT_SYSCALL && msg.header.nlmsg_type != AUDIT_PATH);
+		while (msg.header.nlmsg_type != AUDIT_SYSCALL &&
+		       msg.header.nlmsg_type != AUDIT_PATH);
 		EXPECT_EQ(want[i].type, msg.header.nlmsg_type);
 		EXPECT_NE(NULL, strstr(msg.data, want[i].text))
 			TH_LOG("no '%s' in: %s", want[i].text, msg.data);

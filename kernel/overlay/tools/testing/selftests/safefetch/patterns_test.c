@@ -45,7 +45,8 @@ static void *race(void *arg)
 /* Whether @use contradicts @check. Their bytes are at their offsets in the buffer. */
 static bool differs(const struct sf_step *check, const struct sf_step *use)
 {
-	const char *checked = (char *)check->out, *used = (char *)use->out + (check->addr - use->addr);
+	const char *checked = (char *)check->out,
+		   *used = (char *)use->out + (check->addr - use->addr);
 
 	if (check->op == SF_STRNLEN)
 		return check->result != strnlen(used, use->size) + 1;

@@ -71,7 +71,8 @@ TEST(strings_end_where_they_did)
 			struct sf_step steps[] = {
 				STEP(op, buf, PAGE, NULL), FILL(buf, PAGE - 1, 'b'),
 				STEP(SF_COPY, buf + len + 1, 1, seen[1]),
-				STEP(SF_STRNCPY, buf, PAGE, seen[0]), STEP(SF_STRNLEN, buf, PAGE, NULL),
+				STEP(SF_STRNCPY, buf, PAGE, seen[0]),
+				STEP(SF_STRNLEN, buf, PAGE, NULL),
 			};
 
 			memset(buf, 'a', PAGE - 1);
@@ -117,7 +118,8 @@ TEST(results_at_the_edge_of_memory)
 		struct sf_step steps[] = { cases[i].step, cases[i].step };
 
 		RUN(fd, steps);
-		EXPECT_TRUE(steps[0].result == cases[i].result && steps[1].result == cases[i].result)
+		EXPECT_TRUE(steps[0].result == cases[i].result &&
+			    steps[1].result == cases[i].result)
 			TH_LOG("case %d gave %lld, then %lld", i, steps[0].result, steps[1].result);
 	}
 	for_each_reader(op) {
@@ -143,7 +145,8 @@ TEST(nofault_is_live)
 	char *buf = alloc(_metadata, PAGE, 'a'), seen[2][8];
 	struct sf_step steps[] = {
 		STEP(SF_NOFAULT, buf, 8, NULL), FILL(buf, 8, 'b'),
-		STEP(SF_COPY, buf, 8, seen[0]), FILL(buf, 8, 'c'), STEP(SF_NOFAULT, buf, 8, seen[1]),
+		STEP(SF_COPY, buf, 8, seen[0]), FILL(buf, 8, 'c'),
+		STEP(SF_NOFAULT, buf, 8, seen[1]),
 	};
 
 	DRIVER(fd);

@@ -22,7 +22,8 @@ TEST(next_call_starts_afresh)
 	for (i = 1; i < 9; i++) {
 		steps[0].size = i & 2 ? 8 : PAGE;
 		memset(buf, i + !child * 'a', PAGE);
-		ASSERT_EQ(0, ioctl(child ? fd : open("/dev/test_safefetch", O_RDWR), SF_RUN(1), steps));
+		ASSERT_EQ(0, ioctl(child ? fd : open("/dev/test_safefetch", O_RDWR),
+				   SF_RUN(1), steps));
 		ASSERT_EQ(0, memcmp(buf, seen, steps[0].size));
 	}
 	if (!child)
@@ -188,9 +189,11 @@ TEST(bpf_copy_from_user)
 /* The program gets the length that the call has stored, and what it leaves is the result. */
 TEST(cgroup_getsockopt_program)
 {
-	struct bpf_insn insns[] = { { BPF_ALU64 | BPF_MOV | BPF_K, .imm = 1 }, { BPF_JMP | BPF_EXIT } };
+	struct bpf_insn insns[] = { { BPF_ALU64 | BPF_MOV | BPF_K, .imm = 1 },
+				    { BPF_JMP | BPF_EXIT } };
 	union bpf_attr attr = {
-		.prog_type = BPF_PROG_TYPE_CGROUP_SOCKOPT, .expected_attach_type = BPF_CGROUP_GETSOCKOPT,
+		.prog_type = BPF_PROG_TYPE_CGROUP_SOCKOPT,
+		.expected_attach_type = BPF_CGROUP_GETSOCKOPT,
 		.insns = PTR(insns), .insn_cnt = ARRAY_SIZE(insns), .license = PTR("GPL"),
 	};
 	int prog = syscall(SYS_bpf, BPF_PROG_LOAD, &attr, sizeof(attr)), type[4] = {};

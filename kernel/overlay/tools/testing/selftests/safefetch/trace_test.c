@@ -77,7 +77,8 @@ TEST(dedupe_fetches_its_count_twice)
 TEST(refusal_names_both_sites)
 {
 	char *buf = alloc(_metadata, PAGE, 'a'), *event;
-	struct sf_step steps[] = { STEP(SF_PAGE_CACHE, buf, PAGE, NULL), STEP(SF_GET, buf, 4, NULL) };
+	struct sf_step steps[] = { STEP(SF_PAGE_CACHE, buf, PAGE, NULL),
+				   STEP(SF_GET, buf, 4, NULL) };
 
 	DRIVER(fd);
 	start_trace(_metadata, "safefetch_refused");
