@@ -79,6 +79,8 @@ static void run_insn(struct flow *flow, u32 idx, struct bytes *bytes)
 	const struct bpf_insn *insn = &env->prog->insnsi[idx];
 	const struct vf_insn *seen = &env->verifence->insns[idx];
 	const struct vf_stack_use *use = &seen->stack;
+	/* What a global function fills in is read on many paths, which one barrier serves. */
+	bool at_once = use->hidden_reader || (bpf_pseudo_call(insn) && !calls_static(env, idx));
 
 	if (!seen->removed && any(bytes->at_risk, use->read))
 		vf_fence(env, idx, BPF_NOSPEC_LOAD);
@@ -92,7 +94,7 @@ static void run_insn(struct flow *flow, u32 idx, struct bytes *bytes)
 		flow->callers_at_risk = true;
 
 	/* Arguments on the stack lie outside the frame, and the callee is sure to load them. */
-	if ((use->hidden_reader && any(bytes->at_risk, use->written)) ||
+	if ((at_once && any(bytes->at_risk, use->written)) ||
 	    is_stack_arg_st(insn) || is_stack_arg_stx(insn))
 		aux->nospec_result = true;
 	if (aux->nospec_result)
