@@ -103,6 +103,13 @@ fn checks() -> Vec<Check> {
             "The VM's signature goes unchecked, and there are no slots. To try them: limen vm -- COMMAND",
         ),
         check(
+            "audit",
+            "verifence",
+            limen_audit::support().map_err(|error| format!("{error:#}")),
+            "Privileged programs get no Spectre defences here, and others may be refused for them. \
+             `limen audit` starts a guest where the kernel lacks VeriFence.",
+        ),
+        check(
             "fetches",
             "safefetch",
             match limen_fetches::mode() {

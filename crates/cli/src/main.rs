@@ -1,5 +1,6 @@
 //! The `limen` command. Each subcommand has a module with its `Args` and `run`.
 
+mod audit;
 mod bench;
 mod cc;
 mod doctor;
@@ -33,6 +34,8 @@ enum Command {
     Run(run::Args),
     /// Make a key, sign SBPF's VM library, or have the kernel trust a key
     Sbpf(sbpf::Args),
+    /// Load BPF objects with the Spectre defences off and on, and show their barriers
+    Audit(audit::Args),
     /// Show what a command's system calls fetch from its memory, and what they fetch twice
     Fetches(fetches::Args),
     /// Reproduce a paper's experiments
@@ -44,6 +47,7 @@ fn main() -> ExitCode {
     let (name, result) = match Command::parse() {
         Command::Vm(args) => return vm::run(args),
         Command::Run(args) => return run::run(args),
+        Command::Audit(args) => ("audit", audit::run(args)),
         Command::Cc(args) => ("cc", cc::run(args)),
         Command::Doctor(args) => ("doctor", doctor::run(args)),
         Command::Bench(args) => ("bench", bench::run(args)),

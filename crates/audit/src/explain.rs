@@ -1,0 +1,113 @@
+//! Tells a refusal by the verifier from a load that could not be checked.
+
+use std::io;
+
+use crate::bpf::Failure;
+use crate::{Load, Verdict};
+
+/// What the verifier says when the kernel lacks something, or the attach point is no good.
+/// These say nothing about the program's safety.
+const NOT_A_REFUSAL: &[&str] = &[
+    "invalid func ",
+    "cannot use helper",
+    "without CONFIG_",
+    "JIT ",
+    "not supported by jit",
+    "non-JITed",
+    "in kallsyms",
+    "attach_btf_id",
+    "attach to ",
+    "Attach to ",
+    "Attaching ",
+    "must provide btf_id",
+    "The address of function",
+    " is not sleepable",
+    " is not modifiable",
+];
+
+/// libbpf turns what it cannot resolve into a call of one of these helpers, which do not exist.
+const POISON: [&str; 3] = ["unknown#195896080", "unknown#2001", "unknown#2002"];
+
+/// libbpf's warnings that only repeat that something failed.
+const ECHOES: [&str; 7] = [
+    "failed to load",
+    "BPF program load failed",
+    "failed to prepare load attributes",
+    "failed to perform CO-RE",
+    "Retrying without BTF",
+    "BTF is optional",
+    "ulimit -l",
+];
+
+fn errno_text(errno: i32) -> String {
+    match errno {
+        libc::EPERM => "the kernel does not permit it with these capabilities".into(),
+        libc::EINVAL => "the kernel does not know its type, attach type or flags".into(),
+        524 => "the kernel does not support it".into(),
+        _ => io::Error::from_raw_os_error(errno).to_string(),
+    }
+}
+
+/// Why libbpf failed, in its own last words if it has any.
+pub fn cause(failure: &Failure) -> String {
+    let telling = |warning: &&String| !ECHOES.iter().any(|echo| warning.contains(echo));
+    let warnings: Vec<_> = failure.warnings.iter().filter(telling).cloned().collect();
+    match &warnings[warnings.len().saturating_sub(2)..] {
+        [] => errno_text(failure.errno),
+        last => last.join("; "),
+    }
+}
+
+/// The name in the last warning that starts as `prog 'NAME'` or `map 'NAME'`.
+pub fn culprit<'a>(failure: &'a Failure, what: &str) -> Option<&'a str> {
+    let last = failure.warnings.iter().rev();
+    let mut telling = last.filter(|warning| !warning.contains("ulimit -l"));
+    let rest = telling.next()?.strip_prefix(what)?.strip_prefix(" '")?;
+    Some(rest.split_once('\'')?.0)
+}
+
+/// Whether the program reached something that libbpf could not resolve.
+pub fn is_poisoned(failure: &Failure) -> bool {
+    POISON.iter().any(|call| failure.log.contains(call))
+}
+
+/// What that was. libbpf writes it into a log that has the failing path.
+pub fn unresolved(failure: &Failure) -> Option<&str> {
+    let mut lines = failure.log.lines();
+    lines.find(|line| line.contains(": <invalid "))?;
+    lines.next()
+}
+
+/// Judges a failed load of one program, from a log without the failing path.
+pub fn judge(failure: &Failure) -> Load {
+    let lines = failure.log.lines();
+    let said: Vec<_> = (lines.clone())
+        .take_while(|line| !line.starts_with("verification time "))
+        .filter(|line| !line.is_empty() && !line.starts_with("Validating "))
+        .collect();
+    let processed = lines.rev().find_map(|line| {
+        let (count, _) = line.strip_prefix("processed ")?.split_once(' ')?;
+        count.parse().ok()
+    });
+    let reason = said[said.len().saturating_sub(3)..].join("; ");
+    let unchecked = reason.is_empty()
+        || NOT_A_REFUSAL.iter().any(|text| reason.contains(text))
+        || [libc::EAGAIN, libc::EINTR].contains(&failure.errno);
+    Load {
+        verdict: if unchecked {
+            Verdict::Error
+        } else {
+            Verdict::Rejected
+        },
+        reason: Some(match processed {
+            _ if !reason.is_empty() => reason,
+            Some(_) => format!(
+                "the verifier failed without a reason: {}",
+                io::Error::from_raw_os_error(failure.errno)
+            ),
+            None => cause(failure),
+        }),
+        processed: processed.unwrap_or(0),
+        ..Load::default()
+    }
+}

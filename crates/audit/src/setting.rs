@@ -1,0 +1,246 @@
+//! Sets global variables before a load, as a tool's own loader would.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use libbpf_sys as sys;
+use serde::{Deserialize, Serialize};
+
+use crate::bpf::Object;
+use crate::btf::{Btf, Type};
+
+/// How many anonymous structs and unions are searched for a field. BTF may have cycles.
+const MAX_ANONYMOUS: usize = 4096;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+enum Step {
+    Field(String),
+    Index(String),
+}
+
+/// A value for a global variable or a part of one, written as `name[2].field=VALUE`.
+/// Values and indices are numbers, `true`, `false`, or names from the object's enums.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Setting {
+    variable: String,
+    steps: Vec<Step>,
+    value: String,
+}
+
+fn number(text: &str) -> Option<i128> {
+    let (sign, digits) = text.strip_prefix('-').map_or((1, text), |rest| (-1, rest));
+    let magnitude = match digits.to_ascii_lowercase().as_str() {
+        "true" => Ok(1),
+        "false" => Ok(0),
+        digits => match digits.split_at_checked(2) {
+            Some(("0x", hex)) => u64::from_str_radix(hex, 16),
+            Some(("0b", binary)) => u64::from_str_radix(binary, 2),
+            _ => digits.parse(),
+        },
+    };
+    Some(sign * i128::from(magnitude.ok()?))
+}
+
+fn name(text: &str) -> Result<String> {
+    let text = text.trim();
+    ensure!(
+        text.starts_with(|c: char| !c.is_ascii_digit())
+            && text.chars().all(|c| c.is_alphanumeric() || c == '_'),
+        "{text:?} is not a name"
+    );
+    Ok(text.into())
+}
+
+fn operand(text: &str) -> Result<String> {
+    let text = text.trim();
+    ensure!(
+        number(text).is_some() || name(text).is_ok(),
+        "{text:?} is neither a number of 64 bits nor a name"
+    );
+    Ok(text.into())
+}
+
+impl FromStr for Setting {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (place, value) = text.split_once('=').context("write it as NAME=VALUE")?;
+        let (mut variable, mut steps) = (None, Vec::new());
+        for part in place.split('.') {
+            let mut pieces = part.split('[');
+            let first = name(pieces.next().unwrap_or_default())?;
+            match variable {
+                None => variable = Some(first),
+                Some(_) => steps.push(Step::Field(first)),
+            }
+            for index in pieces {
+                let index = index.trim_end().strip_suffix(']');
+                steps.push(Step::Index(operand(index.context("a ] is missing")?)?));
+            }
+        }
+        Ok(Self {
+            variable: variable.unwrap_or_default(),
+            steps,
+            value: operand(value)?,
+        })
+    }
+}
+
+impl fmt::Display for Setting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.variable)?;
+        for step in &self.steps {
+            match step {
+                Step::Field(field) => write!(f, ".{field}")?,
+                Step::Index(index) => write!(f, "[{index}]")?,
+            }
+        }
+        write!(f, "={}", self.value)
+    }
+}
+
+/// A part of a data section.
+#[derive(Clone, Copy)]
+struct Place<'a> {
+    of: Type<'a>,
+    bit: u128,
+    /// That of a bit field, or else 0.
+    width: u32,
+}
+
+fn evaluate(btf: Btf, of: Option<Type>, text: &str) -> Result<i128> {
+    (number(text).or_else(|| of?.enumerator(text)))
+        .or_else(|| btf.enumerator(text))
+        .with_context(|| format!("no enum in the object's BTF has {text}"))
+}
+
+fn field<'a>(btf: Btf<'a>, within: Place<'a>, name: &str) -> Option<Place<'a>> {
+    let mut pending = vec![within];
+    for _ in 0..MAX_ANONYMOUS {
+        let Place { of, bit, .. } = pending.pop()?;
+        if ![sys::BTF_KIND_STRUCT, sys::BTF_KIND_UNION].contains(&of.kind) {
+            continue;
+        }
+        for member in of.rest.chunks(3) {
+            let width = if of.flag { member[2] >> 24 } else { 0 };
+            let place = Place {
+                of: btf.resolve(member[1])?,
+                bit: bit + u128::from(member[2] - (width << 24)),
+                width,
+            };
+            match btf.string(member[0]) {
+                b"" => pending.push(place),
+                found if found == name.as_bytes() => return Some(place),
+                _ => {}
+            }
+        }
+    }
+    None
+}
+
+fn element<'a>(btf: Btf<'a>, array: Place<'a>, index: &str) -> Result<Place<'a>> {
+    let (sys::BTF_KIND_ARRAY, &[element, _, count]) = (array.of.kind, array.of.rest) else {
+        bail!("[{index}] follows what is not an array");
+    };
+    let position = u32::try_from(evaluate(btf, None, index)?).ok();
+    let position = (position.filter(|&position| position < count))
+        .with_context(|| format!("[{index}] is outside an array of {count}"))?;
+    let of = btf.resolve(element).context("its type is damaged")?;
+    let size = of.size().context("its type is damaged")?;
+    Ok(Place {
+        of,
+        bit: array.bit + u128::from(position) * u128::from(size) * 8,
+        width: 0,
+    })
+}
+
+/// The variable's section and place.
+fn variable<'a>(btf: Btf<'a>, name: &str) -> Option<(&'a [u8], Place<'a>)> {
+    let holds_data = |section: &Type| {
+        let kinds = [".rodata", ".data", ".bss"];
+        (kinds.iter()).any(|kind| section.name().starts_with(kind.as_bytes()))
+    };
+    let mut sections = btf.all(sys::BTF_KIND_DATASEC).filter(holds_data);
+    sections.find_map(|section| {
+        let mut entries = section.rest.chunks(3);
+        let entry = entries.find(|e| btf.get(e[0]).is_some_and(|v| v.name() == name.as_bytes()))?;
+        let place = Place {
+            of: btf.resolve(entry[0])?,
+            bit: u128::from(entry[1]) * 8,
+            width: 0,
+        };
+        Some((section.name(), place))
+    })
+}
+
+impl Setting {
+    pub(crate) fn variable(&self) -> &str {
+        &self.variable
+    }
+
+    /// The first bit to write, how many, and their value.
+    fn bits<'a>(&self, btf: Btf<'a>, mut place: Place<'a>) -> Result<(u128, u32, i128)> {
+        for step in &self.steps {
+            place = match step {
+                Step::Index(index) => element(btf, place, index)?,
+                Step::Field(name) => {
+                    field(btf, place, name).with_context(|| format!("it has no field {name}"))?
+                }
+            };
+        }
+        let Place { of, bit, width } = place;
+        let encoding = match of.kind {
+            sys::BTF_KIND_INT => of.rest[0] >> 24,
+            sys::BTF_KIND_ENUM | sys::BTF_KIND_ENUM64 => u32::from(of.flag) * sys::BTF_INT_SIGNED,
+            _ => bail!("it is not an integer, a bool or an enum: name a field or an element"),
+        };
+        let width = match (width, of.size()) {
+            _ if encoding & sys::BTF_INT_BOOL != 0 => 1,
+            (0, Some(size @ 1..=8)) => u32::try_from(size)? * 8,
+            (1..=64, _) => width,
+            _ => bail!("it is wider than 64 bits"),
+        };
+        let least = -i128::from(encoding & sys::BTF_INT_SIGNED != 0) << (width - 1);
+        let most = least + (1 << width) - 1;
+        let value = evaluate(btf, Some(of), &self.value)?;
+        ensure!(
+            (least..=most).contains(&value),
+            "it holds {least} to {most}"
+        );
+        Ok((bit, width, value))
+    }
+
+    /// Returns false if the object has no such variable.
+    pub(crate) fn apply(&self, object: &mut Object) -> Result<bool> {
+        let Some(btf) = object.btf() else {
+            return Ok(false);
+        };
+        let Some((section, place)) = variable(btf, &self.variable) else {
+            return Ok(false);
+        };
+        let ((first, width, value), section) = (self.bits(btf, place)?, section.to_vec());
+        let data = object.data(&section).context("its section has no data")?;
+        for (index, bit) in (0..width).zip(usize::try_from(first)?..) {
+            let byte = data.get_mut(bit / 8).context("it is outside its section")?;
+            *byte = *byte & !(1 << (bit % 8)) | u8::from(value >> index & 1 != 0) << (bit % 8);
+        }
+        Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn settings_are_read_as_people_write_them() {
+        let read = |text: &str| text.parse::<Setting>().map(|s| s.to_string()).ok();
+        assert_eq!(read(" a [ 1 ][B] . c = -0x10 ").unwrap(), "a[1][B].c=-0x10");
+        for bad in ["a", "=1", "a=", "a[1=2", "a.=1", "1a=2", "a=1.5", "a[]=1"] {
+            assert_eq!(read(bad), None, "{bad}");
+        }
+        assert_eq!(number("0xffffffffffffffff"), Some(u64::MAX.into()));
+        assert_eq!(read("a=18446744073709551616"), None);
+    }
+}
