@@ -64,12 +64,14 @@ test-full: test kernel-debug
 		cargo test $(CARGO_FLAGS) --workspace --tests -- --ignored full_ --skip guest_
 	SAFEFETCH_TRIES=1000000 kernel/selftest.sh safefetch/patterns
 	kernel/safefetch/upstream.sh
+	kernel/verifence/upstream.sh
 
 bench: all
 	target/release/limen bench anycall --tree "$$(kernel/kernel.sh tree)"
 	target/release/limen bench libos
 	target/release/limen bench sbpf
 	target/release/limen bench safefetch
+	target/release/limen bench verifence
 
 # The kernels stay in ~/.cache/limen, which all checkouts share.
 clean:
