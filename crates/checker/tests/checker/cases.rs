@@ -327,6 +327,35 @@ fn guest_barrier_of_an_inlined_loop_stands_before_it() {
 
 #[test]
 #[ignore = "needs the Limen kernel"]
+fn guest_loop_callback_runs_once_too_often() {
+    // The one real pass leaves a number where a second would look for its pointer.
+    let case = Case::new(
+        "
+        u64[r10-8] = r7; u64[r10-16] = r9; r1 = 1; r2 = function step; r3 = r10; r3 += -16; r4 = 0
+        call loop; r8 = u64[r10-8]
+        ---
+        step: r3 = u64[r2+8]; r3 = u64[r3+16]; u64[r2+8] = r3; r0 = 0; exit",
+    );
+    case.is_hazardous().fences("r3 = u64[r3+16]", Reason::Path);
+}
+
+#[test]
+#[ignore = "needs the Limen kernel"]
+fn guest_speculation_goes_on_into_a_function_that_stores_for_its_caller() {
+    let case = Case::new(
+        "
+        r9 &= 1; r2 = r8; if r9 == 0 goto a; r2 = r7
+        a: if r9 == 0 goto end; r1 = r10; r1 += -8; call put; r2 = u64[r10-8]; r8 = u64[r2+24]
+        ---
+        put: r0 = u64[r2+16]; u64[r1+0] = r2; exit",
+    );
+    case.is_hazardous()
+        .fences("r0 = u64[r2+16]", Reason::Path)
+        .needs(Reason::Path);
+}
+
+#[test]
+#[ignore = "needs the Limen kernel"]
 fn guest_failed_speculative_path_leaves_no_mark() {
     // Linux follows the wrong side of `r1 == 0` first. It uses the context, and then fails.
     let case = Case::new(
