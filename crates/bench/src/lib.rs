@@ -1,11 +1,15 @@
 //! Limen's benchmarks. They measure and report; no figure is asserted anywhere.
 
 pub mod anycall;
+mod barriers;
 mod clock;
 mod guest;
 pub mod libos;
+mod perf;
 mod report;
 pub mod safefetch;
 pub mod sbpf;
+mod server;
+pub mod verifence;
 
 pub use report::Report;

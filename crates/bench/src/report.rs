@@ -17,7 +17,7 @@ struct Figure {
 }
 
 /// The figures of a run, and facts about where they were measured.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default, Clone, PartialEq)]
 pub struct Report {
     figures: Vec<Figure>,
     machine: BTreeMap<String, Value>,

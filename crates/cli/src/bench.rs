@@ -1,12 +1,13 @@
 //! `limen bench`: reproduce a paper's experiments.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use limen_bench::anycall::{self, Files, Options};
-use limen_bench::{libos, safefetch, sbpf};
+use limen_bench::{libos, safefetch, sbpf, verifence};
 
 #[derive(clap::Subcommand)]
 enum Part {
@@ -32,6 +33,9 @@ enum Part {
         #[arg(long)]
         here: bool,
     },
+    /// Refusals and barriers over a corpus of BPF objects and under memcached, beside plain Linux 7.3's defences
+    #[command(after_help = "Example:\n  limen bench verifence --only corpus --files xdp-tools/")]
+    Verifence(verifence::Options),
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -115,12 +119,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
         Part::Safefetch { case, here: true } => safefetch::run_here(&case)?,
         Part::Safefetch { case, here: false } => safefetch::run(&limen, &case)?,
+        Part::Verifence(options) => {
+            let results = verifence::run(&limen, &limen_vm::find_kernel(false)?, &options)?;
+            print(args.json, &results.to_json(), &results)?;
+            return Ok(ExitCode::from(u8::from(!results.is_complete())));
+        }
     };
-    let text = if args.json {
-        report.to_json().to_string()
-    } else {
-        report.to_string()
-    };
-    writeln!(io::stdout(), "{text}").context("cannot write the results")?;
+    print(args.json, &report.to_json(), &report)?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn print(as_json: bool, json: &dyn Display, text: &dyn Display) -> Result<()> {
+    let shown = if as_json { json } else { text };
+    writeln!(io::stdout(), "{shown}").context("cannot write the results")
 }

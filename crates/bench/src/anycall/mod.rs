@@ -1,7 +1,6 @@
 //! The experiments of "AnyCall: Fast and Flexible System-Call Aggregation" by Gerhorst,
 //! Herzog, Reif, Schröder-Preikschat and Hönig, and Limen's own tools beside their peers.
 
-mod barriers;
 mod linked;
 mod micro;
 mod native;
@@ -151,7 +150,7 @@ fn add_load(
     Ok(())
 }
 
-/// Adds how many barriers `routines` execute in `work`, as [`barriers::for_each_call`] counts.
+/// Adds how many barriers `routines` execute in `work`, as [`crate::barriers::executed`] counts.
 /// On hardware the time has them already, and kernel breakpoints may be forbidden.
 fn add_barriers(
     report: &mut Report,
@@ -161,7 +160,8 @@ fn add_barriers(
     work: impl FnMut() -> Result<f64>,
 ) -> Result<()> {
     if clock == Clock::Instructions {
-        let count = barriers::for_each_call(routines, work)?;
+        let programs = routines.iter().map(|routine| routine.load(None));
+        let count = crate::barriers::executed(&programs.collect::<Result<Vec<_>, _>>()?, work)?;
         report.add(
             &format!("{name}-barriers"),
             "anycall",

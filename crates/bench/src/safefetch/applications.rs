@@ -2,52 +2,16 @@
 //! hides nothing: one connection, one request at a time.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
-use std::{env, fs, thread};
+use std::process::Command;
+use std::{env, fs};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use super::meter::Meter;
-use super::streams::LOOPBACK;
-
-struct Server(Child);
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        // It can only have ended already.
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
-fn find(name: &str) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let dirs = env::split_paths(&path).chain(["/usr/sbin".into()]);
-    dirs.map(|dir| dir.join(name)).find(|file| file.is_file())
-}
-
-fn free_address() -> Result<SocketAddr> {
-    Ok(TcpListener::bind(LOOPBACK)?.local_addr()?)
-}
-
-fn start(command: &mut Command, address: SocketAddr) -> Result<(Server, BufReader<TcpStream>)> {
-    let mut server = Server(command.stdin(Stdio::null()).stdout(Stdio::null()).spawn()?);
-    // A guest's clock leaps while it waits for the host's files, so count tries instead.
-    for _ in 0..100_000 {
-        if let Ok(stream) = TcpStream::connect(address) {
-            stream.set_nodelay(true)?;
-            return Ok((server, BufReader::with_capacity(64 << 10, stream)));
-        }
-        if let Some(status) = server.0.try_wait()? {
-            bail!("{:?} ended early ({status})", command.get_program());
-        }
-        thread::sleep(Duration::from_millis(5));
-    }
-    bail!("{:?} does not listen", command.get_program())
-}
+use crate::libos::find_server;
+use crate::server::{free_address, start};
 
 const REDIS: [(&str, &str, &str); 2] = [
     (
@@ -64,7 +28,8 @@ const REDIS: [(&str, &str, &str); 2] = [
 
 fn redis(meter: &mut Meter) -> Result<()> {
     // The server and its checker are one program. Debian has the checker without a service.
-    let Some(program) = find("redis-server").or_else(|| find("redis-check-rdb")) else {
+    let Ok(program) = find_server("redis-server").or_else(|_| find_server("redis-check-rdb"))
+    else {
         meter.skip("redis", "install redis-tools or redis-server");
         return Ok(());
     };
@@ -102,7 +67,7 @@ fn get(client: &mut BufReader<TcpStream>, request: &str, body: &mut [u8]) -> Res
 }
 
 fn nginx(meter: &mut Meter) -> Result<()> {
-    let Some(program) = find("nginx") else {
+    let Ok(program) = find_server("nginx") else {
         meter.skip("nginx", "install nginx");
         return Ok(());
     };
