@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Array maps, whoever created them.
+ * Lookups in maps, whoever created them.
  *
  * An array is padded to a power of two and its index masked only if its creator
  * lacked CAP_PERFMON. For any other, a defended program clamps the index itself,
@@ -16,10 +16,13 @@ static bool is_array(const struct bpf_map *map)
 	       map->map_type == BPF_MAP_TYPE_ARRAY_OF_MAPS;
 }
 
-/* A map without an ID is a template, and the inner maps may have other creators. */
+/*
+ * A map without an ID is a template, and the inner maps may have other creators.
+ * The padding of a per-CPU array holds NULL, which a CPU's offset makes an address.
+ */
 static bool is_padded(const struct bpf_map *map)
 {
-	return !map->bypass_spec_v1 && map->id;
+	return !map->bypass_spec_v1 && map->id && map->map_type != BPF_MAP_TYPE_PERCPU_ARRAY;
 }
 
 void vf_before_array_call(struct bpf_verifier_env *env, const struct bpf_insn *insn)
@@ -75,6 +78,24 @@ static void emit_clamp(struct bpf_insn *insn, u8 index)
 	insn[3] = BPF_ALU64_REG(BPF_AND, index, BPF_REG_AX);
 }
 
+/*
+ * A hash lookup skips from the element to its value unless it found none. If that
+ * jump is mispredicted, the program must get NULL and not the element's header.
+ */
+static int clear_missing_element(struct bpf_insn *insns, int cnt)
+{
+	struct bpf_insn *check = insns + 1;
+
+	if (cnt < 2 || cnt + 2 >= INSN_BUF_SIZE || check->code != (BPF_JMP | BPF_JEQ | BPF_K) ||
+	    check->off != cnt - 2)
+		return -EOPNOTSUPP; /* the helper is called instead */
+
+	check->off++;
+	insns[cnt++] = BPF_JMP_A(1);
+	insns[cnt++] = BPF_MOV64_IMM(BPF_REG_0, 0);
+	return cnt;
+}
+
 /* Add to the @cnt instructions of an inlined lookup. Returns how many there are then. */
 int bpf_verifence_clamp_lookup(const struct bpf_map *map, struct bpf_insn *insns, int cnt)
 {
@@ -82,8 +103,10 @@ int bpf_verifence_clamp_lookup(const struct bpf_map *map, struct bpf_insn *insns
 	int len = exact_mask ? 1 : 1 + CLAMP_LEN;
 	struct bpf_insn *check = insns;
 
-	if (cnt <= 0 || (is_array(map) ? is_padded(map) : map->map_type != BPF_MAP_TYPE_XSKMAP))
+	if (cnt <= 0 || (is_array(map) && is_padded(map)))
 		return cnt;
+	if (!is_array(map) && map->map_type != BPF_MAP_TYPE_XSKMAP)
+		return clear_missing_element(insns, cnt);
 
 	/* The bounds check is the first jump. */
 	while (check < insns + cnt && check->code != (BPF_JMP | BPF_JGE | BPF_K) &&
