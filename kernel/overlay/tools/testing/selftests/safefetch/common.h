@@ -102,11 +102,12 @@ static inline bool all(const char *bytes, size_t size, char value)
 		ASSERT_EQ(0, write_file(path, value));				\
 		if (!fork()) {							\
 			name##_body(_metadata);					\
-			_exit(0);						\
+			_exit(_metadata->exit_code);				\
 		}								\
 		wait(&status);							\
 		write_file(path, saved);					\
-		EXPECT_EQ(0, status);						\
+		ASSERT_TRUE(WIFEXITED(status));					\
+		_metadata->exit_code = WEXITSTATUS(status);			\
 	}									\
 	static void name##_body(struct __test_metadata *_metadata)
 

@@ -206,6 +206,7 @@ TEST_WITH(each_allocation_fails, FAILSLAB "ignore-gfp-wait", "N")
 	char *buf = alloc(_metadata, SIZE + PAGE, 0), *seen = alloc(_metadata, SIZE, 1), text[16];
 	int nth = open("/proc/thread-self/fail-nth", O_RDWR), atomic, n, i, failures[2] = {};
 	struct sf_step steps[WORDS + 3];
+	int last = 0;
 
 	DRIVER(fd);
 	ASSERT_EQ(0, write_file(FAILSLAB "verbose", "0"));
@@ -220,8 +221,11 @@ TEST_WITH(each_allocation_fails, FAILSLAB "ignore-gfp-wait", "N")
 		steps[WORDS + 1] = (struct sf_step)FILL(buf, SIZE, 'b');
 		steps[WORDS + 2] = (struct sf_step)STEP(op, buf, SIZE, seen);
 
-		/* The cache's allocations all come before the first copy to user space. */
-		for (n = 1; n <= 5; n++) {
+		/*
+		 * The cache's five allocations all come before the first copy to user
+		 * space. Those of kmemleak come between them, and their failures pass.
+		 */
+		for (n = 1; atomic ? n <= last : failures[0] < 5 && n <= 20; n++) {
 			long counted = read_number(_metadata, SYSCTL "refused");
 			int failed = 0;
 
@@ -238,6 +242,7 @@ TEST_WITH(each_allocation_fails, FAILSLAB "ignore-gfp-wait", "N")
 			EXPECT_EQ(counted + failed, read_number(_metadata, SYSCTL "refused"));
 			failures[atomic] += failed;
 		}
+		last = n - 1;
 	}
 	EXPECT_EQ(5, failures[0]);
 	/* An atomic fetch gets its memory when the loop around it sleeps. */
