@@ -332,7 +332,7 @@ fn guest_loop_callback_runs_once_too_often() {
     let case = Case::new(
         "
         u64[r10-8] = r7; u64[r10-16] = r9; r1 = 1; r2 = function step; r3 = r10; r3 += -16; r4 = 0
-        call loop; r8 = u64[r10-8]
+        call loop; r8 = r0
         ---
         step: r3 = u64[r2+8]; r3 = u64[r3+16]; u64[r2+8] = r3; r0 = 0; exit",
     );
