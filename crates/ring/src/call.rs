@@ -65,8 +65,9 @@ ops! {
     /// `()`: gives the working directory's path, and its length.
     Getcwd,
 
-    /// Path call `(len, new, flags, mode)`. With `len` 0, opens the handle's file
-    /// anew as `/proc/self/fd/N` does, with no more access than the handle has.
+    /// Path call `(len, new, flags, mode, room)`. With `len` 0, opens the handle's file
+    /// anew as `/proc/self/fd/N` does, with no more access than the handle has. If there is
+    /// room, it may give a regular file's `struct stat`, and the size of that.
     Open,
     /// Path call `(len, at)`: gives a `struct stat`.
     Stat,

@@ -38,12 +38,12 @@ const NET: u128 = BROKEN_PIPE | set(&[33, 71]) | ((1 << 116) - (1 << 88));
 #[inline]
 fn terms(request: &Request) -> (u64, u128) {
     use Op::*;
-    let [first, second, third, fourth, ..] = request.args;
+    let [first, second, third, fourth, fifth, _] = request.args;
     match request.op {
         Sync | Cancel | Stop | Sysinfo | Describe | Poll => (0, 0),
         Umask => (0o777, 0),
         Getcwd => (PATH_MAX as u64 - 1, FILE | PATH),
-        Open => (0, FILE | PATH | NEW),
+        Open => (fifth, FILE | PATH | NEW),
         Stat | Statx | Statfs | Access | Mkdir | Mknod | Unlink | Rename | Link | Symlink
         | Chmod | Chown | Utimens | Truncate | Chdir => (0, FILE | PATH | NEW),
         Readlink => (second, FILE | PATH | NEW),

@@ -14,6 +14,7 @@ pub mod bytes;
 pub mod call;
 pub mod contract;
 pub mod control;
+pub mod deed;
 pub mod layout;
 pub mod log;
 pub mod patience;

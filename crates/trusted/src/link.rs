@@ -9,6 +9,7 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use limen_ring::bytes::Bytes;
 use limen_ring::call::{Op, PID_LIMIT, Relative, Reply, Request};
+use limen_ring::deed::{Deed, Encoded};
 use limen_ring::layout::{BUFFER, Counter, MAX_DELEGATES, MAX_VPROCS, SLOTS, Setting};
 use limen_ring::{Corrupt, bitmap, contract, log, queue};
 
@@ -55,6 +56,8 @@ struct Link {
     slots: RefCell<Vec<State>>,
     free: RefCell<Vec<u32>>,
     want_slot: Queue,
+    /// The log has a record that delegate 0 was not woken for.
+    owes_ring: Cell<bool>,
     /// Counts acts that may have made one of our own handles ready.
     acts: Cell<u64>,
     /// How many of them the interrupt lines are known to reflect.
@@ -84,6 +87,7 @@ pub fn init() {
         slots: RefCell::default(),
         free: RefCell::default(),
         want_slot: Queue::default(),
+        owes_ring: Cell::new(false),
         acts: Cell::new(0),
         synced: Cell::new(0),
     });
@@ -282,6 +286,12 @@ pub fn note_act() {
     LINK.acts.set(LINK.acts.get() + 1);
 }
 
+/// How many acts there have been. Each delegated call that can change something is one.
+#[inline]
+pub fn acts() -> u64 {
+    LINK.acts.get()
+}
+
 /// Waits until the host has all that was written, and we have all that it knows.
 pub fn sync() {
     let acts = LINK.acts.get();
@@ -316,10 +326,38 @@ pub fn make_room(len: usize) -> Bytes<'static> {
 /// Adds a record to the log. It waits only as [`make_room`] does.
 #[inline]
 pub fn append(handle: u32, len: usize, fill: impl FnOnce(Bytes<'_>) -> Result<()>) -> Result<()> {
+    append_quietly(handle, len, fill).map(|()| hurry())
+}
+
+/// As [`append`], but a delegate that sleeps is woken only by [`hurry`] or the next [`poll`].
+/// That comes before any wait, and with each tick.
+#[inline]
+pub fn append_quietly(
+    handle: u32,
+    len: usize,
+    fill: impl FnOnce(Bytes<'_>) -> Result<()>,
+) -> Result<()> {
     fill(make_room(len))?;
     LINK.log.borrow_mut().commit(handle, len);
-    ring(0);
+    LINK.owes_ring.set(true);
     Ok(())
+}
+
+/// Sees to it that the delegate takes what is in the log.
+#[inline]
+pub fn hurry() {
+    if LINK.owes_ring.take() {
+        ring(0);
+    }
+}
+
+/// Adds a deed to the log, as [`append_quietly`] does.
+#[inline]
+pub fn leave(deed: Deed) {
+    let _ = append_quietly(log::DEED, size_of::<Encoded>(), |place| {
+        place.write(0, deed.encode().as_flattened());
+        Ok(())
+    });
 }
 
 /// Has the delegate print a line: `kind` is [`log::TRACE`] or [`log::REMARK`].
@@ -357,6 +395,7 @@ fn take_reply(replies: &mut queue::Consumer<'static>) -> bool {
 /// Takes replies and virtual interrupts, and wakes whom they concern.
 #[inline]
 pub fn poll() {
+    hurry();
     for replies in LINK.replies.borrow_mut().iter_mut() {
         while take_reply(replies) {}
     }

@@ -12,6 +12,7 @@ use linux_raw_sys::general::*;
 
 use crate::cpu::{self, Frame};
 use crate::files::file::File;
+use crate::files::glance;
 use crate::kernel::BOOT;
 use crate::link::Slot;
 use crate::runtime::give_up;
@@ -111,8 +112,11 @@ impl Executable {
         if file.kind != Kind::File {
             return Err(Failure::Format(Errno::EACCES, "it is not a regular file"));
         }
+        let size = match glance::size(&file) {
+            Some(size) => size as usize,
+            None => file.call(Op::Seek, &[0, SEEK_END as usize])?,
+        };
         file.call(Op::Access, &[0, AT_EACCESS as usize, X_OK as usize])?;
-        let size = file.call(Op::Seek, &[0, SEEK_END as usize])?;
         let mut executable = Self {
             file,
             size,

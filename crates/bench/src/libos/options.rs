@@ -24,7 +24,7 @@ pub enum Experiment {
     Redis,
     /// The CPU time of a Redis that has nothing to do
     Idle,
-    /// nginx with two workers, serving files
+    /// nginx with two workers, serving files with and without an access log
     Nginx,
     /// memcached with four threads
     Memcached,

@@ -51,11 +51,11 @@ fn measure(
 fn throughput(
     setup: &Setup,
     report: &mut Report,
-    name: &str,
+    [program, name]: [&str; 2],
     tests: &[(&str, Exchange)],
     arguments: impl Fn(SocketAddr) -> Result<Vec<String>>,
 ) -> Result<()> {
-    let program = match find_server(name) {
+    let program = match find_server(program) {
         Ok(program) => program,
         Err(error) => {
             leave_out(report, name, &error.into());
@@ -79,8 +79,13 @@ fn throughput(
     Ok(())
 }
 
-/// With `sendfile`, `tcp_nopush` and an access log, as Debian configures it.
+/// With `sendfile`, `tcp_nopush` and an access log, as Debian configures it; then without the log.
 pub fn nginx(setup: &Setup, report: &mut Report) -> Result<()> {
+    serve_pages(setup, report, "nginx", "access.log")?;
+    serve_pages(setup, report, "nginx-unlogged", "off")
+}
+
+fn serve_pages(setup: &Setup, report: &mut Report, name: &str, log: &str) -> Result<()> {
     const END: &[u8] = b"</html>";
     for (name, size) in PAGES {
         let page = [&vec![b'x'; size - END.len()], END].concat();
@@ -103,10 +108,10 @@ pub fn nginx(setup: &Setup, report: &mut Report) -> Result<()> {
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
     let temporary = temporary.map(|kind| format!("{kind}_temp_path temporary;"));
     let temporary = temporary.concat();
-    throughput(setup, report, "nginx", &tests, |address| {
+    throughput(setup, report, ["nginx", name], &tests, |address| {
         let config = format!(
             "daemon off; {user} worker_processes 2; pid nginx.pid; events {{}}
-             http {{ access_log access.log; sendfile on; tcp_nopush on; {temporary}
+             http {{ access_log {log}; sendfile on; tcp_nopush on; {temporary}
                      keepalive_requests 100000000; server {{ listen {address}; root .; }} }}"
         );
         fs::write(setup.dir().join("nginx.conf"), config)?;
@@ -130,7 +135,7 @@ pub fn memcached(setup: &Setup, report: &mut Report) -> Result<()> {
         end: b"END\r\n",
     };
     let tests = [("set", set), ("get", get)];
-    throughput(setup, report, "memcached", &tests, |address| {
+    throughput(setup, report, ["memcached"; 2], &tests, |address| {
         // It heeds -u only under root, where it insists on one.
         let line = format!("-t 4 -u root -l {} -p {}", address.ip(), address.port());
         Ok(line.split(' ').map(Into::into).collect())

@@ -79,7 +79,7 @@ macro_rules! topics {
 }
 
 /// A call that the table answers with a fixed error does not count as implemented.
-/// Nor does `sync`, whose native run would flush all the machine's disks.
+/// `sync` has the test below.
 #[test]
 fn with_them_each_system_call_is_made() {
     let table = include_str!("../../../trusted/src/sys/calls.rs");
@@ -96,6 +96,15 @@ fn with_them_each_system_call_is_made() {
     let is_missed = |name: &&str| TOPICS.iter().rev().all(|topic| !topic.1.contains(*name));
     let missed: Vec<_> = implemented.into_iter().filter(is_missed).collect();
     assert!(missed.is_empty(), "no case calls {missed:?}");
+}
+
+#[test]
+#[ignore = "natively it flushes all the machine's disks"]
+fn full_sync_is_made_too() {
+    for place in Place::each() {
+        let dir = scratch();
+        run(&mut place.command(dir.path(), GLIBC.of("raw"), &["flushing_all"])).exits(0);
+    }
 }
 
 topics! {

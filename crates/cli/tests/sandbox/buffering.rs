@@ -51,6 +51,28 @@ fn connect(forger: &mut Forger, handle: u32) -> TcpStream {
 }
 
 #[test]
+fn a_file_that_has_shrunk_ends_the_connection_that_it_is_sent_on() {
+    let site = Site::new();
+    let flags = ["--ro", "ro", "--net", "--"];
+    let (_running, mut forger) = start(&mut forger::command(&site, &flags));
+    open(&mut forger, 3, "ro/file", libc::O_RDONLY);
+    for (socket, offset, expected) in [(4, 0, "<ro"), (5, 2, "<"), (6, u64::MAX, "<")] {
+        let (mut peer, mut received) = (connect(&mut forger, socket), String::new());
+        forger.append(socket, b"<");
+        forger.leave(limen_ring::deed::Deed::SendFile {
+            socket,
+            file: 3,
+            offset,
+            len: 3,
+        });
+        forger.append(socket, b">");
+        assert_eq!(forger.call(Op::Send, socket, &[1]), -i64::from(libc::EIO));
+        peer.read_to_string(&mut received).unwrap();
+        assert_eq!(received, expected);
+    }
+}
+
+#[test]
 fn a_backlog_outlives_shutdown_close_and_the_sandbox() {
     let mut sent = vec![0; 100_000];
     fastrand::Rng::with_seed(1).fill(&mut sent);

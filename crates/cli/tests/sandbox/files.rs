@@ -76,7 +76,7 @@ fn no_path_leads_out() {
             (sub, "../../secret/file"),
             (top, "secret/file"),
         ] {
-            for flags in [O_RDONLY, O_WRONLY | O_CREAT, O_PATH] {
+            for flags in [O_RDONLY, libc::O_NONBLOCK, O_WRONLY | O_CREAT, O_PATH] {
                 assert_eq!(guest.open_at(folder, path, flags).err(), DENIED, "{path}");
             }
             assert_eq!(

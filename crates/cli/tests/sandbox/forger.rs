@@ -10,8 +10,9 @@ use std::{env, fs, ptr, thread};
 
 use clap::Parser;
 use limen_ring::call::{Op, Reply, Request};
+use limen_ring::deed::Deed;
 use limen_ring::layout::{LEND_FD, REGION_FD, Region, SIZE, WAKE_FD};
-use limen_ring::log::Writer;
+use limen_ring::log::{DEED, Writer};
 use limen_ring::queue::{Consumer, Producer};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
@@ -161,6 +162,10 @@ impl Forger {
         let place = self.log.reserve(bytes.len()).unwrap().unwrap();
         self.region.log_bytes().write(place.start, bytes);
         self.log.commit(handle, bytes.len());
+    }
+
+    pub fn leave(&mut self, deed: Deed) {
+        self.append(DEED, deed.encode().as_flattened());
     }
 
     /// The run's status is then 137, unless it has failed.

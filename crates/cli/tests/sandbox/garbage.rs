@@ -7,8 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use fastrand::Rng;
 use limen_ring::call::{CWD, Op, Request};
 use limen_ring::contract;
+use limen_ring::deed::Deed;
 use limen_ring::layout::{BUFFER, Counter, HANDLES, STREAMS, TEXT};
-use limen_ring::log::{REMARK, TRACE};
+use limen_ring::log::{DEED, REMARK, TRACE};
 
 use crate::forger::{self, Forger};
 use crate::guest::word;
@@ -236,7 +237,22 @@ fn garbage_in_the_region_ends_the_run_in_order() {
 #[test]
 fn a_broken_rule_is_named() {
     type Breach = fn(&mut Forger);
-    let breaches: [(Breach, &str); 4] = [
+    let breaches: [(Breach, &str); 7] = [
+        (
+            |forger| forger.append(DEED, b"short"),
+            "0x5 cannot be the size of a deed",
+        ),
+        (
+            |forger| forger.leave(Deed::Close { file: 1 }),
+            "0x1 cannot be a file that is only read",
+        ),
+        (
+            |forger| {
+                let (socket, is_on) = (u32::MAX, true);
+                forger.leave(Deed::Cork { socket, is_on })
+            },
+            "0xffffffff cannot be a buffered socket",
+        ),
         (
             |forger| forger.ask(0, Op::Eventfd, 0, &[1]),
             "0x1 cannot be a new handle",

@@ -293,9 +293,13 @@ impl Guest {
         String::from_utf8_lossy(text.unwrap()).into()
     }
 
-    /// The start of a file.
+    /// The start of a file. The delegate has two ways to open one, and the guests take one each.
     pub fn read_at(&mut self, folder: u32, path: &str) -> Result<String> {
-        let file = self.open_at(folder, path, O_RDONLY)?;
+        let flags = match self.driver {
+            Driver::Raw(_) => O_RDONLY,
+            Driver::Forged(_) => libc::O_NONBLOCK,
+        };
+        let file = self.open_at(folder, path, flags)?;
         let len = self.call(Op::Read, file, &[OUT, HERE], [b"", b""]);
         let text = len.map(|len| self.text(len));
         self.close(file);

@@ -12,8 +12,9 @@ use std::{ptr, thread};
 
 use fastrand::Rng;
 use limen_ring::call::{Op, Reply, Request};
+use limen_ring::deed::{Deed, Encoded};
 use limen_ring::layout::{Region, SIZE, Setting, TEXT};
-use limen_ring::log::Reader;
+use limen_ring::log::{DEED, Reader};
 use limen_ring::queue::{Consumer, Producer};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
@@ -87,7 +88,16 @@ fn deceive(site: &Site, seed: u64, odds: u32) -> (Option<i32>, String) {
         if let Some(message) = requests.pop() {
             let request = Request::decode(message).unwrap();
             log.refresh().unwrap();
-            while log.pop().unwrap().is_some() {}
+            while let Some(record) = log.pop().unwrap() {
+                let mut deed = Encoded::default();
+                if record.handle == DEED {
+                    let bytes = deed.as_flattened_mut();
+                    region.log_bytes().read(record.bytes.start, bytes);
+                    if let Ok(Deed::Close { file }) = Deed::decode(deed) {
+                        forger.call(Op::Close, file, &[]);
+                    }
+                }
+            }
             log.release();
             let mut reply = Reply {
                 slot: request.slot,
@@ -108,7 +118,7 @@ fn deceive(site: &Site, seed: u64, odds: u32) -> (Option<i32>, String) {
                 copy(forger.region, region, request.slot, read.unwrap_or(RELAYED));
             }
             if loaded && rng.u32(..odds) == 0 {
-                let succeeded = reply.result == 0;
+                let succeeded = reply.result >= 0;
                 spoil(&mut rng, region, &mut reply);
                 // Keep the true delegate in step with a handle that the image never got.
                 let new = match request.op {

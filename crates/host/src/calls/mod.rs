@@ -95,7 +95,7 @@ impl<'a> Call<'a> {
             Op::Umask => value(rustix::process::umask(mode(a & 0o777)).bits().into()),
             Op::Getcwd => self.getcwd(),
 
-            Op::Open => self.open(b, split(c).0, mode(d)),
+            Op::Open => self.open(b, split(c).0, mode(d), e),
             Op::Stat => self.stat(int(b)),
             Op::Statx => self.statx(int(b), c),
             Op::Statfs => self.statfs(),

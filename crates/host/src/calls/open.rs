@@ -2,8 +2,12 @@
 
 use std::os::fd::OwnedFd;
 
+use limen_ring::call::Kind;
+use limen_ring::size;
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::fs::{FileType, MemfdFlags, Mode, OFlags, fcntl_setfl, memfd_create, openat};
+use rustix::fs::{
+    FileType, MemfdFlags, Mode, OFlags, Stat, fcntl_setfl, fstat, memfd_create, openat, openat2,
+};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 
@@ -13,7 +17,8 @@ use crate::fault::{Fault, Result, fail};
 use crate::policy::place::{Access, Meta, Place, Storage};
 use crate::policy::portrait::Portrait;
 use crate::policy::terminals;
-use crate::policy::walk::{Entry, Found, Last};
+use crate::policy::tree::ROOT;
+use crate::policy::walk::{Entry, Found, Last, PLAINLY};
 
 /// The flags that reach the host. Linux too ignores those that it does not know.
 const PASSED: OFlags = OFlags::ACCMODE
@@ -32,6 +37,9 @@ const WITH_PATH: OFlags = OFlags::PATH
 /// The kernel's `O_LARGEFILE`, which it sets for a 64-bit program.
 const LARGEFILE: OFlags = OFlags::from_bits_retain(0o10_0000);
 
+/// The flags that change nothing about an `open` that meets no link.
+const IDLE: OFlags = ALWAYS.union(OFlags::NOFOLLOW).union(LARGEFILE);
+
 /// How often to start again when a file appears just as we create it.
 const ATTEMPTS: usize = 16;
 
@@ -49,8 +57,51 @@ fn lasting(flags: OFlags) -> OFlags {
 }
 
 impl Call<'_> {
-    pub(super) fn open(&self, new: u64, flags: u32, mode: Mode) -> Result<Answer> {
-        let mut flags = OFlags::from_bits_retain(flags);
+    pub(super) fn open(&self, new: u64, flags: u32, mode: Mode, room: u64) -> Result<Answer> {
+        let flags = OFlags::from_bits_retain(flags);
+        let (handle, status) = match self.open_directly(flags)? {
+            Some((handle, status)) => (handle, Some(status)),
+            None => (self.open_by_steps(flags, mode)?, None),
+        };
+        if size(room) < size_of::<Stat>() || handle.kind() != Kind::File || handle.slow {
+            return self.install(new, handle);
+        }
+        let status = status.map_or_else(|| fstat(&handle), Ok)?;
+        // SAFETY: it is the kernel's `struct stat`: integers with no gaps, which it has filled.
+        let status: [u8; size_of::<libc::stat>()] = unsafe { std::mem::transmute(status) };
+        let extra = self.install(new, handle)?.extra;
+        let value = self.give(&status, room)?.value;
+        Ok(Answer { value, extra })
+    }
+
+    /// Opens with one call of the host, if that only reads, cannot wait, and stays in one grant.
+    fn open_directly(&self, flags: OFlags) -> Result<Option<(Handle, Stat)>> {
+        if !self.has_path() || flags & !IDLE != OFlags::NONBLOCK {
+            return Ok(None);
+        }
+        let path = self.text(0, self.request.args[0])?;
+        let origin = match path[0] {
+            b'/' => self.view().policy.tree.place(ROOT),
+            _ => self.origin()?,
+        };
+        let Some((folder, rest)) = self.view().readable_start(&origin, &path) else {
+            return Ok(None);
+        };
+        let host = ALWAYS | OFlags::NONBLOCK;
+        let fd = match openat2(folder, rest, host, Mode::empty(), PLAINLY) {
+            Ok(fd) => fd,
+            Err(Errno::NOENT) => return fail(Errno::NOENT),
+            Err(_) => return Ok(None),
+        };
+        let status = fstat(&fd)?;
+        let meta = match FileType::from_raw_mode(status.st_mode) {
+            FileType::RegularFile => Meta::of_plain(&status),
+            _ => Meta::of(&fd)?,
+        };
+        Ok(Some((opened(folder.child(fd), &meta, flags)?, status)))
+    }
+
+    fn open_by_steps(&self, mut flags: OFlags, mode: Mode) -> Result<Handle> {
         if flags.contains(OFlags::PATH) {
             flags &= WITH_PATH;
         }
@@ -58,7 +109,7 @@ impl Call<'_> {
             return fail(Errno::INVAL);
         }
         if !self.has_path() {
-            return self.install(new, self.open_anew(flags, mode)?);
+            return self.open_anew(flags, mode);
         }
         let last = if flags.contains(OFlags::CREATE | OFlags::EXCL) {
             Last::Entry
@@ -72,14 +123,13 @@ impl Call<'_> {
             if entry.slash && flags.contains(OFlags::CREATE) {
                 return fail(Errno::ISDIR);
             }
-            let handle = match entry.found.take() {
+            return match entry.found.take() {
                 Some(found) => self.open_found(found, flags, mode),
                 None => match self.create(&entry, flags, mode) {
                     Err(Fault::Errno(Errno::EXIST)) if last != Last::Entry => continue,
                     created => created,
                 },
             };
-            return self.install(new, handle?);
         }
         fail(Errno::BUSY)
     }
@@ -170,15 +220,8 @@ impl Call<'_> {
                 result => result?,
             }
         };
-        if meta.kind == FileType::CharacterDevice {
-            terminals::adopt(&fd, &meta);
-            if !flags.contains(OFlags::NOCTTY) && terminals::is_own(&meta) {
-                // It fails unless this process leads a session that has no terminal.
-                _ = rustix::process::ioctl_tiocsctty(&fd);
-            }
-        }
         let fd = fd.into();
-        let mut handle = Handle::new(Place { fd, ..place }, &meta, lasting(flags), None)?;
+        let mut handle = opened(Place { fd, ..place }, &meta, flags)?;
         handle.portrait = found.portrait.map(|subject| Portrait::new(subject).into());
         Ok(handle)
     }
@@ -217,6 +260,18 @@ impl Call<'_> {
         let file = memfd_create(name.ok_or(Errno::INVAL)?, flags | MemfdFlags::CLOEXEC)?;
         self.install(new, Handle::nameless(file, OFlags::RDWR | LARGEFILE, None)?)
     }
+}
+
+/// A file that was there, and has just been opened.
+fn opened(file: Place, meta: &Meta, flags: OFlags) -> Result<Handle> {
+    if meta.kind == FileType::CharacterDevice {
+        terminals::adopt(&file, meta);
+        if !flags.contains(OFlags::NOCTTY) && terminals::is_own(meta) {
+            // It fails unless this process leads a session that has no terminal.
+            _ = rustix::process::ioctl_tiocsctty(&file);
+        }
+    }
+    Ok(Handle::new(file, meta, lasting(flags), None)?)
 }
 
 /// A file that has just been made in `folder`.

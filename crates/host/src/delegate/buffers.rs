@@ -3,12 +3,14 @@
 //! Work goes in rounds. A round gathers the sends that the log holds and the
 //! receives that the edges allow, and gives them to the engine as one batch.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use limen_ring::call::Kind;
+use limen_ring::deed::{Deed, Encoded};
 use limen_ring::layout::{BUFFER, HANDLES, Region, STREAMS, TEXT};
-use limen_ring::log::{REMARK, Reader, Record, TRACE};
+use limen_ring::log::{DEED, REMARK, Reader, Record, TRACE};
 use limen_ring::stream::{INPUT_ENDED, OUTPUT_ENDED};
 use rustix::event::epoll::{Event, EventFlags};
 use rustix::io::Errno;
@@ -144,6 +146,9 @@ impl Buffers {
             handle: number,
             bytes,
         } = record;
+        if number == DEED {
+            return self.take_deed(process, engine, bytes);
+        }
         let run = match (number, self.stream(number)) {
             (TRACE | REMARK, _) => Run::Text,
             (_, Some(stream)) if stream.handle.kind() == Kind::Tcp => Run::Sockets(number),
@@ -189,6 +194,70 @@ impl Buffers {
             _ => self.gather.add(log, bytes),
         }
         Ok(())
+    }
+
+    fn take_deed(
+        &mut self,
+        process: &Process,
+        engine: &mut dyn Engine,
+        record: Range<usize>,
+    ) -> Result<()> {
+        let mut encoded = Encoded::default();
+        if record.len() != size_of::<Encoded>() {
+            return corrupt("the size of a deed", record.len() as u64);
+        }
+        let log = self.region.log_bytes();
+        log.read(record.start, encoded.as_flattened_mut());
+        let readable = |number| match process.handles.get(number) {
+            Some(file) if file.suits_deeds() => Ok(file),
+            _ => corrupt("a file that is only read", number),
+        };
+        match Deed::decode(encoded)? {
+            Deed::Close { file } => {
+                readable(file)?;
+                if self.run == Run::File(file) {
+                    self.end_run(engine)?;
+                }
+                self.close(process, file)?;
+            }
+            Deed::Cork { socket, is_on } if is_on => {
+                self.end_run(engine)?;
+                self.socket(socket)?.is_to_cork = true;
+                self.run = Run::Sockets(socket);
+                self.want(socket, Way::Out);
+            }
+            Deed::Cork { socket, .. } => {
+                // If all that it held back is yet to go out in one piece, the kernel need not know.
+                let stream = self.socket(socket)?;
+                if !(std::mem::take(&mut stream.is_to_cork) && stream.is_uncorked) {
+                    self.end_run(engine)?;
+                    self.socket(socket)?.cork(false);
+                }
+            }
+            Deed::SendFile {
+                socket,
+                file,
+                offset,
+                len,
+            } => {
+                if self.run != Run::Sockets(socket) {
+                    self.end_run(engine)?;
+                }
+                self.run = Run::Sockets(socket);
+                let file = readable(file)?;
+                if self.socket(socket)?.accept_file(&file, offset, len)? {
+                    self.want(socket, Way::Out);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn socket(&mut self, number: u32) -> Result<&mut Stream> {
+        match self.stream(number) {
+            Some(stream) if stream.handle.kind() == Kind::Tcp => Ok(stream),
+            _ => corrupt("a buffered socket", number),
+        }
     }
 
     fn end_run(&mut self, engine: &mut dyn Engine) -> Result<()> {

@@ -240,6 +240,12 @@ impl Handle {
         OFlags::from_bits_retain(self.description.flags)
     }
 
+    /// Whether a deed may read or close it, which must neither wait nor lose an error.
+    #[inline]
+    pub fn suits_deeds(&self) -> bool {
+        self.kind() == Kind::File && !self.slow && !self.flags().intersects(OFlags::ACCMODE)
+    }
+
     /// What its stream's status starts as.
     pub fn first_status(&self) -> Status {
         let flags = if self.slow { OUTPUT_ENDED } else { 0 };

@@ -284,6 +284,9 @@ impl Server<'_> {
                     thread::yield_now();
                     let before = std::mem::replace(&mut time, now());
                     self.patience.yielded(before, time);
+                    if self.requests.is_ready() {
+                        return Ok(());
+                    }
                     // Whoever ran meanwhile may have sent something.
                     self.chores(time)?;
                     if self.has_work() {

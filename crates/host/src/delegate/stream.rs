@@ -9,7 +9,8 @@ use limen_ring::layout::Region;
 use limen_ring::split;
 use limen_ring::stream::{Filler, INPUT_ENDED, OUTPUT_ENDED, Status, WINDOW, passes_quarter};
 use rustix::fs::{SeekFrom, seek};
-use rustix::io::Errno;
+use rustix::io::{Errno, pread};
+use rustix::net::sockopt::set_tcp_cork;
 use rustix::net::{Shutdown, shutdown};
 
 use super::engine::Transfer;
@@ -20,6 +21,9 @@ use crate::sys::{self, Way, lock};
 
 /// The most that one read of a file fills, so that the program can start on it meanwhile.
 const CHUNK: usize = 64 << 10;
+
+/// The most room that an empty backlog keeps.
+const SPARE: usize = 8 << 10;
 
 pub struct Stream {
     region: Region,
@@ -46,6 +50,10 @@ pub struct Stream {
     is_paused: bool,
     /// The other end of its [`Spill`], while it has a backlog.
     pub fence: Option<OwnedFd>,
+    /// `TCP_CORK` is to be set before the next batch.
+    pub is_to_cork: bool,
+    /// It is known to be clear.
+    pub is_uncorked: bool,
     /// It is in the next batch, to receive and to send.
     pub queued: [bool; 2],
 }
@@ -68,6 +76,8 @@ impl Stream {
             broken: false,
             is_paused: false,
             fence: None,
+            is_to_cork: false,
+            is_uncorked: false,
             queued: [false; 2],
         }
     }
@@ -137,7 +147,7 @@ impl Stream {
     /// `capacity` is a power of two that fits the buffer.
     pub fn start(&mut self, capacity: u32) {
         self.filler = Some(Filler::new(self.region.stream(self.number), capacity));
-        self.capacity = capacity;
+        (self.capacity, self.is_uncorked) = (capacity, false);
         self.status.flags &= !INPUT_ENDED;
         self.publish();
     }
@@ -193,8 +203,16 @@ impl Stream {
         Ok(())
     }
 
+    /// Sets or clears `TCP_CORK`.
+    pub fn cork(&mut self, is_on: bool) {
+        self.is_uncorked = set_tcp_cork(&*self.handle, is_on).is_ok() && !is_on;
+    }
+
     /// What the socket can do now in one direction.
     pub fn transfer(&mut self, way: Way) -> Result<Option<Transfer>> {
+        if std::mem::take(&mut self.is_to_cork) {
+            self.cork(true);
+        }
         let (start, len) = match (way, self.direct.clone()) {
             (Way::In, _) if !self.readable => return Ok(None),
             (Way::In, _) => {
@@ -250,17 +268,55 @@ impl Stream {
             .read(range.start, &mut self.backlog[start..]);
     }
 
-    /// Takes a record for the socket. True if it should be sent with the next batch.
-    pub fn accept(&mut self, record: Range<usize>) -> Result<bool> {
-        let held = self.backlog.len() + self.direct.as_ref().map_or(0, Range::len) + record.len();
+    /// Checks that more bytes fit the window. False if they are to be dropped.
+    fn admits(&mut self, len: usize) -> Result<bool> {
+        let held = self.backlog.len() + self.direct.as_ref().map_or(0, Range::len) + len;
         if held > WINDOW as usize {
             return corrupt("the size of a socket's backlog", held as u64);
         }
         if self.broken || self.shut {
-            self.retire(record.len());
+            self.retire(len);
+        }
+        Ok(!self.broken && !self.shut)
+    }
+
+    /// As [`accept`](Self::accept), for bytes of a file.
+    pub fn accept_file(&mut self, file: &Handle, offset: u64, len: u32) -> Result<bool> {
+        let len = len as usize;
+        if !self.admits(len)? {
             return Ok(false);
         }
-        if held == record.len() {
+        if let Some(earlier) = self.direct.take() {
+            self.backlog.reserve(earlier.len() + len);
+            self.keep(earlier);
+        }
+        self.backlog.reserve(len);
+        let room = &mut self.backlog.spare_capacity_mut()[..len];
+        let read = pread(file, room, offset).map_or(0, |(read, _)| read.len());
+        // SAFETY: the call has filled that much of the spare room.
+        unsafe { self.backlog.set_len(self.backlog.len() + read) };
+        if read < len {
+            // The file has shrunk. Later bytes must not take the place of the missing ones.
+            self.retire(len - read);
+            self.handle.defer(Errno::IO);
+            self.shut = true;
+            self.end_buffering();
+            // So the end of the backlog shuts the socket.
+            self.blocked = !self.backlog.is_empty();
+            if !self.blocked {
+                _ = shutdown(&*self.handle, Shutdown::Write);
+            }
+            return Ok(self.blocked);
+        }
+        Ok(!self.blocked)
+    }
+
+    /// Takes a record for the socket. True if it should be sent with the next batch.
+    pub fn accept(&mut self, record: Range<usize>) -> Result<bool> {
+        if !self.admits(record.len())? {
+            return Ok(false);
+        }
+        if self.backlog.is_empty() && self.direct.is_none() {
             self.direct = Some(record);
         } else {
             let earlier = self.direct.take();
@@ -296,6 +352,8 @@ impl Stream {
                 _ = shutdown(&*self.handle, Shutdown::Write);
             }
             self.raise();
+        } else if self.backlog.is_empty() && self.backlog.capacity() > SPARE {
+            self.backlog = Vec::new();
         }
     }
 }

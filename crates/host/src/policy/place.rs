@@ -4,7 +4,9 @@ use std::collections::HashSet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags, fstatfs, makedev, openat, statx};
+use rustix::fs::{
+    AtFlags, FileType, Mode, OFlags, Stat, StatxFlags, fstatfs, makedev, openat, statx,
+};
 use rustix::io::Result;
 
 use crate::fault::{self, Fault};
@@ -118,6 +120,23 @@ impl Meta {
                 .contains(rustix::fs::StatxAttributes::MOUNT_ROOT),
             major: stat.stx_rdev_major,
         })
+    }
+
+    /// Enough for the handle of a regular file. It lacks the mount and the time of birth.
+    pub fn of_plain(status: &Stat) -> Self {
+        Self {
+            kind: FileType::RegularFile,
+            id: Identity {
+                mount: 0,
+                device: status.st_dev,
+                inode: status.st_ino,
+            },
+            owner: status.st_uid,
+            mode: Mode::from_raw_mode(status.st_mode),
+            born: (0, 0),
+            is_mount: false,
+            major: 0,
+        }
     }
 
     pub fn is_dir(&self) -> bool {

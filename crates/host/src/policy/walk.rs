@@ -17,6 +17,11 @@ use super::tree::{MAX_LINKS, Node, ROOT};
 use super::view::View;
 use crate::fault::{Fault, Result, fail};
 
+/// Has the kernel refuse all that could change the access on the way down from a folder.
+pub const PLAINLY: ResolveFlags = ResolveFlags::BENEATH
+    .union(ResolveFlags::NO_SYMLINKS)
+    .union(ResolveFlags::NO_XDEV);
+
 /// What to do when the path's last name is a symbolic link.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Last {
@@ -131,6 +136,36 @@ impl View {
             }
         }
         fail(Errno::LOOP)
+    }
+
+    /// Where a path leaves the tree, if that is a local folder that may be read, and the rest
+    /// of the path. Whatever that leads to [`PLAINLY`] has the folder's access.
+    pub fn readable_start<'a>(
+        &'a self,
+        mut folder: &'a Place,
+        mut path: &'a [u8],
+    ) -> Option<(&'a Place, &'a [u8])> {
+        let tree = &self.policy.tree;
+        loop {
+            let (name, rest) = first_name(path);
+            match (folder.node.map(|node| tree.child(node, name)), name) {
+                (_, b"" | b"..") => return None,
+                (_, b".") => {}
+                (Some(Some(child)), _) if tree.node(child).meta.is_dir() => {
+                    folder = &tree.node(child).place;
+                }
+                (Some(Some(_)), _) => return None,
+                _ => {
+                    let is_plain = folder.access >= Access::Read
+                        && folder.storage == Storage::Local
+                        && tree.hidden_by(folder).is_none();
+                    let rest = &path[path.len() - name.len() - rest.len()..];
+                    let goes_up = rest.split(is_slash).any(|name| name == b"..");
+                    return (is_plain && !goes_up).then_some((folder, rest));
+                }
+            }
+            path = rest;
+        }
     }
 
     /// Moves `folder` along the path, up to its end or the first link to follow.
@@ -251,8 +286,7 @@ impl View {
 /// Many steps down in one call, unless a link or a mount is among them.
 fn leap(folder: &Place, folders: &[u8]) -> Result<Option<Place>> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let plainly = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
-    match openat2(folder, folders, flags, Mode::empty(), plainly) {
+    match openat2(folder, folders, flags, Mode::empty(), PLAINLY) {
         Ok(fd) => Ok(Some(folder.child(fd))),
         Err(error @ (Errno::NOENT | Errno::NOTDIR)) => fail(error),
         Err(_) => Ok(None),

@@ -6,8 +6,9 @@ use alloc::vec::Vec;
 use core::cell::{Cell, OnceCell, RefCell};
 
 use limen_ring::call::{Description, Kind, Op};
+use limen_ring::deed::Deed;
 use limen_ring::layout::{HANDLES, STREAMS};
-use limen_ring::stream::{Drainer, Status};
+use limen_ring::stream::{Drainer, OUTPUT_ENDED, Status};
 use linux_raw_sys::general::*;
 
 use super::epoll::{Epoll, Interest};
@@ -109,6 +110,8 @@ pub struct File {
     pub ring: RefCell<Option<Drainer<'static>>>,
     /// For a socket: bytes written behind, modulo 2³².
     pub written: Cell<u32>,
+    /// For a socket: `TCP_CORK` was last set, so its bytes are in no hurry.
+    pub is_corked: Cell<bool>,
     /// Reads in a row with no seek; for a socket, those that found nothing.
     pub streak: Cell<u32>,
     /// A socket that has been buffered, or never may be.
@@ -138,6 +141,7 @@ impl File {
             listing: Cell::new(None),
             ring: RefCell::new(None),
             written: Cell::new(0),
+            is_corked: Cell::new(false),
             streak: Cell::new(0),
             is_decided: Cell::new(false),
             timeouts: Default::default(),
@@ -230,6 +234,17 @@ impl File {
             && self.inode.as_ref().is_none_or(|inode| inode.may_buffer())
     }
 
+    /// Whether it is a local regular file, open for reading, that a [`Deed`] may name.
+    #[inline]
+    pub fn suits_deeds(&self) -> bool {
+        self.handle < STREAMS
+            && self.flags.get() & O_ACCMODE == O_RDONLY
+            && self.owner.get() == Owner::Us
+            && !link::settings().write_through
+            && self.inode.as_ref().is_some_and(|it| !it.has_had_lock.get())
+            && self.status().flags & OUTPUT_ENDED == 0
+    }
+
     /// What the delegate says of a buffered handle.
     #[inline]
     pub fn status(&self) -> Status {
@@ -314,6 +329,7 @@ impl File {
 
 impl Drop for File {
     fn drop(&mut self) {
+        crate::sys::memory::end_loan(Some(self.handle));
         self.interests.take().iter().for_each(|it| it.withdraw());
         let mut all = ALL.borrow_mut();
         all.files[self.handle as usize] = Weak::new();
@@ -326,8 +342,15 @@ impl Drop for File {
 pub fn close(file: Rc<File>, is_heard: bool) -> Result {
     let handle = file.handle;
     if Rc::strong_count(&file) == 1 {
+        // Such a close cannot fail, and ends no lock.
+        let is_behind = file.suits_deeds();
         drop(file);
         let _number = ALL.borrow_mut().dropped.pop();
+        if is_behind {
+            link::leave(Deed::Close { file: handle });
+            link::note_act();
+            return Ok(0);
+        }
         return link::call(Op::Close, handle, &[(!is_heard).into()]);
     }
     let is_open = file.flags.get() & O_PATH == 0;

@@ -32,6 +32,8 @@ pub struct Inode {
     is_exposed: Cell<bool>,
     /// The process may hold record locks on it, which any `close` ends.
     pub is_locked: Cell<bool>,
+    /// It has asked for a lock of any kind on it.
+    pub has_had_lock: Cell<bool>,
 }
 
 impl Inode {
@@ -44,6 +46,7 @@ impl Inode {
                 mutex: Mutex::default(),
                 readers: RefCell::default(),
                 is_locked: Cell::new(false),
+                has_had_lock: Cell::new(false),
                 is_exposed: Cell::new(exposed.contains(&key) || exposed.len() >= MAX_EXPOSED),
             });
             open.insert(key, Rc::downgrade(&inode));
@@ -118,6 +121,12 @@ impl File {
     #[inline]
     pub fn change(&self) -> Option<Guard<'_>> {
         self.inode.as_deref().map(Inode::change)
+    }
+
+    /// Call before asking for a lock on it.
+    pub fn prepare_lock(&self) {
+        self.inode.iter().for_each(|it| it.has_had_lock.set(true));
+        self.expose();
     }
 
     /// As [`Inode::expose`], if it is a regular file.

@@ -2,6 +2,7 @@
 
 pub mod epoll;
 pub mod file;
+pub mod glance;
 pub mod inode;
 pub mod input;
 pub mod listing;

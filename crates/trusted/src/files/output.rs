@@ -3,12 +3,14 @@
 use limen_ring::Corrupt;
 use limen_ring::call::{ADDRESS, HERE, Kind, Op};
 use limen_ring::control::CONTROL_AT;
+use limen_ring::deed::{Deed, Encoded};
 use limen_ring::layout::BUFFER;
 use limen_ring::stream::{OUTPUT_ENDED, WINDOW};
 use linux_raw_sys::general::{SI_USER, SIGPIPE};
 use linux_raw_sys::net::*;
 
 use super::file::{File, Way};
+use super::glance;
 use super::input::gather;
 use crate::kernel::Locked;
 use crate::task::signal::{self, Info};
@@ -96,13 +98,56 @@ impl File {
             Some(0) => return Err(Errno::EAGAIN),
             Some(credit) => (from.len() - at).min(credit as usize),
         };
-        link::append(self.handle, len, |place| from.share(at, place))?;
-        self.written
-            .set(self.written.get().wrapping_add(len as u32));
+        link::append_quietly(self.handle, len, |place| from.share(at, place))?;
+        self.use_credit(len as u32);
+        Ok(Some(len))
+    }
+
+    /// Call after each record for the socket.
+    #[inline]
+    fn use_credit(&self, len: u32) {
+        if !self.is_corked.get() {
+            link::hurry();
+        }
+        self.written.set(self.written.get().wrapping_add(len));
         if *HAS_CONNECTED.borrow() {
             link::note_act();
         }
-        Ok(Some(len))
+    }
+
+    /// Has the delegate send part of a file, if all of it is known to be there and fits the window.
+    pub fn send_file_behind(&self, from: &File, offset: u64, len: usize) -> bool {
+        link::make_room(size_of::<Encoded>());
+        let is_there = |size| offset.saturating_add(len as u64) <= size;
+        let fits = |credit| (1..=credit as usize).contains(&len);
+        let is_behind = self.kind == Kind::Tcp
+            && self.credit().is_some_and(fits)
+            && from.suits_deeds()
+            && from.may_buffer()
+            && glance::size(from).is_some_and(is_there);
+        if is_behind {
+            let (socket, file, len) = (self.handle, from.handle, len as u32);
+            link::leave(Deed::SendFile {
+                socket,
+                file,
+                offset,
+                len,
+            });
+            self.use_credit(len);
+        }
+        is_behind
+    }
+
+    /// Sets `TCP_CORK` in order with the writes, if they go behind.
+    pub fn cork_behind(&self, is_on: bool) -> bool {
+        link::make_room(size_of::<Encoded>());
+        let (socket, is_behind) = (self.handle, self.credit().is_some());
+        self.is_corked.set(is_behind && is_on);
+        if is_behind {
+            link::leave(Deed::Cork { socket, is_on });
+            self.use_credit(0);
+        }
+        is_behind
     }
 
     fn send_once(

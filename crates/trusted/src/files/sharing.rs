@@ -28,6 +28,7 @@ impl File {
         }
         let _starting = self.starting.lock();
         self.owner.set(Owner::Lent);
+        self.is_corked.set(false);
         if let Some(inode) = &self.inode {
             let _offset = inode.mutex.lock();
             inode.stop_reading_ahead(self);

@@ -10,10 +10,10 @@ mod process;
 use alloc::vec::Vec;
 
 pub use process::{
-    WATCHERS_HAVE_NEWS, Watcher, advise, call_entry, cancel_fork, clock, cycles, exit,
+    WATCHERS_HAVE_NEWS, Watcher, advise, call_entry, cancel_fork, clock, cycles, end_loan, exit,
     first_resume, fork, local, map, map_lent, map_private, pin, protect, region, remap, residency,
-    seal, sleep, start_vproc, unmap, unpin, wake, wake_delegate, wake_shared, write_back,
-    yield_now,
+    seal, sleep, start_vproc, take_loan, unmap, unpin, wake, wake_delegate, wake_shared,
+    write_back, yield_now,
 };
 
 use crate::cpu::Fault;

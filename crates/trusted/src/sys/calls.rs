@@ -283,6 +283,7 @@ calls! { frame;
     setrlimit "dp" (resource, new) => identity::prlimit(0, resource, new, 0),
     prlimit64 "ddpp" (pid, resource, new, old) => identity::prlimit(pid, resource, new, old),
     getpriority "dd" () => Ok(crate::kernel::BOOT.priority),
+    setpriority "ddd" () => Err(Errno::EACCES),
     prctl "dp" (option, argument) => identity::prctl(option, argument),
     uname "p" (to) => identity::uname(to),
     sysinfo "p" (to) => identity::sysinfo(to),

@@ -129,7 +129,7 @@ pub fn dup3(fd: i32, new: i32, flags: u32) -> Result {
 
 fn lock(file: &File, command: u32, argument: usize) -> Result {
     let size = size_of::<flock>();
-    file.expose();
+    file.prepare_lock();
     let mut slot = Slot::take().interruptible(true);
     user::share(argument, slot.bytes(0, size))?;
     slot.call(Op::Lock, file.handle, &[command as usize])?;
@@ -207,7 +207,7 @@ pub fn fcntl(fd: i32, command: u32, argument: usize) -> Result {
 
 pub fn flock(fd: i32, operation: u32) -> Result {
     let file = table::get(fd)?;
-    file.expose();
+    file.prepare_lock();
     Slot::take()
         .interruptible(true)
         .call(Op::Flock, file.handle, &[operation as usize])?;

@@ -10,7 +10,7 @@ use limen_ring::call::{HERE, Op};
 use linux_raw_sys::general::O_NONBLOCK;
 
 use super::descriptors::open_pair;
-use super::memory::LENDING;
+use super::memory::{LENDING, end_loan};
 use super::processes;
 use crate::files::file::{self, File};
 use crate::files::{sharing, table};
@@ -37,6 +37,7 @@ fn stack_above(pointer: usize) -> Vec<u8> {
 /// Gives the child's pid, and in the child 0 and its copy of `extra`.
 fn split(extra: Option<&Rc<File>>) -> Result<(usize, Option<Rc<File>>)> {
     let (_sharing, _lending) = (sharing::LOCK.lock(), LENDING.lock());
+    end_loan(None);
     sharing::share_all().map_err(|_| Errno::EAGAIN)?;
     link::call(Op::Prepare, 0, &[]).map_err(|_| Errno::EAGAIN)?;
     // Other threads may have opened more. Nothing waits between this and the copy.

@@ -99,6 +99,9 @@ fn copy(from: &Rc<File>, from_at: usize, to: &File, to_at: usize, len: usize) ->
     from.check(Way::In)?;
     to.check(Way::Out)?;
     let len = Buffers::one(0, len).map_err(|_| Errno::EINVAL)?.len();
+    if source != HERE && to.send_file_behind(from, source, len) {
+        return user::write(from_at, source + len as u64).map(|()| len);
+    }
     let mut chunk = alloc::vec![0u8; len.min(BUFFER)];
     let copied = gather(len, |done| {
         let after = |at: u64| if at == HERE { at } else { at + done as u64 };

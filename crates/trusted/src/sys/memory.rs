@@ -20,6 +20,8 @@ const ZERO: u64 = 1 << 8 | 5;
 
 /// Held from asking for a descriptor to mapping it, so that none is mistaken for another.
 pub static LENDING: Booted<Mutex> = Booted::new();
+/// The handle whose descriptor we have. A loader maps a file several times in a row.
+static LOAN: Locked<Option<u32>> = Locked::new(None);
 /// The heap's start and end.
 static BREAK: Locked<Range<usize>> = Locked::new(0..0);
 
@@ -71,6 +73,15 @@ fn populating(len: usize, flags: u32, map: impl FnOnce() -> Result) -> Result {
     limited(mapped.inspect(|&start| space::note(start, len, flags)))
 }
 
+/// Closes the lent descriptor if it is that handle's, or with `None` whosever it is.
+#[inline]
+pub fn end_loan(handle: Option<u32>) {
+    let is_meant = |lent: &mut u32| handle.is_none_or(|handle| handle == *lent);
+    if LOAN.borrow_mut().take_if(is_meant).is_some() {
+        platform::end_loan();
+    }
+}
+
 pub fn map_file(
     start: usize,
     len: usize,
@@ -84,7 +95,12 @@ pub fn map_file(
         HAS_SHARED_MAPPING.replace(true);
     }
     let _lending = LENDING.lock();
-    file.call(Op::Lend, &[])?;
+    if *LOAN.borrow() != Some(file.handle) {
+        end_loan(None);
+        file.call(Op::Lend, &[])?;
+        platform::take_loan()?;
+        LOAN.replace(Some(file.handle));
+    }
     if flags & MAP_FIXED != 0 {
         touch(start, len);
     }

@@ -22,6 +22,7 @@ mod trace;
 use alloc::collections::BTreeSet;
 use alloc::string::String;
 use core::fmt;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use limen_ring::log::REMARK;
 use syscalls::Sysno;
@@ -45,6 +46,14 @@ pub fn init() {
     processes::init();
     memory::init();
     crate::files::sharing::LOCK.set(Default::default());
+}
+
+/// How many calls [`serve`] has begun. It changes under the lock alone.
+static SERVED: AtomicU64 = AtomicU64::new(0);
+
+#[inline]
+pub fn served() -> u64 {
+    SERVED.load(Relaxed)
 }
 
 /// A result as the program gets it in rax.
@@ -118,6 +127,7 @@ pub fn answer_unlocked(frame: &mut Frame) -> bool {
 pub fn serve(frame: &mut Frame) {
     let (number, arguments) = (frame.registers.rax as u32 as usize, arguments(frame));
     let call = Sysno::new(number);
+    SERVED.store(served() + 1, Relaxed);
     let line = link::settings()
         .trace
         .then(|| trace::begin(number, arguments));

@@ -8,6 +8,7 @@ use limen_ring::call::{CWD, Op};
 use linux_raw_sys::general::*;
 
 use crate::files::file::{File, Handle};
+use crate::files::glance::{self, Status};
 use crate::files::inode;
 use crate::files::listing::Listing;
 use crate::files::table::{self, Reservation};
@@ -152,6 +153,15 @@ impl Place {
         self.call_in(&mut slot, op, &[&[text.len()], rest].concat())
     }
 
+    #[inline]
+    fn stat(&self, to: usize) -> Result {
+        let file = self.start.as_deref().filter(|_| self.path.is_empty());
+        match file.and_then(glance::status) {
+            Some(status) => user::write_all(to, &status).map(|()| 0),
+            None => self.fetch::<stat>(Op::Stat, &[self.follow as usize], to),
+        }
+    }
+
     pub fn open(&self, flags: u32, mode: u32) -> Result<Rc<File>> {
         let flags = if self.listing.is_some() {
             O_PATH
@@ -159,16 +169,23 @@ impl Place {
             flags
         };
         let (handle, mut slot) = (Handle::take()?, Slot::take().interruptible(true));
-        self.call_in(
+        let (mut status, acts) = ([0; size_of::<Status>()], link::acts());
+        let only_reads = flags & (O_ACCMODE | O_TRUNC | O_PATH) == O_RDONLY;
+        let room = if only_reads { status.len() } else { 0 };
+        let given = self.call_in(
             &mut slot,
             Op::Open,
-            &[handle.argument(), flags as usize, mode as usize],
+            &[handle.argument(), flags as usize, mode as usize, room],
         )?;
         let file = File::new(
             handle,
             slot.extra,
             if flags & O_PATH == 0 { flags } else { 0 },
         );
+        if given == status.len() {
+            slot.bytes(0, given).read(0, &mut status);
+            glance::keep(&file, status, acts);
+        }
         drop(slot);
         if let Some(listing) = self.listing {
             file.flags.set(O_DIRECTORY);
@@ -189,13 +206,13 @@ pub fn open(dir: i32, path: usize, flags: u32, mode: u32) -> Result {
 
 #[inline]
 pub fn fstat(fd: i32, to: usize) -> Result {
-    Place::of(fd)?.fetch::<stat>(Op::Stat, &[], to)
+    Place::of(fd)?.stat(to)
 }
 
 #[inline]
 pub fn stat(dir: i32, path: usize, to: usize, flags: u32) -> Result {
     let place = Place::at(dir, path, flags & !(AT_NO_AUTOMOUNT | AT_STATX_SYNC_TYPE))?;
-    place.fetch::<stat>(Op::Stat, &[place.follow as usize], to)
+    place.stat(to)
 }
 
 pub fn statx(dir: i32, path: usize, flags: u32, mask: u32, to: usize) -> Result {

@@ -145,6 +145,10 @@ pub fn getsockopt(fd: i32, level: i32, name: i32, to: usize, len_at: usize) -> R
 pub fn setsockopt(fd: i32, level: i32, name: i32, from: usize, len: i32) -> Result {
     let (socket, mut slot) = (socket_of(fd)?, Slot::take());
     let len = usize::try_from(len).map_err(|_| Errno::EINVAL)?.min(OPTION);
+    let is_cork = (level as u32, name as u32) == (IPPROTO_TCP as u32, TCP_CORK) && len >= 4;
+    if is_cork && socket.cork_behind(user::read::<i32>(from)? != 0) {
+        return Ok(0);
+    }
     user::share(from, slot.bytes(0, len))?;
     slot.call(
         Op::SetOption,

@@ -342,3 +342,60 @@ CASE(descriptors_by_name)
 	HOLDS("/dev/stdin", "abcdef");
 	PUT(OK(open("/dev/stdout", O_WRONLY)), "by name\n");
 }
+
+CASE(status_right_after_opening)
+{
+	int writer = create("f", "12"), fd = OK(open("f", O_RDONLY));
+	struct stat first, later;
+
+	PUT(writer, "123");
+	EQ(size_of(fd), 3);
+	OK(close(writer));
+	OK(close(fd));
+	for (int flags = 0; flags <= O_NONBLOCK; flags += O_NONBLOCK) {
+		OK(fstat(fd = OK(open("f", flags)), &first));
+		OK(stat("f", &later));
+		CHECK(!memcmp(&first, &later, sizeof(first)));
+		SHOW(fcntl(fd, F_GETFL));
+		OK(close(fd));
+		FAILS(fstat(fd = OK(open("f", flags)), bad), EFAULT);
+		OK(close(fd));
+	}
+}
+
+CASE(opening_without_blocking)
+{
+	static const char * const paths[] = {
+		"d", "d/", "d/f", "d//./f", "d/f/", "d/f/.", "d/no", "no/f", "d/../d/f", "link",
+		"way/f", "d/fifo", ".", "./", "/dev/null", "/usr/bin/true", "/bin/true", "/tmp",
+	};
+
+	OK(mkdir("d", 0700));
+	OK(close(create("d/f", "text")));
+	OK(mkfifo("d/fifo", 0600));
+	OK(symlink("d/f", "link"));
+	OK(symlink("d", "way"));
+	for (int i = 0; i < 2 * ARRAY_SIZE(paths); i++) {
+		int fd = SHOW(open(paths[i / 2], O_NONBLOCK | (i % 2 ? O_NOFOLLOW : 0)));
+		struct stat st;
+
+		if (fd < 0)
+			continue;
+		OK(fstat(fd, &st));
+		SHOW(st.st_mode & S_IFMT);
+		SHOW(read(fd, buf, 4));
+		OK(close(fd));
+	}
+}
+
+CASE(closing_a_file_that_was_only_read_ends_its_lock)
+{
+	atomic_int *step = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	int other = create("f", ""), fd;
+	pid_t child = CHILD(while (!*step) nap(1); OK(flock(other, LOCK_EX | LOCK_NB)));
+
+	OK(flock(fd = OK(open("f", O_RDONLY)), LOCK_EX));
+	OK(close(fd));
+	*step = 1;
+	EQ(reap(child), 0);
+}

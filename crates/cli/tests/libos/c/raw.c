@@ -69,6 +69,15 @@ CASE(copying_and_flushing)
 	FAILS(syncfs(99), EBADF);
 }
 
+ROLE(flushing_all)
+{
+	int fd = create("f", "");
+
+	PUT(fd, "text");
+	EQ(syscall(SYS_sync), 0);
+	HOLDS("f", "text");
+}
+
 CASE(scheduling_and_robust_lists)
 {
 	struct sched_param parameter = { 7 };

@@ -477,3 +477,75 @@ ROLE(stuff_then_exit)
 {
 	printf("%ld\n", stuff(call_the_test()));
 }
+
+/* As nginx answers. The last files are more than a socket takes at once. */
+CASE(serving_files)
+{
+	static char page[300000], got[sizeof(page)];
+	const long sizes[] = { 1, 1000, 32768, 100000, sizeof(page) };
+	struct stat st;
+
+	connection(&a, &b);
+	fill(page, 0, sizeof(page));
+	for (int i = 0; i < 4 * ARRAY_SIZE(sizes); i++) {
+		int fd = create("page", "");
+		long size = sizes[i % ARRAY_SIZE(sizes)], have = 0;
+		off_t at = i % 2;
+
+		EQ(write(fd, page, size), size);
+		OK(close(fd));
+		fd = OK(open("./page", O_RDONLY | O_NONBLOCK));
+		OK(fstat(fd, &st));
+		EQ(st.st_size, size);
+		set_option(b, IPPROTO_TCP, TCP_CORK, 1);
+		PUT(b, "head");
+		OK(fcntl(b, F_SETFL, O_NONBLOCK));
+		if (at < size)
+			OK(sendfile(b, fd, &at, size - at));
+		OK(close(fd));
+		OK(unlink("page"));
+		EQ(option(b, IPPROTO_TCP, TCP_CORK), 1);
+		set_option(b, IPPROTO_TCP, TCP_CORK, 0);
+		GET(a, "head");
+		while (have < at - i % 2)
+			have += OK(read(a, got + have, sizeof(got) - have));
+		CHECK(have == at - i % 2 && is_filled(got, i % 2, have));
+		EQ(option(b, IPPROTO_TCP, TCP_CORK), 0);
+	}
+}
+
+CASE(a_file_is_sent_as_far_as_it_goes)
+{
+	int fd;
+	off_t at = 2;
+
+	connection(&a, &b);
+	OK(close(create("f", "0123456789")));
+	fd = OK(open("f", O_RDONLY));
+	EQ(sendfile(b, fd, &at, 100), 8);
+	GET(a, "23456789");
+	OK(close(fd));
+	fd = OK(open("f", O_RDONLY));
+	OK(truncate("f", 3));
+	at = 0;
+	EQ(sendfile(b, fd, &at, 10), 3);
+	GET(a, "012");
+}
+
+/* The kernel holds the bytes back for 200 ms at most, whatever the program does meanwhile. */
+CASE(corked_bytes_arrive)
+{
+	connection(&a, &b);
+	for (int i = 0; i < 4; i++) {
+		set_option(b, IPPROTO_TCP, TCP_CORK, 1);
+		PUT(b, "one");
+		PUT(b, "two");
+		set_option(b, IPPROTO_TCP, TCP_CORK, 0);
+		GET(a, "onetwo");
+	}
+	EQ(option(b, IPPROTO_TCP, TCP_CORK), 0);
+	set_option(b, IPPROTO_TCP, TCP_CORK, 1);
+	PUT(b, "late");
+	GET(a, "late");
+	EQ(option(b, IPPROTO_TCP, TCP_CORK), 1);
+}

@@ -145,16 +145,23 @@ fn give_back(fd: usize) {
     let _ = unsafe { leave(Sysno::close, [fd]) };
 }
 
-/// `mmap` of the file that the delegate has just lent.
+/// Takes the descriptor that the delegate has just lent. The last loan must have ended.
+pub fn take_loan() -> Result<()> {
+    borrow(&[LENT_FD])
+}
+
+/// Closes it.
+pub fn end_loan() {
+    give_back(LENT_FD);
+}
+
+/// `mmap` of the file that is on loan.
 pub fn map_lent(start: usize, len: usize, protection: u32, flags: u32, offset: usize) -> Result {
-    borrow(&[LENT_FD])?;
     let (protection, flags) = (protection as usize, flags as usize);
-    let mapped = memory_call(
+    memory_call(
         Sysno::mmap,
         [start, len, protection, flags, LENT_FD, offset],
-    );
-    give_back(LENT_FD);
-    mapped
+    )
 }
 
 /// `munmap`.

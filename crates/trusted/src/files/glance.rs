@@ -1,0 +1,68 @@
+//! The status that comes with the reply to the latest `open` for reading. Servers ask for it
+//! next, and then send the file.
+
+use alloc::rc::Rc;
+use core::mem::offset_of;
+
+use linux_raw_sys::general::stat;
+
+use super::file::File;
+use crate::kernel::Locked;
+use crate::task::time;
+use crate::{link, sys};
+
+/// Nanoseconds for which it may stand for the host's.
+const LIFE: u64 = 100_000;
+
+/// A `struct stat`.
+pub type Status = [u8; size_of::<stat>()];
+
+struct Glance {
+    handle: u32,
+    status: Status,
+    /// The counts of acts and of system calls, with the `open`.
+    acts: u64,
+    calls: u64,
+    expiry: u64,
+}
+
+static LATEST: Locked<Option<Glance>> = Locked::new(None);
+
+/// Keeps the status from a file's `Op::Open`, before which there had been that many acts.
+pub fn keep(file: &File, status: Status, acts: u64) {
+    LATEST.replace(Some(Glance {
+        handle: file.handle,
+        status,
+        acts: acts + 1,
+        calls: sys::served(),
+        expiry: time::after(LIFE),
+    }));
+}
+
+/// Looks at it, unless it is old or the process may have changed the file since.
+#[inline]
+fn consult<T>(file: &File, look: impl FnOnce(&Glance) -> Option<T>) -> Option<T> {
+    let latest = LATEST.borrow();
+    let is_its = |it: &&Glance| it.handle == file.handle && it.acts == link::acts();
+    let glance = latest.as_ref().filter(is_its)?;
+    // Writing behind through another descriptor is no act.
+    let is_alone = Rc::strong_count(file.inode.as_ref()?) == 1;
+    (is_alone && !time::has_passed(glance.expiry)).then(|| look(glance))?
+}
+
+/// For the very next call only. Any other may have told the program of a change.
+#[inline]
+pub fn status(file: &File) -> Option<Status> {
+    consult(file, |it| {
+        (it.calls + 1 == sys::served() && file.may_buffer()).then_some(it.status)
+    })
+}
+
+/// The size that the file has just had.
+#[inline]
+pub fn size(file: &File) -> Option<u64> {
+    consult(file, |it| {
+        let size = it.status[offset_of!(stat, st_size)..].first_chunk()?;
+        i64::from_ne_bytes(*size).try_into().ok()
+    })
+}
