@@ -4,6 +4,7 @@
 #   make test          linters, host tests and guest tests
 #   make guest-test    rebuild the kernel and run the guest tests [T=filter] [DEBUG=1]
 #   make test-full     the same, the guest tests on the debug kernel, and the long tests
+#   make deb           build target/limen_VERSION_amd64.deb
 #   make lint | bench | kernel | kernel-debug | clean
 
 CARGO_FLAGS := --release --locked
@@ -17,7 +18,7 @@ GUEST_KERNEL := kernel
 GUEST_FLAGS :=
 endif
 
-.PHONY: all setup kernel kernel-debug tools demo lint host-test guest-test test test-full bench clean
+.PHONY: all setup kernel kernel-debug tools demo lint host-test guest-test test test-full bench deb clean
 # Each step uses every core by itself.
 .NOTPARALLEL:
 
@@ -36,6 +37,9 @@ tools: setup
 	cargo build $(CARGO_FLAGS)
 	@test -f $(SBPF_KEY) || target/release/limen sbpf keygen $(SBPF_KEY)
 	@target/release/limen sbpf sign target/release/liblimen_sbpf_vm.so --key $(SBPF_KEY)
+
+deb: tools
+	packaging/deb.sh target/release target
 
 demo: all
 	scripts/demo.sh
@@ -65,6 +69,8 @@ test-full: test kernel-debug
 	SAFEFETCH_TRIES=1000000 kernel/selftest.sh safefetch/patterns
 	kernel/safefetch/upstream.sh
 	kernel/verifence/upstream.sh
+	rm -rf target/patches && target/release/limen kernel export target/patches
+	kernel/check-export.sh target/patches
 
 bench: all
 	target/release/limen bench anycall --tree "$$(kernel/kernel.sh tree)"

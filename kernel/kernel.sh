@@ -9,6 +9,11 @@
 #        kernel.sh headers            print the path of the headers for user space
 #        kernel.sh selftests DIR      build each folder of selftests under DIR
 #        kernel.sh lint               checkpatch, sparse, the patches' form, SafeFetch's hooks
+#        kernel.sh package DIR [FILE] build Debian packages in DIR, configured by FILE or as Debian's
+#        kernel.sh config fast|debian print the options that a kernel starts from
+#        kernel.sh hooks DIR          make a repository like kernel/hooks in DIR
+#        kernel.sh pristine           make a tree without Limen, of hard links, and print its path
+#        kernel.sh checkpatch PATCH...
 set -euo pipefail
 export LC_ALL=C
 
@@ -45,11 +50,12 @@ fetch() {
 	[ ! -d "$tree" ] || return 0
 	rm -rf "$tree.new"
 	mkdir "$tree.new"
-	"$here/source.sh" "$tree.new"
+	bash "$here/source.sh" "$tree.new"
 	mv "$tree.new" "$tree"
 }
 
 files_in() { (cd "$1" && find . -name .git -prune -o -type f -printf '%P\n' | sort); }
+feature_options() { printf 'CONFIG_%s=y\n' BPF_ANYCALL BPF_VERIFENCE SBPF SAFEFETCH; }
 patched_files() { sed -n 's|^+++ b/||p' "$here"/patches/*.patch | sort -u; }
 
 # git without the user's settings, so that patches come out the same everywhere.
@@ -119,6 +125,47 @@ configure() {
 	kmake "$1" -s KCONFIG_ALLCONFIG="$scratch/wanted" allnoconfig
 	lost=$(grep -vxFf "$work/$1/.config" "$scratch/wanted" || true)
 	[ -z "$lost" ] || die "these options did not take effect:"$'\n'"$lost"
+}
+
+debian_config() {
+	bash "$here/debian.sh" trixie-backports "$scratch/debian" linux-config-7.3
+	dpkg-deb --fsys-tarfile "$scratch"/debian/*.deb |
+		tar -xO ./usr/src/linux-config-7.3/config.amd64_none_amd64.xz | xz -d
+}
+
+# package DIR [CONFIG]
+package() {
+	local out lost
+	out=$(realpath -m "$1")
+	mkdir -p "$out" "$work/package/objects"
+	local config=$work/package/objects/.config
+	if [ -n "${2:-}" ]; then cp "$2" "$config"; else debian_config >"$config"; fi
+	sync_tree
+	# A distribution's keys are not in its source. The build makes one for the modules.
+	"$tree/scripts/config" --file "$config" --set-str LOCALVERSION -limen --undefine MODULE_SIG_KEY \
+		--set-str SYSTEM_TRUSTED_KEYS '' --undefine SYSTEM_REVOCATION_KEYS
+	feature_options | sed 's/=y$//' | xargs -n 1 "$tree/scripts/config" --file "$config" --enable
+	kmake package/objects -s olddefconfig
+	lost=$(feature_options | grep -vxFf "$config" || true)
+	[ -z "$lost" ] || die "this configuration lacks what these options depend on:"$'\n'"$lost"
+	say "building in $work/package; Debian's configuration takes hours and tens of GB"
+	# Kbuild leaves the packages beside the object folder.
+	rm -f "$work"/package/*.deb
+	DEB_BUILD_PROFILES=pkg.linux-upstream.nokerneldbg kmake package/objects bindeb-pkg 2>&1 |
+		progress "$work/package.log" || die "the build failed; the log is $work/package.log"
+	mv "$work"/package/*.deb "$out"
+	say "the packages are in $out"
+}
+
+pristine() {
+	local copy=$work/check/linux
+	sync_tree
+	rm -rf "$copy"
+	mkdir -p "$work/check"
+	cp -al "$tree" "$copy"
+	(cd "$copy" && xargs rm <"$work/overlaid")
+	cp -r --remove-destination "$work/pristine/." "$copy"
+	echo "$copy"
 }
 
 # A name for everything that decides the image's contents.
@@ -224,34 +271,44 @@ selftests() {
 
 sparse_is_usable() { [ "$("$tree/scripts/checker-valid.sh" sparse "$@")" = 1 ]; }
 
+# checkpatch PATHS ARGUMENT...: PATHS has a line for each file that is checked.
+checkpatch() {
+	# Here ENOSYS does mean an invalid system call number.
+	local ignore=ENOSYS file
+	for file in $1; do
+		case $file in
+		# unsafe_get_user() jumps to its label, and a hunk shows only the start of its body.
+		arch/x86/include/asm/uaccess.h) ignore+=,MACRO_ARG_UNUSED,MACRO_WITH_FLOW_CONTROL ;;
+		# <asm/syscalls_64.h> dictates the form of __SYSCALL().
+		arch/x86/entry/bpf_anycall.c) ignore+=,MACRO_ARG_UNUSED,TRAILING_SEMICOLON ;;
+		# Macros define whole tests, and <linux/compiler.h> is out of reach.
+		tools/testing/selftests/*/*) ignore+=,COMPLEX_MACRO,MACRO_WITH_FLOW_CONTROL,PREFER_DEFINED_ATTRIBUTE_MACRO,VOLATILE ;;
+		esac
+	done
+	shift
+	"$tree/scripts/checkpatch.pl" --root="$tree" --quiet --show-types --ignore "$ignore" "$@"
+}
+
+check_patches() {
+	local file failed=()
+	# Whoever mails a patch signs it off, and names a maintainer for its new files.
+	for file in "$@"; do
+		checkpatch "$(sed -n 's|^+++ b/||p' "$file")" --no-signoff --ignore FILE_PATH_CHANGES "$file" ||
+			failed+=("$file")
+	done
+	[ ${#failed[@]} = 0 ] || die "checkpatch found the above in ${failed[*]}"
+}
+
 lint() {
-	local sources objects file ignore
+	local sources objects file
 	sync_tree
 	series_is_saved "$scratch/want" || die "kernel/patches was edited by hand: run 'kernel.sh edit', then 'kernel.sh refresh'"
 	! grep -l '^new file mode' "$here"/patches/*.patch || die "new files belong in kernel/overlay"
 
-	# Here ENOSYS does mean an invalid system call number.
-	local checkpatch=("$tree/scripts/checkpatch.pl" --root="$tree" --quiet --show-types --ignore ENOSYS)
-	# Whoever mails a patch signs it off.
-	for file in "$here"/patches/*.patch; do
-		case $file in
-		# unsafe_get_user() jumps to its label, and a hunk shows only the start of its body.
-		*-x86-uaccess-*) ignore=(--ignore 'MACRO_ARG_UNUSED,MACRO_WITH_FLOW_CONTROL') ;;
-		*) ignore=() ;;
-		esac
-		"${checkpatch[@]}" "${ignore[@]}" --no-signoff "$file" || die "checkpatch found the above in $file"
-	done
+	check_patches "$here"/patches/*.patch
 	mapfile -t sources < <(files_in "$here/overlay" | grep '\.[ch]$')
 	for file in "${sources[@]}"; do
-		case $file in
-		# <asm/syscalls_64.h> dictates the form of __SYSCALL().
-		arch/x86/entry/*) ignore=(--ignore 'MACRO_ARG_UNUSED,TRAILING_SEMICOLON') ;;
-		# Macros define whole tests, and <linux/compiler.h> is out of reach.
-		tools/*) ignore=(--ignore 'COMPLEX_MACRO,MACRO_WITH_FLOW_CONTROL,PREFER_DEFINED_ATTRIBUTE_MACRO,VOLATILE') ;;
-		*) ignore=() ;;
-		esac
-		(cd "$here/overlay" && "${checkpatch[@]}" "${ignore[@]}" --file "$file") ||
-			die "checkpatch found the above in $file"
+		(cd "$here/overlay" && checkpatch "$file" --file "$file") || die "checkpatch found the above in $file"
 	done
 
 	# Kbuild skips a sparse that lacks __typeof_unqual__, as Debian's 0.6.4 does.
@@ -296,8 +353,23 @@ edit) edit "$@" ;;
 refresh) refresh ;;
 selftests) lock && selftests "${1:?selftests takes a folder}" ;;
 lint) lock && lint ;;
+package) lock && package "${1:?package takes a folder}" "${2:-}" ;;
+config)
+	case ${1:-} in
+	fast) config_of fast ;;
+	debian) debian_config && feature_options ;;
+	*) die "config takes fast or debian" ;;
+	esac
+	;;
+hooks)
+	lock
+	fetch
+	make_series "${1:?hooks takes a folder}"
+	;;
+pristine) lock && pristine ;;
+checkpatch) check_patches "$@" ;;
 *)
-	sed -n '4,11s/^# //p' "$0" >&2
+	sed -n '4,/^set /s/^# //p' "$0" >&2
 	exit 2
 	;;
 esac

@@ -16,7 +16,7 @@ die() {
 
 unpack_debian_package() {
 	local work=$dest/.apt
-	"$(dirname "$0")/debian.sh" "$suite" "$work" "linux-source-$series" ||
+	bash "$(dirname "$0")/debian.sh" "$suite" "$work" "linux-source-$series" ||
 		die "without Debian's package, set LINUX to a Linux $series tree or tarball"
 	echo "kernel: unpacking" >&2
 	dpkg-deb --fsys-tarfile "$work"/linux-source-*.deb |

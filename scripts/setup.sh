@@ -1,17 +1,19 @@
 #!/usr/bin/env bash
 # Install what building and testing Limen needs and this Debian machine lacks.
 #
-# usage: setup.sh [full]
+# usage: setup.sh [full|source|kernel|package]
 #
-# "full" adds the large packages that only the long tests use.
+# "full" adds the large packages that only the long tests use. The others are for `limen kernel`,
+# and install only what it takes to unpack Linux, to build and boot it, or to package it.
 set -euo pipefail
 
 readonly min_rust=1.85
+readonly for_source=(git xz-utils)
+readonly for_kernel=("${for_source[@]}" build-essential flex bison bc lz4 libelf-dev libssl-dev pahole python3 perl zlib1g-dev)
 packages=(
-	# The kernel
-	build-essential git flex bison bc lz4 xz-utils libelf-dev libssl-dev pahole python3 perl
+	"${for_kernel[@]}"
 	# The tools
-	ca-certificates zlib1g-dev pkg-config clang-19 qemu-system-x86
+	ca-certificates pkg-config clang-19 qemu-system-x86
 	# SBPF: uBPF's build and bindings, and signing
 	cmake libclang1-19 openssl
 	# Linters and tests
@@ -76,6 +78,12 @@ unpack_servers() (
 	mv -T root "$unpacked" || [ -d "$unpacked" ]
 )
 
+case ${1:-} in
+source) packages=("${for_source[@]}") servers=() ;;
+kernel) packages=("${for_kernel[@]}" qemu-system-x86) servers=() ;;
+package) packages=("${for_kernel[@]}" cpio debhelper kmod libdw-dev openssl rsync zstd) servers=() ;;
+esac
+
 # shellcheck source=/dev/null
 release=$(. /etc/os-release && echo "$ID ${VERSION_ID:-}")
 case $release in
@@ -87,13 +95,15 @@ debian*) python=3.13 rust=(rustc cargo rust-clippy rustfmt) ;;
 	;;
 esac
 
+whole=false
 case ${1:-} in
-'') ;;
-full) packages+=(golang-go nodejs "libpython$python-testsuite") ;;
-*) die "usage: setup.sh [full]" ;;
+'') whole=true ;;
+full) whole=true packages+=(golang-go nodejs "libpython$python-testsuite") ;;
+source | kernel | package) ;;
+*) die "usage: setup.sh [full|source|kernel|package]" ;;
 esac
 
-if ! rust_is_complete; then
+if $whole && ! rust_is_complete; then
 	# Debian's Rust would be no help behind another one on PATH.
 	case $(command -v rustc || true) in
 	'' | /usr/bin/rustc | /bin/rustc) packages+=("${rust[@]}") ;;
@@ -120,7 +130,7 @@ elif [ -z "${LINUX:-}" ] && ! apt_has_lists; then
 	as_root apt-get -q update
 fi
 
-[ -d "$unpacked" ] || unpack_servers
+! $whole || [ -d "$unpacked" ] || unpack_servers
 
 if [[ " ${packages[*]} " = *" ${rust[0]} "* ]]; then
 	rust_is_complete || die "Debian's Rust is older than $min_rust here: upgrade ${rust[*]}"

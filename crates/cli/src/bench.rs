@@ -18,8 +18,10 @@ enum Part {
     #[command(after_help = "Example:\n  limen bench libos --only redis --variants native,limen")]
     Libos(libos::Options),
     /// The ring, the prediction service, and statfs through slots
+    #[command(after_help = "Example:\n  limen bench sbpf --only kernel")]
     Sbpf(Halves),
     /// Latency, bandwidth, memory, scaling, Redis and nginx, with SafeFetch off and on
+    #[command(after_help = "Example:\n  limen bench safefetch --case select")]
     Safefetch {
         /// Run only the cases whose names contain this
         #[arg(
@@ -48,6 +50,7 @@ enum Only {
 
 #[derive(clap::Args)]
 #[command(subcommand_value_name = "PART", subcommand_help_heading = "Parts")]
+#[command(after_help = "Example:\n  limen bench sbpf --only kernel --json")]
 pub struct Args {
     #[command(subcommand)]
     part: Part,
@@ -73,7 +76,7 @@ impl Halves {
 struct AnycallArgs {
     #[command(flatten)]
     halves: Halves,
-    /// The tree to search [default: the Linux source that `make` fetched]
+    /// The tree to search [default: the Linux source that the kernel was built from]
     #[arg(long, value_name = "DIR")]
     tree: Option<PathBuf>,
 }
@@ -98,9 +101,10 @@ fn anycall_options(args: AnycallArgs) -> Result<Options> {
             ensure!(tree.is_dir(), "--tree {} is not a folder", tree.display());
             Files::Tree(tree.canonicalize()?)
         }
-        None => {
-            Files::Tree(fetched_linux().context("no tree to search: run `make`, or give --tree")?)
-        }
+        None => Files::Tree(
+            fetched_linux()
+                .context("no tree to search: run `limen kernel build`, or give --tree")?,
+        ),
     };
     Ok(Options {
         files,

@@ -128,13 +128,13 @@ fn checks() -> Vec<Check> {
             "vm",
             "kernel",
             found(limen_vm::find_kernel(false)),
-            "`limen vm` needs --kernel. In Limen's source: make kernel",
+            "`limen vm` needs --kernel. To build one: limen kernel build",
         ),
         check(
             "vm",
             "debug-kernel",
             found(limen_vm::find_kernel(true)),
-            "Only `limen vm --debug` needs it. In Limen's source: make kernel-debug",
+            "Only `limen vm --debug` needs it. To build it: limen kernel build --debug",
         ),
         check(
             "vm",

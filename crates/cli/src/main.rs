@@ -7,6 +7,8 @@ mod doctor;
 mod du;
 mod fetches;
 mod find;
+mod kernel;
+mod manual;
 mod report;
 mod run;
 mod sbpf;
@@ -19,11 +21,17 @@ use clap::Parser;
 /// Cheap and safe crossings between a Linux program and the code beneath it.
 #[derive(Parser)]
 #[command(name = "limen", version)]
+#[command(after_help = "Examples:
+  limen doctor
+  limen run --ro /etc/fstab -- wc -l /etc/fstab
+  limen kernel build && limen vm -- limen find /usr/sbin --magic '#!/bin/sh' --stats")]
 enum Command {
     /// Say what this machine offers, and how to get the rest
     Doctor(doctor::Args),
     /// Run a command as root under the Limen kernel, in a virtual machine
     Vm(vm::Args),
+    /// Build the Limen kernel, or export its patches
+    Kernel(kernel::Args),
     /// Build a routine as BPF and as its native twin, behind one C function
     Cc(cc::Args),
     /// List the files that have given bytes at a given offset
@@ -40,6 +48,10 @@ enum Command {
     Fetches(fetches::Args),
     /// Reproduce a paper's experiments
     Bench(bench::Args),
+    /// Print the completions for a shell
+    Completions(manual::Completions),
+    /// Write a man page for each command
+    Man(manual::Man),
 }
 
 fn main() -> ExitCode {
@@ -55,6 +67,9 @@ fn main() -> ExitCode {
         Command::Find(args) => ("find", find::run(args)),
         Command::Sbpf(args) => ("sbpf", sbpf::run(args)),
         Command::Du(args) => ("du", du::run(args)),
+        Command::Kernel(args) => ("kernel", kernel::run(args)),
+        Command::Completions(args) => ("completions", manual::completions(&args)),
+        Command::Man(args) => ("man", manual::man(&args)),
     };
     result.unwrap_or_else(|error| {
         eprintln!("limen {name}: {error:#}");

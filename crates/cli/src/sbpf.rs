@@ -19,11 +19,13 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Make a key and its certificate, in one new PEM file
+    #[command(after_help = "Example:\n  limen sbpf keygen key.pem")]
     Keygen {
         /// The file to create
         key: PathBuf,
     },
     /// Write LIBRARY.sig
+    #[command(after_help = "Example:\n  limen sbpf sign liblimen_sbpf_vm.so --key key.pem")]
     Sign {
         /// The VM library, liblimen_sbpf_vm.so
         library: PathBuf,
@@ -32,6 +34,7 @@ enum Action {
         key: PathBuf,
     },
     /// As root, add a certificate to the running kernel's .sbpf keyring
+    #[command(after_help = "Example:\n  limen vm -- limen sbpf trust key.pem")]
     Trust {
         /// A PEM or DER file. Of a key file, only the certificate is used
         certificate: PathBuf,

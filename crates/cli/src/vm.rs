@@ -13,6 +13,9 @@ use limen_vm::{Guest, MAX_CPUS, MIN_MEMORY_MIB};
 const OWN_FAILURE: u8 = 125;
 
 #[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  limen vm -- uname -r\n  limen vm --rw . -- sh -c 'dmesg >log'"
+)]
 pub struct Args {
     /// Boot the kernel with KASAN and lockdep, and scan for leaks at the end
     #[arg(long)]

@@ -11,10 +11,10 @@ use rustix::fs::{Access, access};
 /// Finds the fast or the debug kernel: the one built in the checkout that this
 /// program came from, or else the one that this user built last.
 pub fn find_kernel(debug: bool) -> Result<PathBuf> {
-    let (flavour, target) = if debug {
-        ("debug", "kernel-debug")
+    let (flavour, option, target) = if debug {
+        ("debug", " --debug", "kernel-debug")
     } else {
-        ("fast", "kernel")
+        ("fast", "", "kernel")
     };
     let checkout = env::current_exe()
         .ok()
@@ -39,7 +39,7 @@ pub fn find_kernel(debug: bool) -> Result<PathBuf> {
         .with_context(|| {
             let tried: Vec<_> = images.iter().map(|image| image.to_string_lossy()).collect();
             format!(
-                "no {flavour} kernel at {}: run `make {target}`",
+                "no {flavour} kernel at {}: run `limen kernel build{option}`, or in a checkout run `make {target}`",
                 tried.join(" or ")
             )
         })

@@ -51,6 +51,15 @@ impl Log {
         self.0.lines().find_map(as_report)
     }
 
+    /// A line to add to a report that is the emulator's fault, or nothing.
+    pub fn advice(&self) -> &'static str {
+        if self.0.contains("#PF: supervisor read access in user mode") {
+            "\nThis QEMU faults when a program uses iret, as `limen run` does. Add --append clearcpuid=smap"
+        } else {
+            ""
+        }
+    }
+
     /// The lines around the first report, or else the last lines.
     pub fn excerpt(&self) -> String {
         let lines: Vec<_> = self.0.lines().collect();

@@ -48,7 +48,7 @@ pub fn supervise((qemu, ports): (Qemu, Ports), limits: &Limits) -> Result<u8> {
 
     let reason = match (outcome, log.report()) {
         (Ok(Some(status)), None) if exit.success() => return Ok(status),
-        (Ok(_), Some(report)) => format!("the kernel reported: {report}"),
+        (Ok(_), Some(report)) => format!("the kernel reported: {report}{}", log.advice()),
         (Ok(None), None) if exit.success() => "the guest stopped before the command ended".into(),
         (Ok(_), None) => format!("QEMU failed ({exit})"),
         (Err(error), _) => format!("{error:#}"),
