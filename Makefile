@@ -48,6 +48,8 @@ lint: setup
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --workspace --all-targets -- -D warnings
 	cargo clippy --locked --profile image -p limen-trusted --features image -- -D warnings
+	cargo clippy --locked --profile image -p limen-trusted --features enclave -- -D warnings
+	cargo clippy --locked --profile image -p limen-sgx-runner --features image -- -D warnings
 	scripts/shellcheck.sh
 	scripts/checkpatch.sh
 	kernel/kernel.sh lint

@@ -1,67 +1,19 @@
-//! Builds the trusted image, which needs a profile and link arguments of its own.
+//! Builds the trusted image.
+
+mod freestanding;
 
 use std::env;
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-
-const TARGET: &str = "x86_64-unknown-linux-gnu";
-
-/// What the outer build passes down that is not meant for a freestanding image.
-fn is_outer(variable: &str) -> bool {
-    let prefixes = [
-        "CARGO_BUILD_RUST",
-        "CARGO_CFG_",
-        "CARGO_ENCODED_RUSTFLAGS",
-        "CARGO_FEATURE_",
-        "CLIPPY_",
-        "RUSTC_WORKSPACE_WRAPPER",
-        "RUSTC_WRAPPER",
-        "RUSTFLAGS",
-    ];
-    prefixes.iter().any(|prefix| variable.starts_with(prefix))
-}
-
-fn build(out: &Path) -> Result<PathBuf> {
-    for input in [
-        "../trusted",
-        "../ring/src",
-        "../../Cargo.toml",
-        "../../Cargo.lock",
-    ] {
-        println!("cargo::rerun-if-changed={input}");
-    }
-    // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. All profiles share one image.
-    let folder = out.ancestors().nth(4).unwrap_or(out).join("trusted");
-    let mut cargo = Command::new(env::var_os("CARGO").context("CARGO is not set")?);
-    cargo
-        .args(["rustc", "-p", "limen-trusted", "--bin", "limen-trusted"])
-        .args(["--features", "image", "--profile", "image", "--locked"])
-        .args(["--target", TARGET, "--target-dir"])
-        .arg(&folder);
-    for (name, _) in env::vars_os() {
-        if name.to_str().is_some_and(is_outer) {
-            cargo.env_remove(name);
-        }
-    }
-    let status = cargo.status().context("cannot run cargo")?;
-    ensure!(status.success(), "cannot build the trusted image");
-    Ok(folder.join(TARGET).join("image/limen-trusted"))
-}
+use anyhow::Result;
 
 fn main() -> Result<()> {
-    let out = PathBuf::from(env::var_os("OUT_DIR").context("OUT_DIR is not set")?);
     println!("cargo::rerun-if-env-changed=LIMEN_TRUSTED_IMAGE");
-    let image = match env::var_os("LIMEN_TRUSTED_IMAGE").map(PathBuf::from) {
+    match env::var_os("LIMEN_TRUSTED_IMAGE").map(PathBuf::from) {
         Some(ready) => {
             println!("cargo::rerun-if-changed={}", ready.display());
-            ready
+            freestanding::install(&ready, "image")
         }
-        None => build(&out)?,
-    };
-    fs::copy(&image, out.join("image"))
-        .with_context(|| format!("cannot copy {}", image.display()))?;
-    Ok(())
+        None => freestanding::build("trusted", "limen-trusted", "image", "image"),
+    }
 }

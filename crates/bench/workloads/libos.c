@@ -58,6 +58,14 @@ static void call_getppid(int input)
 	getppid();
 }
 
+/* In an enclave this is one exit, with almost nothing to do outside. */
+static void read_cpu_clock(int input)
+{
+	struct timespec time;
+
+	CHECK(!clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time));
+}
+
 static void call_fstat(int input)
 {
 	struct stat st;
@@ -210,6 +218,8 @@ static long run(const char *name, long number, long span)
 {
 	if (!strcmp(name, "getppid"))
 		return on_threads(call_getppid, number, span);
+	if (!strcmp(name, "exit"))
+		return on_threads(read_cpu_clock, number, span);
 	if (!strcmp(name, "fstat"))
 		return on_threads(call_fstat, number, span);
 	if (!strcmp(name, "open-close"))

@@ -79,6 +79,26 @@ fn checks() -> Vec<Check> {
             "`limen run` refuses to start, as it could not enforce its policy.",
         ),
         check(
+            "libos",
+            "sgx",
+            limen_sgx::open_device()
+                .map(|_| {
+                    format!(
+                        "{}; but --backend sgx has never run on hardware",
+                        limen_sgx::DEVICE
+                    )
+                })
+                .map_err(|error| error.to_string()),
+            "--backend sgx, which has never run on hardware, cannot start. --backend sgx-emu runs the same \
+             enclave, but the emulator keeps no secret from the host.",
+        ),
+        check(
+            "libos",
+            "sgx-emu",
+            Ok("built in; the emulator keeps no secret from the host".into()),
+            "",
+        ),
+        check(
             "sbpf",
             "region",
             region,

@@ -5,6 +5,7 @@ mod bench;
 mod cc;
 mod doctor;
 mod du;
+mod enclave;
 mod fetches;
 mod find;
 mod kernel;
@@ -12,6 +13,7 @@ mod manual;
 mod report;
 mod run;
 mod sbpf;
+mod sign;
 mod vm;
 
 use std::process::ExitCode;
@@ -40,6 +42,8 @@ enum Command {
     Du(du::Args),
     /// Run an unmodified program in a sandbox
     Run(run::Args),
+    /// Measure and sign a program as an SGX enclave
+    Sign(sign::Args),
     /// Make a key, sign SBPF's VM library, or have the kernel trust a key
     Sbpf(sbpf::Args),
     /// Load BPF objects with the Spectre defences off and on, and show their barriers
@@ -66,6 +70,7 @@ fn main() -> ExitCode {
         Command::Fetches(args) => ("fetches", fetches::run(args)),
         Command::Find(args) => ("find", find::run(args)),
         Command::Sbpf(args) => ("sbpf", sbpf::run(args)),
+        Command::Sign(args) => ("sign", sign::run(args)),
         Command::Du(args) => ("du", du::run(args)),
         Command::Kernel(args) => ("kernel", kernel::run(args)),
         Command::Completions(args) => ("completions", manual::completions(&args)),

@@ -77,6 +77,8 @@ pub struct Args {
     /// What encloses the trusted half
     #[arg(long, default_value = "process")]
     backend: Backend,
+    #[command(flatten)]
+    enclave: crate::enclave::Args,
     /// Virtual processors that run the program's threads [default: the CPUs available]
     #[arg(long, value_name = "N", value_parser = count(MAX_VPROCS))]
     vprocs: Option<usize>,
@@ -106,11 +108,8 @@ fn say(message: impl Display) {
 }
 
 pub fn run(args: Args) -> ExitCode {
-    if args.backend != Backend::Process {
-        say("this build has no SGX back end; use --backend process");
-        return ExitCode::from(OWN_FAILURE);
-    }
-    let status = prepare(&args).and_then(|(sandbox, manifest)| match &args.learn {
+    let status = prepare(&args).and_then(|(mut sandbox, manifest)| match &args.learn {
+        _ if !enclose(&args, &manifest, &mut sandbox)? => Ok(OWN_FAILURE),
         Some(file) => learn(&sandbox, &manifest, file),
         // SAFETY: nothing on the way here starts a thread.
         None => Ok(unsafe { sandbox.run() }),
@@ -119,6 +118,27 @@ pub fn run(args: Args) -> ExitCode {
         say(error);
         WRONG_USAGE
     }))
+}
+
+/// Builds the enclave, if the back end has one. False if that has failed, and was reported.
+fn enclose(args: &Args, manifest: &Manifest, sandbox: &mut Sandbox) -> Result<bool> {
+    let cpu = match args.backend {
+        Backend::Process if args.enclave.any() => {
+            anyhow::bail!("--enclave-size and --exit-per-call need --backend sgx or sgx-emu")
+        }
+        Backend::Process => return Ok(true),
+        Backend::Sgx => limen_sgx::Cpu::Real,
+        Backend::SgxEmu => limen_sgx::Cpu::Emulated,
+    };
+    let file = args.manifest.as_deref();
+    let built = crate::enclave::enclose(&args.enclave, cpu, manifest, file, sandbox);
+    match &built {
+        Ok(weaknesses) => weaknesses
+            .iter()
+            .for_each(|it| say(format_args!("insecure: {it}"))),
+        Err(error) => say(error),
+    }
+    Ok(built.is_ok())
 }
 
 /// An error means that the program has not been started.

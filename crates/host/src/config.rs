@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::env;
 use std::ffi::OsString;
 use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use limen_ring::layout::MAX_VPROCS;
 
@@ -93,8 +95,10 @@ pub struct Sandbox {
     /// End stderr with a line of JSON that counts calls and crossings.
     pub stats: bool,
     /// The trusted half. The policy's checks hold for any static executable here,
-    /// but only [`IMAGE`](crate::IMAGE) puts itself under a seccomp filter.
+    /// but only [`IMAGE`](crate::IMAGE) and the enclave's runner put themselves under a seccomp filter.
     pub image: &'static [u8],
+    /// If the image is an enclave's runner: the descriptors of its plan and of the enclave.
+    pub enclave: Option<Arc<[OwnedFd; 2]>>,
 }
 
 impl Sandbox {
@@ -112,7 +116,14 @@ impl Sandbox {
             write_through: false,
             stats: false,
             image: crate::IMAGE,
+            enclave: None,
         }
+    }
+
+    /// Descriptors that the sandbox gets beyond its usual three, under the same numbers.
+    pub(crate) fn extra_descriptors(&self) -> Vec<RawFd> {
+        let files = self.enclave.iter().flat_map(|files| files.iter());
+        files.map(AsRawFd::as_raw_fd).collect()
     }
 
     /// Runs the program to its end, and gives the status to exit with. Failures go to stderr.

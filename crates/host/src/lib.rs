@@ -24,6 +24,7 @@ pub use config::{Grants, Io, Limits, Sandbox, Used, default_environment};
 pub use limen_ring::layout::{MAX_DELEGATES, MAX_VPROCS};
 pub use policy::wall::landlock_abi;
 pub use say::escaped;
+pub use spawn::without_size_limit;
 
 /// The trusted half, a static executable.
 pub static IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/image"));

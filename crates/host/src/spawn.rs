@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::ffi::{CString, OsString, c_char, c_int, c_void};
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::ptr;
 
@@ -36,6 +36,7 @@ pub struct Launch {
     image: OwnedFd,
     /// The other end of `lend`.
     borrow: OwnedFd,
+    extra: Vec<RawFd>,
     limits: Limits,
     wall: OwnedFd,
     arguments: Vec<CString>,
@@ -100,7 +101,7 @@ impl Channels {
 }
 
 /// The limit on file sizes is meant for the program's files, but covers memory files too.
-fn without_size_limit<T>(make: impl FnOnce() -> io::Result<T>) -> Result<T> {
+pub fn without_size_limit<T>(make: impl FnOnce() -> io::Result<T>) -> Result<T> {
     let limit = getrlimit(Resource::Fsize);
     let lift = |maximum| {
         let current = maximum;
@@ -154,6 +155,7 @@ impl Launch {
         let launch = Self {
             image,
             borrow,
+            extra: sandbox.extra_descriptors(),
             limits: sandbox.limits,
             wall: wall::for_sandbox()?,
             arguments: c_strings(sandbox.command.iter().cloned())?,
@@ -241,6 +243,9 @@ impl Handover<'_> {
         // SAFETY: the first call gives the child a table of its own, and none takes a pointer.
         unsafe {
             sys::call(libc::SYS_close_range, rest)?;
+            for &extra in &self.launch.extra {
+                sys::call(libc::SYS_fcntl, [word(extra), word(libc::F_SETFD), 0])?;
+            }
             for (from, to) in [
                 (file, REGION_FD),
                 (wake, WAKE_FD),

@@ -6,6 +6,7 @@
 
 mod document;
 mod draft;
+mod enclave;
 mod learn;
 mod read;
 mod values;
@@ -22,6 +23,7 @@ use limen_host::{Grants, Limits, Sandbox, escaped};
 
 pub use document::Mistake;
 pub use draft::Draft;
+pub use enclave::{Enclave, signal_names};
 pub use learn::Learnt;
 pub use values::{Endpoint, Size};
 
@@ -48,6 +50,8 @@ pub struct Manifest {
     pub environment: BTreeMap<OsString, Option<OsString>>,
     /// How much the program may take.
     pub limits: Limits,
+    /// What the SGX back ends sign and run.
+    pub enclave: Enclave,
 }
 
 impl Manifest {

@@ -69,9 +69,34 @@ keys! {
     limits.descriptors ["maxdescriptors", "nofile", "fds"], |to, item| {
         item.count().map(|count| to.manifest.limits.descriptors = Some(count))
     };
+    enclave.program ["entrypoint"], |to, item| {
+        to.path(item).map(|path| to.manifest.enclave.program = Some(path))
+    };
+    enclave.arguments ["args", "argv"], |to, item| {
+        item.list(Item::word).map(|words| to.manifest.enclave.arguments = words)
+    };
+    enclave.pin ["trustedfiles"], |to, item| {
+        item.list(|item| to.path(item)).map(|paths| to.manifest.enclave.pin = paths)
+    };
+    enclave.size ["enclavesize"], |to, item| {
+        let size = item.word()?.parse().map_err(|why| item.invalid(why));
+        size.map(|Size(bytes)| to.manifest.enclave.size = Some(bytes))
+    };
+    enclave.vprocs ["threads", "maxthreads"], |to, item| {
+        item.count().map(|count| to.manifest.enclave.vprocs = Some(count))
+    };
+    enclave.signals [], |to, item| {
+        let items = item.list(|item| Ok(item.clone()))?;
+        items.iter().try_for_each(|item| to.manifest.enclave.read_signal(item))
+    };
+    enclave.insecure ["debug"], |to, item| {
+        let items = item.list(|item| Ok(item.clone()))?;
+        items.iter().try_for_each(|item| to.manifest.enclave.read_weakness(item))
+    };
 }
 
-const SECTION_GUESSES: [(&str, &str); 4] = [
+const SECTION_GUESSES: [(&str, &str); 5] = [
+    ("sgx", "enclave"),
     ("files", "paths"),
     ("fs", "paths"),
     ("net", "network"),

@@ -110,6 +110,21 @@ pub fn write(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> (String, 
         (limits.descriptors).map(|count| format!("descriptors = {count}")),
     ];
     to.section("limits", limits);
+
+    let enclave = &manifest.enclave;
+    let words = |key, words: &[&str]| list(key, words.iter().map(|it| string(it) + ",").collect());
+    let arguments: Vec<_> = enclave.arguments.iter().map(String::as_str).collect();
+    let program = (enclave.program.as_ref()).and_then(|path| to.utf8(path.as_os_str()));
+    let enclave = [
+        program.map(|path| format!("program = {}", string(path))),
+        words("arguments", &arguments),
+        to.paths("pin", &enclave.pin),
+        (enclave.size).map(|bytes| format!("size = \"{}\"", Size(bytes))),
+        (enclave.vprocs).map(|count| format!("vprocs = {count}")),
+        words("signals", &crate::signal_names(enclave.signals)),
+        words("insecure", &enclave.weaknesses()),
+    ];
+    to.section("enclave", enclave);
     (to.text, to.left_out)
 }
 
@@ -156,6 +171,16 @@ mod tests {
                 .then(|| rng.u64(1 << 20..1 << 24) << rng.u8(..30));
             manifest.limits.processes = rng.bool().then(|| rng.u32(1..));
             manifest.limits.descriptors = rng.bool().then(|| rng.u32(1..));
+            manifest.enclave = crate::Enclave {
+                program: paths(&mut rng).pop(),
+                arguments: (0..rng.usize(..3)).map(|_| name(&mut rng)).collect(),
+                pin: paths(&mut rng),
+                size: rng.bool().then(|| 1 << rng.u8(25..36)),
+                vprocs: rng.bool().then(|| rng.u32(1..)),
+                signals: rng.u64(..8),
+                is_debug: rng.bool(),
+                takes_any_arguments: rng.bool(),
+            };
             let remarks = manifest.ro.iter().map(|path| (path.clone(), "why".into()));
             let (text, left_out) = write(&manifest, "/srv".as_ref(), &remarks.collect());
             assert!(left_out.is_empty());

@@ -23,6 +23,7 @@ unsafe impl Sync for Bytes<'_> {}
 ///
 /// # Safety
 /// `from` must be readable and `to` writable for `len` bytes.
+#[cfg(not(feature = "enclave"))]
 #[inline]
 unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
     // SAFETY: it touches the two ranges alone, which the caller vouches for.
@@ -74,6 +75,7 @@ impl<'a> Bytes<'a> {
     }
 
     /// Their address, for the kernel to read or write.
+    #[cfg(not(feature = "enclave"))]
     #[inline]
     pub fn as_ptr(self) -> *mut u8 {
         self.start
@@ -109,19 +111,42 @@ impl<'a> Bytes<'a> {
         }
     }
 
+    /// The words that they lie in, and their offset in the first.
+    #[cfg(feature = "enclave")]
+    #[inline]
+    fn words(self) -> (&'a [AtomicU64], usize) {
+        let at = self.start.addr() % 8;
+        let (first, count) = (self.start.wrapping_sub(at), (at + self.len).div_ceil(8));
+        // SAFETY: these are among the words that `new` was given.
+        (
+            unsafe { core::slice::from_raw_parts(first.cast(), count) },
+            at,
+        )
+    }
+
     /// Fills `to` from offset `at`. Panics past the end.
     #[inline]
     pub fn read(self, at: usize, to: &mut [u8]) {
         let from = self.slice(at..at + to.len());
+        #[cfg(feature = "enclave")]
+        crate::words::read(from.words().0, from.words().1, to);
+        #[cfg(not(feature = "enclave"))]
         // SAFETY: `slice` checked the shared range, and `to` is a slice.
-        unsafe { copy(to.as_mut_ptr(), from.start, to.len()) }
+        unsafe {
+            copy(to.as_mut_ptr(), from.start, to.len())
+        }
     }
 
     /// Copies `from` to offset `at`. Panics past the end.
     #[inline]
     pub fn write(self, at: usize, from: &[u8]) {
         let to = self.slice(at..at + from.len());
+        #[cfg(feature = "enclave")]
+        crate::words::write(to.words().0, to.words().1, from);
+        #[cfg(not(feature = "enclave"))]
         // SAFETY: `slice` checked the shared range, and `from` is a slice.
-        unsafe { copy(to.start, from.as_ptr(), from.len()) }
+        unsafe {
+            copy(to.start, from.as_ptr(), from.len())
+        }
     }
 }

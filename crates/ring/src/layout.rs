@@ -51,7 +51,8 @@ const SETTINGS: usize = 0;
 const SIGNALS: usize = SETTINGS + GAP;
 const LOG_TAIL: usize = SIGNALS + GAP;
 const LOG_HEAD: usize = LOG_TAIL + GAP;
-const BELLS: usize = LOG_HEAD + GAP;
+const TIME: usize = LOG_HEAD + GAP;
+const BELLS: usize = TIME + GAP;
 const COUNTERS: usize = BELLS + (1 + MAX_DELEGATES) * GAP;
 const PROGRAM: usize = COUNTERS + MAX_VPROCS * GAP;
 const LAST_WORDS: usize = PROGRAM + TEXT / 8;
@@ -99,6 +100,9 @@ pub enum Setting {
     /// Not zero: the halves are scheduled apart, so a yield does not reach the other.
     /// The delegate may set this at any time.
     Apart,
+    /// Not zero: the sandbox runs an enclave. The halves of the word are two more descriptors,
+    /// which [`plan`](crate::plan) describes.
+    Enclave,
     /// The signal that ended the program, if one did. The trusted half sets this.
     Fatal,
 }
@@ -118,6 +122,13 @@ pub enum Counter {
     Delegated,
     /// Call sites rewritten.
     Rewritten,
+}
+
+impl Counter {
+    /// Where the first virtual processor's is in the region, in bytes.
+    pub const fn offset(self) -> usize {
+        8 * (COUNTERS + self as usize)
+    }
 }
 
 /// The mapped region.
@@ -176,6 +187,12 @@ impl Region {
         (0..vprocs).fold(0, |sum, vproc| {
             sum.saturating_add(self.counter(vproc, counter).load(Relaxed))
         })
+    }
+
+    /// The monotonic time, which a delegate keeps fresh while it is awake. An enclave has no clock.
+    #[inline]
+    pub fn time(self) -> &'static AtomicU64 {
+        &self.0[TIME]
     }
 
     /// Signals for the program; bit 0 is signal 1. The delegate sets, the trusted half takes.

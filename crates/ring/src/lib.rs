@@ -15,11 +15,14 @@ pub mod call;
 pub mod contract;
 pub mod control;
 pub mod deed;
+pub mod enclave;
 pub mod layout;
 pub mod log;
 pub mod patience;
+pub mod plan;
 pub mod queue;
 pub mod stream;
+pub mod words;
 
 use core::fmt;
 use core::sync::atomic::{self, AtomicU64, Ordering};

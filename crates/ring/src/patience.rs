@@ -8,6 +8,8 @@
 const SPIN: u64 = 20_000;
 /// Nanoseconds without work before sleeping.
 const AWAKE: u64 = 50_000;
+/// How much longer both halves wait if each sleep and each wake-up costs an enclave an exit.
+const FOR_ENCLAVE: u64 = 2_000_000;
 /// A yield that took longer let someone else run.
 const SHARED: u64 = 2_000;
 /// A yield that took longer lost a time slice.
@@ -34,6 +36,8 @@ pub enum Step {
 #[derive(Clone, Copy, Debug)]
 pub struct Patience {
     may_spin: bool,
+    spin: u64,
+    longer: u64,
     prompt_yields: u32,
     crowded_until: u64,
     /// A yield cannot reach the other half, and so tells nothing.
@@ -45,10 +49,26 @@ impl Patience {
     pub const fn new(cpus: usize) -> Self {
         Self {
             may_spin: cpus > 1,
+            spin: SPIN,
+            longer: 0,
             prompt_yields: 0,
             crowded_until: 0,
             is_apart: false,
         }
+    }
+
+    /// For the delegate of an enclave, which yields for longer.
+    #[must_use]
+    pub const fn beside_enclave(mut self) -> Self {
+        self.longer = FOR_ENCLAVE;
+        self
+    }
+
+    /// For an enclave, which spins for longer, since a yield is an exit too.
+    #[must_use]
+    pub const fn in_enclave(mut self) -> Self {
+        self.spin += FOR_ENCLAVE;
+        self.beside_enclave()
     }
 
     /// Whether a wait begins with spinning, which takes no clock to know.
@@ -61,10 +81,13 @@ impl Patience {
     #[inline]
     pub fn step(&self, since: u64, now: u64) -> Step {
         let waited = now.saturating_sub(since);
-        if self.spins() && waited < SPIN {
+        if self.spins() && waited < self.spin {
             Step::Spin
-        } else if waited < AWAKE && now >= self.crowded_until && !self.is_apart {
+        } else if waited < AWAKE + self.longer && now >= self.crowded_until && !self.is_apart {
             Step::Yield
+        } else if self.longer != 0 && self.may_spin && waited < SPIN {
+            // Even on a crowded machine, that is no more than an exit would cost.
+            Step::Spin
         } else {
             Step::Sleep
         }
@@ -79,7 +102,7 @@ impl Patience {
         } else {
             0
         };
-        if took > CROWDED {
+        if took > CROWDED + self.longer {
             self.crowded_until = after + took.saturating_mul(PENALTY).min(MAX_PENALTY);
         }
     }

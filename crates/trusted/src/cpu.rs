@@ -4,10 +4,12 @@
 //! those, in a [`Frame`], and the program's other state stays in the CPU until
 //! another thread needs it. Then it goes into an [`Extended`].
 
-use core::arch::x86_64::__cpuid_count;
 use core::arch::{asm, global_asm};
 use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
+use crate::platform::IS_ENCLAVE;
+#[cfg(feature = "enclave")]
+use crate::platform::enclave::cpuid;
 use crate::user::Plain;
 
 /// The general registers, in the order of Linux's `struct sigcontext`.
@@ -70,7 +72,7 @@ pub struct Fault {
 
 const SSE: u32 = 1 << 1;
 /// x87, SSE, AVX, AVX-512 and APX. AMX needs a permission that is never given.
-const SUPPORTED: u32 = 0xe7 | 1 << 19;
+const SUPPORTED: u32 = limen_ring::enclave::XFRM | if IS_ENCLAVE { 0 } else { 1 << 19 };
 const WORDS: usize = 2688 / 8;
 const MXCSR: usize = 3;
 const XMM: usize = 20;
@@ -90,16 +92,17 @@ fn xgetbv(register: u32) -> u32 {
     low
 }
 
+#[cfg(not(feature = "enclave"))]
 #[allow(unused_unsafe, reason = "newer compilers know that it is safe")]
-fn cpuid(leaf: u32, subleaf: u32) -> [u32; 3] {
+fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
     // SAFETY: every x86-64 CPU has the instruction.
-    let found = unsafe { __cpuid_count(leaf, subleaf) };
-    [found.eax, found.ebx, found.ecx]
+    let found = unsafe { core::arch::x86_64::__cpuid_count(leaf, subleaf) };
+    [found.eax, found.ebx, found.ecx, found.edx]
 }
 
 /// Looks at the CPU, and names what it lacks.
 pub fn init() -> Result<(), &'static str> {
-    let [_, _, features] = cpuid(1, 0);
+    let [_, _, features, _] = cpuid(1, 0);
     for (bit, name) in [(27, "XSAVE"), (30, "RDRAND")] {
         if features >> bit & 1 == 0 {
             return Err(name);

@@ -36,8 +36,12 @@ pub struct Settings {
 }
 
 /// One of the launcher's settings. Read it once.
+#[allow(clippy::let_and_return, reason = "an enclave has a step between")]
 pub fn setting(setting: Setting) -> u64 {
-    region().setting(setting).load(Relaxed)
+    let value = region().setting(setting).load(Relaxed);
+    #[cfg(feature = "enclave")]
+    let value = platform::enclave::terms::vet(setting, value);
+    value
 }
 
 enum State {
@@ -227,7 +231,13 @@ impl Slot {
         send(delegate, &request);
         local.count(Counter::Delegated);
 
-        if sched::may_spin() {
+        #[cfg(feature = "enclave")]
+        if platform::enclave::exits_per_call() {
+            let (word, number) = LINK.replies.borrow()[delegate].awaited();
+            kernel::unlocked(|| platform::enclave::await_reply(word, number));
+            poll();
+        }
+        if sched::may_spin() && !is_answered(slot) {
             let (word, number) = LINK.replies.borrow()[delegate].awaited();
             let answer = self.bytes(0, SMALL_ANSWER);
             kernel::unlocked(|| {
@@ -273,6 +283,12 @@ impl Drop for Slot {
         LINK.free.borrow_mut().push(self.id);
         LINK.want_slot.wake();
     }
+}
+
+/// Only an enclave that has left for a call can have its reply before it looks.
+#[inline]
+fn is_answered(slot: u32) -> bool {
+    platform::IS_ENCLAVE && matches!(LINK.slots.borrow()[slot as usize], State::Answered(_))
 }
 
 /// A call without bytes.

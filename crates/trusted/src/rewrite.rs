@@ -47,6 +47,8 @@ const PROLOGUE: [u8; AFTER] = [
 const AFTER: usize = 15;
 /// Places tried for a new page of trampolines, for each way to move instructions.
 const ATTEMPTS: usize = 48;
+/// How far above its site a trampoline may lie in an enclave, whose few addresses it would split.
+const ENCLAVE_REACH: usize = 128 << 20;
 const INVALID_OPCODE_FAULT: usize = 6;
 const PAGE_FAULT: usize = 14;
 const ON_FETCH: usize = 1 << 4;
@@ -102,7 +104,7 @@ impl Byte {
         let free = matches!(self, Self::Any);
         let wanted = move |&value: &u8| {
             if free {
-                value % 32 == 16
+                value % 32 == 16 || (platform::IS_ENCLAVE && value == 0)
             } else {
                 self.allows(value)
             }
@@ -215,6 +217,10 @@ impl Rewriter {
     }
 
     fn poke(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
+        #[cfg(feature = "enclave")]
+        let (address, bytes) = &platform::enclave::access::as_one_store(address, bytes)?;
+        #[cfg(feature = "enclave")]
+        let (address, bytes) = (*address, &bytes[..]);
         let start = address & !(PAGE - 1);
         let len = address + bytes.len() - start;
         self.changes += 1;
@@ -238,7 +244,8 @@ impl Rewriter {
                     .zip(&bytes[1..])
                     .all(|(it, &value)| it.allows(value))
             };
-            distance(from, slot).is_some_and(allowed) && fits(slot)
+            let is_near = !platform::IS_ENCLAVE || slot.wrapping_sub(from) < ENCLAVE_REACH;
+            is_near && distance(from, slot).is_some_and(allowed) && fits(slot)
         };
         let free = |(&page, &taken): (&usize, &u64)| {
             limen_ring::bitmap::ones(!taken).map(move |index| page + index as usize * SLOT)

@@ -46,6 +46,8 @@ impl OomHandler for Grow {
         let len = (layout.size() + layout.align() + PAGE).next_multiple_of(1 << 20);
         let Ok(start) = platform::map_private(len) else {
             let why = "the trusted half is out of memory: see --max-memory, ulimit -v and the cgroup's limit";
+            #[cfg(feature = "enclave")]
+            let why = platform::enclave::memory::shortage().unwrap_or(why);
             give_up(OWN_FAILURE, format_args!("{why}"));
         };
         // SAFETY: the mapping is new, and is never removed.

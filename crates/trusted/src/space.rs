@@ -86,7 +86,7 @@ pub fn withhold(start: usize, len: usize, is_withheld: bool) {
 /// Whether another process may have this memory too.
 #[inline]
 pub fn is_shared(address: usize) -> bool {
-    SETS.borrow()[SHARED].contains(address)
+    !platform::IS_ENCLAVE && SETS.borrow()[SHARED].contains(address)
 }
 
 /// In a child, before the trusted half can take the holes for itself.

@@ -1,5 +1,6 @@
 //! The program's memory. A bad address is `EFAULT`: the platform resumes a
-//! fault in the copy at `limen_access_end`, which returns 0.
+//! fault in the copy at `limen_access_end`, which returns 0. An enclave, whose
+//! host can cause faults, checks the addresses first instead.
 
 use alloc::vec::Vec;
 use core::mem::MaybeUninit;
@@ -7,6 +8,10 @@ use core::mem::MaybeUninit;
 use limen_ring::bytes::Bytes;
 use limen_ring::call::PATH_MAX;
 
+#[cfg(feature = "enclave")]
+use crate::platform::enclave::access;
+#[cfg(feature = "enclave")]
+pub use crate::platform::enclave::access::{deliver, share};
 use crate::{Errno, PAGE, Result};
 
 unsafe extern "C" {
@@ -36,6 +41,8 @@ unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 #[inline]
 fn copy(to: usize, from: usize, len: usize) -> Result<()> {
+    #[cfg(feature = "enclave")]
+    access::check_copy(to, from, len)?;
     // SAFETY: a fault is caught. The program could aim at the trusted half's own
     // memory, but it can write there anyway: the two are one protection domain.
     if len == 0 || unsafe { limen_copy(to, from, len) } != 0 {
@@ -85,12 +92,14 @@ pub fn write_all<T: Plain>(to: usize, values: &[T]) -> Result<()> {
 }
 
 /// Fills shared bytes from the program's memory.
+#[cfg(not(feature = "enclave"))]
 #[inline]
 pub fn share(from: usize, to: Bytes<'_>) -> Result<()> {
     copy(to.as_ptr() as usize, from, to.len())
 }
 
 /// Gives the program shared bytes whose every value is as good as another.
+#[cfg(not(feature = "enclave"))]
 #[inline]
 pub fn deliver(from: Bytes<'_>, to: usize) -> Result<()> {
     copy(to, from.as_ptr() as usize, from.len())
@@ -98,6 +107,8 @@ pub fn deliver(from: Bytes<'_>, to: usize) -> Result<()> {
 
 /// Replaces an aligned word with what `change` makes of it, atomically, and gives the old value.
 pub fn update(word: usize, change: impl Fn(u32) -> u32) -> Result<u32> {
+    #[cfg(feature = "enclave")]
+    access::check_copy(word, word, 4)?;
     let mut old = read(word)?;
     loop {
         // SAFETY: as in `copy`.
@@ -212,6 +223,18 @@ impl Buffers {
             let (part, rest) = from.split_at((len - skipped).min(from.len()));
             write_all(start.wrapping_add(skipped), part)?;
             (at, from) = (at - skipped, rest);
+        }
+        Ok(())
+    }
+
+    /// Fills our own bytes from offset `at` on.
+    #[cfg(feature = "enclave")]
+    pub fn load(&self, mut at: usize, mut to: &mut [u8]) -> Result<()> {
+        for &[start, len] in core::iter::once(&self.first).chain(&self.rest) {
+            let skipped = at.min(len);
+            let (part, rest) = to.split_at_mut((len - skipped).min(to.len()));
+            read_into(start.wrapping_add(skipped), part)?;
+            (at, to) = (at - skipped, rest);
         }
         Ok(())
     }

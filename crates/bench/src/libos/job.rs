@@ -85,6 +85,12 @@ impl Job {
         })
     }
 
+    /// Asks it to end, and waits.
+    pub fn terminate(self) {
+        let _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
+        let _ = self.finish();
+    }
+
     /// Runs a command that must succeed, and gives its stdout.
     pub fn output(command: &mut Command) -> Result<String> {
         Self::start(command)?.finish()
@@ -150,7 +156,7 @@ impl Job {
         Ok(())
     }
 
-    fn processes(&self) -> Vec<i32> {
+    pub fn processes(&self) -> Vec<i32> {
         family(Pid::from_child(&self.child).as_raw_nonzero().get())
     }
 

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 
 use super::job::Job;
+use super::options::Variant;
 use super::setup::{Cpus, Setup};
 use super::table::{Table, Unit};
 use crate::Report;
@@ -19,7 +20,7 @@ const THREADS: [u32; 4] = [1, 2, 4, 8];
 const SIZES: [u32; 6] = [64, 256, 1 << 10, 4 << 10, 16 << 10, 64 << 10];
 
 /// Puts the program and its input into the folder.
-fn install(setup: &Setup) -> Result<PathBuf> {
+pub fn install(setup: &Setup) -> Result<PathBuf> {
     let program = setup.dir().join("workloads");
     if !program.exists() {
         fs::write(&program, PROGRAM)?;
@@ -32,6 +33,33 @@ fn install(setup: &Setup) -> Result<PathBuf> {
     Ok(program)
 }
 
+/// Gives the nanoseconds of an operation for each `WORKLOAD:NUMBER`.
+pub fn time_points(
+    setup: &Setup,
+    variant: Variant,
+    cpus: Cpus,
+    points: &[String],
+    on_start: impl FnOnce(&Job),
+) -> Result<Vec<f64>> {
+    let program = install(setup).context("cannot write the workloads")?;
+    let mut command = setup.command(variant, cpus, &program);
+    command
+        .arg(setup.options.slice().as_millis().to_string())
+        .args(points);
+    let mut output = String::new();
+    let outside = time(|| {
+        let job = Job::start(&mut command)?;
+        on_start(&job);
+        job.finish().map(|text| output = text)
+    })?;
+    let values = output.split_whitespace().map(str::parse);
+    let values: Vec<f64> = values.collect::<Result<_, _>>()?;
+    ensure!(values.len() == 2 * points.len(), "results are missing");
+    let inside: f64 = values.chunks(2).map(|pair| pair[1]).sum();
+    ensure!(inside <= outside, "the program's clock runs fast");
+    Ok(values.chunks(2).map(|pair| pair[1] / pair[0]).collect())
+}
+
 /// Gives the nanoseconds of an operation for each number, with all threads' operations counted.
 fn measure(
     setup: &Setup,
@@ -40,24 +68,12 @@ fn measure(
     workloads: &[&str],
     numbers: &[u32],
 ) -> Result<Table> {
-    let program = install(setup).context("cannot write the workloads")?;
     let points = workloads
         .iter()
         .flat_map(|name| numbers.iter().map(move |n| format!("{name}:{n}")));
     let points: Vec<_> = points.collect();
     setup.rounds(report, &workloads.join(", "), |variant| {
-        let mut command = setup.command(variant, cpus, &program);
-        command
-            .arg(setup.options.slice().as_millis().to_string())
-            .args(&points);
-        let mut output = String::new();
-        let outside = time(|| Job::output(&mut command).map(|text| output = text))?;
-        let values = output.split_whitespace().map(str::parse);
-        let values: Vec<f64> = values.collect::<Result<_, _>>()?;
-        ensure!(values.len() == 2 * points.len(), "results are missing");
-        let inside: f64 = values.chunks(2).map(|pair| pair[1]).sum();
-        ensure!(inside <= outside, "the program's clock runs fast");
-        Ok(values.chunks(2).map(|pair| pair[1] / pair[0]).collect())
+        time_points(setup, variant, cpus, &points, |_| ())
     })
 }
 

@@ -2,6 +2,7 @@
 //! Tian, Zhang, Xing and Yan, for `limen run` beside native Linux and gVisor.
 
 mod client;
+mod enclave;
 mod job;
 mod micro;
 mod options;
@@ -42,6 +43,7 @@ pub fn run(limen: &Path, options: &Options) -> Result<Report> {
             Experiment::Start => micro::start,
             Experiment::Fork => micro::fork,
             Experiment::Redis => redis::throughput,
+            Experiment::Enclave => enclave::run,
             Experiment::Idle => redis::idle,
             Experiment::Nginx => servers::nginx,
             Experiment::Memcached => servers::memcached,

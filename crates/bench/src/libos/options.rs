@@ -28,6 +28,8 @@ pub enum Experiment {
     Nginx,
     /// memcached with four threads
     Memcached,
+    /// An emulated enclave's exits, and switchless against an exit for each call
+    Enclave,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -40,6 +42,10 @@ pub enum Variant {
     LimenEpoll,
     /// limen run --write-through
     Unbuffered,
+    /// limen run --backend sgx-emu
+    SgxEmu,
+    /// limen run --backend sgx-emu --exit-per-call
+    ExitPerCall,
     /// runsc --rootless --network=host do
     Gvisor,
 }

@@ -29,14 +29,14 @@ const TESTS: [(&str, &[&str]); 8] = [
     ("lrange", &["LRANGE", "mylist", "0", "99"]),
 ];
 
-struct Server<'a> {
+pub struct Server<'a> {
     setup: &'a Setup<'a>,
-    job: Job,
+    pub job: Job,
     port: u16,
 }
 
 impl<'a> Server<'a> {
-    fn start(setup: &'a Setup, variant: Variant, cpus: Cpus) -> Result<Self> {
+    pub fn start(setup: &'a Setup, variant: Variant, cpus: Cpus) -> Result<Self> {
         let port = TcpListener::bind((HOST, 0))?.local_addr()?.port();
         let mut command = setup.command(variant, cpus, server_program(setup.dir())?);
         command.args(["--bind", HOST, "--save", "", "--port", &port.to_string()]);
@@ -46,7 +46,7 @@ impl<'a> Server<'a> {
     }
 
     /// Gives requests a second.
-    fn load(&self, test: &[&str], requests: u32) -> Result<f64> {
+    pub fn load(&self, test: &[&str], requests: u32) -> Result<f64> {
         let mut client = self
             .setup
             .command(Variant::Native, Cpus::Second, "redis-benchmark");
@@ -71,21 +71,25 @@ impl<'a> Server<'a> {
             .with_context(|| format!("no rate in redis-benchmark's output: {csv}"))
     }
 
-    /// Gives requests a second, and requests a CPU-second of the server.
-    fn measure(&self, test: &[&str]) -> Result<[f64; 2]> {
-        // redis-benchmark stops by count, so the warm-up tells how many fill the time.
+    /// redis-benchmark stops by count, so the warm-up tells how many requests fill the time.
+    pub fn warm_up(&self, test: &[&str]) -> Result<u32> {
         let wanted = self.load(test, WARM_UP)? * self.setup.options.slice().as_secs_f64() * 10.0;
         #[allow(
             clippy::cast_possible_truncation,
             clippy::cast_sign_loss,
             reason = "an estimate"
         )]
-        let requests = (wanted as u32).max(WARM_UP);
+        Ok((wanted as u32).max(WARM_UP))
+    }
+
+    /// Gives requests a second, and requests a CPU-second of the server.
+    fn measure(&self, test: &[&str]) -> Result<[f64; 2]> {
+        let requests = self.warm_up(test)?;
         let (rate, cpu) = self.job.cpu_during(|| self.load(test, requests))?;
         Ok([rate, f64::from(requests) / cpu])
     }
 
-    fn stop(self) -> Result<()> {
+    pub fn stop(self) -> Result<()> {
         let mut connection = TcpStream::connect((HOST, self.port))?;
         connection.write_all(b"SHUTDOWN NOSAVE\r\n")?;
         self.job.finish().map(drop)

@@ -115,6 +115,8 @@ impl<'a> Setup<'a> {
             Variant::Limen => limen(&[]),
             Variant::LimenEpoll => limen(&["--io", "epoll"]),
             Variant::Unbuffered => limen(&["--write-through"]),
+            Variant::SgxEmu => limen(&["--backend", "sgx-emu"]),
+            Variant::ExitPerCall => limen(&["--backend", "sgx-emu", "--exit-per-call"]),
             Variant::Gvisor => {
                 // Without the first two, runsc changes the machine's network settings.
                 let mut command = Command::new("runsc");
@@ -141,12 +143,23 @@ impl<'a> Setup<'a> {
         &self,
         report: &mut Report,
         title: &str,
+        measure: impl FnMut(Variant) -> Result<Vec<f64>>,
+    ) -> Result<Table> {
+        self.rounds_of(&self.variants, report, title, measure)
+    }
+
+    /// The same, for an experiment with variants of its own.
+    pub fn rounds_of(
+        &self,
+        variants: &[Variant],
+        report: &mut Report,
+        title: &str,
         mut measure: impl FnMut(Variant) -> Result<Vec<f64>>,
     ) -> Result<Table> {
         eprintln!("bench: {title}");
-        let mut table = Table::new(&self.variants);
-        for index in turns(self.options.rounds.into(), self.variants.len()) {
-            let variant = self.variants[index];
+        let mut table = Table::new(variants);
+        for index in turns(self.options.rounds.into(), variants.len()) {
+            let variant = variants[index];
             if !table.has(variant) {
                 continue;
             }

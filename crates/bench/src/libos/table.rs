@@ -79,12 +79,12 @@ fn geometric_mean<'a>(values: impl ExactSizeIterator<Item = &'a f64>) -> f64 {
 pub struct Column(Vec<(Variant, Samples)>);
 
 impl Column {
-    /// Each other variant's name and samples, and the native samples.
-    fn beside_native(&self) -> impl Iterator<Item = (String, &Samples, &Samples)> {
-        let is_native = |(variant, _): &&(Variant, Samples)| *variant == Variant::Native;
-        let native = self.0.iter().find(is_native);
-        let others = self.0.iter().filter(move |entry| !is_native(entry));
-        others.filter_map(move |(variant, samples)| Some((variant.name(), samples, &native?.1)))
+    /// Each other variant's name and samples, and the samples of `base`.
+    fn beside(&self, base: Variant) -> impl Iterator<Item = (String, &Samples, &Samples)> {
+        let is_base = move |(variant, _): &&(Variant, Samples)| *variant == base;
+        let own = self.0.iter().find(is_base);
+        let others = self.0.iter().filter(move |entry| !is_base(entry));
+        others.filter_map(move |(variant, samples)| Some((variant.name(), samples, &own?.1)))
     }
 
     pub fn add_values(&self, report: &mut Report, name: &str, unit: &str) {
@@ -95,20 +95,26 @@ impl Column {
 
     /// Adds the values, and their paired ratios.
     pub fn add(&self, report: &mut Report, name: &str, unit: Unit) {
+        self.add_against(Variant::Native, report, name, unit);
+    }
+
+    /// The same, with ratios that are above 1 where a variant is better than `base`.
+    pub fn add_against(&self, base: Variant, report: &mut Report, name: &str, unit: Unit) {
         let (Unit::Cost(text) | Unit::Rate(text)) = unit;
         self.add_values(report, name, text);
-        for (variant, samples, native) in self.beside_native() {
-            let (other, native) = ((&*variant, &**samples), ("native", &**native));
+        let base_name = base.name();
+        for (variant, samples, own) in self.beside(base) {
+            let (other, base) = ((&*variant, &**samples), (&*base_name, &**own));
             match unit {
-                Unit::Cost(_) => report.add_ratio(name, native, other, text),
-                Unit::Rate(_) => report.add_ratio(name, other, native, text),
+                Unit::Cost(_) => report.add_ratio(name, base, other, text),
+                Unit::Rate(_) => report.add_ratio(name, other, base, text),
             }
         }
     }
 
     /// Adds by how much each variant exceeds the native one, round by round.
     pub fn add_excess(&self, report: &mut Report, name: &str, unit: &str) {
-        for (variant, samples, native) in self.beside_native() {
+        for (variant, samples, native) in self.beside(Variant::Native) {
             report.add(name, &variant, unit, &paired(samples, native, |a, b| a - b));
         }
     }

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::compile::scratch;
-use crate::place::Place;
+use crate::place::{Place, enclave};
 use crate::running::{Running, eventually, run, timeout};
 
 /// They run in this order in one folder, so later ones show what earlier ones did.
@@ -123,11 +123,14 @@ fn sqlite() {
         for place in Place::each() {
             let dir = scratch();
             let sqlite = |place: &Place, sql: &str| {
-                let args = ["-init", "/dev/null", "-batch", "db", sql];
+                let args = ["-init", "init", "-batch", "db", sql];
                 run(&mut place.command(dir.path(), "sqlite3", &args))
                     .exits(0)
                     .text()
             };
+            // Otherwise a write-ahead log needs a shared mapping.
+            let alone = ".output /dev/null\npragma locking_mode = exclusive;\n.output";
+            fs::write(dir.path().join("init"), enclave().map_or("", |_| alone)).unwrap();
             let own = sqlite(&place, &[&setup, SQL, QUERY].concat());
             // Linux must find the same in the files that the run left.
             assert_eq!(own, format!("{mode}\n{}", sqlite(&Place::Linux, QUERY)));

@@ -7,6 +7,7 @@
 mod bench;
 mod cases;
 mod compile;
+mod coverage;
 mod debian;
 mod loading;
 mod place;

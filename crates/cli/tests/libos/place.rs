@@ -18,7 +18,17 @@ const TUNINGS: [&[&str]; 5] = [
     &["--write-through"],
 ];
 
+/// The back end, in the tests of enclaves, which share these files.
+pub fn enclave() -> Option<String> {
+    let chosen = || std::env::var("LIMEN_TEST_BACKEND").unwrap_or("sgx-emu".into());
+    (env!("CARGO_CRATE_NAME") == "sgx").then(chosen)
+}
+
 static IOS: LazyLock<&[&str]> = LazyLock::new(|| {
+    // The delegate is the same with every back end.
+    if enclave().is_some() {
+        return &["auto"];
+    }
     let status = fs::read_to_string("/proc/self/status").unwrap();
     match limen_anycall::uring_support() {
         Ok(()) if status.contains("Seccomp:\t0") => return &["uring", "epoll"],
@@ -91,6 +101,7 @@ impl Place {
             Self::Inside(options) => {
                 let mut limen = Command::new(LIMEN);
                 limen.args(["run", "--rw", "."]).args(options);
+                limen.args(enclave().map(|name| format!("--backend={name}")));
                 limen.arg("--").arg(program);
                 limen
             }

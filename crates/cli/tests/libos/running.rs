@@ -33,6 +33,9 @@ pub struct Outcome {
     pub status: Option<i32>,
     pub stdout: Vec<u8>,
     pub stderr: String,
+    /// What a run in an enclave has listed as insecure, which is not in `stderr`.
+    #[allow(dead_code, reason = "only the tests of enclaves read it")]
+    pub weaknesses: Vec<String>,
 }
 
 impl Outcome {
@@ -185,11 +188,16 @@ impl Running {
         self.kill();
         let (stdout, closed) = self.stdout.rest();
         let status = status.filter(|_| closed);
+        let stderr = String::from_utf8_lossy(&self.stderr.rest().0).into_owned();
+        let lines = stderr.split_inclusive('\n').map(String::from);
+        let (weaknesses, others): (Vec<_>, _) =
+            lines.partition(|line| line.starts_with("limen run: insecure: "));
         Outcome {
             command: self.command.clone(),
             status: status.and_then(|s| s.code().or(s.signal().map(|signal| 128 + signal))),
             stdout,
-            stderr: String::from_utf8_lossy(&self.stderr.rest().0).into(),
+            stderr: others.concat(),
+            weaknesses,
         }
     }
 

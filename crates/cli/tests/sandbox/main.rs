@@ -5,6 +5,8 @@
 
 mod buffering;
 mod children;
+#[path = "../../src/enclave.rs"]
+mod enclave;
 mod files;
 mod forger;
 mod garbage;

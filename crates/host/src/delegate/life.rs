@@ -50,7 +50,7 @@ impl First<'_> {
     /// The whole life of the first delegate, and after each fork of its child.
     pub fn live(self, run: Arc<Run>, asks: OwnedFd, told: OwnedFd) -> ! {
         _ = rustix::thread::set_name(c"limen-delegate");
-        let vprocs = self.sandbox.vprocs;
+        let (vprocs, is_enclave) = (self.sandbox.vprocs, self.sandbox.enclave.is_some());
         let mut process = self.start(run, asks, told).unwrap_or_else(|error| {
             say(format_args!("{error:#}"));
             _ = link::ask(Verb::Farewell, &[0, 0, 1]);
@@ -58,6 +58,9 @@ impl First<'_> {
         });
         // A child need not lose time slices to learn that the machine is crowded.
         let mut patience = Patience::new(sys::cpus());
+        if is_enclave {
+            patience = patience.beside_enclave();
+        }
         while let Some(child) = server::serve(&process, &mut patience) {
             std::mem::forget(std::mem::replace(&mut process, child));
         }
@@ -71,7 +74,12 @@ impl First<'_> {
         let most = limit.saturating_sub(own).min(HANDLES.into());
         let asked = sandbox.limits.descriptors.map_or(u64::MAX, u64::from);
         let hard_files = most.min(asked).max(3);
+        let extra = sandbox.extra_descriptors().into_iter().map(word);
         for (setting, value) in [
+            (
+                Setting::Enclave,
+                extra.rfold(0, |high, low| high << 32 | low),
+            ),
             (Setting::Vprocs, sandbox.vprocs as u64),
             (Setting::Delegates, sandbox.delegates as u64),
             (Setting::Trace, sandbox.trace.into()),
@@ -119,8 +127,9 @@ impl First<'_> {
     fn start(self, run: Arc<Run>, asks: OwnedFd, told: OwnedFd) -> Result<Arc<Process>> {
         let [a, b] = &self.switch.0;
         let own = [a, b, &asks, &told, self.null].map(AsRawFd::as_raw_fd);
+        let extra = self.sandbox.extra_descriptors();
         // SAFETY: the others are the keeper's and its caller's, to whom we never return.
-        unsafe { sys::close_all_but([&own[..], &self.policy.descriptors()].concat()) };
+        unsafe { sys::close_all_but([&own[..], &extra, &self.policy.descriptors()].concat()) };
         *lock(&LINK) = Some(asks);
         // Outside the job's group it outlives a kill of the whole job. But only from
         // inside can it read the job's terminal.

@@ -218,6 +218,9 @@ impl Server<'_> {
 
     /// What is done by the clock.
     fn chores(&mut self, now: u64) -> Result<()> {
+        if self.index == 0 {
+            self.process.region.time().store(now, Relaxed);
+        }
         if self
             .interrupted
             .is_some_and(|last| now - last >= INTERRUPT_EVERY.into())

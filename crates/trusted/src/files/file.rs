@@ -104,6 +104,9 @@ pub struct File {
     pub is_owned: Cell<bool>,
     /// For a signalfd: its signals.
     pub signals: Cell<Option<u64>>,
+    /// What an enclave serves in place of the host's file.
+    #[cfg(feature = "enclave")]
+    pub inside: OnceCell<crate::platform::enclave::inside::Inside>,
     /// For a folder that we list: which, and the number of its next entry.
     pub listing: Cell<Option<(Listing, usize)>>,
     /// The bytes read ahead, while that goes on.
@@ -138,6 +141,8 @@ impl File {
             epoll: OnceCell::new(),
             is_owned: Cell::new(false),
             signals: Cell::new(None),
+            #[cfg(feature = "enclave")]
+            inside: OnceCell::new(),
             listing: Cell::new(None),
             ring: RefCell::new(None),
             written: Cell::new(0),
@@ -206,6 +211,15 @@ impl File {
         )
     }
 
+    /// Whether its contents are an enclave's, so that the host's file is only a shell.
+    #[inline]
+    pub fn is_inside(&self) -> bool {
+        #[cfg(feature = "enclave")]
+        return self.inside.get().is_some();
+        #[cfg(not(feature = "enclave"))]
+        false
+    }
+
     /// Whether it can fail to be ready.
     #[inline]
     pub fn is_pollable(&self) -> bool {
@@ -238,6 +252,7 @@ impl File {
     #[inline]
     pub fn suits_deeds(&self) -> bool {
         self.handle < STREAMS
+            && !self.is_inside()
             && self.flags.get() & O_ACCMODE == O_RDONLY
             && self.owner.get() == Owner::Us
             && !link::settings().write_through

@@ -43,7 +43,8 @@ pub fn keep(file: &File, status: Status, acts: u64) {
 #[inline]
 fn consult<T>(file: &File, look: impl FnOnce(&Glance) -> Option<T>) -> Option<T> {
     let latest = LATEST.borrow();
-    let is_its = |it: &&Glance| it.handle == file.handle && it.acts == link::acts();
+    let is_its =
+        |it: &&Glance| it.handle == file.handle && it.acts == link::acts() && !file.is_inside();
     let glance = latest.as_ref().filter(is_its)?;
     // Writing behind through another descriptor is no act.
     let is_alone = Rc::strong_count(file.inode.as_ref()?) == 1;

@@ -156,6 +156,10 @@ impl File {
     #[inline]
     pub fn read(self: &Rc<Self>, to: &Buffers, offset: u64) -> Result {
         self.check(Way::In)?;
+        #[cfg(feature = "enclave")]
+        if let Some(inside) = self.inside.get() {
+            return inside.read(self, to, offset);
+        }
         if offset != HERE {
             return gather(to.len(), |done| {
                 self.read_once(to, done, offset + done as u64)

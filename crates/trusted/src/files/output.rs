@@ -64,6 +64,10 @@ impl File {
     #[inline]
     pub fn write(&self, from: &Buffers, offset: u64) -> Result {
         self.check(Way::Out)?;
+        #[cfg(feature = "enclave")]
+        if let Some(inside) = self.inside.get() {
+            return inside.write(self, from, offset);
+        }
         if self.is_socket() && offset == HERE {
             return self.send(from, 0, &[], &[]);
         }

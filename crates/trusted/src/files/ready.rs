@@ -37,6 +37,10 @@ fn known(file: &File) -> Option<u32> {
     if file.flags.get() & O_PATH != 0 {
         return Some(POLLNVAL);
     }
+    #[cfg(feature = "enclave")]
+    if let Some(inside) = file.inside.get() {
+        return Some(inside.events(file));
+    }
     if file.kind == Kind::File {
         return Some(READABLE | WRITABLE);
     }

@@ -5,19 +5,33 @@
 //! [`kernel::on_call`](crate::kernel::on_call), and its faults and the timer to
 //! [`kernel::on_interrupt`](crate::kernel::on_interrupt).
 
+#[cfg(feature = "enclave")]
+pub mod enclave;
+mod frames;
+mod local;
+#[cfg(not(feature = "enclave"))]
 mod process;
 
 use alloc::vec::Vec;
 
-pub use process::{
-    WATCHERS_HAVE_NEWS, Watcher, advise, call_entry, cancel_fork, clock, cycles, end_loan, exit,
-    first_resume, fork, local, map, map_lent, map_private, pin, protect, region, remap, residency,
-    seal, sleep, start_vproc, take_loan, unmap, unpin, wake, wake_delegate, wake_shared,
-    write_back, yield_now,
+pub use self::back_end::{
+    WATCHERS_HAVE_NEWS, Watcher, advise, cancel_fork, clock, cycles, exit, fork, map, map_private,
+    pin, protect, remap, residency, seal, sleep, start_vproc, unmap, unpin, wake, wake_delegate,
+    wake_shared, write_back, yield_now,
 };
-
+#[cfg(feature = "enclave")]
+use self::enclave as back_end;
+pub use self::frames::{call_entry, first_resume};
+pub use self::local::{local, region};
+#[cfg(not(feature = "enclave"))]
+use self::process as back_end;
+#[cfg(not(feature = "enclave"))]
+pub use self::process::{end_loan, map_lent, take_loan};
 use crate::cpu::Fault;
 use crate::task::signal::Info;
+
+/// Whether this is the image for SGX. Where an enclave needs other code, that is in `enclave`.
+pub const IS_ENCLAVE: bool = cfg!(feature = "enclave");
 
 /// Why the program was stopped at an instruction that is not a rewritten call.
 #[derive(Clone, Copy)]

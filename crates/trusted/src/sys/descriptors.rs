@@ -11,6 +11,8 @@ use crate::files::file::{self, File, Handle};
 use crate::files::inode;
 use crate::files::table::{self, Reservation};
 use crate::link::{self, Slot};
+#[cfg(feature = "enclave")]
+use crate::platform::enclave::inside;
 use crate::{Errno, Result, user};
 
 const CLOSE_RANGE_UNSHARE: u32 = 2;
@@ -42,10 +44,15 @@ pub fn open_pair(flags: u32, op: Op, arguments: &[usize]) -> Result<[Rc<File>; 2
         second.flags = second.flags & !O_ACCMODE | O_WRONLY;
     }
     let [first, other] = handles;
-    Ok([
+    let files = [
         File::new(first, slot.extra, flags),
         File::new(other, second.encode(), flags),
-    ])
+    ];
+    #[cfg(feature = "enclave")]
+    if op == Op::Pipe {
+        inside::keep_pipe(&files, flags)?;
+    }
+    Ok(files)
 }
 
 /// Opens two descriptors, and stores them at `to`.
@@ -69,7 +76,10 @@ pub fn pipe(to: usize, flags: u32) -> Result {
 pub fn eventfd(count: u32, flags: u32) -> Result {
     let make =
         |slot: &mut Slot, new| slot.call(Op::Eventfd, 0, &[new, count as usize, flags as usize]);
-    Ok(create(flags, make)?.0)
+    let (fd, _file) = create(flags, make)?;
+    #[cfg(feature = "enclave")]
+    inside::keep_counter(&_file, count, flags);
+    Ok(fd)
 }
 
 pub fn memfd_create(name: usize, flags: u32) -> Result {
@@ -177,6 +187,10 @@ fn set_nonblocking(file: &File, on: bool) -> Result {
 
 pub fn fcntl(fd: i32, command: u32, argument: usize) -> Result {
     let (file, value) = (table::get(fd)?, argument as u32);
+    #[cfg(feature = "enclave")]
+    if let (F_GETPIPE_SZ | F_SETPIPE_SZ, Some(inside)) = (command, file.inside.get()) {
+        return inside.resize((command == F_SETPIPE_SZ).then_some(value));
+    }
     let owner = if file.is_owned.get() { link::pid() } else { 0 };
     match command {
         F_DUPFD | F_DUPFD_CLOEXEC if value as usize >= descriptor_limit() => Err(Errno::EINVAL),
@@ -227,6 +241,10 @@ pub fn ioctl(fd: i32, request: u32, argument: usize) -> Result {
         TIOCGPTPEER => {
             let open = |slot: &mut Slot, new| slot.call(Op::Peer, file.handle, &[new, argument]);
             return Ok(create(argument as u32, open)?.0);
+        }
+        #[cfg(feature = "enclave")]
+        FIONREAD if file.is_inside() => {
+            return user::write(argument, inside::unread(&file)?).map(|()| 0);
         }
         FIONREAD => {}
         // C libraries ask every file whether it is a terminal.

@@ -72,12 +72,24 @@ fn split(extra: Option<&Rc<File>>) -> Result<(usize, Option<Rc<File>>)> {
     Ok((slot.call(Op::Fork, 0, &[sandbox, bitmap.len()])?, None))
 }
 
+fn is_possible() -> Result<()> {
+    if platform::IS_ENCLAVE {
+        super::remark(format_args!(
+            "an enclave cannot fork, so that fails with ENOSYS; --backend process can"
+        ));
+        return Err(Errno::ENOSYS);
+    }
+    Ok(())
+}
+
 pub fn fork() -> Result {
+    is_possible()?;
     Ok(split(None)?.0)
 }
 
 /// `pointer` is the caller's stack pointer.
 pub fn vfork(pointer: usize) -> Result {
+    is_possible()?;
     let pair = open_pair(O_NONBLOCK, Op::Pipe, &[O_NONBLOCK as usize]);
     let [reader, writer] = pair.map_err(|_| Errno::EAGAIN)?;
     let before = stack_above(pointer);

@@ -44,6 +44,10 @@ fn check_own(process: i32) -> Result<()> {
 }
 
 pub fn stack_limit() -> u64 {
+    // There the limit is lowered for the sake of further threads, and the first has Linux's usual.
+    if crate::platform::IS_ENCLAVE {
+        return 8 << 20;
+    }
     LIMITS.borrow()[RLIMIT_STACK as usize][0]
 }
 

@@ -64,6 +64,10 @@ fn seek(file: &File, offset: i64, whence: u32) -> Result {
         file.listing.set(Some((listing, to)));
         return Ok(to);
     }
+    #[cfg(feature = "enclave")]
+    if let Some(inside) = file.inside.get() {
+        return inside.seek(offset, whence);
+    }
     let _offset = file.inode.as_ref().map(|inode| {
         let guard = inode.mutex.lock();
         inode.stop_reading_ahead(file);
@@ -155,6 +159,12 @@ pub fn splice(fds: [i32; 2], at: [usize; 2], len: usize, flags: u32, is_tee: boo
         offset(user::read_optional(at[0])?)?,
         offset(user::read_optional(at[1])?)?,
     ];
+    if from.is_inside() || to.is_inside() {
+        super::remark(format_args!(
+            "an enclave cannot splice its own pipes, so that fails with EINVAL"
+        ));
+        return Err(Errno::EINVAL);
+    }
     // The bytes do not pass through here, so a socket can have no buffers.
     for socket in files.iter().filter(|file| file.kind == Kind::Tcp) {
         let _sharing = sharing::LOCK.lock();

@@ -1,5 +1,6 @@
 //! The program's address space, which the platform keeps for it.
 
+use alloc::rc::Rc;
 use core::ops::Range;
 
 use limen_ring::call::{Kind, Op};
@@ -11,9 +12,10 @@ use crate::files::table;
 use crate::kernel::{self, Booted, Locked};
 use crate::link::Slot;
 use crate::task::wait::Mutex;
-use crate::{Errno, PAGE, Result, cpu, link, platform, rewrite, space};
+use crate::{Errno, PAGE, Result, link, platform, rewrite, space};
 
 /// Where the heap of `brk` starts, before a random number of pages is added.
+#[cfg(not(feature = "enclave"))]
 const HEAP: usize = 0x5600_0000_0000;
 /// The device number of /dev/zero.
 const ZERO: u64 = 1 << 8 | 5;
@@ -40,6 +42,10 @@ pub fn after_exec() {
 
 /// Names the user's limit, the first time that it may be why a call has failed.
 pub fn limited(result: Result) -> Result {
+    #[cfg(feature = "enclave")]
+    if let Some(why) = platform::enclave::memory::shortage().filter(|_| result.is_err()) {
+        super::remark(format_args!("{why}"));
+    }
     if result == Err(Errno::ENOMEM) && link::settings().limits_memory {
         super::remark(format_args!(
             "refused more memory; raise --max-memory (limits.memory in a manifest)"
@@ -49,7 +55,10 @@ pub fn limited(result: Result) -> Result {
 }
 
 fn new_heap() {
-    let start = HEAP + (cpu::random() as usize & 0xfff_ffff) * PAGE;
+    #[cfg(feature = "enclave")]
+    let start = platform::enclave::memory::break_start();
+    #[cfg(not(feature = "enclave"))]
+    let start = HEAP + (crate::cpu::random() as usize & 0xfff_ffff) * PAGE;
     BREAK.replace(start..start);
 }
 
@@ -65,7 +74,7 @@ fn touch(start: usize, len: usize) {
 
 /// Makes a mapping. One that is filled at once takes long, so other processors go on meanwhile.
 fn populating(len: usize, flags: u32, map: impl FnOnce() -> Result) -> Result {
-    let mapped = if flags & (MAP_POPULATE | MAP_LOCKED) == 0 {
+    let mapped = if platform::IS_ENCLAVE || flags & (MAP_POPULATE | MAP_LOCKED) == 0 {
         map()
     } else {
         kernel::unlocked(map)
@@ -78,11 +87,13 @@ fn populating(len: usize, flags: u32, map: impl FnOnce() -> Result) -> Result {
 pub fn end_loan(handle: Option<u32>) {
     let is_meant = |lent: &mut u32| handle.is_none_or(|handle| handle == *lent);
     if LOAN.borrow_mut().take_if(is_meant).is_some() {
+        #[cfg(not(feature = "enclave"))]
         platform::end_loan();
     }
 }
 
-pub fn map_file(
+#[cfg(not(feature = "enclave"))]
+fn lend_and_map(
     start: usize,
     len: usize,
     protection: u32,
@@ -104,9 +115,23 @@ pub fn map_file(
     if flags & MAP_FIXED != 0 {
         touch(start, len);
     }
-    let start = populating(len, flags, || {
+    populating(len, flags, || {
         platform::map_lent(start, len, protection, flags, offset)
-    })?;
+    })
+}
+
+pub fn map_file(
+    start: usize,
+    len: usize,
+    protection: u32,
+    flags: u32,
+    file: &Rc<File>,
+    offset: usize,
+) -> Result {
+    #[cfg(not(feature = "enclave"))]
+    let start = lend_and_map(start, len, protection, flags, file, offset)?;
+    #[cfg(feature = "enclave")]
+    let start = platform::enclave::mapping::copy_file(start, len, protection, flags, file, offset)?;
     if protection == PROT_READ | PROT_EXEC && flags & MAP_TYPE == MAP_PRIVATE {
         rewrite::add_code(start..start + len.next_multiple_of(PAGE));
     }
@@ -137,6 +162,9 @@ pub fn mmap(
         if file.flags.get() & O_PATH != 0 {
             return Err(Errno::EBADF);
         }
+        // Or the host could pass a library of its own off as /dev/zero.
+        #[cfg(feature = "enclave")]
+        platform::enclave::mapping::check_pinned(&file)?;
         if file.kind == Kind::File {
             return map_file(start, len, protection, flags, &file, offset);
         }
@@ -147,7 +175,7 @@ pub fn mmap(
     if flags & MAP_FIXED != 0 {
         touch(start, len);
     }
-    if flags & MAP_TYPE != MAP_PRIVATE {
+    if flags & MAP_TYPE != MAP_PRIVATE && !platform::IS_ENCLAVE {
         HAS_SHARED_MAPPING.replace(true);
     }
     populating(len, flags, || platform::map(start, len, protection, flags))
@@ -179,6 +207,9 @@ pub fn madvise(start: usize, len: usize, advice: u32) -> Result {
     if matches!(advice, MADV_DONTFORK | MADV_DOFORK) {
         let withhold = |_: &usize| space::withhold(start, len, advice == MADV_DONTFORK);
         return platform::advise(start, len, advice).inspect(withhold);
+    }
+    if platform::IS_ENCLAVE {
+        return platform::advise(start, len, advice);
     }
     kernel::unlocked(|| platform::advise(start, len, advice))
 }

@@ -13,6 +13,8 @@ use crate::files::inode;
 use crate::files::listing::Listing;
 use crate::files::table::{self, Reservation};
 use crate::link::{self, Slot};
+#[cfg(feature = "enclave")]
+use crate::platform::enclave::opening;
 use crate::{Errno, Result, user};
 
 /// A path and where it starts; or, with no path, an open file.
@@ -143,7 +145,12 @@ impl Place {
     fn fetch<T>(&self, op: Op, rest: &[usize], to: usize) -> Result {
         let mut slot = Slot::take();
         self.call_in(&mut slot, op, rest)?;
-        user::deliver(slot.bytes(0, size_of::<T>()), to).map(|()| 0)
+        user::deliver(slot.bytes(0, size_of::<T>()), to)?;
+        #[cfg(feature = "enclave")]
+        if let Some(file) = self.start.as_ref().filter(|_| self.path.is_empty()) {
+            opening::correct_size(file, op, to)?;
+        }
+        Ok(0)
     }
 
     /// Makes a path call with a second text.
@@ -163,6 +170,15 @@ impl Place {
     }
 
     pub fn open(&self, flags: u32, mode: u32) -> Result<Rc<File>> {
+        #[cfg(feature = "enclave")]
+        return opening::open(self.start.as_ref(), &self.path, flags, || {
+            self.open_on_host(flags, mode)
+        });
+        #[cfg(not(feature = "enclave"))]
+        self.open_on_host(flags, mode)
+    }
+
+    fn open_on_host(&self, flags: u32, mode: u32) -> Result<Rc<File>> {
         let flags = if self.listing.is_some() {
             O_PATH
         } else {

@@ -44,10 +44,13 @@ pub struct Rest {
 impl Rest {
     pub fn new() -> Self {
         let cpus: u32 = BOOT.affinity.iter().map(|byte| byte.count_ones()).sum();
+        let patience = Patience::new(cpus as usize);
+        #[cfg(feature = "enclave")]
+        let patience = patience.in_enclave();
         Self {
             posture: Cell::new(Posture::Unborn),
             word: AtomicU64::new(0),
-            patience: Cell::new(Patience::new(cpus as usize)),
+            patience: Cell::new(patience),
         }
     }
 
@@ -107,6 +110,8 @@ impl Rest {
                 }
                 let before = core::mem::replace(&mut time, now());
                 if step == Step::Yield {
+                    #[cfg(feature = "enclave")]
+                    let before = before.max(time.saturating_sub(platform::enclave::last_yield()));
                     patience.yielded(before, time);
                 }
             }

@@ -227,9 +227,28 @@ pub fn send(info: Info, to: Option<&'static Thread>) -> Result<()> {
     Ok(())
 }
 
+/// Whether the signed terms let the host send this signal. If not, no handler runs and no call
+/// is interrupted. But a signal that would end the run still does, as the host can do that anyway.
+#[cfg(feature = "enclave")]
+fn admit(signal: u32) -> bool {
+    let is_listed = platform::enclave::terms::config().signals & bit(signal) != 0;
+    if !is_listed && bit(signal) & (HARMLESS | STOPPING) == 0 && !is_ignored(signal) {
+        let name = sys::signal_name(signal);
+        give_up(
+            128 + signal as i32,
+            format_args!("{name} ends the run, since enclave.signals does not list it"),
+        );
+    }
+    is_listed
+}
+
 /// A signal that `limen run` got. The host cannot forge an exception, or one
 /// of the signals that C libraries send between threads.
 pub fn from_host(signal: u32) {
+    #[cfg(feature = "enclave")]
+    if !admit(signal) {
+        return;
+    }
     if signal == SIGCHLD {
         sys::processes::note_change();
     }
@@ -243,6 +262,10 @@ pub fn from_host(signal: u32) {
 /// A signal from another of the run's processes, or about a child. It is never an exception's.
 pub fn from_kin(signal: u64, code: i32, fields: [u64; 2]) {
     let signal = signal.min(65) as u32;
+    #[cfg(feature = "enclave")]
+    if !(1..=64).contains(&signal) || !admit(signal) {
+        return;
+    }
     if signal == SIGCHLD {
         sys::processes::note_change();
         let action = action(SIGCHLD);

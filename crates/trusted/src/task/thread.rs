@@ -44,6 +44,8 @@ pub struct Thread {
     pub burst: Cell<u64>,
     /// What its CPU clock last showed.
     pub time_shown: Cell<u64>,
+    /// How much of its running is known to have been the host's time instead.
+    pub time_lost: Cell<u64>,
     /// How often a [`Queue`](super::wait::Queue) has woken it.
     pub notices: Cell<u64>,
     pub futex: futex::Waiter,
@@ -110,6 +112,7 @@ fn allocate() -> Result<&'static Thread> {
         cycles: Cell::new(0),
         burst: Cell::new(0),
         time_shown: Cell::new(0),
+        time_lost: Cell::new(0),
         notices: Cell::new(0),
         futex: futex::Waiter::default(),
         signals: RefCell::default(),
@@ -139,6 +142,7 @@ pub fn create(frame: &Frame, blocked_signals: u64) -> Result<&'static Thread> {
     thread.state.set(State::Blocked);
     thread.cycles.set(0);
     thread.time_shown.set(0);
+    thread.time_lost.set(0);
     // Until it shows otherwise, a new thread is worth a processor of its own.
     thread.burst.set(u64::MAX);
     thread
@@ -168,6 +172,7 @@ pub fn after_fork() {
     me.futex.reset();
     me.cycles.set(0);
     me.time_shown.set(0);
+    me.time_lost.set(0);
 }
 
 /// Gives the only thread the process's id.

@@ -35,7 +35,11 @@ pub fn is_cpu_clock(id: i32) -> bool {
 fn time_of(thread: &thread::Thread) -> u64 {
     let (time, cycles) = (now() - START.0, platform::cycles().saturating_sub(START.1));
     let had = u128::from(sched::cycles_of(thread)) * u128::from(time) / u128::from(cycles.max(1));
-    let had = (had as u64).min(platform::clock(CLOCK_PROCESS_CPUTIME_ID).unwrap_or(u64::MAX));
+    let had = (had as u64).saturating_sub(thread.time_lost.get());
+    let most = platform::clock(CLOCK_PROCESS_CPUTIME_ID).unwrap_or(u64::MAX);
+    let lost = had.saturating_sub(most);
+    thread.time_lost.set(thread.time_lost.get() + lost);
+    let had = had - lost;
     thread.time_shown.set(had.max(thread.time_shown.get()));
     thread.time_shown.get()
 }
@@ -87,6 +91,10 @@ pub fn from_timeval(time: [i64; 2]) -> Result<u64> {
 /// The deadline after a wait of this length; 0, which has always passed, for no wait.
 #[inline]
 pub fn after(wait: u64) -> u64 {
+    #[cfg(feature = "enclave")]
+    if wait != 0 {
+        platform::enclave::catch_up_with_time();
+    }
     if wait == 0 { 0 } else { now() + wait }
 }
 

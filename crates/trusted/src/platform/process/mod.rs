@@ -8,80 +8,28 @@ mod gate;
 mod start;
 mod watcher;
 
-use core::arch::asm;
 use core::cell::Cell;
-use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicPtr};
 
 use limen_ring::bell::ASLEEP;
-use limen_ring::layout::{Counter, LEND_FD, Region, WAKE_FD};
+use limen_ring::layout::{Counter, LEND_FD, WAKE_FD};
 use linux_raw_sys::general::*;
 use linux_raw_sys::net::{MSG_DONTWAIT, SCM_RIGHTS};
 use syscalls::Sysno;
 
 pub use self::clock::{clock, cycles};
-pub use self::entry::{call_entry, first_resume};
+pub(super) use self::entry::on_interrupt;
 pub use self::fork::{cancel_fork, fork};
 pub use self::start::{seal, start_vproc};
 pub use self::watcher::{WATCHERS_HAVE_NEWS, Watcher, wake_shared};
+use super::local::{Local, REGION, local, region};
 use super::{Futex, Interrupt};
-use crate::cpu::Frame;
-use crate::task::sched::Vproc;
 use crate::{Errno, Result};
 
 /// Where a lent descriptor arrives: the only free number below the others.
 const LENT_FD: usize = 0;
 
-static REGION: AtomicPtr<u8> = AtomicPtr::new(core::ptr::null_mut());
-
-/// The memory shared with the delegate.
-#[inline]
-pub fn region() -> Region {
-    // SAFETY: `start` maps it before all else, for good.
-    unsafe { Region::new(REGION.load(Relaxed)) }
-}
-
-/// What one virtual processor finds at its GS base.
-#[repr(C, align(128))]
-pub struct Local {
-    this: *const Local,
-    /// Where the next entry saves the program's registers.
-    pub frame: Cell<*mut Frame>,
-    pub index: usize,
-    pub vproc: Cell<Option<&'static Vproc>>,
-    /// The timer ticked while the trusted half ran.
-    pub ticked: AtomicBool,
-    interrupt: Cell<Interrupt>,
-}
-
-impl Local {
-    /// Adds one to a counter of `--stats`.
-    #[inline]
-    pub fn count(&self, counter: Counter) {
-        let word = region().counter(self.index, counter);
-        word.store(word.load(Relaxed).wrapping_add(1), Relaxed);
-    }
-
-    /// Counts a system call of the program's.
-    #[inline]
-    pub fn count_call(&self, number: usize) {
-        self.count(Counter::Syscalls);
-        if let Some(word) = region().calls(self.index).get(number / 64) {
-            word.store(word.load(Relaxed) | 1 << (number % 64), Relaxed);
-        }
-    }
-}
-
-/// This virtual processor's data. A thread that blocks may wake on another one.
-#[inline]
-pub fn local() -> &'static Local {
-    let this: *const Local;
-    // SAFETY: each virtual processor points GS at its `Local`, which lives for ever.
-    unsafe {
-        asm!("mov {}, gs:[0]", out(reg) this, options(nostack, preserves_flags));
-        &*this
-    }
-}
+/// What only this back end keeps for each processor: why the program was stopped.
+pub(super) type Own = Cell<Interrupt>;
 
 /// A real system call that the filter allows.
 ///

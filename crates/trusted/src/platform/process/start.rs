@@ -97,7 +97,7 @@ fn with_local(index: usize, body: impl FnOnce()) -> ! {
         index,
         vproc: Cell::new(None),
         ticked: AtomicBool::new(false),
-        interrupt: Cell::new(Interrupt::Tick),
+        own: Cell::new(Interrupt::Tick),
     };
     local.this = &raw const local;
     // SAFETY: `start` checked for FSGSBASE, and this function never returns.

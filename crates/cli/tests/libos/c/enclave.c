@@ -1,0 +1,157 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+/* The program's side of the tests of an enclave. */
+#include <cpuid.h>
+#include <setjmp.h>
+#include <sys/eventfd.h>
+#include <x86intrin.h>
+
+#include "case.h"
+
+static void confess(int signal)
+{
+	PUT(1, "handler\n");
+	_exit(signal);
+}
+
+/* Computes until the run is ended, and says so if any handler runs. */
+ROLE(wary)
+{
+	int signals[] = { SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTERM, SIGUSR1, SIGWINCH };
+
+	for (size_t i = 0; i < ARRAY_SIZE(signals); i++)
+		handle(signals[i], confess, 0);
+	puts("ready");
+	while (now(CLOCK_PROCESS_CPUTIME_ID) < 30000 * MS)
+		for (volatile int i = 0; i < 1000000; i++)
+			;
+}
+
+/* All that a host could spoil at an entry: flags, the FPU's modes, and fresh memory. */
+ROLE(clean)
+{
+	volatile double three = 3;
+	volatile long double long_three = 3;
+
+	for (int i = 0; i < 50; i++) {
+		char *page = map_pages(4);
+
+		for (long at = 0; at < 4 * PAGE; at++)
+			EQ(page[at], 0);
+		memset(page, 1, 4 * PAGE);
+		OK(munmap(page, 4 * PAGE));
+		EQ(_mm_getcsr() & ~0x3f, 0x1f80);
+		EQ(__readeflags() & 0x40400, 0);
+		CHECK(5 / three == 5.0 / 3 && 1 / long_three == 1.0L / 3);
+	}
+}
+
+ROLE(time_goes_forward)
+{
+	long last[2] = { 0 };
+
+	for (int i = 0; i < 400; i++) {
+		long time = now(i % 2 ? CLOCK_MONOTONIC : CLOCK_REALTIME);
+
+		CHECK(time >= last[i % 2]);
+		last[i % 2] = time;
+		/* This one takes an exit, after which the host shows another time. */
+		if (i % 3)
+			now(CLOCK_PROCESS_CPUTIME_ID);
+	}
+}
+
+ROLE(forbidden_instructions)
+{
+	unsigned int most, vendor[3], processor;
+	unsigned long last = 0;
+
+	for (int i = 0; i < 500; i++) {
+		unsigned long count = i % 2 ? __rdtsc() : __rdtscp(&processor);
+
+		CHECK(count >= last);
+		last = count;
+	}
+	__cpuid(0, most, vendor[0], vendor[2], vendor[1]);
+	printf("%u %.12s\n", most, (char *)vendor);
+}
+
+ROLE(talks_to_itself)
+{
+	int ends[2], counter = OK(eventfd(0, 0)), noise = OK(open("/dev/urandom", O_RDONLY));
+	uint64_t value, last = 0;
+
+	OK(pipe(ends));
+	for (int i = 1; i <= 1000; i++) {
+		PUT(ends[1], "secret");
+		GET(ends[0], "secret");
+		OK(eventfd_write(counter, i));
+		OK(eventfd_read(counter, &value));
+		EQ(value, i);
+		EQ(read(noise, &value, 8), 8);
+		CHECK(value != last);
+		last = value;
+	}
+}
+
+/* Prints how many MiB it could have. */
+ROLE(greedy)
+{
+	int count = 0;
+
+	while (mmap(NULL, MIB, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED)
+		count++;
+	EQ(errno, ENOMEM);
+	printf("%d\n", count);
+}
+
+ROLE(impossible)
+{
+	FAILS(fork(), ENOSYS);
+	FAILS(mmap(NULL, PAGE, PROT_READ, MAP_SHARED, create("mapped", "x"), 0), ENODEV);
+}
+
+static sigjmp_buf recovery;
+
+static void recover(int signal)
+{
+	siglongjmp(recovery, 1);
+}
+
+static bool is_writable(char *address)
+{
+	if (sigsetjmp(recovery, 1))
+		return false;
+	*(volatile char *)address = 1;
+	return true;
+}
+
+/* Random changes to a range. Calls and the CPU must agree on each page, and Linux with both. */
+ROLE(reshapes_memory)
+{
+	int protections[] = { PROT_NONE, PROT_READ, PROT_READ | PROT_WRITE };
+	int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+	char *base = map_pages(16);
+	uint64_t seed = 8;
+
+	handle(SIGSEGV, recover, 0);
+	for (int i = 0; i < 600; i++) {
+		long first = draw(&seed, 16), len = PAGE * (1 + draw(&seed, 16 - first));
+		int protection = protections[draw(&seed, 3)];
+		char *start = base + PAGE * first, *probe = base + PAGE * draw(&seed, 16);
+		bool writable;
+
+		switch (draw(&seed, 3)) {
+		case 0:
+			OK(mmap(start, len, protection, flags, -1, 0));
+			break;
+		case 1:
+			OK(mprotect(start, len, protection));
+			break;
+		default:
+			OK(madvise(start, len, MADV_DONTNEED));
+		}
+		writable = !syscall(SYS_getcpu, probe + 8, NULL, NULL);
+		printf("%d", writable ? *probe : 2);
+		EQ(is_writable(probe), writable);
+	}
+}
