@@ -173,6 +173,7 @@ pub fn after_fork() {
     me.cycles.set(0);
     me.time_shown.set(0);
     me.time_lost.set(0);
+    super::time::CPU_TIME_GIVEN.replace(0);
 }
 
 /// Gives the only thread the process's id.

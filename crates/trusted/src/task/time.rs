@@ -3,13 +3,16 @@
 use linux_raw_sys::general::*;
 
 use super::{sched, thread};
-use crate::kernel::Booted;
+use crate::kernel::{Booted, Locked};
 use crate::{Errno, Result, link, platform, user};
 
 pub const SECOND: u64 = 1_000_000_000;
 
 /// The time and the cycle count at boot.
 static START: Booted<(u64, u64)> = Booted::new();
+
+/// The sum of what the threads' CPU clocks have shown.
+pub static CPU_TIME_GIVEN: Locked<u64> = Locked::new(0);
 
 pub fn init() {
     START.set((now(), platform::cycles()));
@@ -31,17 +34,21 @@ pub fn is_cpu_clock(id: i32) -> bool {
 }
 
 /// How long a thread has had a virtual processor. The host may have put that
-/// aside meanwhile, so the whole process's time is the upper bound.
+/// aside meanwhile, so all threads together get no more than the whole process's time.
 fn time_of(thread: &thread::Thread) -> u64 {
     let (time, cycles) = (now() - START.0, platform::cycles().saturating_sub(START.1));
     let had = u128::from(sched::cycles_of(thread)) * u128::from(time) / u128::from(cycles.max(1));
     let had = (had as u64).saturating_sub(thread.time_lost.get());
-    let most = platform::clock(CLOCK_PROCESS_CPUTIME_ID).unwrap_or(u64::MAX);
-    let lost = had.saturating_sub(most);
-    thread.time_lost.set(thread.time_lost.get() + lost);
-    let had = had - lost;
-    thread.time_shown.set(had.max(thread.time_shown.get()));
-    thread.time_shown.get()
+    let (shown, mut given) = (thread.time_shown.get(), CPU_TIME_GIVEN.borrow_mut());
+    let all = platform::clock(CLOCK_PROCESS_CPUTIME_ID).unwrap_or(u64::MAX);
+    let claimed = had.saturating_sub(shown);
+    let more = claimed.min(all.saturating_sub(*given));
+    thread
+        .time_lost
+        .set(thread.time_lost.get() + claimed - more);
+    *given += more;
+    thread.time_shown.set(shown + more);
+    shown + more
 }
 
 /// Reads any clock. Those of CPU time need the lock.
