@@ -431,6 +431,8 @@ impl Writer {
         if self.rng.bool() {
             // This brings a barrier, which settles those stores.
             emit!(self, "u64[r10{KEY}] = r7; r3 = u64[r10{KEY}]");
+            // Without CAP_PERFMON, a key may not overwrite half a pointer.
+            emit!(self, "u64[r10{KEY}] = 0");
         }
         self.set(slot, Slot::Unknown);
         self.busy = Some(slot);
