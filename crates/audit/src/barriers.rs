@@ -34,7 +34,7 @@ const REASONS: [(u16, &str, &str); 11] = [
     (
         0x107,
         "array",
-        "the call indexes an array map without a mask",
+        "no mask guards the access to a map just before",
     ),
     (
         0x108,

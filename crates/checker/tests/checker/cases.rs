@@ -486,6 +486,22 @@ fn guest_hash_lookup() {
 
 #[test]
 #[ignore = "needs the Limen kernel"]
+fn guest_hash_lookup_that_is_not_inlined() {
+    // The hazard is inside the helper, where the checker does not look.
+    let case = Case::new(
+        "
+        u32[r10-4] = r8; r2 = r10; r2 += -4; r1 = map hash; if r9 & 1 goto a; r1 = map even
+        a: call map_lookup_elem; if r0 == 0 goto end; r8 = u64[r0+0]",
+    );
+    for loaded in &case.defended {
+        let code = &loaded.program.code;
+        let after = code[code.iter().position(|insn| insn.code == 0x85).unwrap() + 1];
+        assert_eq!((after.code, after.off), (BARRIER, Reason::Array as i16));
+    }
+}
+
+#[test]
+#[ignore = "needs the Limen kernel"]
 fn guest_more_speculative_paths_than_the_budget_allows() {
     // R0 leaves `out` if either of the first branches is mispredicted, and is used much later.
     // The branches between mix the types of four registers, so that few paths are alike.

@@ -4,7 +4,8 @@
  *
  * An array is padded to a power of two and its index masked only if its creator
  * lacked CAP_PERFMON. For any other, a defended program clamps the index itself,
- * or has a barrier after a call that it cannot reach into.
+ * or has a barrier after a call that it cannot reach into. The same goes for the
+ * lookups of all other maps.
  */
 #include <linux/log2.h>
 
@@ -25,6 +26,19 @@ static bool is_padded(const struct bpf_map *map)
 	return !map->bypass_spec_v1 && map->id && map->map_type != BPF_MAP_TYPE_PERCPU_ARRAY;
 }
 
+/* Whether the helper, if it is mispredicted, can reach or return what is no value of @map. */
+static bool can_stray(int helper, const struct bpf_map *map)
+{
+	/* No mask guards the number of the CPU. */
+	if (helper == BPF_FUNC_map_lookup_percpu_elem)
+		return true;
+	if (!is_array(map))
+		return helper == BPF_FUNC_map_lookup_elem;
+	/* An array's helpers always mask, which is exact for a power of two. */
+	return !is_padded(map) &&
+	       (!is_power_of_2(map->max_entries) || map->map_flags & BPF_F_INNER_MAP);
+}
+
 void vf_before_array_call(struct bpf_verifier_env *env, const struct bpf_insn *insn)
 {
 	struct bpf_verifence *vf = env->verifence;
@@ -35,10 +49,7 @@ void vf_before_array_call(struct bpf_verifier_env *env, const struct bpf_insn *i
 	if (insn->imm != BPF_FUNC_map_lookup_elem && insn->imm != BPF_FUNC_map_update_elem &&
 	    insn->imm != BPF_FUNC_map_lookup_percpu_elem)
 		return;
-	if (reg->type != CONST_PTR_TO_MAP || !map || !is_array(map) || is_padded(map))
-		return;
-	/* The helpers always mask, which is exact for a power of two. */
-	if (is_power_of_2(map->max_entries) && !(map->map_flags & BPF_F_INNER_MAP))
+	if (reg->type != CONST_PTR_TO_MAP || !map || !can_stray(insn->imm, map))
 		return;
 
 	if (env->cur_state->speculative)
@@ -47,15 +58,21 @@ void vf_before_array_call(struct bpf_verifier_env *env, const struct bpf_insn *i
 		seen->unmasked_array = true;
 }
 
-/* As bpf_do_misc_fixups() decides it. */
-static bool is_inlined(struct bpf_verifier_env *env, u32 idx)
+/* Whether bpf_do_misc_fixups() will put code that guards itself in place of the call. */
+static bool is_guarded(struct bpf_verifier_env *env, u32 idx)
 {
 	const struct bpf_insn_aux_data *aux = &env->insn_aux_data[idx];
 	struct bpf_map *map = aux->map_ptr_state.map_ptr;
+	int cnt;
 
-	return env->prog->jit_requested && BITS_PER_LONG == 64 &&
-	       env->prog->insnsi[idx].imm == BPF_FUNC_map_lookup_elem &&
-	       !bpf_map_ptr_poisoned(aux) && map->ops->map_gen_lookup(map, env->insn_buf) > 0;
+	if (!env->prog->jit_requested || BITS_PER_LONG != 64 ||
+	    env->prog->insnsi[idx].imm != BPF_FUNC_map_lookup_elem || bpf_map_ptr_poisoned(aux))
+		return false;
+	/* The end of an rhashtable's chain is an address, which can pass for an element. */
+	if (!map->ops->map_gen_lookup || map->map_type == BPF_MAP_TYPE_RHASH)
+		return false;
+	cnt = map->ops->map_gen_lookup(map, env->insn_buf);
+	return bpf_verifence_clamp_lookup(map, env->insn_buf, cnt) > 0;
 }
 
 void vf_fence_arrays(struct bpf_verifier_env *env)
@@ -63,7 +80,7 @@ void vf_fence_arrays(struct bpf_verifier_env *env)
 	struct bpf_verifence *vf = env->verifence;
 
 	for (u32 i = 0; i < vf->insn_cnt; i++)
-		if (vf->insns[i].unmasked_array && !is_inlined(env, i))
+		if (vf->insns[i].unmasked_array && !is_guarded(env, i))
 			vf_fence(env, i + 1, BPF_NOSPEC_ARRAY);
 }
 
