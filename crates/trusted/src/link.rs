@@ -64,7 +64,9 @@ struct Link {
     owes_ring: Cell<bool>,
     /// Counts acts that may have made one of our own handles ready.
     acts: Cell<u64>,
-    /// How many of them the interrupt lines are known to reflect.
+    /// Counts those that were delegated calls.
+    changes: Cell<u64>,
+    /// How many acts the interrupt lines are known to reflect.
     synced: Cell<u64>,
 }
 
@@ -93,6 +95,7 @@ pub fn init() {
         want_slot: Queue::default(),
         owes_ring: Cell::new(false),
         acts: Cell::new(0),
+        changes: Cell::new(0),
         synced: Cell::new(0),
     });
     connect();
@@ -265,6 +268,7 @@ impl Slot {
         };
         if !matches!(op, Op::Sync | Op::Poll | Op::Stat | Op::Statx) {
             note_act();
+            LINK.changes.set(LINK.changes.get() + 1);
         }
         self.extra = reply.extra;
         match sound(contract::check(&request, cancelled, &reply)) {
@@ -302,10 +306,10 @@ pub fn note_act() {
     LINK.acts.set(LINK.acts.get() + 1);
 }
 
-/// How many acts there have been. Each delegated call that can change something is one.
+/// How many delegated calls that can change something have been answered.
 #[inline]
-pub fn acts() -> u64 {
-    LINK.acts.get()
+pub fn changes() -> u64 {
+    LINK.changes.get()
 }
 
 /// Waits until the host has all that was written, and we have all that it knows.

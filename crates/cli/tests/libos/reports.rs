@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::compile::{self, Build, scratch};
 use crate::place::Place;
 use crate::role::Role;
-use crate::running::Running;
+use crate::running::{Running, run};
 
 fn stats(place: &Place, build: Build, rounds: u64) -> impl Fn(&str) -> u64 + use<> {
     let (dir, place) = (scratch(), place.with(&["--stats"]));
@@ -37,6 +37,21 @@ fn traps_stop_after_warm_up() {
         assert!(long("delegated") >= short("delegated") + 1000);
         let least = long("traps") + long("exits");
         assert!((least..=least + long("ticks")).contains(&long("crossings")));
+    }
+}
+
+#[test]
+fn serving_a_file_takes_one_delegated_call() {
+    for place in Place::delegates(&["--net", "--stats"]) {
+        let dir = scratch();
+        let mut command = place.command(
+            dir.path(),
+            compile::GLIBC.of("tcp"),
+            &["serving_a_file_often"],
+        );
+        let stderr = run(&mut command).exits(0).stderr;
+        let stats: serde_json::Value = serde_json::from_str(&stderr).unwrap();
+        assert!(stats["delegated"].as_u64().unwrap() < 1800, "{stats}");
     }
 }
 

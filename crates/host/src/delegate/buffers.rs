@@ -21,7 +21,7 @@ use super::engine::{self, Engine, Transfer};
 use super::handle::Handle;
 use super::orphans::{Orphans, reset_on_close};
 use super::poller::{FIRST_ORPHAN, INBOX};
-use super::stream::Stream;
+use super::stream::{SPLICED, Stream};
 use crate::fault::{Fault, Result, corrupt, fail};
 use crate::say::{self, escaped};
 use crate::sys::Way;
@@ -240,7 +240,7 @@ impl Buffers {
                 offset,
                 len,
             } => {
-                if self.run != Run::Sockets(socket) {
+                if self.run != Run::Sockets(socket) || len >= SPLICED {
                     self.end_run(engine)?;
                 }
                 self.run = Run::Sockets(socket);

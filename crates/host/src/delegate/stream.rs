@@ -8,7 +8,7 @@ use limen_ring::call::HERE;
 use limen_ring::layout::Region;
 use limen_ring::split;
 use limen_ring::stream::{Filler, INPUT_ENDED, OUTPUT_ENDED, Status, WINDOW, passes_quarter};
-use rustix::fs::{SeekFrom, seek};
+use rustix::fs::{SeekFrom, seek, sendfile};
 use rustix::io::{Errno, pread};
 use rustix::net::sockopt::set_tcp_cork;
 use rustix::net::{Shutdown, shutdown};
@@ -22,6 +22,8 @@ use crate::sys::{self, Way, lock};
 /// The most that one read of a file fills, so that the program can start on it meanwhile.
 const CHUNK: usize = 64 << 10;
 
+/// From this size on, the kernel's `sendfile` is cheaper than copying.
+pub const SPLICED: u32 = 16 << 10;
 /// The most room that an empty backlog keeps.
 const SPARE: usize = 8 << 10;
 
@@ -280,11 +282,21 @@ impl Stream {
         Ok(!self.broken && !self.shut)
     }
 
-    /// As [`accept`](Self::accept), for bytes of a file.
-    pub fn accept_file(&mut self, file: &Handle, offset: u64, len: u32) -> Result<bool> {
-        let len = len as usize;
+    /// As [`accept`](Self::accept), for bytes of a file. Many go at once, if nothing is before them.
+    pub fn accept_file(&mut self, file: &Handle, mut offset: u64, len: u32) -> Result<bool> {
+        let is_spliced = len >= SPLICED && self.backlog.is_empty() && self.direct.is_none();
+        let mut len = len as usize;
         if !self.admits(len)? {
             return Ok(false);
+        }
+        if is_spliced {
+            // What is left takes the other way, and meets the cause again.
+            let sent = sendfile(&*self.handle, file, Some(&mut offset), len).unwrap_or(0);
+            self.retire(sent);
+            len -= sent;
+            if len == 0 {
+                return Ok(false);
+            }
         }
         if let Some(earlier) = self.direct.take() {
             self.backlog.reserve(earlier.len() + len);

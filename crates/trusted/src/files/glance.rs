@@ -20,20 +20,20 @@ pub type Status = [u8; size_of::<stat>()];
 struct Glance {
     handle: u32,
     status: Status,
-    /// The counts of acts and of system calls, with the `open`.
-    acts: u64,
+    /// The counts of changes and of system calls, with the `open`.
+    changes: u64,
     calls: u64,
     expiry: u64,
 }
 
 static LATEST: Locked<Option<Glance>> = Locked::new(None);
 
-/// Keeps the status from a file's `Op::Open`, before which there had been that many acts.
-pub fn keep(file: &File, status: Status, acts: u64) {
+/// Keeps the status from a file's `Op::Open`, before which there had been that many changes.
+pub fn keep(file: &File, status: Status, changes: u64) {
     LATEST.replace(Some(Glance {
         handle: file.handle,
         status,
-        acts: acts + 1,
+        changes: changes + 1,
         calls: sys::served(),
         expiry: time::after(LIFE),
     }));
@@ -43,10 +43,11 @@ pub fn keep(file: &File, status: Status, acts: u64) {
 #[inline]
 fn consult<T>(file: &File, look: impl FnOnce(&Glance) -> Option<T>) -> Option<T> {
     let latest = LATEST.borrow();
-    let is_its =
-        |it: &&Glance| it.handle == file.handle && it.acts == link::acts() && !file.is_inside();
+    let is_its = |it: &&Glance| {
+        it.handle == file.handle && it.changes == link::changes() && !file.is_inside()
+    };
     let glance = latest.as_ref().filter(is_its)?;
-    // Writing behind through another descriptor is no act.
+    // Writing behind through another descriptor is not counted.
     let is_alone = Rc::strong_count(file.inode.as_ref()?) == 1;
     (is_alone && !time::has_passed(glance.expiry)).then(|| look(glance))?
 }

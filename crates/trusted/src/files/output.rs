@@ -18,7 +18,7 @@ use crate::task::thread;
 use crate::user::Buffers;
 use crate::{Errno, Result, link};
 
-/// The program has connected a socket, so it may be its own peer.
+/// The program has connected a TCP socket, so it may be its own peer.
 pub static HAS_CONNECTED: Locked<bool> = Locked::new(false);
 
 /// The program can change a file or tell another process by a plain store, which would overtake the log.

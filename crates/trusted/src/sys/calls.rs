@@ -284,6 +284,8 @@ calls! { frame;
     prlimit64 "ddpp" (pid, resource, new, old) => identity::prlimit(pid, resource, new, old),
     getpriority "dd" () => Ok(crate::kernel::BOOT.priority),
     setpriority "ddd" () => Err(Errno::EACCES),
+    // Node tries these and does well without, so they are not named.
+    capget | pkey_alloc "pp" () => Err(Errno::ENOSYS),
     prctl "dp" (option, argument) => identity::prctl(option, argument),
     uname "p" (to) => identity::uname(to),
     sysinfo "p" (to) => identity::sysinfo(to),

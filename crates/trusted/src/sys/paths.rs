@@ -185,7 +185,7 @@ impl Place {
             flags
         };
         let (handle, mut slot) = (Handle::take()?, Slot::take().interruptible(true));
-        let (mut status, acts) = ([0; size_of::<Status>()], link::acts());
+        let (mut status, changes) = ([0; size_of::<Status>()], link::changes());
         let only_reads = flags & (O_ACCMODE | O_TRUNC | O_PATH) == O_RDONLY;
         let room = if only_reads { status.len() } else { 0 };
         let given = self.call_in(
@@ -200,7 +200,7 @@ impl Place {
         );
         if given == status.len() {
             slot.bytes(0, given).read(0, &mut status);
-            glance::keep(&file, status, acts);
+            glance::keep(&file, status, changes);
         }
         drop(slot);
         if let Some(listing) = self.listing {

@@ -3,7 +3,7 @@
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use limen_ring::call::{ADDRESS, OPTION, Op};
+use limen_ring::call::{ADDRESS, Kind, OPTION, Op};
 use limen_ring::control::CONTROL;
 use linux_raw_sys::general::{O_CLOEXEC, O_NONBLOCK, UIO_MAXIOV};
 use linux_raw_sys::net::*;
@@ -78,7 +78,9 @@ pub fn connect(fd: i32, address: usize, len: i32) -> Result {
     /// How often a full Unix listener is tried again: no edge tells of its room.
     const RETRY_NS: u64 = 2_000_000;
     let (socket, address) = (socket_of(fd)?, read_address(address, len)?);
-    HAS_CONNECTED.replace(true);
+    if socket.kind == Kind::Tcp {
+        HAS_CONNECTED.replace(true);
+    }
     // What to say if the call may not wait, or not that long.
     let mut unfinished = None;
     let outcome = socket.persist(Way::Out, true, || {

@@ -549,3 +549,24 @@ CASE(corked_bytes_arrive)
 	GET(a, "late");
 	EQ(option(b, IPPROTO_TCP, TCP_CORK), 1);
 }
+
+ROLE(serving_a_file_often)
+{
+	struct stat st;
+
+	connection(&a, &b);
+	OK(close(create("f", "text")));
+	for (int i = 0; i < 1000; i++) {
+		int fd = OK(open("f", O_RDONLY | O_NONBLOCK));
+		off_t at = 0;
+
+		OK(fstat(fd, &st));
+		set_option(b, IPPROTO_TCP, TCP_CORK, 1);
+		PUT(b, "head");
+		EQ(sendfile(b, fd, &at, st.st_size), 4);
+		OK(close(fd));
+		set_option(b, IPPROTO_TCP, TCP_CORK, 0);
+	}
+	for (int i = 0; i < 1000; i++)
+		GET(a, "headtext");
+}
