@@ -30,7 +30,7 @@ const DIALOGUE: &[(&str, &str)] = &[
     ("input('na' + 'me? ')\r", "name? "),
     ("Ada\r", "'Ada'\r\n>>> "),
     (
-        "for n in range(9999): n or print('wai' + 'ting'); time.sleep(0.01)\r",
+        "for n in range(9999): _ = n or print('wai' + 'ting'); time.sleep(0.01)\r",
         "... ",
     ),
     ("\r", "waiting\r\n"),
