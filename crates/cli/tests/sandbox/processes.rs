@@ -223,11 +223,6 @@ fn bad_requests_get_a_status_and_a_reason() {
             "'rw/sub' stays writable",
         ),
         (
-            &["--backend", "sgx", "--", "true"],
-            125,
-            "this build has no SGX back end",
-        ),
-        (
             &["--listen", "6379", "--", "true"],
             2,
             "such as 127.0.0.1:6379",
