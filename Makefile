@@ -51,6 +51,7 @@ lint: setup
 	cargo clippy --locked --profile image -p limen-trusted --features enclave -- -D warnings
 	cargo clippy --locked --profile image -p limen-sgx-runner --features image -- -D warnings
 	scripts/shellcheck.sh
+	scripts/ruff.sh
 	scripts/checkpatch.sh
 	kernel/kernel.sh lint
 

@@ -17,7 +17,7 @@ packages=(
 	# SBPF: uBPF's build and bindings, and signing
 	cmake libclang1-19 openssl
 	# Linters and tests
-	sparse shellcheck ripgrep strace
+	sparse shellcheck python3-pip ripgrep strace
 	# The kernel's own selftests
 	libcap-dev
 	# Programs for the library OS. redis-tools has the server too, and starts no service.
