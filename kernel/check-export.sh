@@ -58,8 +58,8 @@ compile() {
 		cp "$wanted" "$objects/.config"
 		kmake olddefconfig
 		own=$features
-		# Debian enables neither KUnit nor a test driver.
-		absent='^security/safefetch/tests/'
+		# Only the fast configuration has SafeFetch's tests, and user events.
+		absent='^security/safefetch/tests/|/trace_events_user\.'
 	else
 		"$here/kernel.sh" config fast >"$wanted"
 		kmake KCONFIG_ALLCONFIG="$wanted" allnoconfig
