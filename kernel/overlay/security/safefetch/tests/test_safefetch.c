@@ -29,7 +29,8 @@ static int __init parse_enable(char *arg)
 __setup("test_safefetch.enable=", parse_enable);
 
 static unsigned int fail_interval;
-module_param(fail_interval, uint, 0600);
+/* sparse 0.6.4 cannot read module_param(). */
+module_param_cb(fail_interval, &param_ops_uint, &fail_interval, 0600);
 
 /*
  * Unlike failslab, this spares the rest of the kernel, and a page that the
