@@ -8,6 +8,8 @@
 #   make lint | bench | kernel | kernel-debug | clean
 
 CARGO_FLAGS := --release --locked
+# A shell starts background jobs with these signals ignored, and tests send them.
+CARGO_TEST := env --default-signal=INT,QUIT cargo test $(CARGO_FLAGS)
 # Signs SBPF's VM library. It is made if it is missing.
 SBPF_KEY ?= target/sbpf-key.pem
 ifeq ($(DEBUG),1)
@@ -56,7 +58,7 @@ lint: setup
 	kernel/kernel.sh lint
 
 host-test: all
-	cargo test $(CARGO_FLAGS) --workspace
+	$(CARGO_TEST) --workspace
 
 guest-test: $(GUEST_KERNEL) tools
 	scripts/guest-test.sh $(GUEST_FLAGS) $(if $(T),'$(T)')
@@ -66,9 +68,9 @@ test: all lint host-test guest-test
 test-full: test kernel-debug
 	scripts/setup.sh full
 	scripts/guest-test.sh --debug $(if $(T),'$(T)')
-	LIMEN_TEST_DEBUG=1 cargo test $(CARGO_FLAGS) --workspace --test anycall cc::
+	LIMEN_TEST_DEBUG=1 $(CARGO_TEST) --workspace --test anycall cc::
 	tree=$$(kernel/kernel.sh tree) && LIMEN_LINUX_TREE=$$tree \
-		cargo test $(CARGO_FLAGS) --workspace --tests -- --ignored full_ --skip guest_
+		$(CARGO_TEST) --workspace --tests -- --ignored full_ --skip guest_
 	SAFEFETCH_TRIES=1000000 kernel/selftest.sh safefetch/patterns
 	kernel/safefetch/upstream.sh
 	kernel/verifence/upstream.sh
