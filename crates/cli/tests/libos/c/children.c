@@ -107,7 +107,10 @@ CASE(how_children_end)
 	OK(kill(pid, 0));
 	EQ(reap(pid), SIGKILL);
 	FAILS(kill(pid, 0), ESRCH);
-	pid = CHILD(while (now(CLOCK_PROCESS_CPUTIME_ID) < 30 * MS));
+	pid = CHILD({
+		while (now(CLOCK_PROCESS_CPUTIME_ID) < 30 * MS)
+			;
+	});
 	EQ(wait4(pid, &status, 0, &usage), pid);
 	CHECK(usage.ru_utime.tv_sec || usage.ru_utime.tv_usec + usage.ru_stime.tv_usec > 20000);
 	OK(getrusage(RUSAGE_CHILDREN, &usage));
@@ -146,9 +149,14 @@ CASE(signals_between_processes)
 	handle_info(SIGUSR1, keep, SA_RESTART);
 	handle_info(SIGRTMIN, keep, SA_RESTART);
 	OK(pipe(fds));
-	pid = CHILD(OK(kill(parent, SIGUSR1)); PUT(fds[1], "x");
-		    while (caught[SIGRTMIN] < 3) nap(1);
-		    CHECK(last.si_pid == parent && last.si_code == SI_QUEUE); EQ(last.si_int, 2));
+	pid = CHILD({
+		OK(kill(parent, SIGUSR1));
+		PUT(fds[1], "x");
+		while (caught[SIGRTMIN] < 3)
+			nap(1);
+		CHECK(last.si_pid == parent && last.si_code == SI_QUEUE);
+		EQ(last.si_int, 2);
+	});
 	GET(fds[0], "x");
 	EQ(caught[SIGUSR1], 1);
 	CHECK(last.si_pid == pid && last.si_code == SI_USER && last.si_uid == getuid());
@@ -208,8 +216,17 @@ CASE(groups_and_sessions)
 
 CASE(an_orphan_goes_on)
 {
-	CHILD(pid_t parent = getpid(); OK(setsid());
-	      CHILD(while (getppid() == parent) nap(1); nap(50); puts("a daemon")));
+	CHILD({
+		pid_t parent = getpid();
+
+		OK(setsid());
+		CHILD({
+			while (getppid() == parent)
+				nap(1);
+			nap(50);
+			puts("a daemon");
+		});
+	});
 }
 
 ROLE(executed)
@@ -289,7 +306,7 @@ CASE(exec_failures_and_scripts)
 
 CASE(spawning)
 {
-	char *arguments[] = { "sh", "-c", "exit 5", NULL };
+	char *const *arguments = (char *[]){ "sh", "-c", "exit 5", NULL };
 	volatile int told = 0;
 	pid_t pid;
 

@@ -29,8 +29,8 @@ ROLE(wary)
 /* All that a host could spoil at an entry: flags, the FPU's modes, and fresh memory. */
 ROLE(clean)
 {
-	volatile double three = 3;
 	volatile long double long_three = 3;
+	volatile double three = 3;
 
 	for (int i = 0; i < 50; i++) {
 		char *page = map_pages(4);

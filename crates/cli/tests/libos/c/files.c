@@ -392,7 +392,11 @@ CASE(closing_a_file_that_was_only_read_ends_its_lock)
 {
 	atomic_int *step = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	int other = create("f", ""), fd;
-	pid_t child = CHILD(while (!*step) nap(1); OK(flock(other, LOCK_EX | LOCK_NB)));
+	pid_t child = CHILD({
+		while (!*step)
+			nap(1);
+		OK(flock(other, LOCK_EX | LOCK_NB));
+	});
 
 	OK(flock(fd = OK(open("f", O_RDONLY)), LOCK_EX));
 	OK(close(fd));

@@ -169,7 +169,12 @@ CASE(semaphores_between_processes)
 	CHECK(pong != SEM_FAILED);
 	OK(sem_unlink(buf));
 	OK(sem_init(ping, 1, 0));
-	pid = CHILD(for (int i = 0; i < 100; i++) { OK(sem_wait(ping)); OK(sem_post(pong)); });
+	pid = CHILD({
+		for (int i = 0; i < 100; i++) {
+			OK(sem_wait(ping));
+			OK(sem_post(pong));
+		}
+	});
 	for (int i = 0; i < 100; i++) {
 		OK(sem_post(ping));
 		OK(sem_wait(pong));
@@ -196,10 +201,12 @@ CASE(a_robust_mutex_between_processes)
 	pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
 	EQ(pthread_mutex_init(&it->mutex, &attributes), 0);
 	for (int i = 0; i < 3; i++)
-		CHILD(for (int n = 0; n < 20000; n++) {
-			EQ(pthread_mutex_lock(&it->mutex), 0);
-			it->count++;
-			pthread_mutex_unlock(&it->mutex);
+		CHILD({
+			for (int n = 0; n < 20000; n++) {
+				EQ(pthread_mutex_lock(&it->mutex), 0);
+				it->count++;
+				pthread_mutex_unlock(&it->mutex);
+			}
 		});
 	while (wait(NULL) > 0)
 		;

@@ -31,7 +31,7 @@ PROG(pointer_as_call_argument,
 	"r1 = 0; r2 = 0; r3 = 0; r4 = 0; r5 = r10; call bpf_anycall_syscall")
 PROG(pointer_as_address_to_map, "r1 = r10; r2 = 8; call bpf_anycall_map")
 PROG(pointer_as_address_to_copy_from,
-     "r1 = r10; r1 += -8; r2 = 8; r3 = r10; call %[copy_from_user]")
+	"r1 = r10; r1 += -8; r2 = 8; r3 = r10; call %[copy_from_user]")
 PROG(pointer_as_loop_bound, "r1 = r10; r1 += -16; r2 = r10; r3 = 0; call bpf_iter_anycall_new")
 
 SEC("anycall")
