@@ -293,7 +293,14 @@ fn no_reply_outside_the_contract_passes() {
                             Op::Name => value <= ADDRESS as u64,
                             Op::Accept =>
                                 value <= ADDRESS as u64 && Description::decode(reply.extra).is_ok(),
-                            Op::Open | Op::Socket | Op::Pipe =>
+                            Op::Open =>
+                                value <= args[4] && Description::decode(reply.extra).is_ok(),
+                            Op::Splice => value <= args[3],
+                            Op::AddWatch => i32::try_from(value).is_ok(),
+                            Op::Flags => u32::try_from(value).is_ok(),
+                            Op::Fork | Op::Wait | Op::Relative =>
+                                value < u64::from(limen_ring::call::PID_LIMIT),
+                            Op::Socket | Op::Pipe | Op::Timerfd | Op::Inotify | Op::Peer =>
                                 value == 0 && Description::decode(reply.extra).is_ok(),
                             Op::Getcwd => value < 4096,
                             Op::Umask => value <= 0o777,
