@@ -433,7 +433,10 @@ fn a_warning_that_the_console_missed_is_found_by_its_taint() {
 
 #[test]
 fn a_panic_fails_and_shows_the_log() {
-    let script = "echo 1 >/proc/sys/vm/panic_on_oom; tail /dev/zero";
+    // A cgroup runs out at once. A whole guest can go on rereading its programs from the host.
+    let script = "cd /sys/fs/cgroup; echo +memory >cgroup.subtree_control; mkdir small
+        echo 8M >small/memory.max; tail /dev/null; echo 2 >/proc/sys/vm/panic_on_oom
+        echo $$ >small/cgroup.procs; tail /dev/zero";
     let parts = ["Kernel panic - not syncing: Out of memory", "Call Trace"];
     expect_message(&mut sh(&["--memory", "128M"], script), 125, &parts);
 }
