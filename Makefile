@@ -36,7 +36,7 @@ kernel-debug: setup
 	kernel/kernel.sh build debug
 
 tools: setup
-	cargo build $(CARGO_FLAGS)
+	cargo build $(CARGO_FLAGS) $(TARGETS)
 	@test -f $(SBPF_KEY) || target/release/limen sbpf keygen $(SBPF_KEY)
 	@target/release/limen sbpf sign target/release/liblimen_sbpf_vm.so --key $(SBPF_KEY)
 
@@ -63,6 +63,8 @@ host-test: all
 guest-test: $(GUEST_KERNEL) tools
 	scripts/guest-test.sh $(GUEST_FLAGS) $(if $(T),'$(T)')
 
+# The tests turn on features of dependencies. Built apart, the tools would be compiled twice.
+test test-full: TARGETS := --workspace --lib --bins --tests
 test: all lint host-test guest-test
 
 test-full: test kernel-debug
