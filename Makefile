@@ -5,7 +5,8 @@
 #   make guest-test    rebuild the kernel and run the guest tests [T=filter] [DEBUG=1]
 #   make test-full     the same, the guest tests on the debug kernel, and the long tests
 #   make deb           build target/limen_VERSION_amd64.deb
-#   make lint | bench | kernel | kernel-debug | clean
+#   make bench         run every benchmark, and plot them in target/bench/report.html
+#   make lint | kernel | kernel-debug | clean
 
 CARGO_FLAGS := --release --locked
 # A shell starts background jobs with these signals ignored, and tests send them.
@@ -80,11 +81,7 @@ test-full: test kernel-debug
 	kernel/check-export.sh target/patches
 
 bench: all
-	target/release/limen bench anycall --tree "$$(kernel/kernel.sh tree)"
-	target/release/limen bench libos
-	target/release/limen bench sbpf
-	target/release/limen bench safefetch
-	target/release/limen bench verifence
+	scripts/bench.sh
 
 # The kernels stay in ~/.cache/limen, which all checkouts share.
 clean:

@@ -1,4 +1,4 @@
-//! Builds the trusted image.
+//! Builds the trusted image, and the delegate's routine.
 
 mod freestanding;
 
@@ -8,6 +8,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 fn main() -> Result<()> {
+    limen_cc::Build::new("routines/transfer.c")
+        .deny_warnings()
+        .link_into_crate()?;
     println!("cargo::rerun-if-env-changed=LIMEN_TRUSTED_IMAGE");
     match env::var_os("LIMEN_TRUSTED_IMAGE").map(PathBuf::from) {
         Some(ready) => {

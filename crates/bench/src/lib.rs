@@ -3,6 +3,7 @@
 pub mod anycall;
 mod barriers;
 mod clock;
+pub mod delegates;
 mod guest;
 pub mod libos;
 mod perf;
@@ -10,6 +11,7 @@ mod report;
 pub mod safefetch;
 pub mod sbpf;
 mod server;
+pub mod summary;
 pub mod verifence;
 
 pub use report::Report;

@@ -115,14 +115,14 @@ impl Report {
         json!({ "results": self.figures.iter().map(figure).collect::<Vec<_>>(), "machine": self.machine })
     }
 
-    /// Takes in the report of a run in a guest, whose facts go under `guest`.
-    pub(crate) fn add_guest(&mut self, json: &[u8]) -> Result<()> {
-        let report: Value = serde_json::from_slice(json)?;
+    /// The inverse of [`to_json`](Self::to_json).
+    pub(crate) fn from_json(json: &[u8]) -> Result<Self> {
+        let (report, mut figures) = (serde_json::from_slice::<Value>(json)?, Vec::new());
         for result in report["results"].as_array().context("no results")? {
             let text = |key: &str| result[key].as_str().unwrap_or_default().to_owned();
             let number = |key: &str| result[key].as_f64().unwrap_or(f64::NAN);
             let (name, variant, unit) = (text("name"), text("variant"), text("unit"));
-            self.figures.push(Figure {
+            figures.push(Figure {
                 name,
                 variant,
                 unit,
@@ -131,8 +131,25 @@ impl Report {
                 max: number("max"),
             });
         }
-        self.note("guest", report["machine"].clone());
+        let machine = serde_json::from_value(report["machine"].clone())?;
+        Ok(Self { figures, machine })
+    }
+
+    /// Takes in the report of a run in a guest, whose facts go under `guest`.
+    pub(crate) fn add_guest(&mut self, json: &[u8]) -> Result<()> {
+        let guest = Self::from_json(json)?;
+        self.figures.extend(guest.figures);
+        self.note("guest", json!(guest.machine));
         Ok(())
+    }
+
+    /// A figure's median and unit.
+    pub(crate) fn median(&self, name: &str, variant: &str) -> Option<(f64, &str)> {
+        let is_it = |f: &&Figure| f.name == name && f.variant == variant;
+        self.figures
+            .iter()
+            .find(is_it)
+            .map(|f| (f.median, &*f.unit))
     }
 }
 

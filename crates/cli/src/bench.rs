@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use limen_bench::anycall::{self, Files, Options};
-use limen_bench::{libos, safefetch, sbpf, verifence};
+use limen_bench::{delegates, libos, safefetch, sbpf, summary, verifence};
 
 #[derive(clap::Subcommand)]
 enum Part {
@@ -17,6 +17,17 @@ enum Part {
     /// System calls, files, threads, fork and servers in `limen run`, beside Linux and gVisor
     #[command(after_help = "Example:\n  limen bench libos --only redis --variants native,limen")]
     Libos(libos::Options),
+    /// Redis in `limen run` under the Limen kernel, with each of its ways to batch calls
+    #[command(after_help = "Example:\n  limen bench delegates")]
+    Delegates,
+    /// Print one HTML page that plots results beside the papers' and the peers'
+    #[command(
+        after_help = "Example:\n  limen bench sbpf --json >sbpf.json && limen bench report . >report.html"
+    )]
+    Report {
+        /// A folder with a file PART.json for each part that was measured
+        dir: PathBuf,
+    },
     /// The ring, the prediction service, and statfs through slots
     #[command(after_help = "Example:\n  limen bench sbpf --only kernel")]
     Sbpf(Halves),
@@ -118,6 +129,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let report = match args.part {
         Part::Anycall(args) => anycall::run(&limen, &anycall_options(args)?)?,
         Part::Libos(options) => libos::run(&limen, &options)?,
+        Part::Delegates => delegates::run(&limen)?,
+        Part::Report { dir } => {
+            ensure!(!args.json, "the report is HTML, so --json has no meaning");
+            write!(io::stdout(), "{}", summary::page(&dir)?).context("cannot write the report")?;
+            return Ok(ExitCode::SUCCESS);
+        }
         Part::Sbpf(halves) => {
             sbpf::run(&limen, halves.has(Only::Native), halves.has(Only::Kernel))?
         }

@@ -27,6 +27,7 @@ enum Io {
     Auto,
     Uring,
     Epoll,
+    Anycall,
 }
 
 #[derive(clap::Args)]
@@ -85,7 +86,7 @@ pub struct Args {
     /// Threads that do the host's work
     #[arg(long, value_name = "N", default_value = "1", value_parser = count(MAX_DELEGATES))]
     delegates: usize,
-    /// How they batch sends and receives. uring fails where it is not to be had
+    /// How they batch sends and receives. uring and anycall fail where they are not to be had
     #[arg(long, default_value = "auto")]
     io: Io,
     /// Neither write behind nor read ahead
@@ -203,6 +204,7 @@ pub fn prepare(args: &Args) -> Result<(Sandbox, Manifest)> {
         Io::Auto => limen_host::Io::Auto,
         Io::Uring => limen_host::Io::Uring,
         Io::Epoll => limen_host::Io::Epoll,
+        Io::Anycall => limen_host::Io::AnyCall,
     };
     sandbox.write_through = args.write_through;
     sandbox.trace = args.trace;

@@ -194,3 +194,73 @@ fn full_every_engine_agrees_with_gnu_on_the_linux_source() {
     println!("{output}");
     assert_eq!(output.matches("agrees with GNU").count(), 4);
 }
+
+/// The fork matters: each process gets a new delegate, which must keep the routine.
+#[test]
+fn the_anycall_delegate_makes_its_batches_in_the_kernel_or_falls_back() {
+    let output = sh(r#"
+        cc -O2 -Wall -Werror crates/cli/tests/connections.c -o "$OUT/connections"
+        "$LIMEN" vm --cpus 1 --append clearcpuid=smap --timeout 300 -- sh -ec '
+            cd /sys/kernel/tracing
+            event=events/syscalls/sys_enter_bpf
+            echo "cmd == 10" >$event/filter
+            echo 1 >$event/enable
+            "$LIMEN" run --net --io anycall --stats -- "$0" 2>&1
+            echo "delegates that ran it: $(sed -n "s/.*-\([0-9]*\) .*sys_bpf.*/\1/p" trace | sort -u | wc -l)"
+            switch=/proc/sys/kernel/bpf_anycall_disabled
+            mkfifo /tmp/in /tmp/out
+            "$LIMEN" run --net --ro "$0" --io anycall -- sh -c "echo; read go; $0" </tmp/in >/tmp/out &
+            exec 3>/tmp/in 4</tmp/out
+            read started <&4
+            echo 1 >$switch
+            echo >&3
+            cat <&4
+            wait $!
+            "$LIMEN" run --io anycall -- true 2>&1 || echo "status $?"
+        ' "$OUT/connections"
+    "#);
+    assert_eq!(output.matches("all bytes came back").count(), 4, "{output}");
+    for part in [
+        r#""delegate":"anycall""#,
+        "delegates that ran it: 2\n",
+        "cannot use --io anycall: AnyCall is switched off",
+        "status 125",
+    ] {
+        assert!(output.contains(part), "{part}\n{output}");
+    }
+}
+
+#[test]
+fn the_report_plots_what_was_measured_and_says_what_was_not() {
+    let output = sh(r#"
+        cd "$OUT"
+        "$LIMEN" bench report . 2>&1 && exit 1
+        echo '{}' >anycall.json
+        "$LIMEN" bench report . 2>&1 && exit 1
+        figure() { printf '{"name": "search", "variant": "%s", "unit": "%s", "median": %s}' "$@"; }
+        cat >anycall.json <<END
+        {"machine": {"cpu": "<script>"}, "results": [$(figure anycall/sys-burst 'ratio of ns' 0.5),
+            $(figure io_uring 'ns a file' 30), $(figure sys-burst 'ns a file' 20)]}
+END
+        "$LIMEN" bench report .
+    "#);
+    for part in [
+        "has no results",
+        "anycall.json\": no results",
+        "&lt;script&gt;",
+        "<td>Not measured",
+    ] {
+        assert!(output.contains(part), "{part}\n{output}");
+    }
+    let anycall = output.split("<h2>").nth(1).unwrap();
+    for part in [
+        ">0.76<",
+        ">0.50<",
+        ">1.50<",
+        r#"width="440.0""#,
+        "Time on hardware",
+    ] {
+        assert!(anycall.contains(part), "{part}\n{anycall}");
+    }
+    assert_eq!(anycall.matches("not measured").count(), 3);
+}

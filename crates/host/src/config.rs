@@ -69,6 +69,8 @@ pub enum Io {
     Uring,
     /// As plain calls.
     Epoll,
+    /// As one AnyCall, or the run fails.
+    AnyCall,
 }
 
 /// One run of a program.

@@ -18,6 +18,7 @@ use anyhow::{Result, ensure};
 
 use crate::Report;
 use crate::clock::Clock;
+pub(crate) use job::Job;
 pub use job::family;
 use options::Experiment;
 pub use options::Options;

@@ -7,6 +7,7 @@ use io_uring::{IoUring, opcode, types};
 use limen_ring::{size, split};
 use rustix::io::{Errno, Result};
 
+use super::anycall::{self, AnyCall};
 use crate::Io;
 use crate::sys::{self, QUIETLY, Way, word};
 
@@ -32,23 +33,53 @@ pub trait Engine {
     unsafe fn run(&mut self, batch: &mut [Transfer]) -> Result<()>;
 }
 
-/// Whether to use io_uring.
-pub fn choose(io: Io) -> anyhow::Result<bool> {
-    match io {
-        Io::Epoll => Ok(false),
-        Io::Auto => Ok(limen_anycall::uring_support().is_ok()),
-        Io::Uring => limen_anycall::uring_support()
-            .map(|()| true)
-            .map_err(|error| anyhow!("cannot use --io uring: {error}")),
-    }
+/// Which engine a run's delegates have.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Plain,
+    Uring,
+    /// With the routine's descriptor.
+    AnyCall(RawFd),
 }
 
-/// An engine for the calling thread alone.
-pub fn new(uring: bool) -> Box<dyn Engine> {
-    if uring {
-        Box::new(Lazy(None))
-    } else {
-        Box::new(Plain)
+impl Kind {
+    pub fn choose(io: Io) -> anyhow::Result<Self> {
+        match io {
+            Io::Epoll => Ok(Self::Plain),
+            Io::Auto => Ok(limen_anycall::uring_support().map_or(Self::Plain, |()| Self::Uring)),
+            Io::Uring => limen_anycall::uring_support()
+                .map(|()| Self::Uring)
+                .map_err(|error| anyhow!("cannot use --io uring: {error}")),
+            Io::AnyCall => anycall::load()
+                .map(Self::AnyCall)
+                .map_err(|error| anyhow!("cannot use --io anycall: {error}")),
+        }
+    }
+
+    /// As `--io` has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plain => "epoll",
+            Self::Uring => "uring",
+            Self::AnyCall(_) => "anycall",
+        }
+    }
+
+    /// What a new delegate must not close.
+    pub fn descriptor(self) -> Option<RawFd> {
+        match self {
+            Self::AnyCall(fd) => Some(fd),
+            _ => None,
+        }
+    }
+
+    /// An engine for the calling thread alone.
+    pub fn start(self) -> Box<dyn Engine> {
+        match self {
+            Self::Plain => Box::new(Plain),
+            Self::Uring => Box::new(Lazy(None)),
+            Self::AnyCall(_) => Box::new(AnyCall::new()),
+        }
     }
 }
 

@@ -151,6 +151,7 @@ impl Process {
             }
         }
         keep.extend(owners.into_keys().chain(policy.descriptors()));
+        keep.extend(self.run.engine.descriptor());
         // SAFETY: the others belong to the parent's `Process` and threads, which `Side` rules out.
         unsafe { sys::close_all_but(keep) };
     }

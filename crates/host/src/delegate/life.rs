@@ -127,7 +127,8 @@ impl First<'_> {
     fn start(self, run: Arc<Run>, asks: OwnedFd, told: OwnedFd) -> Result<Arc<Process>> {
         let [a, b] = &self.switch.0;
         let own = [a, b, &asks, &told, self.null].map(AsRawFd::as_raw_fd);
-        let extra = self.sandbox.extra_descriptors();
+        let mut extra = self.sandbox.extra_descriptors();
+        extra.extend(run.engine.descriptor());
         // SAFETY: the others are the keeper's and its caller's, to whom we never return.
         unsafe { sys::close_all_but([&own[..], &extra, &self.policy.descriptors()].concat()) };
         *lock(&LINK) = Some(asks);

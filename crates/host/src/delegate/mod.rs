@@ -5,6 +5,7 @@
 //!
 //! Locks nest in this order: `buffers`, `handles`, then any one of the rest.
 
+mod anycall;
 mod behind;
 pub mod buffers;
 pub mod engine;

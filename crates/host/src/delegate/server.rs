@@ -10,10 +10,10 @@ use limen_ring::patience::{Patience, Step};
 use limen_ring::queue::Consumer;
 use rustix::event::Timespec;
 
+use super::Process;
 use super::buffers::Tools;
 use super::fork::Side;
 use super::workers::Job;
-use super::{Process, engine};
 use crate::calls::{Answer, Call};
 use crate::fault::{Fault, Result};
 use crate::say::cause;
@@ -74,7 +74,7 @@ pub fn serve(process: &Arc<Process>, patience: &mut Patience) -> Option<Arc<Proc
 }
 
 fn run(process: &Arc<Process>, index: usize, patience: &mut Patience) -> Option<Arc<Process>> {
-    let (engine, events) = (engine::new(process.run.uring), Vec::new());
+    let (engine, events) = (process.run.engine.start(), Vec::new());
     let mut server = Server {
         process,
         index,

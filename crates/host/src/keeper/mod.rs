@@ -35,7 +35,7 @@ use serving::Keeper;
 pub struct Run {
     pub ids: Ids,
     pub delegates: usize,
-    pub uring: bool,
+    pub engine: engine::Kind,
     pub limits: Limits,
     /// The kernel schedules each session apart.
     pub has_autogroup: bool,
@@ -120,7 +120,7 @@ unsafe fn start(
             ..caller.ids
         },
         delegates: sandbox.delegates,
-        uring: engine::choose(sandbox.io)?,
+        engine: engine::Kind::choose(sandbox.io)?,
         limits: sandbox.limits,
         has_autogroup: fs::read(AUTOGROUP).is_ok_and(|text| text.starts_with(b"1")),
         signals_sent,

@@ -124,7 +124,7 @@ impl Keeper {
             "delegated": delegated,
             "rewritten": rewritten,
             "calls": self.calls,
-            "delegate": if self.run.uring { "uring" } else { "epoll" },
+            "delegate": self.run.engine.name(),
         });
         Ok((status, stats))
     }
