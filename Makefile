@@ -6,6 +6,7 @@
 #   make test-full     the same, the guest tests on the debug kernel, and the long tests
 #   make deb           build target/limen_VERSION_amd64.deb
 #   make bench         run every benchmark, and plot them in target/bench/report.html
+#   make soak          run all five parts at once on the debug kernel, for 30 minutes
 #   make lint | kernel | kernel-debug | clean
 
 CARGO_FLAGS := --release --locked
@@ -21,7 +22,7 @@ GUEST_KERNEL := kernel
 GUEST_FLAGS :=
 endif
 
-.PHONY: all setup kernel kernel-debug tools demo lint host-test guest-test test test-full bench deb clean
+.PHONY: all setup kernel kernel-debug tools demo lint host-test guest-test test test-full bench deb soak clean
 # Each step uses every core by itself.
 .NOTPARALLEL:
 
@@ -67,10 +68,12 @@ guest-test: $(GUEST_KERNEL) tools
 # The tests turn on features of dependencies. Built apart, the tools would be compiled twice.
 test test-full: TARGETS := --workspace --lib --bins --tests
 test: all lint host-test guest-test
+	scripts/soak.sh --fast 10
 
 test-full: test kernel-debug
 	scripts/setup.sh full
 	scripts/guest-test.sh --debug $(if $(T),'$(T)')
+	scripts/soak.sh 60
 	LIMEN_TEST_DEBUG=1 $(CARGO_TEST) --workspace --test anycall cc::
 	tree=$$(kernel/kernel.sh tree) && LIMEN_LINUX_TREE=$$tree \
 		$(CARGO_TEST) --workspace --tests -- --ignored full_ --skip guest_
@@ -82,6 +85,9 @@ test-full: test kernel-debug
 
 bench: all
 	scripts/bench.sh
+
+soak: kernel-debug tools
+	scripts/soak.sh 1800
 
 # The kernels stay in ~/.cache/limen, which all checkouts share.
 clean:
