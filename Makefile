@@ -6,6 +6,7 @@
 #   make test-full     the same, the guest tests on the debug kernel, and the long tests
 #   make deb           build target/limen_VERSION_amd64.deb
 #   make bench         run every benchmark, and plot them in target/bench/report.html
+#   make fuzz          fuzz each parser for 10 minutes
 #   make soak          run all five parts at once on the debug kernel, for 30 minutes
 #   make lint | kernel | kernel-debug | clean
 
@@ -22,7 +23,7 @@ GUEST_KERNEL := kernel
 GUEST_FLAGS :=
 endif
 
-.PHONY: all setup kernel kernel-debug tools demo lint host-test guest-test test test-full bench deb soak clean
+.PHONY: all setup kernel kernel-debug tools demo lint host-test guest-test test test-full bench deb fuzz soak clean
 # Each step uses every core by itself.
 .NOTPARALLEL:
 
@@ -85,6 +86,9 @@ test-full: test kernel-debug
 
 bench: all
 	scripts/bench.sh
+
+fuzz: setup
+	scripts/fuzz.sh
 
 soak: kernel-debug tools
 	scripts/soak.sh 1800

@@ -67,6 +67,15 @@ fn every_command_has_an_example_whose_options_exist() {
     }
 }
 
+#[test]
+fn the_architecture_page_has_every_crate() {
+    let page = fs::read_to_string(root().join("docs/architecture.md")).unwrap();
+    for entry in fs::read_dir(root().join("crates")).unwrap() {
+        let name = format!("`crates/{}`", entry.unwrap().file_name().to_string_lossy());
+        assert!(page.contains(&name), "{name}");
+    }
+}
+
 /// Writes each C block to the file that its first line names, and runs each console block.
 #[test]
 fn the_tutorial_does_what_it_says() {

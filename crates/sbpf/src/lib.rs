@@ -19,7 +19,9 @@ mod error;
 mod fork;
 mod key;
 mod mapping;
-mod model_file;
+// For the fuzzer.
+#[doc(hidden)]
+pub mod model_file;
 mod predictor;
 mod program;
 mod protections;

@@ -19,31 +19,40 @@ fn checksum(bytes: &[u8]) -> [u8; 8] {
     bytes.iter().fold(0xcbf2_9ce4_8422_2325, step).to_le_bytes()
 }
 
-pub fn write(path: &Path, weights: &[u8]) -> Result<()> {
+/// A file's bytes, for weights of [`MODEL_SIZE`] bytes.
+pub fn encode(weights: &[u8]) -> Vec<u8> {
     let mut bytes = [MAGIC, &VERSION.to_le_bytes(), weights].concat();
     bytes.extend(checksum(&bytes));
-    replace::write(path, &bytes)
+    bytes
 }
 
-pub fn read(path: &Path) -> Result<Vec<u8>> {
+/// The weights in a file's bytes, or what is wrong with the file.
+pub fn decode(bytes: &[u8]) -> std::result::Result<&[u8], String> {
+    let (version, rest) = bytes
+        .strip_prefix(MAGIC)
+        .and_then(<[u8]>::split_first_chunk)
+        .ok_or("is not a saved model")?;
+    match u32::from_le_bytes(*version) {
+        VERSION if bytes.len() != FILE_SIZE => Err("has the wrong length".into()),
+        VERSION if rest[MODEL_SIZE..] != checksum(&bytes[..FILE_SIZE - 8]) => {
+            Err("does not match its checksum".into())
+        }
+        VERSION => Ok(&rest[..MODEL_SIZE]),
+        other => Err(format!(
+            "has version {other}, and this library reads version {VERSION}"
+        )),
+    }
+}
+
+pub(crate) fn write(path: &Path, weights: &[u8]) -> Result<()> {
+    replace::write(path, &encode(weights))
+}
+
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(FILE_SIZE as u64 + 1).read_to_end(&mut bytes))
         .map_err(|error| Error::os(format!("cannot read {path:?}"), &error))?;
-    let damaged = |why: &str| Error::new(Kind::Damaged, format!("{path:?} {why}"));
-
-    let (version, rest) = bytes
-        .strip_prefix(MAGIC)
-        .and_then(<[u8]>::split_first_chunk)
-        .ok_or_else(|| damaged("is not a saved model"))?;
-    match u32::from_le_bytes(*version) {
-        VERSION if bytes.len() != FILE_SIZE => Err(damaged("has the wrong length")),
-        VERSION if rest[MODEL_SIZE..] != checksum(&bytes[..FILE_SIZE - 8]) => {
-            Err(damaged("does not match its checksum"))
-        }
-        VERSION => Ok(rest[..MODEL_SIZE].to_vec()),
-        other => Err(damaged(&format!(
-            "has version {other}, and this library reads version {VERSION}"
-        ))),
-    }
+    let weights = decode(&bytes).map(<[u8]>::to_vec);
+    weights.map_err(|why| Error::new(Kind::Damaged, format!("{path:?} {why}")))
 }

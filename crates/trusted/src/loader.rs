@@ -11,6 +11,7 @@ use linux_raw_sys::elf::*;
 use linux_raw_sys::general::*;
 
 use crate::cpu::{self, Frame};
+use crate::elf::{self, ET_EXEC, Layout, Malformed, Source, require};
 use crate::files::file::File;
 use crate::files::glance;
 use crate::kernel::BOOT;
@@ -20,22 +21,15 @@ use crate::sys::paths::Place;
 use crate::sys::{self, memory};
 use crate::task::handler::{self, USER_END};
 use crate::task::thread;
-use crate::user::{self, Buffers, Plain};
+use crate::user::{self, Buffers};
 use crate::{Errno, PAGE, platform, space};
 
-/// Linux's limits: scripts in a chain, a script's first line, and the program headers' size.
+/// Linux's limits: scripts in a chain, and a script's first line.
 const MAX_SCRIPTS: usize = 4;
 const FIRST_LINE: usize = 256;
-const MAX_HEADERS: usize = 65536;
-const ET_EXEC: u16 = 2;
 /// The first thread's stack follows `ulimit -s` within these bounds.
 const STACK: [u64; 2] = [128 << 10, 1 << 30];
 const STACK_GUARD: usize = 1 << 20;
-
-// SAFETY: ELF's headers are integers with no gaps.
-unsafe impl Plain for Elf_Ehdr {}
-// SAFETY: as above.
-unsafe impl Plain for Elf_Phdr {}
 
 pub enum Failure {
     Call(Errno),
@@ -56,13 +50,13 @@ impl From<Errno> for Failure {
     }
 }
 
-type Result<T> = core::result::Result<T, Failure>;
-
-fn require(condition: bool, otherwise: &'static str) -> Result<()> {
-    condition
-        .then_some(())
-        .ok_or(Failure::Format(Errno::ENOEXEC, otherwise))
+impl From<Malformed> for Failure {
+    fn from(Malformed(why): Malformed) -> Self {
+        Self::Format(Errno::ENOEXEC, why)
+    }
 }
+
+type Result<T> = core::result::Result<T, Failure>;
 
 /// A program's file, with its first bytes.
 struct Executable {
@@ -74,12 +68,7 @@ struct Executable {
 /// An ELF file that has been checked.
 struct Elf {
     executable: Executable,
-    header: Elf_Ehdr,
-    segments: Vec<Elf_Phdr>,
-    /// The addresses that it asks for, and their alignment.
-    span: core::ops::Range<usize>,
-    align: usize,
-    interpreter: Option<Vec<u8>>,
+    layout: Layout,
 }
 
 /// A program that can be started.
@@ -99,6 +88,21 @@ struct Image {
     headers: usize,
     header_count: usize,
     stack_is_code: bool,
+}
+
+impl Source for Executable {
+    type Error = Failure;
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
+        let mut bytes = alloc::vec![0; len];
+        let to = Buffers::one(bytes.as_mut_ptr() as usize, len)?;
+        require(self.file.read(&to, offset as u64)? == len, elf::CUT)?;
+        Ok(bytes)
+    }
 }
 
 impl Executable {
@@ -124,59 +128,6 @@ impl Executable {
         };
         executable.head = executable.read(0, size.min(FIRST_LINE))?;
         Ok(executable)
-    }
-
-    fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
-        const CUT: &str = "the file is cut short";
-        require(
-            offset.checked_add(len).is_some_and(|end| end <= self.size),
-            CUT,
-        )?;
-        let mut bytes = alloc::vec![0; len];
-        let to = Buffers::one(bytes.as_mut_ptr() as usize, len)?;
-        require(self.file.read(&to, offset as u64)? == len, CUT)?;
-        Ok(bytes)
-    }
-
-    /// A script's interpreter, and its argument if it has one.
-    fn script(&self) -> Option<Result<Vec<Vec<u8>>>> {
-        // Linux would stumble over a byte order mark or a carriage return.
-        let head = self
-            .head
-            .strip_prefix(b"\xef\xbb\xbf")
-            .unwrap_or(&self.head);
-        let line = head
-            .strip_prefix(b"#!")?
-            .split(|byte| b"\n\0".contains(byte))
-            .next()?;
-        let words = line.trim_ascii().splitn(2, u8::is_ascii_whitespace);
-        let words: Vec<_> = words.map(|word| word.trim_ascii().to_vec()).collect();
-        Some(require(!words[0].is_empty(), "its #! line names no interpreter").map(|()| words))
-    }
-
-    fn segments(&self) -> Result<(Elf_Ehdr, Vec<Elf_Phdr>)> {
-        require(
-            self.head.starts_with(&ELFMAG),
-            "it is neither an ELF program nor a #! script",
-        )?;
-        let header: Elf_Ehdr = user::read(self.read(0, size_of::<Elf_Ehdr>())?.as_ptr() as usize)?;
-        let ours = header.e_ident[EI_CLASS] == ELFCLASS && header.e_ident[EI_DATA] == ELFDATA;
-        require(
-            ours && header.e_machine == EM_CURRENT,
-            "it is not a program for x86-64",
-        )?;
-        require(
-            matches!(header.e_type, ET_EXEC | ET_DYN),
-            "it is an ELF file, but no program",
-        )?;
-        let (each, count) = (usize::from(header.e_phentsize), usize::from(header.e_phnum));
-        let sound = each == size_of::<Elf_Phdr>() && each * count <= MAX_HEADERS;
-        require(sound, "its program headers are malformed")?;
-        let bytes = self.read(header.e_phoff, each * count)?;
-        let segments = bytes
-            .chunks(each)
-            .map(|it| user::read(it.as_ptr() as usize));
-        Ok((header, segments.collect::<crate::Result<_>>()?))
     }
 
     fn map_segment(&self, segment: &Elf_Phdr, bias: usize) -> Result<()> {
@@ -206,60 +157,24 @@ impl Executable {
     }
 
     fn check(self) -> Result<Elf> {
-        let (header, segments) = self.segments()?;
-        let of_kind = |kind| segments.iter().filter(move |it| it.p_type == kind);
-        let (mut low, mut high, mut align) = (usize::MAX, 0, PAGE);
-        for it in of_kind(PT_LOAD) {
-            let fits = it
-                .p_vaddr
-                .checked_add(it.p_memsz)
-                .is_some_and(|end| end <= USER_END);
-            let sound =
-                fits && it.p_filesz <= it.p_memsz && it.p_vaddr % PAGE == it.p_offset % PAGE;
-            require(sound, "a segment is malformed")?;
-            let stored = it
-                .p_offset
-                .checked_add(it.p_filesz)
-                .is_some_and(|end| end <= self.size);
-            require(stored || it.p_filesz == 0, "the file is cut short")?;
-            (low, high) = (
-                low.min(it.p_vaddr & !(PAGE - 1)),
-                high.max(it.p_vaddr + it.p_memsz),
-            );
-            if it.p_align.is_power_of_two() && it.p_align <= 1 << 30 {
-                align = align.max(it.p_align);
-            }
-        }
-        require(low < high, "it has nothing to load")?;
-        let interpreter = of_kind(PT_INTERP).next().map(|it| {
-            const MALFORMED: &str = "its interpreter's name is malformed";
-            require((2..=PATH_MAX as usize).contains(&it.p_filesz), MALFORMED)?;
-            let mut name = self.read(it.p_offset, it.p_filesz)?;
-            let end = name.iter().position(|&byte| byte == 0);
-            name.truncate(end.ok_or(Failure::Format(Errno::ENOEXEC, MALFORMED))?);
-            Ok::<_, Failure>(name)
-        });
-        let interpreter = interpreter.transpose()?;
+        let layout = Layout::of(&self, &self.head, USER_END)?;
         Ok(Elf {
             executable: self,
-            header,
-            segments,
-            span: low..high,
-            align,
-            interpreter,
+            layout,
         })
     }
 }
 
 impl Elf {
     fn load(&self) -> Result<Image> {
-        let Self {
+        let Layout {
             header,
             segments,
+            span,
             align,
             ..
-        } = self;
-        let (low, high, align) = (self.span.start, self.span.end, *align);
+        } = &self.layout;
+        let (low, high, align) = (span.start, span.end, *align);
         let of_kind = |kind| segments.iter().filter(move |it| it.p_type == kind);
         let (len, flags) = (
             (high - low).next_multiple_of(PAGE),
@@ -372,7 +287,7 @@ impl Program {
     ) -> Result<Self> {
         current.clone_from(&path);
         let (mut executable, mut scripts) = (Executable::open(place)?, 0);
-        while let Some(words) = executable.script().transpose()? {
+        while let Some(words) = elf::script(&executable.head).transpose()? {
             scripts += 1;
             if scripts > MAX_SCRIPTS {
                 return Err(Failure::Format(Errno::ELOOP, "scripts nest too deeply"));
@@ -382,7 +297,7 @@ impl Program {
             executable = Executable::named(current)?;
         }
         let main = executable.check()?;
-        let interpreter = main.interpreter.as_ref().map(|name| {
+        let interpreter = main.layout.interpreter.as_ref().map(|name| {
             let own = core::mem::replace(current, name.clone());
             Executable::named(name)?.check().inspect(|_| *current = own)
         });

@@ -18,6 +18,7 @@
 extern crate alloc;
 
 mod cpu;
+mod elf;
 mod files;
 mod kernel;
 mod link;
@@ -28,6 +29,7 @@ mod runtime;
 mod space;
 mod sys;
 mod task;
+mod trampoline;
 mod user;
 
 use syscalls::Errno;

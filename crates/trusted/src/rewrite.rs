@@ -18,7 +18,6 @@ use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
 use limen_ring::layout::Counter;
 use linux_raw_sys::general::*;
 use syscalls::Sysno;
@@ -26,25 +25,14 @@ use syscalls::Sysno;
 use crate::cpu::{Fault, Registers};
 use crate::kernel::Locked;
 use crate::task::thread;
+use crate::trampoline::{
+    AFTER, INVALID, JUMP, JUMP_LEN, Places, SLOT, assemble, distance, movable,
+};
 use crate::{PAGE, Result, link, platform, space, user};
 
 /// Traps that cost about as much as a rewrite.
 const HOT: u32 = 4;
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
-const JUMP: u8 = 0xe9;
-const JUMP_LEN: usize = 5;
-/// One-byte opcodes that are invalid in 64-bit mode.
-const INVALID: [u8; 13] = [
-    0x06, 0x07, 0x0e, 0x16, 0x17, 0x1e, 0x1f, 0x27, 0x2f, 0x37, 0x3f, 0x60, 0x61,
-];
-/// The size and alignment of a trampoline.
-const SLOT: usize = 64;
-/// A trampoline's start: `lea rcx, [AFTER]`, a jump through its last word, and
-/// in the two bytes before `AFTER` a jump back, for a call that is restarted.
-const PROLOGUE: [u8; AFTER] = [
-    0x48, 0x8d, 0x0d, 8, 0, 0, 0, 0xff, 0x25, 43, 0, 0, 0, 0xeb, 0xf1,
-];
-const AFTER: usize = 15;
 /// Places tried for a new page of trampolines, for each way to move instructions.
 const ATTEMPTS: usize = 48;
 /// How far above its site a trampoline may lie in an enclave, whose few addresses it would split.
@@ -52,10 +40,6 @@ const ENCLAVE_REACH: usize = 128 << 20;
 const INVALID_OPCODE_FAULT: usize = 6;
 const PAGE_FAULT: usize = 14;
 const ON_FETCH: usize = 1 << 4;
-
-/// For each moved instruction, and then for the jump back: its address in the
-/// program and in the trampoline.
-type Places = Vec<(usize, usize)>;
 
 struct Site {
     trampoline: usize,
@@ -111,102 +95,6 @@ impl Byte {
         };
         (0..=u8::MAX).filter(wanted)
     }
-}
-
-fn distance(from: usize, to: usize) -> Option<[u8; 4]> {
-    Some(
-        i32::try_from(to.wrapping_sub(from) as isize)
-            .ok()?
-            .to_le_bytes(),
-    )
-}
-
-/// An instruction after a site, which can be moved.
-struct Movable {
-    instruction: Instruction,
-    bytes: Vec<u8>,
-    /// Where its displacement from rip is, if it has one.
-    displacement: Option<usize>,
-}
-
-impl Movable {
-    fn address(&self) -> usize {
-        self.instruction.ip() as usize
-    }
-
-    /// Appends its equal to the code of the trampoline at `base`.
-    fn emit(&self, base: usize, code: &mut Vec<u8>) -> Option<()> {
-        let (it, start) = (&self.instruction, code.len());
-        let (field, target) = if it.is_jcc_short_or_near() {
-            let opcode = self.bytes[it.len() - if it.is_jcc_short() { 2 } else { 5 }];
-            code.extend([0x0f, 0x80 | opcode & 0xf, 0, 0, 0, 0]);
-            (start + 2, it.near_branch_target())
-        } else if it.is_jmp_short_or_near() {
-            code.extend([JUMP, 0, 0, 0, 0]);
-            (start + 1, it.near_branch_target())
-        } else {
-            code.extend(&self.bytes);
-            match self.displacement {
-                Some(offset) => (start + offset, it.ip_rel_memory_address()),
-                None => return Some(()),
-            }
-        };
-        let distance = distance(base + code.len(), target as usize)?;
-        code[field..field + 4].copy_from_slice(&distance);
-        Some(())
-    }
-}
-
-/// The instructions that start in the three bytes after `site`, as far as they can move.
-fn movable(site: usize, following: &[u8]) -> Vec<Movable> {
-    let mut decoder = Decoder::with_ip(64, following, site as u64 + 2, DecoderOptions::NONE);
-    let (mut found, mut falls_through) = (Vec::new(), true);
-    while decoder.position() < JUMP_LEN - 2 {
-        let (start, it) = (decoder.position(), decoder.decode());
-        let goes_on = it.flow_control() == FlowControl::Next || it.is_jcc_short_or_near();
-        let leaves = it.mnemonic() == Mnemonic::Ret || it.is_jmp_short_or_near();
-        let is_padding = matches!(it.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
-        // Code after a return is reached by jumps alone, and each would fault. A call
-        // stays too: unwinders would not know its return address.
-        if it.is_invalid()
-            || !if falls_through {
-                goes_on || leaves
-            } else {
-                is_padding
-            }
-        {
-            break;
-        }
-        falls_through &= goes_on;
-        let offsets = decoder.get_constant_offsets(&it);
-        found.push(Movable {
-            instruction: it,
-            bytes: following[start..decoder.position()].to_vec(),
-            displacement: it
-                .is_ip_rel_memory_operand()
-                .then(|| offsets.displacement_offset()),
-        });
-    }
-    found
-}
-
-/// The trampoline at `base` for a site, and the places of its instructions.
-fn assemble(site: usize, moved: &[Movable], base: usize) -> Option<(Vec<u8>, Places)> {
-    let (mut code, mut places) = (PROLOGUE.to_vec(), Vec::new());
-    for instruction in moved {
-        places.push((instruction.address(), base + code.len()));
-        instruction.emit(base, &mut code)?;
-    }
-    let next = moved
-        .last()
-        .map_or(site + 2, |it| it.address() + it.bytes.len());
-    places.push((next, base + code.len()));
-    code.push(JUMP);
-    code.extend(distance(base + code.len() + 4, next)?);
-    (code.len() <= SLOT - 8).then_some(())?;
-    code.resize(SLOT - 8, INVALID[0]);
-    code.extend(platform::call_entry().to_le_bytes());
-    Some((code, places))
 }
 
 impl Rewriter {
@@ -290,7 +178,7 @@ impl Rewriter {
         // The decoder builds its tables at first use, which the best way does without.
         let mut candidates = core::iter::once_with(|| movable(site, &bytes[2..])).flatten();
         let trampoline = loop {
-            let fits = |slot| assemble(site, &moved, slot).is_some();
+            let fits = |slot| assemble(site, &moved, slot, platform::call_entry()).is_some();
             if let Some(slot) = self.find_slot(site, tail, fits) {
                 break slot;
             }
@@ -301,7 +189,7 @@ impl Rewriter {
             }
             moved.push(next);
         };
-        let (code, places) = assemble(site, &moved, trampoline)?;
+        let (code, places) = assemble(site, &moved, trampoline, platform::call_entry())?;
         let [a, b, c, d] = distance(site + JUMP_LEN, trampoline)?;
         self.poke(trampoline, &code).ok()?;
         self.poke(site, &[JUMP, a, b, c, d]).ok()?;
