@@ -32,7 +32,7 @@ enum bpf_nospec_reason {
 	BPF_NOSPEC_POINTER_ALU	= 0x105,
 	/* The call is safe only for some values of a scalar argument. */
 	BPF_NOSPEC_ARGUMENT	= 0x106,
-	/* The call before it indexes an array map without a mask. */
+	/* The call before it reaches into a map without a mask. */
 	BPF_NOSPEC_ARRAY	= 0x107,
 	/* The verifier had no time or memory left to follow a path from here. */
 	BPF_NOSPEC_LIMIT	= 0x108,
