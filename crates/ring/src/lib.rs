@@ -16,6 +16,7 @@ pub mod contract;
 pub mod control;
 pub mod deed;
 pub mod enclave;
+pub mod image;
 pub mod layout;
 pub mod log;
 pub mod patience;

@@ -1,9 +1,9 @@
 //! What no C library provides here: a start, system calls, `memcpy` and a way to die.
 
 use core::arch::{asm, global_asm};
-use core::fmt::{self, Write};
+use core::fmt;
 
-use limen_ring::layout::TEXT;
+use limen_ring::image::leave_last_words;
 use syscalls::{Errno, Sysno};
 
 use crate::start;
@@ -11,31 +11,10 @@ use crate::start;
 /// The status for a failure of the run itself.
 pub const OWN_FAILURE: usize = 125;
 
+limen_ring::entry_point!(start::start);
+
 global_asm!(
-    ".globl _start, memcpy, memset, memcmp, bcmp, strlen, rust_eh_personality",
-    // All relocations are relative. r8 and r9 become their table's offset and size.
-    "_start:",
-    "    lea rsi, [rip + _DYNAMIC]",
-    "    lea rbx, [rip + __ehdr_start]",
-    "    xor r9d, r9d",
-    "2:  lodsq",
-    "    cmp eax, {rela}",
-    "    cmove r8, [rsi]",
-    "    cmp eax, {rela_size}",
-    "    cmove r9, [rsi]",
-    "    add rsi, 8",
-    "    test rax, rax",
-    "    jnz 2b",
-    "    add r8, rbx",
-    "    jmp 4f",
-    "3:  mov rdi, [r8 + r9]",
-    "    mov rax, [r8 + r9 + 16]",
-    "    add rax, rbx",
-    "    mov [rbx + rdi], rax",
-    "4:  sub r9, 24",
-    "    jae 3b",
-    "    mov rdi, rsp",
-    "    call {start}",
+    ".globl memcpy, memset, memcmp, bcmp, strlen, rust_eh_personality",
     "memcpy:",
     "    mov rax, rdi",
     "    mov rcx, rdx",
@@ -67,9 +46,6 @@ global_asm!(
     "    ret",
     "rust_eh_personality:",
     "    ud2",
-    rela = const linux_raw_sys::elf::DT_RELA,
-    rela_size = const linux_raw_sys::elf::DT_RELASZ,
-    start = sym start::start,
 );
 
 /// Makes a system call.
@@ -103,16 +79,7 @@ pub fn exit(status: usize) -> ! {
 
 /// Ends the run, and leaves the reason for the delegate to print.
 pub fn give_up(why: fmt::Arguments<'_>) -> ! {
-    struct LastWords(usize);
-    impl Write for LastWords {
-        fn write_str(&mut self, text: &str) -> fmt::Result {
-            let text = &text.as_bytes()[..text.len().min(TEXT - 1 - self.0)];
-            start::region().last_words().write(self.0, text);
-            self.0 += text.len();
-            Ok(())
-        }
-    }
-    let _ = write!(LastWords(0), "{why}\0");
+    leave_last_words(start::region(), why);
     exit(OWN_FAILURE)
 }
 

@@ -3,11 +3,11 @@
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::arch::global_asm;
-use core::fmt::{self, Write};
+use core::fmt;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use limen_ring::layout::TEXT;
+use limen_ring::image::leave_last_words;
 use talc::{OomHandler, Span, Talc};
 
 use crate::kernel::Locked;
@@ -18,18 +18,9 @@ pub const OWN_FAILURE: i32 = 125;
 
 /// Ends the run, and leaves the reason for the delegate to print.
 pub fn give_up(status: i32, why: fmt::Arguments<'_>) -> ! {
-    struct LastWords(usize);
-    impl Write for LastWords {
-        fn write_str(&mut self, text: &str) -> fmt::Result {
-            let text = &text.as_bytes()[..text.len().min(TEXT - 1 - self.0)];
-            platform::region().last_words().write(self.0, text);
-            self.0 += text.len();
-            Ok(())
-        }
-    }
     static SAID: AtomicBool = AtomicBool::new(false);
     if !SAID.swap(true, Relaxed) {
-        let _ = LastWords(0).write_fmt(why);
+        leave_last_words(platform::region(), why);
     }
     platform::exit(status)
 }

@@ -2,7 +2,7 @@
 //! is on, so only here may the trusted half make any system call.
 
 use alloc::vec::Vec;
-use core::arch::{asm, global_asm};
+use core::arch::asm;
 use core::cell::Cell;
 use core::ffi::{CStr, c_char};
 use core::sync::atomic::Ordering::Relaxed;
@@ -34,35 +34,7 @@ pub const THREAD: u32 =
 /// Where each virtual processor's two stacks are, or 0. After a fork they are used again.
 static STACKS: [AtomicUsize; MAX_VPROCS] = [const { AtomicUsize::new(0) }; MAX_VPROCS];
 
-global_asm!(
-    ".globl _start",
-    "_start:",
-    // Find the relocations, which are all relative, and apply them.
-    "    lea rbx, [rip + __ehdr_start]",
-    "    lea rdx, [rip + _DYNAMIC]",
-    "    xor ecx, ecx",
-    "2:  mov rax, [rdx]",
-    "    cmp rax, {rela}",
-    "    cmove rsi, [rdx + 8]",
-    "    cmp rax, {rela_size}",
-    "    cmove rcx, [rdx + 8]",
-    "    add rdx, 16",
-    "    test rax, rax",
-    "    jnz 2b",
-    "    add rsi, rbx",
-    "3:  sub rcx, 24",
-    "    jb 4f",
-    "    mov rax, [rsi + rcx + 16]",
-    "    add rax, rbx",
-    "    mov rdx, [rsi + rcx]",
-    "    mov [rbx + rdx], rax",
-    "    jmp 3b",
-    "4:  mov rdi, rsp",
-    "    call {start}",
-    rela = const linux_raw_sys::elf::DT_RELA,
-    rela_size = const linux_raw_sys::elf::DT_RELASZ,
-    start = sym start,
-);
+limen_ring::entry_point!(start);
 
 /// A call without which the trusted half cannot start.
 ///
