@@ -7,7 +7,7 @@
 #   make deb           build target/limen_VERSION_amd64.deb
 #   make bench         run every benchmark, and plot them in target/bench/report.html
 #   make fuzz          fuzz each parser for 10 minutes
-#   make soak          run all five parts at once on the debug kernel, for 30 minutes
+#   make soak          run all five parts at once on the debug kernel, for 30 minutes [SOAK=seconds]
 #   make lint | kernel | kernel-debug | clean
 
 CARGO_FLAGS := --release --locked
@@ -15,6 +15,7 @@ CARGO_FLAGS := --release --locked
 CARGO_TEST := env --default-signal=INT,QUIT cargo test $(CARGO_FLAGS)
 # Signs SBPF's VM library. It is made if it is missing.
 SBPF_KEY ?= target/sbpf-key.pem
+SOAK ?= 1800
 ifeq ($(DEBUG),1)
 GUEST_KERNEL := kernel-debug
 GUEST_FLAGS := --debug
@@ -69,7 +70,6 @@ guest-test: $(GUEST_KERNEL) tools
 # The tests turn on features of dependencies. Built apart, the tools would be compiled twice.
 test test-full: TARGETS := --workspace --lib --bins --tests
 test: all lint host-test guest-test
-	scripts/soak.sh --fast 10
 
 test-full: test kernel-debug
 	scripts/setup.sh full
@@ -91,7 +91,7 @@ fuzz: setup
 	scripts/fuzz.sh
 
 soak: kernel-debug tools
-	scripts/soak.sh 1800
+	scripts/soak.sh $(SOAK)
 
 # The kernels stay in ~/.cache/limen, which all checkouts share.
 clean:

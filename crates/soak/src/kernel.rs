@@ -1,6 +1,5 @@
 //! The guest kernel's settings, and what it holds.
 
-use std::path::Path;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
@@ -14,11 +13,8 @@ pub fn set(path: &str, value: &str) -> Result<()> {
     fs::write(path, value).with_context(|| format!("cannot write {value} to {path}"))
 }
 
-/// Has some allocations fail in processes that [`starve`] themselves. Only the debug kernel can.
-pub fn arm_injectors() -> Result<bool> {
-    if !Path::new(DEBUG).join("failslab").exists() {
-        return Ok(false);
-    }
+/// Has some allocations fail in processes that [`starve`] themselves.
+pub fn arm_injectors() -> Result<()> {
     set(&format!("{DEBUG}/fail_page_alloc/min-order"), "0")?;
     set(&format!("{DEBUG}/fail_page_alloc/ignore-gfp-highmem"), "N")?;
     for injector in INJECTORS {
@@ -34,7 +30,7 @@ pub fn arm_injectors() -> Result<bool> {
             set(&format!("{DEBUG}/{injector}/{knob}"), value)?;
         }
     }
-    Ok(true)
+    Ok(())
 }
 
 /// How many allocations were made to fail.

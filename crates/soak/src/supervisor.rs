@@ -64,8 +64,8 @@ impl Worker {
         Ok(self.tally.metadata()?.len())
     }
 
-    fn start(&mut self, programs: &Programs, can_starve: bool, random: &mut Rng) -> Result<()> {
-        let is_starved = can_starve && self.lives % 2 == 1;
+    fn start(&mut self, programs: &Programs, random: &mut Rng) -> Result<()> {
+        let is_starved = self.lives % 2 == 1;
         let mut command = Command::new(&programs.soak);
         let mut fate = if is_starved { "starved" } else { "fed" };
         if self.part == "libos" {
@@ -191,7 +191,8 @@ fn wait_for_release(before: &Holdings) -> Result<()> {
 
 pub fn run(duration: Duration, seed: u64, limen: &str, library: &str) -> Result<()> {
     let (programs, mut random) = (prepare(limen, library)?, Rng::with_seed(seed));
-    let (can_starve, before) = (kernel::arm_injectors()?, Holdings::now()?);
+    kernel::arm_injectors()?;
+    let before = Holdings::now()?;
     let workers = PARTS.iter().map(|&(part, _)| Worker::new(part));
     let mut workers = workers.collect::<Result<Vec<_>>>()?;
 
@@ -202,7 +203,7 @@ pub fn run(duration: Duration, seed: u64, limen: &str, library: &str) -> Result<
         for worker in &mut workers {
             worker.watch(&mut random, false)?;
             if worker.life.is_none() {
-                worker.start(&programs, can_starve, &mut random)?;
+                worker.start(&programs, &mut random)?;
             }
         }
         thread::sleep(TICK);
@@ -222,12 +223,8 @@ pub fn run(duration: Duration, seed: u64, limen: &str, library: &str) -> Result<
         );
     }
     println!("{} seconds, seed {seed}", start.elapsed().as_secs());
-    if can_starve {
-        let injected = kernel::injected()?;
-        println!("{injected} allocations were made to fail");
-        ensure!(injected > 0, "the injectors did nothing");
-    } else {
-        println!("this kernel has no fault injection, so only SafeFetch's allocations failed");
-    }
+    let injected = kernel::injected()?;
+    println!("{injected} allocations were made to fail");
+    ensure!(injected > 0, "the injectors did nothing");
     wait_for_release(&before)
 }
