@@ -59,7 +59,14 @@ impl Mistake {
 pub fn parse(text: &str) -> Result<Spanned<DeValue<'_>>> {
     let table = DeTable::parse(text).map_err(|error| {
         let offset = error.span().map_or(0, |span| span.start);
-        Mistake::at(text.as_bytes(), offset, shown(error.message()))
+        let mut mistake = Mistake::at(text.as_bytes(), offset, shown(error.message()));
+        // Text from a web page has these, and nobody can see them.
+        let line = text.split('\n').nth(mistake.line - 1).unwrap_or_default();
+        if let Some(space) = line.chars().find(|it| it.is_whitespace() && !it.is_ascii()) {
+            let code = u32::from(space);
+            mistake.message += &format!("; U+{code:04X} in this line only looks like a space");
+        }
+        mistake
     })?;
     Ok(Spanned::new(0..0, DeValue::Table(table.into_inner())))
 }

@@ -79,6 +79,7 @@ fn a_mistake_gets_its_line_and_its_cure() {
         ("\"static\"", "\"a\\u0000\"", 5, "NUL"),
         ("\"static\"", "[\"static\"]", 5, "a string in quotes"),
         ("\"static\"", "static", 5, "quoted"),
+        ("rw = ", "rw =\u{a0}", 6, "U+00A0 in this line only looks"),
         ("rw =", "RW =", 6, "did you mean 'rw'?"),
         ("rw =", "ro =", 6, "duplicate key"),
         ("rw =", "version =", 6, "belongs above the first section"),
