@@ -99,13 +99,15 @@ pub extern "C" fn on_signal(signal: u32, info: &Info, context: &mut Context) {
         registers.rax = done.unwrap_or(usize::MAX);
     } else if signal == SIGSYS {
         let number = registers.rax;
-        let why =
-            format_args!("the filter refused system call {number} from the trusted half's code");
-        give_up(OWN_FAILURE, why);
+        give_up(
+            OWN_FAILURE,
+            format_args!("the filter refused system call {number} from the trusted half's code"),
+        );
     } else {
         let (offset, address) = (rip.wrapping_sub(image.start), context.fault.address);
-        let why =
-            format_args!("signal {signal} in the trusted half at +{offset:#x}, for {address:#x}");
-        give_up(OWN_FAILURE, why);
+        give_up(
+            OWN_FAILURE,
+            format_args!("signal {signal} in the trusted half at +{offset:#x}, for {address:#x}"),
+        );
     }
 }
