@@ -9,7 +9,6 @@ mod parts;
 mod supervisor;
 
 use std::io::{self, Write};
-use std::path::Path;
 use std::process::{self, ExitCode};
 use std::time::Duration;
 use std::{env, panic};
@@ -22,14 +21,12 @@ fn run(args: &[&str]) -> Result<()> {
         "this changes the kernel's settings, so it runs only in a guest: use scripts/soak.sh"
     );
     match *args {
-        ["work", part, seed, fate, library] => {
-            parts::work(part, seed.parse()?, fate == "starved", Path::new(library))
-        }
-        [seconds, seed, limen, library] => {
+        ["work", part, seed, fate] => parts::work(part, seed.parse()?, fate == "starved"),
+        [seconds, seed] => {
             let duration = Duration::from_secs(seconds.parse()?);
-            supervisor::run(duration, seed.parse()?, limen, library)
+            supervisor::run(duration, seed.parse()?)
         }
-        _ => bail!("usage: limen-soak SECONDS SEED LIMEN SIGNED_LIBRARY"),
+        _ => bail!("usage: limen-soak SECONDS SEED"),
     }
 }
 

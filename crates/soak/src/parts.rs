@@ -16,7 +16,7 @@ use fastrand::Rng;
 use limen_anycall::{Batch, Engine, Event, Step, Target, Walker};
 use limen_sbpf::{Code, Insn, Layout, Predictor, Program, Slots, Vm};
 
-type Round = fn(&mut Rng, &Path) -> Result<()>;
+type Round = fn(&mut Rng) -> Result<()>;
 
 pub const PARTS: [(&str, Round); 5] = [
     ("anycall", anycall),
@@ -27,7 +27,7 @@ pub const PARTS: [(&str, Round); 5] = [
 ];
 
 /// Does rounds until it is killed, and writes a byte for each.
-pub fn work(part: &str, seed: u64, is_starved: bool, library: &Path) -> Result<()> {
+pub fn work(part: &str, seed: u64, is_starved: bool) -> Result<()> {
     let Some((_, round)) = PARTS.iter().find(|(name, _)| *name == part) else {
         bail!("there is no part {part}");
     };
@@ -36,7 +36,7 @@ pub fn work(part: &str, seed: u64, is_starved: bool, library: &Path) -> Result<(
     }
     let mut random = Rng::with_seed(seed);
     loop {
-        round(&mut random, library)?;
+        round(&mut random)?;
         io::stdout().write_all(b"\n")?;
     }
 }
@@ -62,7 +62,7 @@ pub fn plant_tree() -> io::Result<()> {
 }
 
 /// Reads files by a vector call, and adds up their sizes by a walk, both in the kernel.
-fn anycall(random: &mut Rng, _: &Path) -> Result<()> {
+fn anycall(random: &mut Rng) -> Result<()> {
     let files: Vec<_> = (0..70).map(|_| file(random.usize(..FILES))).collect();
     let paths = files.iter().map(|(path, _)| CString::new(&path[..]));
     let paths = paths.collect::<Result<Vec<_>, _>>()?;
@@ -93,7 +93,7 @@ fn anycall(random: &mut Rng, _: &Path) -> Result<()> {
 }
 
 /// Loads a new program that indexes its stack with its input, which 7.3's own defences refuse.
-fn verifence(random: &mut Rng, _: &Path) -> Result<()> {
+fn verifence(random: &mut Rng) -> Result<()> {
     const STORE: u8 = 0x7a;
     const LOAD: u8 = 0x79;
     let table = [(); 8].map(|()| random.i32(0..));
@@ -127,7 +127,8 @@ fn verifence(random: &mut Rng, _: &Path) -> Result<()> {
 }
 
 /// Trains one blessed model in the kernel and another in the VM, and calls statfs through slots.
-fn sbpf(random: &mut Rng, library: &Path) -> Result<()> {
+fn sbpf(random: &mut Rng) -> Result<()> {
+    let library = Path::new("/liblimen_sbpf_vm.so");
     let (kernels, own) = (
         Predictor::new(Vm::Blessed(library))?,
         Predictor::new(Vm::BuiltIn)?,
@@ -152,7 +153,7 @@ fn sbpf(random: &mut Rng, library: &Path) -> Result<()> {
 }
 
 /// Has the test driver fetch a buffer twice in one call, while a thread changes it in between.
-fn safefetch(random: &mut Rng, _: &Path) -> Result<()> {
+fn safefetch(random: &mut Rng) -> Result<()> {
     // From security/safefetch/tests/test_safefetch.h.
     const COPY: u64 = 3;
     const SLEEP: u64 = 21;
@@ -175,7 +176,7 @@ fn safefetch(random: &mut Rng, _: &Path) -> Result<()> {
         let (mut first, mut second) = (vec![0_u8; len], vec![1_u8; len]);
         let copy = |to: &mut [u8]| {
             let (from, to) = (BUFFER.as_ptr() as u64, to.as_mut_ptr() as u64);
-            [COPY | (len as u64) << 32, from, to, 0]
+            [COPY | ((len as u64) << 32), from, to, 0]
         };
         let wait = [SLEEP, CHANGES.as_ptr() as u64, 0, 0];
         let mut steps = [copy(&mut first), wait, copy(&mut second)];
@@ -192,7 +193,7 @@ fn safefetch(random: &mut Rng, _: &Path) -> Result<()> {
 }
 
 /// Sends noise over several connections at once, so that the delegate has batches.
-fn libos(random: &mut Rng, _: &Path) -> Result<()> {
+fn libos(random: &mut Rng) -> Result<()> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let connect = |_| {
         Ok((

@@ -2,10 +2,9 @@
 
 use std::fs::{self, File};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
@@ -15,16 +14,12 @@ use crate::parts::{self, PARTS};
 
 /// The exit status of a worker that saw a wrong result.
 pub const WRONG: i32 = 99;
+/// Where `scripts/soak.sh` puts the programs.
+const SOAK: &str = "/limen-soak";
+const LIMEN: &str = "/limen";
 const TICK: Duration = Duration::from_millis(50);
 /// A life that finishes no round for this long hangs. An emulator with KASAN takes seconds for one.
 const PATIENCE: Duration = Duration::from_secs(300);
-
-/// The programs, copied to tmpfs: under emulation the host's files are slow.
-struct Programs {
-    soak: PathBuf,
-    limen: PathBuf,
-    library: PathBuf,
-}
 
 struct Life {
     child: Child,
@@ -64,18 +59,16 @@ impl Worker {
         Ok(self.tally.metadata()?.len())
     }
 
-    fn start(&mut self, programs: &Programs, random: &mut Rng) -> Result<()> {
+    fn start(&mut self, random: &mut Rng) -> Result<()> {
         let is_starved = self.lives % 2 == 1;
-        let mut command = Command::new(&programs.soak);
+        let mut command = Command::new(SOAK);
         let mut fate = if is_starved { "starved" } else { "fed" };
         if self.part == "libos" {
-            command = Command::new(&programs.limen);
+            command = Command::new(LIMEN);
             let io = ["anycall", "uring", "epoll"][usize::try_from(self.lives % 3)?];
             command.args(["run", "--net", "--env", "LIMEN_VM", "--io", io, "--"]);
             // It remarks on each kill, so its messages are shown only after a failure.
-            command
-                .arg(&programs.soak)
-                .stderr(File::create("libos.log")?);
+            command.arg(SOAK).stderr(File::create("libos.log")?);
             if is_starved {
                 // It is the delegate that enters the kernel, and the program cannot starve that.
                 fate = "fed";
@@ -84,9 +77,7 @@ impl Worker {
             }
         }
         let seed = random.u64(..).to_string();
-        command
-            .args(["work", self.part, &seed, fate])
-            .arg(&programs.library);
+        command.args(["work", self.part, &seed, fate]);
         self.lives += 1;
         match command
             .stdin(Stdio::null())
@@ -153,26 +144,6 @@ impl Worker {
     }
 }
 
-fn prepare(limen: &str, library: &str) -> Result<Programs> {
-    let home = Path::new("/dev/shm/soak");
-    fs::create_dir(home)?;
-    let copy = |from: &Path, name| {
-        let to = home.join(name);
-        fs::copy(from, &to).with_context(|| format!("cannot copy {from:?}"))?;
-        anyhow::Ok(to)
-    };
-    copy(format!("{library}.sig").as_ref(), "vm.so.sig")?;
-    let programs = Programs {
-        soak: copy(&env::current_exe()?, "soak")?,
-        limen: copy(limen.as_ref(), "limen")?,
-        library: copy(library.as_ref(), "vm.so")?,
-    };
-    env::set_current_dir(home)?;
-    parts::plant_tree()?;
-    kernel::set("/proc/sys/kernel/bpf_spec_force", "1")?;
-    Ok(programs)
-}
-
 /// The kernel frees much after a grace period.
 fn wait_for_release(before: &Holdings) -> Result<()> {
     let start = Instant::now();
@@ -189,8 +160,10 @@ fn wait_for_release(before: &Holdings) -> Result<()> {
     }
 }
 
-pub fn run(duration: Duration, seed: u64, limen: &str, library: &str) -> Result<()> {
-    let (programs, mut random) = (prepare(limen, library)?, Rng::with_seed(seed));
+pub fn run(duration: Duration, seed: u64) -> Result<()> {
+    let mut random = Rng::with_seed(seed);
+    parts::plant_tree()?;
+    kernel::set("/proc/sys/kernel/bpf_spec_force", "1")?;
     kernel::arm_injectors()?;
     let before = Holdings::now()?;
     let workers = PARTS.iter().map(|&(part, _)| Worker::new(part));
@@ -203,7 +176,7 @@ pub fn run(duration: Duration, seed: u64, limen: &str, library: &str) -> Result<
         for worker in &mut workers {
             worker.watch(&mut random, false)?;
             if worker.life.is_none() {
-                worker.start(&programs, &mut random)?;
+                worker.start(&mut random)?;
             }
         }
         thread::sleep(TICK);
