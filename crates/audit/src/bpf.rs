@@ -243,7 +243,7 @@ impl<'a> Program<'a> {
     }
 }
 
-impl<'a> Map<'a> {
+impl Map<'_> {
     pub fn name(self) -> String {
         // SAFETY: the map is live, and its name is a C string.
         unsafe { owned(sys::bpf_map__name(self.0)) }

@@ -64,7 +64,7 @@ impl<'a> Btf<'a> {
         let start = unsafe { sys::btf__type_by_id(self.0, id) }.cast::<[u32; 3]>();
         // SAFETY: a type starts with three aligned words, and lives with the BTF.
         let &[name, info, size_or_type] = unsafe { start.as_ref() }?;
-        let (kind, count) = (info >> 24 & 0x1f, info as usize & 0xffff);
+        let (kind, count) = ((info >> 24) & 0x1f, info as usize & 0xffff);
         let words = match kind {
             sys::BTF_KIND_INT => 1,
             sys::BTF_KIND_ARRAY => 3,
@@ -135,7 +135,7 @@ impl<'a> Type<'a> {
         };
         let mut entries = self.rest.chunks(words);
         let entry = entries.find(|entry| self.btf.string(entry[0]) == name.as_bytes())?;
-        let value = (entry[1..].iter().rev()).fold(0, |all, &word| all << 32 | i128::from(word));
+        let value = (entry[1..].iter().rev()).fold(0, |all, &word| (all << 32) | i128::from(word));
         let unused = 128 - 32 * (words - 1);
         Some(if self.flag {
             value << unused >> unused

@@ -223,7 +223,7 @@ impl Setting {
         let data = object.data(&section).context("its section has no data")?;
         for (index, bit) in (0..width).zip(usize::try_from(first)?..) {
             let byte = data.get_mut(bit / 8).context("it is outside its section")?;
-            *byte = *byte & !(1 << (bit % 8)) | u8::from(value >> index & 1 != 0) << (bit % 8);
+            *byte = *byte & !(1 << (bit % 8)) | (u8::from((value >> index) & 1 != 0) << (bit % 8));
         }
         Ok(true)
     }

@@ -56,7 +56,7 @@ impl Insn {
     }
 
     fn set_source(&mut self, register: u8) {
-        self.0[1] = self.0[1] & 0xf | register << 4;
+        self.0[1] = self.0[1] & 0xf | (register << 4);
     }
 }
 

@@ -230,7 +230,7 @@ impl Machine<'_> {
         self.scalar(2)?;
         match self.handle(1)? {
             None => {}
-            Some(Object::Record { serial, .. }) if self.cpu.records >> serial & 1 == 1 => {
+            Some(Object::Record { serial, .. }) if (self.cpu.records >> serial) & 1 == 1 => {
                 self.cpu.records &= !(1 << serial);
             }
             Some(_) => return Err(Fault::WrongArgument.into()),

@@ -29,7 +29,7 @@ impl Insn {
     pub const fn new(code: u8, dst: u8, src: u8, off: i16, imm: i32) -> Self {
         Self {
             code,
-            registers: dst | src << 4,
+            registers: dst | (src << 4),
             off,
             imm,
         }
@@ -228,7 +228,7 @@ fn decode_one(program: &[Insn], at: usize) -> Option<Op> {
     let place = |base| Place {
         base,
         off,
-        size: SIZES[usize::from(code >> 3 & 3)],
+        size: SIZES[usize::from((code >> 3) & 3)],
     };
     Some(match code {
         BARRIER => Op::Barrier,
@@ -237,7 +237,7 @@ fn decode_one(program: &[Insn], at: usize) -> Option<Op> {
             match src {
                 0 => Op::Constant {
                     dst,
-                    bits: u64::from(imm as u32) | (high as u64) << 32,
+                    bits: u64::from(imm as u32) | ((high as u64) << 32),
                 },
                 1 => Op::Map {
                     dst,

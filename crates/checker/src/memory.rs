@@ -92,7 +92,7 @@ impl Machine<'_> {
             Object::Frame(frame) => return self.stack.locate(self.cpu.frame, frame, offset, size),
             Object::Packet => self.input.packet.len() as u64,
             Object::Value { map, .. } => self.program.maps[usize::from(map)].value_size.into(),
-            Object::Record { serial, size } if self.cpu.records >> serial & 1 == 1 => size.into(),
+            Object::Record { serial, size } if (self.cpu.records >> serial) & 1 == 1 => size.into(),
             _ => return Err(Fault::OutOfBounds),
         };
         match u64::try_from(offset) {

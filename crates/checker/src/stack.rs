@@ -199,7 +199,7 @@ impl Stack {
         let bits = bytes
             .iter()
             .rev()
-            .fold(0, |bits, byte| bits << 8 | u64::from(byte.bits));
+            .fold(0, |bits, byte| (bits << 8) | u64::from(byte.bits));
         let tags = bytes.iter().map(|byte| match byte.tag {
             tag if tag == UNWRITTEN.tag && self.perfmon => Tag::Number,
             tag => tag,

@@ -74,16 +74,16 @@ pub fn run(file: &[u8]) -> bool {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let pair = |low: u64, high: u64| low | high << 32;
+    let pair = |low: u64, high: u64| low | (high << 32);
     let elf = |kind: u64, base: u64| {
         let words = [
             &[
                 0x0001_0102_464c_457f,
                 0,
-                pair(kind | 62 << 16, 1),
+                pair(kind | (62 << 16), 1),
                 base + 240,
             ][..],
-            &[64, 0, pair(0, 64 | 56 << 16), 3],
+            &[64, 0, pair(0, 64 | (56 << 16)), 3],
             // The interpreter's name, the code, and data with zeros behind it.
             &[pair(3, 4), 232, base + 232, 0, 8, 8, 1],
             &[pair(1, 5), 0, base, 0, 248, 248, 4096],

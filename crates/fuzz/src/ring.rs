@@ -127,8 +127,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
     };
     let call = |&op: &Op| seed(0, &[op as u64, 64, 64, 64, 64, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
     let mut seeds: Vec<_> = Op::ALL.iter().map(call).collect();
-    seeds.push(seed(1, &[1, 1, 24 | u64::from(b'a') << 24]));
-    seeds.push(seed(2, &[20, 1 | 1 << 32, 3]));
+    seeds.push(seed(1, &[1, 1, 24 | (u64::from(b'a') << 24)]));
+    seeds.push(seed(2, &[20, 1 | (1 << 32), 3]));
     let steps = (1..8).cycle().take(70).flat_map(|step| [step, 30]);
     seeds.push([3].into_iter().chain(steps).collect());
     seeds

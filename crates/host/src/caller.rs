@@ -131,10 +131,10 @@ impl Caller {
                 keeper: -1,
                 first: -1,
             },
-            ignored: ignored.fold(0, |set, signal| set | 1 << (signal - 1)),
+            ignored: ignored.fold(0, |set, signal| set | (1 << (signal - 1))),
             blocked: sys::mask_signals(libc::SIG_BLOCK, 0),
             soft_files: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
-            open: [0, 1, 2].map(|fd| CLOSED.load(Relaxed) >> fd & 1 == 0),
+            open: [0, 1, 2].map(|fd| (CLOSED.load(Relaxed) >> fd) & 1 == 0),
         }
     }
 }

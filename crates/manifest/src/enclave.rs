@@ -45,7 +45,7 @@ pub struct Enclave {
 
 /// The names of a set of signals.
 pub fn signal_names(set: u64) -> Vec<&'static str> {
-    let listed = SIGNALS.iter().filter(|it| set >> (it.1 - 1) & 1 != 0);
+    let listed = SIGNALS.iter().filter(|it| (set >> (it.1 - 1)) & 1 != 0);
     listed.map(|it| it.0).collect()
 }
 

@@ -118,10 +118,8 @@ impl<'a> Bytes<'a> {
         let at = self.start.addr() % 8;
         let (first, count) = (self.start.wrapping_sub(at), (at + self.len).div_ceil(8));
         // SAFETY: these are among the words that `new` was given.
-        (
-            unsafe { core::slice::from_raw_parts(first.cast(), count) },
-            at,
-        )
+        let words = unsafe { core::slice::from_raw_parts(first.cast(), count) };
+        (words, at)
     }
 
     /// Fills `to` from offset `at`. Panics past the end.

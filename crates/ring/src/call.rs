@@ -299,7 +299,7 @@ impl Request {
     #[inline]
     pub fn encode(&self) -> Message {
         let [a, b, c, d, e, f] = self.args;
-        let head = join(self.op as u32 | self.slot << 8, self.handle);
+        let head = join(self.op as u32 | (self.slot << 8), self.handle);
         [head, a, b, c, d, e, f]
     }
 

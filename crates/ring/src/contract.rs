@@ -87,7 +87,7 @@ pub fn check(
     if reply.result < 0 {
         return match u16::try_from(value) {
             Ok(EINTR) if cancelled => Ok(Err(EINTR)),
-            Ok(errno @ ..128) if (ANY | errors) >> errno & 1 == 1 => Ok(Err(errno)),
+            Ok(errno @ ..128) if ((ANY | errors) >> errno) & 1 == 1 => Ok(Err(errno)),
             Ok(..4096) => Ok(Err(EIO)),
             _ => corrupt("an errno", value),
         };

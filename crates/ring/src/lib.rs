@@ -92,7 +92,7 @@ pub const fn split(word: u64) -> (u32, u32) {
 /// The inverse of [`split`].
 #[inline]
 pub const fn join(low: u32, high: u32) -> u64 {
-    low as u64 | (high as u64) << 32
+    low as u64 | ((high as u64) << 32)
 }
 
 /// A word as a size or an address, which on x86-64 loses nothing.

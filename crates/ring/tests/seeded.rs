@@ -48,7 +48,7 @@ fn garbage(rng: &mut Rng, old: u64) -> u64 {
         0 => rng.u64(..),
         1 => rng.u64(..300),
         2 => u64::MAX - rng.u64(..300),
-        3 => old ^ 1 << rng.u8(..64),
+        3 => old ^ (1 << rng.u8(..64)),
         _ => old.wrapping_add(rng.u64(..64)).wrapping_sub(32),
     }
 }

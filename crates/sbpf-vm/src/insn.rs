@@ -26,7 +26,7 @@ impl Insn {
     pub const fn new(code: u8, dst: u8, src: u8, off: i16, imm: i32) -> Self {
         Self {
             code,
-            regs: src << 4 | dst,
+            regs: (src << 4) | dst,
             off,
             imm,
         }

@@ -56,7 +56,7 @@ fn find(btf: &[u8]) -> Option<Commands> {
     let mut at = types;
     while at < types + size(12)? {
         let info = size(at + 4)?;
-        let (kind, count) = (info >> 24 & 0x1f, info & 0xffff);
+        let (kind, count) = ((info >> 24) & 0x1f, info & 0xffff);
         if kind == 6 && is_named(at, b"bpf_cmd\0") {
             let members = (0..count).map(|index| at + 12 + 8 * index);
             let value = |name| word(members.clone().find(|&at| is_named(at, name))? + 4);

@@ -21,7 +21,7 @@ impl Query {
             _ => return Err(bad_count(features.len())),
         };
         let mut query = [0; QUERY_SIZE];
-        let header = u64::from(count) | u64::from(yes) << 32;
+        let header = u64::from(count) | (u64::from(yes) << 32);
         query[..8].copy_from_slice(&header.to_le_bytes());
         for (place, feature) in query[8..].chunks_exact_mut(8).zip(features) {
             place.copy_from_slice(&feature.to_le_bytes());

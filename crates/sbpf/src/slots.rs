@@ -22,7 +22,7 @@ struct Argument {
 /// `SBPF_REF()` of `<linux/sbpf.h>`: what a system call takes in place of a pointer, for `len`
 /// bytes at `offset` in the calling thread's slot.
 pub const fn reference(offset: u16, len: u16) -> usize {
-    0xbf5b_bf5b << 32 | (offset as usize) << 16 | len as usize
+    (0xbf5b_bf5b << 32) | ((offset as usize) << 16) | len as usize
 }
 
 /// A region of slots, with the programs that fill and empty them.

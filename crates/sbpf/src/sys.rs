@@ -172,7 +172,7 @@ pub fn rewritten(program: RawFd) -> io::Result<Vec<Insn>> {
         info[4] = address(insns.as_mut_ptr());
         let fd = u64::from(program.unsigned_abs());
         let mut attr = [
-            fd | (size_of_val(&info) as u64) << 32,
+            fd | ((size_of_val(&info) as u64) << 32),
             address(info.as_mut_ptr()),
         ];
         // SAFETY: both pointers come with their sizes.

@@ -72,7 +72,7 @@ pub fn init() {
     }
     let features = limen_ring::split(forbidden::cpuid(1, 0)[1]).0;
     for (bit, name) in [(27, "XSAVE"), (30, "RDRAND")] {
-        if features >> bit & 1 == 0 {
+        if (features >> bit) & 1 == 0 {
             give_up(format_args!("the library OS needs a CPU with {name}"));
         }
     }
@@ -80,7 +80,7 @@ pub fn init() {
     // SAFETY: XSAVE is on.
     unsafe { asm!("xgetbv", in("ecx") 0, out("eax") enabled, out("edx") _, options(nostack)) };
     FEATURES.store((enabled & XFRM).into(), Relaxed);
-    for component in (2..8).filter(|component| (enabled & XFRM) >> component & 1 != 0) {
+    for component in (2..8).filter(|component| ((enabled & XFRM) >> component) & 1 != 0) {
         let (size, offset) = limen_ring::split(forbidden::cpuid(0xd, component)[0]);
         EXTENDED_END.fetch_max((offset + size) as usize, Relaxed);
     }

@@ -104,7 +104,7 @@ fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
 pub fn init() -> Result<(), &'static str> {
     let [_, _, features, _] = cpuid(1, 0);
     for (bit, name) in [(27, "XSAVE"), (30, "RDRAND")] {
-        if features >> bit & 1 == 0 {
+        if (features >> bit) & 1 == 0 {
             return Err(name);
         }
     }
@@ -176,7 +176,7 @@ impl Extended {
         area.save();
         area.0[XMM..XMM + 32].copy_from_slice(frame.xmm.as_flattened());
         area.0[HEADER] |= u64::from(SSE);
-        area.0[SOFTWARE] = START_MARK | (size + 4) << 32;
+        area.0[SOFTWARE] = START_MARK | ((size + 4) << 32);
         area.0[SOFTWARE + 1] = COMPONENTS.load(Relaxed).into();
         area.0[SOFTWARE + 2] = size;
         area

@@ -19,7 +19,7 @@ fn main() -> Result<()> {
         let (features, bit) = ([history & 0xf, history & 0xff], step % 7 < 3);
         wrong += u32::from((model.predict(&features)? >= 0) != bit);
         model.update(&features, bit)?;
-        history = history << 1 | u64::from(bit);
+        history = (history << 1) | u64::from(bit);
     }
     println!("{wrong} wrong of 1000");
     Ok(model.save(&file)?)

@@ -299,11 +299,10 @@ impl Batch {
     /// As for `run`.
     unsafe fn run_uring(&mut self, operation: Operation, range: Range<usize>) -> bool {
         let items = &mut self.items.as_mut_slice()[range.clone()];
-        // SAFETY: the caller vouches for the items.
-        let ran = self
-            .ring
-            .as_mut()
-            .is_some_and(|ring| unsafe { ring.run(operation, items, &mut self.stats) }.is_ok());
+        let ran = self.ring.as_mut().is_some_and(|ring| {
+            // SAFETY: the caller vouches for the items.
+            unsafe { ring.run(operation, items, &mut self.stats) }.is_ok()
+        });
         if !ran {
             (self.ring, self.engine) = (None, Engine::Native);
             return false;

@@ -125,11 +125,8 @@ impl State {
         let (depth, level) = (self.closed, &self.levels[self.closed % LEVELS]);
         self.closed += 1;
         // SAFETY: the level was among the open ones, and no longer is.
-        (
-            depth,
-            unsafe { OwnedFd::from_raw_fd(level.fd) },
-            level.resume,
-        )
+        let fd = unsafe { OwnedFd::from_raw_fd(level.fd) };
+        (depth, fd, level.resume)
     }
 
     /// Hands over how many of the first `LEAVE` records have a folder that is still open.

@@ -35,7 +35,7 @@ fn push_directly(ring: &Mapped, value: u32) -> Result<()> {
     ensure!(used + 8 <= CAPACITY as u64, "the queue is full");
     // All records have 8 bytes, so none wraps around.
     let record = word(DATA + usize::try_from(head)? % CAPACITY);
-    record.store(4 | u64::from(value) << 32, Ordering::Relaxed);
+    record.store(4 | (u64::from(value) << 32), Ordering::Relaxed);
     // The consumer sees the record before the head that covers it.
     word(0).store(head + 8, Ordering::Release);
     Ok(())

@@ -151,11 +151,11 @@ impl UserRingbuf {
 
         // A sleepable program of type syscall, as SBPF's are.
         let mut attr = [0; 12];
-        attr[0] = 31 | (insns.len() as u64) << 32;
+        attr[0] = 31 | ((insns.len() as u64) << 32);
         attr[1] = address(&insns);
         attr[2] = address(b"Dual MIT/GPL\0");
         attr[5] = 1 << 4 << 32;
-        attr[9] = number(&types) | 8 << 32;
+        attr[9] = number(&types) | (8 << 32);
         attr[10] = address(&functions);
         attr[11] = 2;
         // SAFETY: BPF_PROG_LOAD gets a C string, and two arrays with their counts.

@@ -285,14 +285,15 @@ fn guest_header_length_indexes_a_stack_buffer() {
 #[ignore = "needs the Limen kernel"]
 fn guest_branch_heavy_profiler() {
     // No real path has a branch that the verifier must come back to.
-    let tests: String = (0..16)
+    let tests = (0..16)
         .map(|bit| {
             format!(
                 "if r1 & {} goto l{bit}; r8 += {bit}; l{bit}:\n",
                 1 << (bit % 10)
             )
         })
-        .collect();
+        .collect::<Vec<_>>()
+        .concat();
     let body = format!("r1 = 0; frame: {tests} r1 += 1; if r1 < 520 goto frame");
     Case::long(&body).was_refused("jumps is too complex");
 }

@@ -158,7 +158,7 @@ fn mutate(code: &mut [Insn], rng: &mut Rng) {
             2 if matches!(class, 1..=3) => insn.off += step,
             3 if is_branch || matches!(class, 2 | 3) => *insn = Insn::NOTHING,
             4 if class == 1 || class == 7 && by_register => {
-                insn.registers = insn.registers & 15 | rng.u8(..=10) << 4
+                insn.registers = insn.registers & 15 | (rng.u8(..=10) << 4)
             }
             _ => continue,
         }

@@ -131,7 +131,7 @@ fn signals_reach_the_program_through_the_supervisor_alone() {
     sent.into_iter().for_each(|signal| running.signal(signal));
     let expected = sent
         .iter()
-        .fold(0, |set, signal| set | 1 << (signal.as_raw() - 1));
+        .fold(0, |set, signal| set | (1 << (signal.as_raw() - 1)));
     eventually(|| (forger.region.signals().load(Relaxed) == expected).then_some(())).unwrap();
     assert_eq!(forger.call(Op::Sync, 0, &[]), 0);
 }

@@ -111,9 +111,8 @@ impl Call<'_> {
             if let RIGHTS | [SOL_SOCKET, SCM_PIDFD] = kind {
                 let raw = control::numbers(data).map(|number| i32::from_ne_bytes(*number));
                 // SAFETY: the kernel has just made these for us.
-                let owned = raw
-                    .filter(|&raw| raw >= 0)
-                    .map(|raw| unsafe { OwnedFd::from_raw_fd(raw) });
+                let own = |raw| unsafe { OwnedFd::from_raw_fd(raw) };
+                let owned = raw.filter(|&raw| raw >= 0).map(own);
                 fds.extend(owned.filter(|_| kind == RIGHTS));
                 data.fill(u8::MAX);
             } else if kind == [SOL_SOCKET, SCM_CREDENTIALS] {

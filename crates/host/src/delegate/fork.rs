@@ -58,7 +58,7 @@ impl Process {
 
     fn split(&self, sandbox: i32, bitmap: &[u8]) -> Result<Side> {
         let channels = lock(&self.nursery).take().ok_or(Errno::INVAL)?;
-        let is_kept = |number: u32| bitmap[number as usize / 8] >> (number % 8) & 1 == 1;
+        let is_kept = |number: u32| (bitmap[number as usize / 8] >> (number % 8)) & 1 == 1;
         let copy = |number| {
             Some(
                 is_kept(number)

@@ -78,7 +78,7 @@ impl First<'_> {
         for (setting, value) in [
             (
                 Setting::Enclave,
-                extra.rfold(0, |high, low| high << 32 | low),
+                extra.rfold(0, |high, low| (high << 32) | low),
             ),
             (Setting::Vprocs, sandbox.vprocs as u64),
             (Setting::Delegates, sandbox.delegates as u64),

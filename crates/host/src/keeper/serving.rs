@@ -300,7 +300,7 @@ impl Keeper {
                 for (total, more) in self.counters.iter_mut().zip(&asked.words[4..]) {
                     *total = total.saturating_add(*more);
                 }
-                let is_set = |&bit: &usize| asked.bytes[bit / 8] >> (bit % 8) & 1 == 1;
+                let is_set = |&bit: &usize| (asked.bytes[bit / 8] >> (bit % 8)) & 1 == 1;
                 let made = (0..8 * asked.bytes.len())
                     .filter(is_set)
                     .filter_map(Sysno::new);

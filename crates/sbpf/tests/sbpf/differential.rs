@@ -183,7 +183,7 @@ impl Writer<'_> {
                     .flat_map(|_| self.block(depth + 1, may_call))
                     .collect();
                 let op =
-                    self.pick(&[1, 2, 3, 4, 5, 6, 7, 10, 11, 12, 13]) << 4 | self.pick(&[5, 6]);
+                    (self.pick(&[1, 2, 3, 4, 5, 6, 7, 10, 11, 12, 13]) << 4) | self.pick(&[5, 6]);
                 let (dst, over) = (self.scalar(), i16::try_from(body.len()).unwrap());
                 let jump = if self.random.bool() {
                     Insn::new(op | 8, dst, self.scalar(), over, 0)

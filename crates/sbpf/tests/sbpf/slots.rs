@@ -27,13 +27,13 @@ fn through(slots: &Slots, path: &str) -> Result<[u8; 120], i32> {
 
 fn plain(path: &str) -> Result<[u8; 120], i32> {
     let path = CString::new(path).unwrap();
-    // SAFETY: a C string and a buffer.
-    outcome(
-        |result| match unsafe { libc::statfs(path.as_ptr(), result) } {
+    outcome(|result| {
+        // SAFETY: a C string and a buffer.
+        match unsafe { libc::statfs(path.as_ptr(), result) } {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error().raw_os_error().unwrap()),
-        },
-    )
+        }
+    })
 }
 
 #[test]

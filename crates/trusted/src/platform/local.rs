@@ -49,7 +49,7 @@ impl Local {
         }
         self.count(Counter::Syscalls);
         if let Some(word) = region().calls(self.index).get(number / 64) {
-            word.store(word.load(Relaxed) | 1 << (number % 64), Relaxed);
+            word.store(word.load(Relaxed) | (1 << (number % 64)), Relaxed);
         }
     }
 }

@@ -18,7 +18,7 @@ use crate::{Errno, PAGE, Result, link, platform, rewrite, space};
 #[cfg(not(feature = "enclave"))]
 const HEAP: usize = 0x5600_0000_0000;
 /// The device number of /dev/zero.
-const ZERO: u64 = 1 << 8 | 5;
+const ZERO: u64 = (1 << 8) | 5;
 
 /// Held from asking for a descriptor to mapping it, so that none is mistaken for another.
 pub static LENDING: Booted<Mutex> = Booted::new();

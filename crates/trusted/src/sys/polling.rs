@@ -81,7 +81,7 @@ fn select_until(count: i32, sets: [usize; 3], deadline: u64) -> Result {
             user::read_all::<u64>(set, words)?
         };
     }
-    let has = |set: usize, fd: usize| asked[set][fd / 64] >> (fd % 64) & 1 != 0;
+    let has = |set: usize, fd: usize| (asked[set][fd / 64] >> (fd % 64)) & 1 != 0;
     let fds: Vec<_> = (0..count)
         .filter(|&fd| (0..3).any(|set| has(set, fd)))
         .collect();

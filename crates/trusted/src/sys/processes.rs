@@ -134,7 +134,7 @@ pub fn wait4(pid: i32, status_at: usize, options: u32, usage_at: usize) -> Resul
         CLD_EXITED => detail << 8,
         CLD_KILLED | CLD_DUMPED => detail,
         CLD_CONTINUED => 0xffff,
-        _ => detail << 8 | 0x7f,
+        _ => (detail << 8) | 0x7f,
     };
     user::write_optional(status_at, status).map(|()| info.fields[0] as u32 as usize)
 }

@@ -203,7 +203,7 @@ pub fn priority_bound(policy: u32, realtime: usize) -> Result {
 
 /// Gives each virtual processor one of the allowed CPUs.
 pub fn getcpu(cpu: usize, node: usize) -> Result {
-    let is_allowed = |cpu: &usize| BOOT.affinity[cpu / 8] >> (cpu % 8) & 1 != 0;
+    let is_allowed = |cpu: &usize| (BOOT.affinity[cpu / 8] >> (cpu % 8)) & 1 != 0;
     let mut allowed = (0..8 * BOOT.affinity.len()).filter(is_allowed).cycle();
     user::write_optional(
         cpu,

@@ -121,10 +121,10 @@ fn requeue(word: usize, to_wake: i32, to_move: i32, to: usize) -> Result {
 /// Does `FUTEX_WAKE_OP`'s change to a word, and gives its comparison.
 fn operate(word: usize, code: u32) -> Result<bool> {
     let (mut operand, limit) = (((code as i32) << 8 >> 20) as u32, (code as i32) << 20 >> 20);
-    if code >> 28 & FUTEX_OP_OPARG_SHIFT != 0 {
+    if (code >> 28) & FUTEX_OP_OPARG_SHIFT != 0 {
         operand = 1 << (operand & 31);
     }
-    let change: fn(u32, u32) -> u32 = match code >> 28 & 7 {
+    let change: fn(u32, u32) -> u32 = match (code >> 28) & 7 {
         FUTEX_OP_SET => |_, operand| operand,
         FUTEX_OP_ADD => u32::wrapping_add,
         FUTEX_OP_OR => |old, operand| old | operand,
@@ -133,7 +133,7 @@ fn operate(word: usize, code: u32) -> Result<bool> {
         _ => return Err(Errno::ENOSYS),
     };
     let old = user::update(word, |old| change(old, operand))? as i32;
-    Ok(match code >> 24 & 15 {
+    Ok(match (code >> 24) & 15 {
         FUTEX_OP_CMP_EQ => old == limit,
         FUTEX_OP_CMP_NE => old != limit,
         FUTEX_OP_CMP_LT => old < limit,

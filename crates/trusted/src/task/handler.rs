@@ -14,7 +14,7 @@ pub const FRAME_SIZE: usize = size_of::<Extended>() + size_of::<Context>() + INF
 /// `UC_FP_XSTATE`, `UC_SIGCONTEXT_SS` and `UC_STRICT_RESTORE_SS`.
 const CONTEXT_FLAGS: usize = 7;
 /// Linux's code and stack segments for 64-bit programs.
-const SEGMENTS: usize = 0x2b << 48 | 0x33;
+const SEGMENTS: usize = (0x2b << 48) | 0x33;
 /// The flags that a handler may change: CF, PF, AF, ZF, SF, DF and OF.
 const USER_FLAGS: usize = 0xcd5;
 const DIRECTION: usize = 0x400;

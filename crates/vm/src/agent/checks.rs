@@ -11,7 +11,7 @@ const TAINTED: &str = "/proc/sys/kernel/tainted";
 const KMEMLEAK: &str = "/sys/kernel/debug/kmemleak";
 
 /// `TAINT_BAD_PAGE`, `TAINT_DIE`, `TAINT_WARN` and `TAINT_SOFTLOCKUP`.
-const BUG_TAINTS: u64 = 1 << 5 | 1 << 7 | 1 << 9 | 1 << 14;
+const BUG_TAINTS: u64 = (1 << 5) | (1 << 7) | (1 << 9) | (1 << 14);
 /// kmemleak reports no object younger than this (`MSECS_MIN_AGE`).
 const LEAK_MIN_AGE: Duration = Duration::from_secs(5);
 

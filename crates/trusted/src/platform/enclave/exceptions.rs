@@ -51,7 +51,7 @@ impl Exception {
     /// Takes it from a frame, so that no second entry finds it there.
     fn take(ssa: &mut Ssa, why: u64) -> Self {
         let info = core::mem::take(&mut ssa.exit_info);
-        let half = |at: usize| u32::from(ssa.extended[at]) | u32::from(ssa.extended[at + 1]) << 8;
+        let half = |at: usize| u32::from(ssa.extended[at]) | (u32::from(ssa.extended[at + 1]) << 8);
         let (control, status, mxcsr) = (half(0), half(2), half(24));
         Self {
             is_real: info & Ssa::VALID != 0,
