@@ -89,8 +89,8 @@ impl Worker {
                 self.life = Some(Life {
                     child,
                     is_starved,
-                    // Some die as they start.
-                    due: rounds + random.u64(..8),
+                    // Some die as they start. The first two are short, for short runs.
+                    due: rounds + if self.lives > 2 { random.u64(..8) } else { 1 },
                     progress: (rounds, Instant::now()),
                 });
             }
@@ -174,8 +174,10 @@ pub fn run(duration: Duration, seed: u64) -> Result<()> {
     let is_tried = |it: &Worker| it.lives > 2 && it.rounds().is_ok_and(|rounds| rounds > 0);
     while start.elapsed() < duration || !workers.iter().all(is_tried) {
         for worker in &mut workers {
-            worker.watch(&mut random, false)?;
-            if worker.life.is_none() {
+            // Once the time is up, those that are done leave the CPUs to the slow ones.
+            let is_done = start.elapsed() >= duration && is_tried(worker);
+            worker.watch(&mut random, is_done)?;
+            if worker.life.is_none() && !is_done {
                 worker.start(&mut random)?;
             }
         }
