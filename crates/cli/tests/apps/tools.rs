@@ -40,7 +40,11 @@ fn git_clones_a_local_repository() {
     bash(&Place::Linux, &origin, history);
     let origin = origin.dir().to_str().unwrap();
     // The first copies the objects. The second packs them, and sends them through pipes.
-    let clone = format!("git clone -q '{origin}' copied && git clone -q 'file://{origin}' sent");
+    // Without an address for the reflog, git would ask the network for this machine's name.
+    let clone = format!(
+        "export EMAIL=a@example.org
+        git clone -q '{origin}' copied && git clone -q 'file://{origin}' sent"
+    );
     let examine = "set -e; for clone in copied sent; do (
             cd $clone; git fsck --strict; git status --short; git log --format='%H %s'
             git ls-files | xargs cksum; git ls-files | xargs stat -c %A
