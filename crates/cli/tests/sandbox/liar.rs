@@ -75,6 +75,8 @@ fn deceive(site: &Site, seed: u64, odds: u32) -> (Option<i32>, String) {
     image.arg0(&wary);
     image.stdin(file).stderr(forger.lend.try_clone().unwrap());
     image.stdout(eventfd(0, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC).unwrap());
+    // SAFETY: it makes one system call, as the launcher does. Without it only root gets a filter.
+    unsafe { image.pre_exec(|| Ok(rustix::thread::set_no_new_privs(true)?)) };
     let mut image = Running::start(&mut image);
 
     let (mut requests, mut replies) = (
