@@ -127,7 +127,8 @@ macro_rules! exits {
 exits! {
     /// `()`: a nested entry is done, so resume.
     Handled,
-    /// `()`: this entry should not have been made.
+    /// `(outcome)`: this entry should not have been made. Once the run is over, `outcome` is its
+    /// status plus one, and before that 0.
     Refused,
     /// `(status)`: the run is over.
     End,

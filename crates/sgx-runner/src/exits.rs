@@ -87,8 +87,12 @@ fn await_reply(word: &AtomicU64, value: u64) {
 /// Does what an exit asks, and gives the results.
 pub fn serve([number, first, second, third]: [u64; 4]) -> [u64; 2] {
     match Exit::ALL.get(number as usize) {
-        Some(Exit::End) if drill::is(Drill::LateEntry) => {}
+        Some(Exit::End) if drill::is(Drill::LateEntry) || drill::is(Drill::Storm) => {}
         Some(Exit::End) => exit(first as usize),
+        // A tick, or another thread, got in between the end and the exit that tells of it.
+        Some(Exit::Refused) if first != 0 && !drill::is(Drill::LateEntry) => {
+            exit(first as usize - 1)
+        }
         Some(Exit::Refused) => give_up(format_args!("the enclave refused to be entered")),
         Some(Exit::Yield) => {
             let [start, before] = [(); 2].map(|()| clock(CLOCK_MONOTONIC));

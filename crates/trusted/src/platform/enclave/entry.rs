@@ -7,8 +7,8 @@
 
 use core::arch::global_asm;
 use core::mem::offset_of;
-use core::sync::atomic::AtomicBool;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicU32};
 
 use limen_ring::enclave::leaf::EEXIT;
 use limen_ring::enclave::{Exit, PAGE, Ssa, TICK, XFRM, area};
@@ -36,6 +36,8 @@ const _: () = assert!(size_of::<Local>() <= PAGE);
 
 static INITIAL: Extended = Extended::initial();
 static HAS_ENDED: AtomicBool = AtomicBool::new(false);
+/// What a refusal says: see [`Exit::Refused`].
+static OUTCOME: AtomicU32 = AtomicU32::new(0);
 
 global_asm!(
     ".globl _start, limen_exit, limen_leave, limen_resume_whole",
@@ -84,7 +86,7 @@ global_asm!(
     "    mov [rax + 16], r10",
     "    ret",
     "4:  mov edi, {refused}",
-    "    xor esi, esi",
+    "    mov esi, [rip + {outcome}]",
     // (reason, argument), for good.
     "limen_leave:",
     "    xor r10d, r10d",
@@ -138,6 +140,7 @@ global_asm!(
     eexit = const EEXIT,
     initial = sym INITIAL,
     has_ended = sym HAS_ENDED,
+    outcome = sym OUTCOME,
     enter = sym enter,
 );
 
@@ -181,6 +184,8 @@ pub fn refuse() -> ! {
 
 /// Ends the trusted half and the program. Every later entry is refused.
 pub fn exit(status: i32) -> ! {
-    HAS_ENDED.store(true, Relaxed);
+    OUTCOME.store(u32::from(status as u8) + 1, Relaxed);
+    // Release: an entry that sees the end must see the outcome, which it loads next.
+    HAS_ENDED.store(true, Release);
     limen_leave(Exit::End as u64, (status as u8).into())
 }
