@@ -219,6 +219,7 @@ TEST(failed_allocations)
 {
 	int failures = 0, before, fd, nth;
 	char text[16];
+	bool is_spent;
 
 	if (write_file("/sys/kernel/debug/failslab/ignore-gfp-wait", "N"))
 		SKIP(return, "this kernel has no failslab");
@@ -232,8 +233,10 @@ TEST(failed_allocations)
 		fd = bless(&r);
 		if (fd >= 0 && !claim(fd, 0))
 			claim(fd, SBPF_CLAIM_RELEASE);
-		ASSERT_LT(0, pread(nth, text, sizeof(text), 0));
-		ASSERT_LT(0, pwrite(nth, "0", 1, 0));
+		/* A failure that is still due can hit the copy in either call. */
+		is_spent = pread(nth, text, sizeof(text), 0) > 0 && text[0] == '0';
+		while (pwrite(nth, "0", 1, 0) != 1)
+			ASSERT_EQ(EFAULT, errno);
 		failures += fd < 0;
 		if (fd >= 0) {
 			close(fd);
@@ -242,7 +245,7 @@ TEST(failed_allocations)
 		}
 		ASSERT_EQ(before, open_fds());
 		/* There was no nth allocation. */
-		if (text[0] != '0')
+		if (!is_spent)
 			break;
 	}
 	EXPECT_LE(0, fd);
