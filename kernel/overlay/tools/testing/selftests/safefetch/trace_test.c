@@ -91,8 +91,7 @@ TEST(refusal_names_both_sites)
 
 TEST(scope_adds_up)
 {
-	const char *expected =
-		"nr=16 compat=0 last=1 fetches=3 refetches=1 bytes=4200 copied=100 memory=4096 pinned=4096";
+	const char *call = "nr=16 compat=0 last=1 ";
 	char *buf = alloc(_metadata, 2 * PAGE, 'a'), *event;
 	struct sf_step steps[] = {
 		STEP(SF_GET, buf, 4, NULL), STEP(SF_COPY, buf, 100, NULL),
@@ -102,9 +101,10 @@ TEST(scope_adds_up)
 	DRIVER(fd);
 	start_trace(_metadata, "safefetch_scope");
 	RUN(fd, steps);
-	event = end_trace(_metadata, "nr=16 ");
+	event = end_trace(_metadata, call);
 	ASSERT_NE(NULL, event);
-	EXPECT_STREQ(expected, event);
+	EXPECT_STREQ("fetches=3 refetches=1 bytes=4200 copied=100 memory=4096 pinned=4096",
+		     event + strlen(call));
 }
 
 TEST_HARNESS_MAIN
