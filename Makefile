@@ -85,6 +85,7 @@ test-full: test kernel-debug
 	kernel/check-export.sh target/patches
 
 bench: all
+	scripts/setup.sh bench
 	scripts/bench.sh
 
 fuzz: setup

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Install what building and testing Limen needs and this Debian machine lacks.
 #
-# usage: setup.sh [full|source|kernel|package]
+# usage: setup.sh [full|bench|source|kernel|package]
 #
-# "full" adds the large packages that only the long tests use. The others are for `limen kernel`,
-# and install only what it takes to unpack Linux, to build and boot it, or to package it.
+# "full" adds the large packages that only the long tests use, and "bench" adds gVisor. The others are
+# for `limen kernel`, and install only what it takes to unpack Linux, to build and boot it, or to package it.
 set -euo pipefail
 
 readonly min_rust=1.85
@@ -99,8 +99,9 @@ whole=false
 case ${1:-} in
 '') whole=true ;;
 full) whole=true packages+=(golang-go nodejs "libpython$python-testsuite") ;;
+bench) whole=true packages+=(runsc) ;;
 source | kernel | package) ;;
-*) die "usage: setup.sh [full|source|kernel|package]" ;;
+*) die "usage: setup.sh [full|bench|source|kernel|package]" ;;
 esac
 
 if $whole && ! rust_is_complete; then
