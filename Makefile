@@ -45,27 +45,27 @@ tools: setup
 	@target/release/limen sbpf sign target/release/liblimen_sbpf_vm.so --key $(SBPF_KEY)
 
 deb: tools
-	packaging/deb.sh target/release target
+	tools/packaging/deb.sh target/release target
 
 demo: all
-	scripts/demo.sh
+	tools/scripts/demo.sh
 
 lint: setup
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --workspace --all-targets -- -D warnings
-	cargo clippy --locked --profile image -p limen-trusted --features image -- -D warnings
-	cargo clippy --locked --profile image -p limen-trusted --features enclave -- -D warnings
+	cargo clippy --locked --profile image -p limen-libos --features image -- -D warnings
+	cargo clippy --locked --profile image -p limen-libos --features enclave -- -D warnings
 	cargo clippy --locked --profile image -p limen-sgx-runner --features image -- -D warnings
-	scripts/shellcheck.sh
-	scripts/ruff.sh
-	scripts/checkpatch.sh
+	tools/scripts/shellcheck.sh
+	tools/scripts/ruff.sh
+	tools/scripts/checkpatch.sh
 	kernel/kernel.sh lint
 
 host-test: all
 	$(CARGO_TEST) --workspace
 
 guest-test: $(GUEST_KERNEL) tools
-	scripts/guest-test.sh $(GUEST_FLAGS) $(if $(T),'$(T)')
+	tools/scripts/guest-test.sh $(GUEST_FLAGS) $(if $(T),'$(T)')
 
 # The tests turn on features of dependencies. Built apart, the tools would be compiled twice.
 test test-full: TARGETS := --workspace --lib --bins --tests
@@ -73,8 +73,8 @@ test: all lint host-test guest-test
 
 test-full: test kernel-debug
 	scripts/setup.sh full
-	scripts/guest-test.sh --debug $(if $(T),'$(T)')
-	scripts/soak.sh 60
+	tools/scripts/guest-test.sh --debug $(if $(T),'$(T)')
+	tools/scripts/soak.sh 60
 	LIMEN_TEST_DEBUG=1 $(CARGO_TEST) --workspace --test anycall cc::
 	tree=$$(kernel/kernel.sh tree) && LIMEN_LINUX_TREE=$$tree \
 		$(CARGO_TEST) --workspace --tests -- --ignored full_ --skip guest_
@@ -86,13 +86,13 @@ test-full: test kernel-debug
 
 bench: all
 	scripts/setup.sh bench
-	scripts/bench.sh
+	tools/scripts/bench.sh
 
 fuzz: setup
-	scripts/fuzz.sh
+	tools/scripts/fuzz.sh
 
 soak: kernel-debug tools
-	scripts/soak.sh $(SOAK)
+	tools/scripts/soak.sh $(SOAK)
 
 # The kernels stay in ~/.cache/limen, which all checkouts share.
 clean:

@@ -132,7 +132,7 @@ fn checks() -> Vec<Check> {
         check(
             "fetches",
             "safefetch",
-            match limen_fetches::mode() {
+            match limen_safefetch::mode() {
                 Ok(mode) if mode == "off" => Err("booted with safefetch=off".into()),
                 mode => mode.map_err(|error| format!("{error:#}")),
             },

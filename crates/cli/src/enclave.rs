@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use limen_host::Sandbox;
-use limen_manifest::{Manifest, Size, quoted};
+use limen_policy::{Manifest, Size, quoted};
 use limen_sgx::{Cpu, Drill, IMAGE, Key, Layout, Options, Signed, Terms};
 
 const DRILLS: [(&str, Drill); 9] = [

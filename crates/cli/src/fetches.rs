@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use limen_fetches::Tracer;
+use limen_safefetch::Tracer;
 
 use crate::report::escaped;
 
@@ -63,7 +63,7 @@ fn follow(tracer: &mut Tracer, child: &mut Child) -> Result<ExitStatus> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    limen_fetches::mode().map_err(|error| {
+    limen_safefetch::mode().map_err(|error| {
         anyhow!("{error:#}. To use the Limen kernel: limen vm -- limen fetches -- CMD")
     })?;
     catch_signals();

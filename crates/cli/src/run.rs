@@ -11,7 +11,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use clap::builder::{OsStringValueParser, RangedU64ValueParser, TypedValueParser};
 use limen_host::{MAX_DELEGATES, MAX_VPROCS, OWN_FAILURE, Sandbox, Used};
-use limen_manifest::{Draft, Endpoint, Learnt, Manifest, Size, quoted};
+use limen_policy::{Draft, Endpoint, Learnt, Manifest, Size, quoted};
 
 const WRONG_USAGE: u8 = 2;
 

@@ -38,7 +38,7 @@ fn a_command_is_required() {
 
 #[test]
 fn a_stock_kernel_is_told_what_it_lacks() {
-    if limen_fetches::mode().is_ok() {
+    if limen_safefetch::mode().is_ok() {
         return eprintln!("skipped: this kernel has SafeFetch");
     }
     let output = fetches(&["--", "true"]).output().unwrap();

@@ -129,7 +129,7 @@ fn take_first_steps(install: &str) {
 fn the_debian_package_works_away_from_the_checkout() {
     take_first_steps(
         r#"
-        dpkg-deb --extract "$("$ROOT/packaging/deb.sh" "$BUILT" .)" root
+        dpkg-deb --extract "$("$ROOT/tools/packaging/deb.sh" "$BUILT" .)" root
         bin=root/usr/bin include=$PWD/root/usr/include lib=$PWD/root/usr/lib/x86_64-linux-gnu
         export PKG_CONFIG_PATH=$lib/pkgconfig PKG_CONFIG_SYSROOT_DIR=$PWD/root
         example=root/usr/share/doc/limen/examples/batch/line_count.c

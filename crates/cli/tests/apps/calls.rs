@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use syscalls::Sysno;
 
-const SOURCE: &str = "crates/trusted/src/sys/calls.rs";
+const SOURCE: &str = "crates/sandbox/libos/src/sys/calls.rs";
 
 /// Calls under a heading.
 type Row<'a> = (&'a str, Vec<&'a str>);

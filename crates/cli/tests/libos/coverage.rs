@@ -9,7 +9,7 @@ use crate::running::run;
 /// `sync` has the test below.
 #[test]
 fn each_system_call_is_made_by_a_case() {
-    let table = include_str!("../../../trusted/src/sys/calls.rs");
+    let table = include_str!("../../../sandbox/libos/src/sys/calls.rs");
     let rows = table
         .lines()
         .skip_while(|line| !line.starts_with("calls! {"));

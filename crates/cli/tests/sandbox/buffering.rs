@@ -6,8 +6,8 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use limen_ring::call::{CWD, HERE, Op};
-use limen_ring::stream::{Drainer, OUTPUT_ENDED, Status};
+use limen_protocol::call::{CWD, HERE, Op};
+use limen_protocol::stream::{Drainer, OUTPUT_ENDED, Status};
 use rustix::fs::{FlockOperation, Mode, OFlags, fcntl_getfl, flock, mkfifoat};
 use rustix::net::sockopt::set_socket_recv_buffer_size;
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
@@ -59,7 +59,7 @@ fn a_file_that_has_shrunk_ends_the_connection_that_it_is_sent_on() {
     for (socket, offset, expected) in [(4, 0, "<ro"), (5, 2, "<"), (6, u64::MAX, "<")] {
         let (mut peer, mut received) = (connect(&mut forger, socket), String::new());
         forger.append(socket, b"<");
-        forger.leave(limen_ring::deed::Deed::SendFile {
+        forger.leave(limen_protocol::deed::Deed::SendFile {
             socket,
             file: 3,
             offset,

@@ -5,7 +5,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Stdio;
 
 use libc::{CLONE_PARENT, CLONE_UNTRACED, EAGAIN, EINVAL, EPERM, ESRCH, SIGCHLD, SIGKILL};
-use limen_ring::call::{Op, Relative};
+use limen_protocol::call::{Op, Relative};
 use rustix::process::{Pid, Signal, geteuid, kill_process, kill_process_group};
 
 use crate::forger::{self, Forger};

@@ -10,7 +10,7 @@ use std::time::Instant;
 use libc::{
     O_APPEND, O_CREAT, O_DIRECTORY, O_PATH, O_RDONLY, O_RDWR, O_TMPFILE, O_TRUNC, O_WRONLY,
 };
-use limen_ring::call::{CWD, Op};
+use limen_protocol::call::{CWD, Op};
 use rustix::fs::{RenameFlags, renameat_with};
 use rustix::io::Errno;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};

@@ -9,11 +9,11 @@ use std::time::Instant;
 use std::{env, fs, ptr, thread};
 
 use clap::Parser;
-use limen_ring::call::{Op, Reply, Request};
-use limen_ring::deed::Deed;
-use limen_ring::layout::{LEND_FD, REGION_FD, Region, SIZE, WAKE_FD};
-use limen_ring::log::{DEED, Writer};
-use limen_ring::queue::{Consumer, Producer};
+use limen_protocol::call::{Op, Reply, Request};
+use limen_protocol::deed::Deed;
+use limen_protocol::layout::{LEND_FD, REGION_FD, Region, SIZE, WAKE_FD};
+use limen_protocol::log::{DEED, Writer};
+use limen_protocol::queue::{Consumer, Producer};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 use rustix::process::{

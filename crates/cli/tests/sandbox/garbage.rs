@@ -5,11 +5,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
-use limen_ring::call::{CWD, Op, Request};
-use limen_ring::contract;
-use limen_ring::deed::Deed;
-use limen_ring::layout::{BUFFER, Counter, HANDLES, STREAMS, TEXT};
-use limen_ring::log::{DEED, REMARK, TRACE};
+use limen_protocol::call::{CWD, Op, Request};
+use limen_protocol::contract;
+use limen_protocol::deed::Deed;
+use limen_protocol::layout::{BUFFER, Counter, HANDLES, STREAMS, TEXT};
+use limen_protocol::log::{DEED, REMARK, TRACE};
 
 use crate::forger::{self, Forger};
 use crate::guest::word;
@@ -31,7 +31,7 @@ const NAMES: &[&str] = &[
 ];
 
 fn start(site: &Site, seed: u64) -> (Running, Forger) {
-    let io = IOS[limen_ring::size(seed) % IOS.len()];
+    let io = IOS[limen_protocol::size(seed) % IOS.len()];
     let flags = ["--io", io, "--ro", "ro", "--rw", "rw", "--stats", "--"];
     let running = Running::start(forger::command(site, &flags).arg(program("idle")));
     let forger = Forger::new(running.pid());
@@ -123,9 +123,9 @@ fn invent(rng: &mut Rng, forger: &Forger, fresh: u64) -> Request {
         _ => {}
     }
     let handle = match rng.u8(..8) {
-        0 => limen_ring::split(number(rng)).0.max(3),
+        0 => limen_protocol::split(number(rng)).0.max(3),
         1..=4 if is_path_call => CWD,
-        _ => limen_ring::split(fresh.saturating_sub(rng.u64(..12)).max(3)).0,
+        _ => limen_protocol::split(fresh.saturating_sub(rng.u64(..12)).max(3)).0,
     };
     Request {
         op,

@@ -18,13 +18,13 @@ pub fn gate(sandbox: Pid) -> u64 {
     let memory = File::open(format!("{folder}/mem")).unwrap();
     let mut code = maps
         .lines()
-        .filter(|line| line.contains("r-xp") && line.contains("limen-trusted"));
+        .filter(|line| line.contains("r-xp") && line.contains("limen-libos"));
     let found = code.find_map(|line| {
         let mut bounds = line
             .split(['-', ' '])
             .map(|hex| u64::from_str_radix(hex, 16).unwrap());
         let (start, end) = (bounds.next()?, bounds.next()?);
-        let mut bytes = vec![0; limen_ring::size(end - start)];
+        let mut bytes = vec![0; limen_protocol::size(end - start)];
         memory.read_exact_at(&mut bytes, start).unwrap();
         // The gate follows `mov eax, SYS_rt_sigreturn`.
         let offset = bytes

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 use libc::*;
-use limen_ring::call::{ADDRESS, CWD, HERE, Op};
+use limen_protocol::call::{ADDRESS, CWD, HERE, Op};
 use rustix::io::{Errno, Result};
 
 use crate::forger::{self, Forger};
@@ -74,7 +74,7 @@ impl Remote {
     pub fn put(&mut self, [first, second]: [&[u8]; 2]) {
         self.data.fill(0);
         self.data[..first.len()].copy_from_slice(first);
-        self.data[limen_ring::size(SECOND)..][..second.len()].copy_from_slice(second);
+        self.data[limen_protocol::size(SECOND)..][..second.len()].copy_from_slice(second);
     }
 
     /// The system call that a request stands for.
@@ -216,7 +216,7 @@ impl Guest {
             Driver::Raw(remote) => {
                 let args = std::array::from_fn(|index| args.get(index).copied().unwrap_or(0));
                 let result = remote.call(op, handle, args, inputs);
-                self.out = remote.data[limen_ring::size(OUT)..].into();
+                self.out = remote.data[limen_protocol::size(OUT)..].into();
                 result
             }
             Driver::Forged(forger) => {
@@ -232,7 +232,7 @@ impl Guest {
                     inputs[1],
                 );
                 let result = forger.call(op, handle, args);
-                self.out = vec![0; limen_ring::size(OUT)];
+                self.out = vec![0; limen_protocol::size(OUT)];
                 buffer.read(0, &mut self.out);
                 result
             }
@@ -287,7 +287,7 @@ impl Guest {
 
     /// The last call's output as text, up to `len` bytes or a NUL.
     pub fn text(&self, len: u64) -> String {
-        let text = self.out[..limen_ring::size(len)]
+        let text = self.out[..limen_protocol::size(len)]
             .split(|&byte| byte == 0)
             .next();
         String::from_utf8_lossy(text.unwrap()).into()

@@ -11,11 +11,11 @@ use std::time::Instant;
 use std::{ptr, thread};
 
 use fastrand::Rng;
-use limen_ring::call::{Op, Reply, Request};
-use limen_ring::deed::{Deed, Encoded};
-use limen_ring::layout::{Region, SIZE, Setting, TEXT};
-use limen_ring::log::{DEED, Reader};
-use limen_ring::queue::{Consumer, Producer};
+use limen_protocol::call::{Op, Reply, Request};
+use limen_protocol::deed::{Deed, Encoded};
+use limen_protocol::layout::{Region, SIZE, Setting, TEXT};
+use limen_protocol::log::{DEED, Reader};
+use limen_protocol::queue::{Consumer, Producer};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 

@@ -7,7 +7,7 @@ use std::os::unix::fs::symlink;
 use std::os::unix::net::{self, UnixDatagram, UnixListener, UnixStream};
 
 use libc::{AF_INET, AF_INET6, AF_UNIX, SOCK_DGRAM, SOCK_STREAM};
-use limen_ring::call::{CWD, Op};
+use limen_protocol::call::{CWD, Op};
 use rustix::io::Errno;
 
 use crate::guest::{Guest, each_guest, ip, unix, word};

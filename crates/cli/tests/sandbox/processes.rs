@@ -8,7 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::Ordering::Relaxed;
 
-use limen_ring::call::{CWD, Op};
+use limen_protocol::call::{CWD, Op};
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 
 use crate::forger::{self, Forger};
@@ -307,7 +307,7 @@ fn it_needs_no_privilege() {
         as_user(&["--", "cat", "/proc/self/maps"])
             .exits(0)
             .text()
-            .contains("limen-trusted")
+            .contains("limen-libos")
     );
     // These folders are left full and locked.
     as_user(&[

@@ -147,7 +147,7 @@ pub fn children(parent: Pid) -> Vec<Pid> {
 
 pub fn is_sandbox(pid: Pid) -> bool {
     let image = fs::read_link(format!("/proc/{}/exe", pid.as_raw_nonzero()));
-    image.is_ok_and(|image| image.to_string_lossy().contains("limen-trusted"))
+    image.is_ok_and(|image| image.to_string_lossy().contains("limen-libos"))
 }
 
 /// A run's first delegate and sandbox, once the latter has executed its image.

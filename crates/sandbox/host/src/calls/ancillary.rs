@@ -1,0 +1,138 @@
+//! Control messages, and the descriptors that travel in them.
+
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::sync::Arc;
+
+use libc::*;
+use limen_protocol::call::Kind;
+use limen_protocol::control::{self, CONTROL, CONTROL_AT, MAX_RIGHTS, RIGHTS};
+use limen_protocol::size;
+use rustix::io::Errno;
+
+use super::Call;
+use crate::delegate::handle::{Handle, mark, marking};
+use crate::delegate::spill::Spill;
+use crate::fault::{Result, fail};
+use crate::keeper::link::{self, Verb};
+use crate::keeper::shelf::{Shelf, key_of};
+use crate::policy::place::{Access, Meta};
+use crate::sys::lock;
+
+const SCM_PIDFD: i32 = 4;
+
+/// Control messages for the kernel.
+#[derive(Default)]
+pub struct Outgoing {
+    pub bytes: Vec<u8>,
+    /// What they name, held open.
+    _handles: Vec<Arc<Handle>>,
+}
+
+/// Leaves with the keeper and the description what the receiver's delegate must know.
+fn send_off(handle: &Handle) -> Result<()> {
+    if !handle.inherited && marking(handle).is_none() {
+        // A handle for a path alone takes no mark.
+        _ = mark(handle, false);
+    }
+    if matches!(handle.kind(), Kind::File | Kind::Tcp) {
+        link::ask(Verb::Passed, &[])?;
+    }
+    if let Some(spill) = handle.spill() {
+        Shelf::Spills.put(&key_of(&Meta::of(handle)?), &[], Some(spill.0.as_fd()))?;
+    }
+    Ok(())
+}
+
+impl Call<'_> {
+    pub(super) fn outgoing(&self, len: u64) -> Result<Outgoing> {
+        if size(len) > CONTROL {
+            return fail(Errno::NOBUFS);
+        }
+        let (mut bytes, mut handles) = (self.copy(CONTROL_AT, size(len)), Vec::new());
+        control::for_each(&mut bytes, Errno::INVAL.into(), |kind, data| match kind {
+            RIGHTS => control::numbers(data).try_for_each(|number| {
+                let handle = self.process.handles.get(u32::from_ne_bytes(*number));
+                let handle = handle.ok_or(Errno::BADF)?;
+                send_off(&handle)?;
+                *number = handle.as_fd().as_raw_fd().to_ne_bytes();
+                handles.push(handle);
+                Ok(())
+            }),
+            // Even root may name only itself.
+            [SOL_SOCKET, SCM_CREDENTIALS] => {
+                let pid = data.first_chunk_mut().ok_or(Errno::INVAL)?;
+                *pid = self.view().ids.real(i32::from_ne_bytes(*pid)).to_ne_bytes();
+                let is_own = *pid == std::process::id().to_ne_bytes();
+                is_own.then_some(()).ok_or(Errno::PERM.into())
+            }
+            [IPPROTO_IP, IP_TOS | IP_TTL] | [IPPROTO_IPV6, IPV6_HOPLIMIT | IPV6_TCLASS] => Ok(()),
+            // These pick a source address and a device.
+            [IPPROTO_IP, IP_PKTINFO] | [IPPROTO_IPV6, IPV6_PKTINFO]
+                if self.view().policy.network.all =>
+            {
+                Ok(())
+            }
+            _ => fail(Errno::INVAL),
+        })?;
+        Ok(Outgoing {
+            bytes,
+            _handles: handles,
+        })
+    }
+
+    /// It can be used as it was opened. A folder has the access that the policy gives it.
+    fn received(&self, fd: OwnedFd) -> Result<Handle> {
+        let (policy, meta) = (&self.view().policy, Meta::of(&fd)?);
+        let mut handle = Handle::received(fd)?;
+        if meta.is_dir() {
+            handle.place.access = policy.tree.access_above(&handle.place.fd, meta.id);
+        } else if handle.flags().bits() & O_ACCMODE.unsigned_abs() == 0 {
+            handle.place.access = handle.place.access.min(Access::Read);
+        }
+        if handle
+            .socket
+            .is_some_and(|socket| socket.kind == SOCK_DGRAM)
+        {
+            *handle.may_listen.get_mut() = policy.serves(&handle.place);
+        }
+        if handle.kind() == Kind::Tcp {
+            let spill = Shelf::Spills.get(&key_of(&meta)).and_then(|thing| thing.1);
+            *lock(&handle.spill) = spill.map(|fd| Arc::new(Spill(fd)));
+        }
+        Ok(handle)
+    }
+
+    /// Installs the descriptors in what the kernel gave under the handles that the request
+    /// offers, and counts them. Past a failure, they are closed.
+    pub(super) fn incoming(&self, bytes: &mut [u8]) -> Result<u32> {
+        let mut offers = self.copy(CONTROL_AT, 4 * size(self.request.args[3]).min(MAX_RIGHTS));
+        let mut fds = Vec::new();
+        control::for_each(bytes, Errno::IO, |kind, data| {
+            if let RIGHTS | [SOL_SOCKET, SCM_PIDFD] = kind {
+                let raw = control::numbers(data).map(|number| i32::from_ne_bytes(*number));
+                // SAFETY: the kernel has just made these for us.
+                let own = |raw| unsafe { OwnedFd::from_raw_fd(raw) };
+                let owned = raw.filter(|&raw| raw >= 0).map(own);
+                fds.extend(owned.filter(|_| kind == RIGHTS));
+                data.fill(u8::MAX);
+            } else if kind == [SOL_SOCKET, SCM_CREDENTIALS] {
+                self.show_pid(data);
+            }
+            Ok(())
+        })?;
+        let mut installed = 0;
+        for (fd, new) in fds.into_iter().zip(control::numbers(&mut offers)) {
+            let new = u32::from_ne_bytes(*new).into();
+            match self
+                .received(fd)
+                .and_then(|handle| self.install(new, handle))
+            {
+                Ok(_) => installed += 1,
+                Err(crate::fault::Fault::Errno(_)) => break,
+                Err(fatal) => return Err(fatal),
+            }
+        }
+        self.buffer.write(CONTROL_AT, bytes);
+        Ok(installed)
+    }
+}

@@ -1,0 +1,145 @@
+//! Locks, and the permitted `fcntl` and `ioctl` commands.
+
+use limen_protocol::call::ioctl_sizes;
+use limen_protocol::split;
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+use rustix::io::Errno;
+
+use super::{Answer, Call, done, value};
+use crate::delegate::handle::{mark, marking};
+use crate::fault::{Fault, Result, fail};
+use crate::policy::walk::mind_remote;
+use crate::sys::{self, fd, output, word};
+
+/// What `F_SETFL` may change. `O_ASYNC` would have the kernel send signals.
+const SETTABLE: OFlags = OFlags::APPEND.union(OFlags::DIRECT).union(OFlags::NOATIME);
+
+impl Call<'_> {
+    /// Tries for a lock at once, and leaves any waiting to a worker.
+    fn try_or_wait(
+        &self,
+        waits: bool,
+        attempt: impl FnOnce(bool) -> Result<u64>,
+    ) -> Result<Answer> {
+        mind_remote(&self.handle()?.place, self.patient)?;
+        match attempt(waits && self.patient) {
+            Err(Fault::Errno(Errno::AGAIN)) if waits && !self.patient => Err(Fault::Blocks),
+            result => result.and_then(|_| done()),
+        }
+    }
+
+    pub(super) fn flock(&self, operation: i32) -> Result<Answer> {
+        self.try_or_wait(operation & libc::LOCK_NB == 0, |wait| {
+            let operation = if wait {
+                operation
+            } else {
+                operation | libc::LOCK_NB
+            };
+            // SAFETY: it takes a number.
+            unsafe { self.numeric(libc::SYS_flock, [word(operation), 0, 0]) }
+        })
+    }
+
+    pub(super) fn lock(&self, command: i32) -> Result<Answer> {
+        let prompt = match command {
+            libc::F_GETLK | libc::F_SETLK | libc::F_OFD_GETLK | libc::F_OFD_SETLK => command,
+            libc::F_SETLKW => libc::F_SETLK,
+            libc::F_OFD_SETLKW => libc::F_OFD_SETLK,
+            _ => return fail(Errno::INVAL),
+        };
+        self.try_or_wait(prompt != command, |wait| {
+            let mut lock = [0; size_of::<libc::flock>()];
+            self.buffer.read(0, &mut lock);
+            let command = word(if wait { command } else { prompt });
+            // SAFETY: these commands take a `struct flock`.
+            unsafe {
+                sys::call(
+                    libc::SYS_fcntl,
+                    [fd(self.handle()?), command, output(&mut lock)],
+                )
+            }?;
+            if matches!(prompt, libc::F_GETLK | libc::F_OFD_GETLK) {
+                self.show_pid(&mut lock[std::mem::offset_of!(libc::flock, l_pid)..]);
+            }
+            self.buffer.write(0, &lock);
+            Ok(0)
+        })
+    }
+
+    pub(super) fn fcntl(&self, command: i32, argument: u64) -> Result<Answer> {
+        let handle = self.handle()?;
+        match command {
+            libc::F_SETFL => {
+                let old = fcntl_getfl(handle)?;
+                let new =
+                    (old & !SETTABLE) | (OFlags::from_bits_retain(split(argument).0) & SETTABLE);
+                if new != old {
+                    fcntl_setfl(handle, new)?;
+                }
+                done()
+            }
+            libc::F_GETPIPE_SZ | libc::F_SETPIPE_SZ | libc::F_GET_SEALS | libc::F_ADD_SEALS => {
+                // SAFETY: these commands take a number.
+                value(unsafe { self.numeric(libc::SYS_fcntl, [word(command), argument, 0]) }?)
+            }
+            _ => fail(Errno::INVAL),
+        }
+    }
+
+    pub(super) fn flags(&self, mode: u64) -> Result<Answer> {
+        let handle = self.handle()?;
+        if handle.inherited || mode > 2 {
+            return fail(Errno::INVAL);
+        }
+        if mode != 0 {
+            mark(handle, mode == 2)?;
+        }
+        let mut flags = fcntl_getfl(handle)? & SETTABLE;
+        flags.set(OFlags::NONBLOCK, marking(handle) == Some(true));
+        value(flags.bits().into())
+    }
+
+    pub(super) fn ioctl(&self, request: u64, number: u64) -> Result<Answer> {
+        let handle = self.handle()?;
+        let (takes, gives) = ioctl_sizes(request).ok_or(Errno::NOTTY)?;
+        // Those that give nothing change a terminal, and may wait for its output.
+        self.mind((gives == 0 && handle.is_terminal) || handle.slow)?;
+        // There is room to spare, in case a driver has its own idea of the request.
+        let mut data = [0; 1024];
+        self.buffer.read(0, &mut data[..takes]);
+        if gives == 0 {
+            self.check_change(request, &mut data)?;
+        }
+        let argument = match request {
+            // With 1, root would steal the terminal.
+            libc::TIOCSCTTY => 0,
+            _ if takes + gives == 0 => number.min(u8::MAX.into()),
+            _ => output(&mut data),
+        };
+        // SAFETY: each permitted request takes a small number, or a pointer to a plain structure that fits.
+        unsafe { sys::call(libc::SYS_ioctl, [fd(handle), request, argument]) }?;
+        if matches!(request, libc::TIOCGPGRP | libc::TIOCGSID) {
+            self.show_pid(&mut data);
+        }
+        if let (libc::FIONREAD, Some(spill), Some(count)) =
+            (request, handle.spill(), data.first_chunk_mut())
+        {
+            *count = (i32::from_ne_bytes(*count) + sys::int(spill.unread())).to_ne_bytes();
+        }
+        self.buffer.write(0, &data[..gives]);
+        done()
+    }
+}
+
+impl Call<'_> {
+    /// Makes the host's pid at the start of `bytes` the one that the program knows.
+    pub(super) fn show_pid(&self, bytes: &mut [u8]) {
+        if let Some(pid) = bytes.first_chunk_mut() {
+            *pid = self
+                .view()
+                .ids
+                .shown(i32::from_ne_bytes(*pid))
+                .to_ne_bytes();
+        }
+    }
+}

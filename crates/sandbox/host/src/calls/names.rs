@@ -1,0 +1,164 @@
+//! Calls that add, move or remove a folder's entries.
+//!
+//! Each is made on the folder's descriptor and one name, which the kernel does
+//! not follow. So whatever the name is by then, only that folder changes.
+
+use limen_protocol::call::CWD;
+use limen_protocol::{size, split};
+use rustix::fs::{
+    AtFlags, FileType, Mode, RenameFlags, linkat, mkdirat, mknodat, renameat_with, symlinkat,
+    unlinkat,
+};
+use rustix::io::Errno;
+use rustix::path::DecInt;
+
+use super::{Answer, Call, done, mode};
+use crate::fault::{Result, fail};
+use crate::policy::learn::Use;
+use crate::policy::place::Access;
+use crate::policy::walk::{Entry, Found, Last};
+
+impl Call<'_> {
+    /// Checks that an entry may be made, replaced or removed.
+    pub(super) fn need_entry(&self, action: &str, entry: &Entry) -> Result<()> {
+        if entry.folder.access < Access::Write {
+            self.view()
+                .deny(action, &entry.folder, Some(&entry.name), Use::Write)?;
+        }
+        // The way to a grant is like a mount point. The kernel refuses dots by itself.
+        let is_node = entry
+            .found
+            .as_ref()
+            .is_some_and(|found| found.place.node.is_some());
+        if is_node && !matches!(&entry.name[..], b"." | b"..") {
+            return fail(Errno::BUSY);
+        }
+        Ok(())
+    }
+
+    /// A socket is granted by its name, so the host's must keep theirs. As no call moves
+    /// one, none can be put under a name between this check and the call either.
+    fn need_movable(&self, file: Option<&Found>) -> Result<()> {
+        match file.map(|file| &file.meta) {
+            Some(meta)
+                if meta.kind == FileType::Socket && !self.view().policy.unix.is_own(meta) =>
+            {
+                fail(Errno::ACCESS)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn vacant(&self, entry: Entry) -> Result<Entry> {
+        if entry.found.is_some() {
+            return fail(Errno::EXIST);
+        }
+        self.need_entry("creating", &entry)?;
+        Ok(entry)
+    }
+
+    /// Where the second path of `Rename` or `Link` ends. The first has been checked.
+    fn second_entry(&self) -> Result<Entry> {
+        let [len, len2, handle2, ..] = self.request.args;
+        let origin = match split(handle2).0 {
+            CWD => Some(self.cwd()),
+            number => self
+                .process
+                .handles
+                .get(number)
+                .map(|folder| folder.place.clone()),
+        };
+        let path = self.text(size(len), len2)?;
+        self.resolve(origin.ok_or(Errno::BADF.into()), &path, Last::Entry)
+    }
+
+    pub(super) fn mkdir(&self, mode: Mode) -> Result<Answer> {
+        let entry = self.vacant(self.entry(Last::Entry)?)?;
+        mkdirat(&entry.folder, entry.spelling(), mode)?;
+        done()
+    }
+
+    pub(super) fn mknod(&self, bits: u64) -> Result<Answer> {
+        let kind = match split(bits).0 & libc::S_IFMT {
+            0 | libc::S_IFREG => FileType::RegularFile,
+            libc::S_IFIFO => FileType::Fifo,
+            libc::S_IFCHR | libc::S_IFBLK | libc::S_IFSOCK | libc::S_IFDIR => {
+                return fail(Errno::PERM);
+            }
+            _ => return fail(Errno::INVAL),
+        };
+        let entry = self.vacant(self.entry(Last::Entry)?)?;
+        mknodat(&entry.folder, entry.spelling(), kind, mode(bits), 0)?;
+        done()
+    }
+
+    pub(super) fn symlink(&self, text_len: u64) -> Result<Answer> {
+        let entry = self.entry(Last::Entry)?;
+        let text = self.text(size(self.request.args[0]), text_len)?;
+        let entry = self.vacant(entry)?;
+        symlinkat(text, &entry.folder, entry.spelling())?;
+        done()
+    }
+
+    pub(super) fn unlink(&self, at: i32) -> Result<Answer> {
+        let flags = match at {
+            0 => AtFlags::empty(),
+            libc::AT_REMOVEDIR => AtFlags::REMOVEDIR,
+            _ => return fail(Errno::INVAL),
+        };
+        let entry = self.entry(Last::Entry)?;
+        let found = entry.found.as_ref().ok_or(Errno::NOENT)?;
+        // A server removes its own socket or its last run's, but not one that the host serves.
+        if !self.is_granted_socket(&entry) || self.view().policy.unix.is_the_hosts(found) {
+            self.need_entry("removing", &entry)?;
+        }
+        unlinkat(&entry.folder, entry.spelling(), flags)?;
+        done()
+    }
+
+    pub(super) fn rename(&self, flags: u32) -> Result<Answer> {
+        let flags = RenameFlags::from_bits_retain(flags);
+        // A whiteout would be a device.
+        if !(RenameFlags::EXCHANGE | RenameFlags::NOREPLACE).contains(flags) {
+            return fail(Errno::INVAL);
+        }
+        let (old, new) = (self.entry(Last::Entry)?, self.second_entry()?);
+        old.found.as_ref().ok_or(Errno::NOENT)?;
+        self.need_entry("moving", &old)?;
+        self.need_entry("creating", &new)?;
+        self.need_movable(old.found.as_ref())?;
+        self.need_movable(
+            new.found
+                .as_ref()
+                .filter(|_| flags.contains(RenameFlags::EXCHANGE)),
+        )?;
+        renameat_with(
+            &old.folder,
+            old.spelling(),
+            &new.folder,
+            new.spelling(),
+            flags,
+        )?;
+        done()
+    }
+
+    pub(super) fn link(&self, at: i32) -> Result<Answer> {
+        let old = match at & libc::AT_SYMLINK_FOLLOW {
+            0 => self.subject(Last::Keep)?,
+            _ => self.subject(Last::Follow)?,
+        };
+        let new = self.vacant(self.second_entry()?)?;
+        // Under its new name it would be writable.
+        self.view().need(&old.place, Access::Write)?;
+        let (folder, name) = (&self.view().descriptors, DecInt::from_fd(&old.place));
+        self.need_movable(Some(&old))?;
+        linkat(
+            folder,
+            name,
+            &new.folder,
+            new.spelling(),
+            AtFlags::SYMLINK_FOLLOW,
+        )?;
+        done()
+    }
+}

@@ -1,0 +1,287 @@
+//! Calls that make a handle for something other than a socket.
+
+use std::os::fd::OwnedFd;
+
+use limen_protocol::call::Kind;
+use limen_protocol::size;
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::{
+    FileType, MemfdFlags, Mode, OFlags, Stat, fcntl_setfl, fstat, memfd_create, openat, openat2,
+};
+use rustix::io::Errno;
+use rustix::pipe::{PipeFlags, pipe_with};
+
+use super::{Answer, Call};
+use crate::delegate::handle::Handle;
+use crate::fault::{Fault, Result, fail};
+use crate::policy::place::{Access, Meta, Place, Storage};
+use crate::policy::portrait::Portrait;
+use crate::policy::terminals;
+use crate::policy::tree::ROOT;
+use crate::policy::walk::{Entry, Found, Last, PLAINLY};
+
+/// The flags that reach the host. Linux too ignores those that it does not know.
+const PASSED: OFlags = OFlags::ACCMODE
+    .union(OFlags::APPEND)
+    .union(OFlags::DIRECT)
+    .union(OFlags::NOATIME)
+    .union(OFlags::SYNC)
+    .union(OFlags::TMPFILE)
+    .union(OFlags::TRUNC);
+/// The flags that the host always gets.
+const ALWAYS: OFlags = OFlags::CLOEXEC.union(OFlags::NOCTTY);
+/// The flags that count beside `O_PATH`.
+const WITH_PATH: OFlags = OFlags::PATH
+    .union(OFlags::DIRECTORY)
+    .union(OFlags::NOFOLLOW);
+/// The kernel's `O_LARGEFILE`, which it sets for a 64-bit program.
+const LARGEFILE: OFlags = OFlags::from_bits_retain(0o10_0000);
+
+/// The flags that change nothing about an `open` that meets no link.
+const IDLE: OFlags = ALWAYS.union(OFlags::NOFOLLOW).union(LARGEFILE);
+
+/// How often to start again when a file appears just as we create it.
+const ATTEMPTS: usize = 16;
+
+fn reads(flags: OFlags) -> bool {
+    flags & OFlags::ACCMODE != OFlags::WRONLY
+}
+
+fn writes(flags: OFlags) -> bool {
+    flags.intersects(OFlags::ACCMODE | OFlags::TRUNC)
+}
+
+/// What `F_GETFL` gives after an `open` with these flags.
+fn lasting(flags: OFlags) -> OFlags {
+    (flags & (PASSED | OFlags::NONBLOCK | OFlags::NOFOLLOW) & !OFlags::TRUNC) | LARGEFILE
+}
+
+impl Call<'_> {
+    pub(super) fn open(&self, new: u64, flags: u32, mode: Mode, room: u64) -> Result<Answer> {
+        let flags = OFlags::from_bits_retain(flags);
+        let (handle, status) = match self.open_directly(flags)? {
+            Some((handle, status)) => (handle, Some(status)),
+            None => (self.open_by_steps(flags, mode)?, None),
+        };
+        if size(room) < size_of::<Stat>() || handle.kind() != Kind::File || handle.slow {
+            return self.install(new, handle);
+        }
+        let status = status.map_or_else(|| fstat(&handle), Ok)?;
+        // SAFETY: it is the kernel's `struct stat`: integers with no gaps, which it has filled.
+        let status: [u8; size_of::<libc::stat>()] = unsafe { std::mem::transmute(status) };
+        let extra = self.install(new, handle)?.extra;
+        let value = self.give(&status, room)?.value;
+        Ok(Answer { value, extra })
+    }
+
+    /// Opens with one call of the host, if that only reads, cannot wait, and stays in one grant.
+    fn open_directly(&self, flags: OFlags) -> Result<Option<(Handle, Stat)>> {
+        if !self.has_path() || flags & !IDLE != OFlags::NONBLOCK {
+            return Ok(None);
+        }
+        let path = self.text(0, self.request.args[0])?;
+        let origin = match path[0] {
+            b'/' => self.view().policy.tree.place(ROOT),
+            _ => self.origin()?,
+        };
+        let Some((folder, rest)) = self.view().readable_start(&origin, &path) else {
+            return Ok(None);
+        };
+        let host = ALWAYS | OFlags::NONBLOCK;
+        let fd = match openat2(folder, rest, host, Mode::empty(), PLAINLY) {
+            Ok(fd) => fd,
+            Err(Errno::NOENT) => return fail(Errno::NOENT),
+            Err(_) => return Ok(None),
+        };
+        let status = fstat(&fd)?;
+        let meta = match FileType::from_raw_mode(status.st_mode) {
+            FileType::RegularFile => Meta::of_plain(&status),
+            _ => Meta::of(&fd)?,
+        };
+        Ok(Some((opened(folder.child(fd), &meta, flags)?, status)))
+    }
+
+    fn open_by_steps(&self, mut flags: OFlags, mode: Mode) -> Result<Handle> {
+        if flags.contains(OFlags::PATH) {
+            flags &= WITH_PATH;
+        }
+        if flags.contains(OFlags::CREATE | OFlags::DIRECTORY) {
+            return fail(Errno::INVAL);
+        }
+        if !self.has_path() {
+            return self.open_anew(flags, mode);
+        }
+        let last = if flags.contains(OFlags::CREATE | OFlags::EXCL) {
+            Last::Entry
+        } else if flags.contains(OFlags::NOFOLLOW) {
+            Last::Keep
+        } else {
+            Last::Follow
+        };
+        for _ in 0..ATTEMPTS {
+            let mut entry = self.entry(last)?;
+            if entry.slash && flags.contains(OFlags::CREATE) {
+                return fail(Errno::ISDIR);
+            }
+            return match entry.found.take() {
+                Some(found) => self.open_found(found, flags, mode),
+                None => match self.create(&entry, flags, mode) {
+                    Err(Fault::Errno(Errno::EXIST)) if last != Last::Entry => continue,
+                    created => created,
+                },
+            };
+        }
+        fail(Errno::BUSY)
+    }
+
+    fn open_anew(&self, flags: OFlags, mode: Mode) -> Result<Handle> {
+        let mut found = self.subject(Last::Follow)?;
+        if let Some(held) = self.handle.as_ref().map(|handle| handle.flags()) {
+            let gains = (reads(flags) && !reads(held)) || (writes(flags) && !writes(held));
+            if flags.contains(OFlags::PATH) {
+                // Or opening the new handle anew would be a way round the check below.
+                if found.place.access == Access::Device {
+                    found.place.access = Access::None;
+                }
+                return Ok(Handle::new(found.place, &found.meta, flags, None)?);
+            }
+            if gains && !held.contains(OFlags::PATH) && !found.meta.is_dir() {
+                return fail(Errno::ACCESS);
+            }
+        }
+        self.open_found(found, flags, mode)
+    }
+
+    fn create(&self, entry: &Entry, flags: OFlags, mode: Mode) -> Result<Handle> {
+        if !flags.contains(OFlags::CREATE) {
+            return Err(self.view().missing(&entry.folder, &entry.name, "--ro"));
+        }
+        self.need_entry("creating", entry)?;
+        // With O_EXCL the kernel follows no link that has taken the name since.
+        let exclusive = (flags & PASSED) | ALWAYS | OFlags::CREATE | OFlags::EXCL;
+        fresh(
+            &entry.folder,
+            openat(&entry.folder, &entry.name, exclusive, mode)?,
+            flags,
+        )
+    }
+
+    pub(super) fn open_found(&self, found: Found, flags: OFlags, mode: Mode) -> Result<Handle> {
+        let (view, mut place, meta) = (self.view(), found.place, found.meta);
+        // In a session of the program's making, /dev/tty is a terminal that it has made too.
+        let is_tty = place.node.is_some() && place.node == view.policy.terminals[0];
+        if is_tty && !flags.contains(OFlags::PATH) && self.has_own_session() {
+            place.access = place.access.max(Access::Device);
+        }
+        if flags.contains(OFlags::CREATE | OFlags::EXCL) {
+            return fail(Errno::EXIST);
+        }
+        if flags.contains(OFlags::DIRECTORY) && !meta.is_dir() {
+            return fail(Errno::NOTDIR);
+        }
+        if flags.contains(OFlags::PATH) {
+            view.need_visible(&place)?;
+            return Ok(Handle::new(place, &meta, flags, None)?);
+        }
+        if flags.contains(OFlags::TMPFILE) {
+            view.need(&place, Access::Write)?;
+            let fd = view.reopen(&place, (flags & (PASSED | OFlags::EXCL)) | ALWAYS, mode)?;
+            return fresh(&place, fd, flags);
+        }
+        match meta.kind {
+            FileType::Symlink => return fail(Errno::LOOP),
+            FileType::Directory if writes(flags) || flags.contains(OFlags::CREATE) => {
+                return fail(Errno::ISDIR);
+            }
+            FileType::Directory if place.storage == Storage::Proc => return fail(Errno::ACCESS),
+            _ => view.need(
+                &place,
+                if writes(flags) {
+                    Access::Device
+                } else {
+                    Access::Read
+                },
+            )?,
+        }
+
+        let may_wait = !flags.contains(OFlags::NONBLOCK);
+        let needs_peer =
+            meta.kind == FileType::Fifo && !flags.contains(OFlags::RDWR) && !is_pipe(&place);
+        self.mind(may_wait && needs_peer)?;
+        let host = (flags & PASSED) | ALWAYS;
+        let fd = if self.patient && may_wait && meta.kind != FileType::CharacterDevice {
+            let fd = view.reopen(&place, host, mode)?;
+            fcntl_setfl(&fd, host | OFlags::NONBLOCK)?;
+            fd
+        } else {
+            match view.reopen(&place, host | OFlags::NONBLOCK, mode) {
+                // Someone has a lease on it.
+                Err(Errno::AGAIN) if may_wait && !self.patient => return Err(Fault::Blocks),
+                result => result?,
+            }
+        };
+        let fd = fd.into();
+        let mut handle = opened(Place { fd, ..place }, &meta, flags)?;
+        handle.portrait = found.portrait.map(|subject| Portrait::new(subject).into());
+        Ok(handle)
+    }
+
+    pub(super) fn pipe(&self, new: [u64; 2], flags: u32) -> Result<Answer> {
+        let asked = OFlags::from_bits_retain(flags);
+        if !(OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::DIRECT).contains(asked) {
+            return fail(Errno::INVAL);
+        }
+        let (reader, writer) = pipe_with(
+            PipeFlags::from_bits_retain(flags) | PipeFlags::CLOEXEC | PipeFlags::NONBLOCK,
+        )?;
+        let reader = Handle::nameless(reader, asked & OFlags::NONBLOCK, None)?;
+        let writer = Handle::nameless(writer, (asked & !OFlags::CLOEXEC) | OFlags::WRONLY, None)?;
+        self.install(new[1], writer)?;
+        self.install(new[0], reader)
+    }
+
+    pub(super) fn eventfd(&self, new: u64, count: u32, flags: u32) -> Result<Answer> {
+        let host =
+            EventfdFlags::from_bits_retain(flags) | EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        let flags = (OFlags::from_bits_retain(flags) & OFlags::NONBLOCK) | OFlags::RDWR;
+        self.install(new, Handle::nameless(eventfd(count, host)?, flags, None)?)
+    }
+
+    pub(super) fn memfd(&self, new: u64, flags: u32) -> Result<Answer> {
+        let known = MemfdFlags::CLOEXEC
+            | MemfdFlags::ALLOW_SEALING
+            | MemfdFlags::EXEC
+            | MemfdFlags::NOEXEC_SEAL;
+        let flags = MemfdFlags::from_bits_retain(flags);
+        let name = self
+            .text(0, self.request.args[0])
+            .ok()
+            .filter(|_| known.contains(flags));
+        let file = memfd_create(name.ok_or(Errno::INVAL)?, flags | MemfdFlags::CLOEXEC)?;
+        self.install(new, Handle::nameless(file, OFlags::RDWR | LARGEFILE, None)?)
+    }
+}
+
+/// A file that was there, and has just been opened.
+fn opened(file: Place, meta: &Meta, flags: OFlags) -> Result<Handle> {
+    if meta.kind == FileType::CharacterDevice {
+        terminals::adopt(&file, meta);
+        if !flags.contains(OFlags::NOCTTY) && terminals::is_own(meta) {
+            // It fails unless this process leads a session that has no terminal.
+            _ = rustix::process::ioctl_tiocsctty(&file);
+        }
+    }
+    Ok(Handle::new(file, meta, lasting(flags), None)?)
+}
+
+/// A file that has just been made in `folder`.
+fn fresh(folder: &Place, fd: OwnedFd, flags: OFlags) -> Result<Handle> {
+    let meta = Meta::of(&fd)?;
+    Ok(Handle::new(folder.child(fd), &meta, lasting(flags), None)?)
+}
+
+/// Whether a FIFO is one with no name, which opens at once.
+fn is_pipe(fifo: &Place) -> bool {
+    const PIPEFS: i64 = 0x5049_5045;
+    rustix::fs::fstatfs(fifo).is_ok_and(|stat| stat.f_type == PIPEFS)
+}

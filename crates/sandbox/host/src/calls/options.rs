@@ -1,0 +1,156 @@
+//! The permitted socket options.
+//!
+//! Each is plain data. None attaches a program, picks a route or a device, joins
+//! a group, binds a name, or does more for root than for anyone.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::*;
+use limen_protocol::call::OPTION;
+use rustix::io::Errno;
+
+use super::{Answer, Call, done};
+use crate::fault::{Result, fail};
+use crate::sys::{self, fd, input, word};
+
+fn is_settable(level: i32, name: i32) -> bool {
+    match level {
+        SOL_SOCKET => matches!(
+            name,
+            SO_BROADCAST
+                | SO_DONTROUTE
+                | SO_KEEPALIVE
+                | SO_LINGER
+                | SO_OOBINLINE
+                | SO_RCVBUF
+                | SO_RCVLOWAT
+                | SO_RCVTIMEO
+                | SO_REUSEADDR
+                | SO_REUSEPORT
+                | SO_SNDBUF
+                | SO_SNDLOWAT
+                | SO_SNDTIMEO
+                | SO_TIMESTAMP
+                | SO_TIMESTAMPNS
+                | SO_PASSCRED
+        ),
+        IPPROTO_TCP => matches!(
+            name,
+            TCP_CORK
+                | TCP_DEFER_ACCEPT
+                | TCP_FASTOPEN
+                | TCP_KEEPCNT
+                | TCP_KEEPIDLE
+                | TCP_KEEPINTVL
+                | TCP_LINGER2
+                | TCP_MAXSEG
+                | TCP_NODELAY
+                | TCP_NOTSENT_LOWAT
+                | TCP_QUICKACK
+                | TCP_SYNCNT
+                | TCP_USER_TIMEOUT
+                | TCP_WINDOW_CLAMP
+        ),
+        IPPROTO_IP => matches!(
+            name,
+            IP_BIND_ADDRESS_NO_PORT
+                | IP_MTU_DISCOVER
+                | IP_MULTICAST_LOOP
+                | IP_MULTICAST_TTL
+                | IP_PKTINFO
+                | IP_RECVERR
+                | IP_RECVTOS
+                | IP_RECVTTL
+                | IP_TOS
+                | IP_TTL
+        ),
+        IPPROTO_IPV6 => matches!(
+            name,
+            IPV6_MTU_DISCOVER
+                | IPV6_MULTICAST_HOPS
+                | IPV6_MULTICAST_LOOP
+                | IPV6_RECVERR
+                | IPV6_RECVHOPLIMIT
+                | IPV6_RECVPKTINFO
+                | IPV6_RECVTCLASS
+                | IPV6_TCLASS
+                | IPV6_UNICAST_HOPS
+                | IPV6_V6ONLY
+        ),
+        _ => false,
+    }
+}
+
+fn is_readable(level: i32, name: i32) -> bool {
+    is_settable(level, name)
+        || matches!(
+            (level, name),
+            (
+                SOL_SOCKET,
+                SO_ACCEPTCONN | SO_DOMAIN | SO_ERROR | SO_PEERCRED | SO_PROTOCOL | SO_TYPE
+            ) | (IPPROTO_TCP, TCP_CONGESTION | TCP_INFO)
+                | (IPPROTO_IP, IP_MTU)
+                | (IPPROTO_IPV6, IPV6_MTU)
+        )
+}
+
+impl Call<'_> {
+    pub(super) fn get_option(&self, level: i32, name: i32, room: u64) -> Result<Answer> {
+        self.socket_of()?;
+        let socket = self.handle()?;
+        if !is_readable(level, name) {
+            return fail(Errno::NOPROTOOPT);
+        }
+        if (level, name) == (SOL_SOCKET, SO_ERROR) {
+            if let Err(error) = socket.take_deferred() {
+                return self.give(&error.raw_os_error().to_ne_bytes(), room);
+            }
+        }
+        let mut value = [0; OPTION];
+        let len = sys::get_option(
+            socket,
+            level,
+            name,
+            &mut value[..limen_protocol::size(room).min(OPTION)],
+        )?;
+        if (level, name) == (SOL_SOCKET, SO_PEERCRED) {
+            self.show_pid(&mut value);
+        }
+        self.give(&value[..len], room)
+    }
+
+    /// With `SO_PASSCRED`, any other socket would get an abstract name when it connects or sends.
+    fn has_lasting_name(&self) -> Result<bool> {
+        let socket = self.handle()?;
+        let is_connected =
+            self.socket_of()?.kind != SOCK_DGRAM && rustix::net::getpeername(socket).is_ok();
+        Ok(is_connected || rustix::net::getsockname(socket)?.addr_len() > 2)
+    }
+
+    pub(super) fn set_option(&self, level: i32, name: i32, len: u64) -> Result<Answer> {
+        self.socket_of()?;
+        let socket = self.handle()?;
+        if !is_settable(level, name) {
+            return fail(Errno::NOPROTOOPT);
+        }
+        if (level, name) == (SOL_SOCKET, SO_PASSCRED) && !self.has_lasting_name()? {
+            return fail(Errno::NOPROTOOPT);
+        }
+        if len > OPTION as u64 {
+            return fail(Errno::INVAL);
+        }
+        let value = self.copy(0, limen_protocol::size(len));
+        let args = [fd(socket), word(level), word(name), input(&value[..]), len];
+        // SAFETY: it reads `len` bytes, and no permitted option holds a pointer.
+        unsafe { sys::call(SYS_setsockopt, args) }?;
+        match (level, name) {
+            (SOL_SOCKET, SO_RCVLOWAT) => self.end_buffering(),
+            (SOL_SOCKET, SO_LINGER) => {
+                let waits = value.chunks(4).take(2).all(|field| field != [0; 4]);
+                socket.lingers.store(waits, Relaxed);
+            }
+            _ => {}
+        }
+        done()
+    }
+}

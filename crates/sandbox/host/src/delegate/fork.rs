@@ -1,0 +1,158 @@
+//! Making the delegate of a child. As it is a fork of its parent's, offsets, locks,
+//! credentials, groups and waiting are all the kernel's own.
+
+use std::collections::HashMap;
+use std::mem;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use limen_protocol::call::Request;
+use limen_protocol::layout::HANDLES;
+use limen_protocol::size;
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use super::handle::Handle;
+use super::spill::Spill;
+use super::{Parts, Process};
+use crate::fault::{Result, fail};
+use crate::keeper::link::{self, LINK, Verb};
+use crate::policy::place::Place;
+use crate::policy::view::View;
+use crate::say::{cause, say};
+use crate::spawn::Channels;
+use crate::sys::{self, int, lock, word};
+
+/// What `fork` gives on each side.
+pub enum Side {
+    Parent(i32),
+    /// Nothing of the parent's may be used or dropped any more.
+    Child(Arc<Process>),
+}
+
+impl Process {
+    /// `Op::Prepare`.
+    pub fn prepare_child(&self) -> Result<()> {
+        if self.run.limits.processes.is_some() {
+            link::ask(Verb::Room, &[])?;
+        }
+        let (channels, borrow) = Channels::new().map_err(|_| Errno::AGAIN)?;
+        let theirs = [&channels.file, &channels.wake, &borrow].map(AsFd::as_fd);
+        link::send_with(&self.lend, &[0], &theirs)?;
+        *lock(&self.nursery) = Some(channels);
+        Ok(())
+    }
+
+    /// `Op::Fork`, on the first thread.
+    pub fn fork(&self, request: &Request) -> Result<Side> {
+        let sandbox = int(request.args[0]);
+        let mut bitmap = vec![0; size(request.args[1]).min(HANDLES as usize / 8)];
+        self.region.slot(request.slot).read(0, &mut bitmap);
+        self.split(sandbox, &bitmap).or_else(|_| {
+            _ = link::ask(Verb::Admit, &[0, word(sandbox)]);
+            fail(Errno::AGAIN)
+        })
+    }
+
+    fn split(&self, sandbox: i32, bitmap: &[u8]) -> Result<Side> {
+        let channels = lock(&self.nursery).take().ok_or(Errno::INVAL)?;
+        let is_kept = |number: u32| (bitmap[number as usize / 8] >> (number % 8)) & 1 == 1;
+        let copy = |number| {
+            Some(
+                is_kept(number)
+                    .then(|| self.handles.get(number))??
+                    .for_child(),
+            )
+        };
+        let mut handles: Vec<_> = (0..).take(8 * bitmap.len()).map(copy).collect();
+        let (mut cwd, image) = (lock(&self.view.cwd).clone(), lock(&self.view.image).clone());
+        let (asks, told) = (link::pair()?, link::pair()?);
+
+        let frozen = (self.view.policy.freeze(), lock(&LINK));
+        // SAFETY: of what other threads may have locked, the child uses only the allocator,
+        // which the C library looks after, and what is frozen here.
+        let child = unsafe { libc::fork() };
+        drop(frozen);
+        if child < 0 {
+            return fail(Errno::AGAIN);
+        }
+        if let Some(pid) = Pid::from_raw(child) {
+            drop((asks.1, told.1));
+            let ids = &self.run.ids;
+            if sys::group_of(0) == Ok(ids.keeper) {
+                _ = sys::set_group(child, ids.group);
+            }
+            let admit = |pidfd: OwnedFd| {
+                let fds = [&asks.0, &told.0, &pidfd].map(AsFd::as_fd);
+                link::ask_with(Verb::Admit, &[word(child), word(sandbox)], &[], &fds)
+            };
+            if let Err(error) = pidfd_open(pid, PidfdFlags::empty()).and_then(admit) {
+                drop(asks.0);
+                sys::reap(child, true);
+                return fail(error);
+            }
+            return Ok(Side::Parent(child));
+        }
+
+        drop((asks.0, told.0));
+        let own = [
+            &channels.file,
+            &channels.wake,
+            &channels.lend,
+            &asks.1,
+            &told.1,
+        ];
+        self.take_over(own.map(AsRawFd::as_raw_fd).into(), &mut cwd, &mut handles);
+        let is_admitted = link::receive(&asks.1, RecvFlags::empty()).is_ok();
+        mem::forget(lock(&LINK).replace(asks.1));
+        let made = || {
+            let policy = Arc::clone(&self.view.policy);
+            Process::new(Parts {
+                run: Arc::clone(&self.run),
+                region: channels.map()?,
+                channels,
+                view: View::new(policy, cwd, image, self.run.ids, sandbox)?,
+                handles,
+                told: told.1,
+                is_apart: self.is_apart.load(Relaxed),
+            })
+        };
+        match is_admitted.then(made) {
+            Some(Ok(process)) => return Ok(Side::Child(process)),
+            Some(Err(error)) => say(format_args!("cannot set a delegate up: {}", cause(error))),
+            None => {}
+        }
+        _ = link::ask(Verb::Farewell, &[]);
+        super::life::exit(crate::OWN_FAILURE)
+    }
+
+    /// In the child. The parent's threads are gone but their references are not, so the
+    /// descriptors that stay get new owners, and the rest are closed behind the old ones' backs.
+    fn take_over(&self, mut keep: Vec<i32>, cwd: &mut Place, handles: &mut [Option<Handle>]) {
+        let policy = &self.view.policy;
+        let held = policy.places().map(|fd| (fd.as_raw_fd(), Arc::clone(fd)));
+        let mut owners: HashMap<_, _> = held.collect();
+        // SAFETY: the old owner is never dropped.
+        let anew = |raw| unsafe { OwnedFd::from_raw_fd(raw) };
+        let mut adopt = |place: &mut Place| {
+            let raw = place.fd.as_raw_fd();
+            let owner = owners.entry(raw).or_insert_with(|| anew(raw).into());
+            mem::forget(mem::replace(&mut place.fd, Arc::clone(owner)));
+        };
+        adopt(cwd);
+        for handle in handles.iter_mut().flatten() {
+            adopt(&mut handle.place);
+            if let Some(spill) = &mut *lock(&handle.spill) {
+                let raw = spill.0.as_raw_fd();
+                mem::forget(mem::replace(spill, Arc::new(Spill(anew(raw)))));
+                keep.push(raw);
+            }
+        }
+        keep.extend(owners.into_keys().chain(policy.descriptors()));
+        keep.extend(self.run.engine.descriptor());
+        // SAFETY: the others belong to the parent's `Process` and threads, which `Side` rules out.
+        unsafe { sys::close_all_but(keep) };
+    }
+}

@@ -1,0 +1,186 @@
+//! Serving one of the program's processes.
+//!
+//! Each delegate thread takes requests from its own queue. Delegate 0 also
+//! watches the host's descriptors and drains the log when nobody asks.
+//!
+//! Locks nest in this order: `buffers`, `handles`, then any one of the rest.
+
+mod anycall;
+mod behind;
+pub mod buffers;
+pub mod engine;
+mod fork;
+pub mod handle;
+mod inbox;
+mod life;
+mod orphans;
+pub mod poller;
+mod server;
+pub mod spill;
+mod stream;
+mod workers;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+
+use limen_protocol::layout::{Region, Setting};
+
+use crate::fault::Fault;
+use crate::keeper::Run;
+use crate::keeper::link::{self, Verb};
+use crate::policy::view::View;
+use crate::say::{cause, escaped};
+use crate::spawn::Channels;
+use crate::sys::{self, lock};
+use buffers::Buffers;
+use handle::{Handle, Handles};
+use inbox::Inbox;
+pub use life::First;
+use poller::Poller;
+use workers::{Lane, Workers};
+
+/// The most losses that the user is told of.
+const MAX_LOSSES: usize = 20;
+
+/// What a [`Process`] is made from.
+struct Parts {
+    run: Arc<Run>,
+    region: Region,
+    channels: Channels,
+    view: View,
+    handles: Vec<Option<Handle>>,
+    told: OwnedFd,
+    is_apart: bool,
+}
+
+/// All that the delegate keeps for one process. What the run shares is in `view.policy`.
+pub struct Process {
+    pub region: Region,
+    pub view: View,
+    pub handles: Handles,
+    pub buffers: Mutex<Buffers>,
+    pub poller: Poller,
+    pub lend: OwnedFd,
+    pub run: Arc<Run>,
+    pub inbox: Inbox,
+    /// See [`Setting::Apart`].
+    pub is_apart: AtomicBool,
+    /// The channels of the next child.
+    nursery: Mutex<Option<Channels>>,
+    /// A value of the log's tail up to which the host has every record.
+    drained: AtomicU64,
+    lanes: Vec<Lane>,
+    workers: Workers,
+    /// The sandbox is gone.
+    ending: AtomicBool,
+    failure: Mutex<Option<String>>,
+    losses: Mutex<Vec<String>>,
+}
+
+impl Process {
+    fn new(parts: Parts) -> io::Result<Arc<Self>> {
+        let Parts { run, region, .. } = parts;
+        let handles = parts.handles.into_iter().map(|it| it.map(Arc::new));
+        let inbox = Inbox::new(region, parts.told)?;
+        let sources = [&inbox.signals, &inbox.told];
+        region
+            .setting(Setting::Apart)
+            .store(parts.is_apart.into(), Relaxed);
+        Ok(Arc::new(Self {
+            region,
+            view: parts.view,
+            handles: Handles::new(region, handles.collect(), run.limits.descriptors),
+            buffers: Mutex::new(Buffers::new(region)),
+            poller: Poller::new(parts.channels.wake, sources, run.delegates)?,
+            lend: parts.channels.lend,
+            inbox,
+            is_apart: parts.is_apart.into(),
+            nursery: Mutex::new(None),
+            drained: AtomicU64::new(0),
+            lanes: (0..run.delegates)
+                .map(|index| Lane::new(region, index))
+                .collect(),
+            run,
+            workers: Workers::new()?,
+            ending: AtomicBool::new(false),
+            failure: Mutex::new(None),
+            losses: Mutex::default(),
+        }))
+    }
+
+    /// Call after publishing replies, events or signals.
+    #[inline]
+    pub fn ring(&self) {
+        let bell = self.region.trusted_bell();
+        if bell.ring() {
+            sys::futex_wake(bell.0);
+        }
+    }
+
+    /// Ends the process, and fails the run. The first reason is the one that the user is told.
+    pub fn fail(&self, why: String) {
+        lock(&self.failure).get_or_insert(why);
+        _ = link::ask(Verb::Abort, &[]);
+    }
+
+    fn fail_with(&self, fault: Fault) {
+        self.fail(match fault {
+            Fault::Corrupt(corrupt) => {
+                format!("the sandbox has corrupted shared memory: {corrupt}")
+            }
+            Fault::Errno(error) | Fault::Engine(error) => {
+                format!("the delegate cannot go on: {}", cause(error))
+            }
+            Fault::Blocks => "the delegate cannot go on: it has no worker for a call".into(),
+        });
+    }
+
+    pub fn failure(&self) -> Option<String> {
+        lock(&self.failure).clone()
+    }
+
+    /// Tells the delegates that the sandbox is gone. Delegate 0 returns when all is written.
+    fn end(&self, status: i32) {
+        self.inbox.ended.get_or_init(|| status);
+        self.ending.store(true, Release);
+        self.poller.rouse();
+        for index in 1..self.lanes.len() {
+            let bell = self.region.delegate_bell(index);
+            _ = bell.ring();
+            sys::futex_wake(bell.0);
+        }
+    }
+
+    #[inline]
+    fn is_ending(&self) -> bool {
+        // Acquire pairs with `end`: the log holds all that the sandbox ever wrote.
+        self.ending.load(Acquire)
+    }
+
+    /// Keeps a file's deferred error for the user, unless the program has heard of it.
+    pub fn note_untold(&self, file: &Handle) {
+        if let (Some(error), None, false) = (file.deferred(), file.socket, file.told.load(Relaxed))
+        {
+            let name = escaped(&self.view.path_of(file).unwrap_or_default());
+            self.note_loss(format!(
+                "cannot write '{name}': {}; the program had been told that it succeeded",
+                cause(error)
+            ));
+        }
+    }
+
+    fn note_loss(&self, message: String) {
+        let mut losses = lock(&self.losses);
+        if losses.len() < MAX_LOSSES {
+            losses.push(message);
+        }
+    }
+
+    /// What output was lost without the program's knowing. Any of it fails the run.
+    pub fn losses(&self) -> Vec<String> {
+        lock(&self.losses).clone()
+    }
+}

@@ -1,0 +1,332 @@
+//! A delegate thread's loop.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::{hint, mem, thread};
+
+use limen_protocol::bell::ASLEEP;
+use limen_protocol::call::{Op, Request};
+use limen_protocol::patience::{Patience, Step};
+use limen_protocol::queue::Consumer;
+use rustix::event::Timespec;
+
+use super::Process;
+use super::buffers::Tools;
+use super::fork::Side;
+use super::workers::Job;
+use crate::calls::{Answer, Call};
+use crate::fault::{Fault, Result};
+use crate::say::cause;
+use crate::sys::{self, lock, now};
+
+/// Requests to serve before ringing and looking elsewhere.
+const BURST: usize = 32;
+/// Looks at shared memory between two looks at the clock.
+const SPINS: usize = 32;
+/// Busy turns between two looks at the clock.
+const TURNS: u32 = 8;
+/// Nanoseconds between two harvests while busy or spinning.
+const HARVEST_EVERY: u64 = 8_000;
+/// Nanoseconds between two looks for signals, while nothing else finds them.
+const SIGNALS_EVERY: u64 = 1_000_000;
+/// Nanoseconds between two signals to a cancelled call.
+const INTERRUPT_EVERY: u32 = 1_000_000;
+
+struct Server<'a> {
+    process: &'a Arc<Process>,
+    index: usize,
+    requests: Consumer<'static>,
+    tools: Tools,
+    patience: Patience,
+    harvested: u64,
+    /// While cancelled calls are under way: when they were last interrupted.
+    interrupted: Option<u64>,
+    signals_taken: u64,
+    /// Set in a child, whose loop this is not.
+    child: Option<Arc<Process>>,
+}
+
+/// Runs delegate 0, which starts the others. Returns when all output is with the host.
+/// After a fork it also returns in the child, with the process to serve there.
+pub fn serve(process: &Arc<Process>, patience: &mut Patience) -> Option<Arc<Process>> {
+    for index in 1..process.lanes.len() {
+        let (shared, mut patience) = (Arc::clone(process), *patience);
+        let thread = thread::Builder::new().name(format!("delegate-{index}"));
+        if let Err(error) = thread.spawn(move || run(&shared, index, &mut patience)) {
+            process.fail(format!("cannot start a delegate thread: {}", cause(error)));
+        }
+    }
+    if let Some(child) = run(process, 0, patience) {
+        return Some(child);
+    }
+    // After a failure the sandbox is being killed, and may still write.
+    if !process.is_ending() {
+        process.take_signals();
+    }
+    while !process.is_ending() {
+        _ = process.poller.sleep(&mut Vec::new(), None);
+        process.take_signals();
+    }
+    if let Err(fault) = lock(&process.buffers).finish(process) {
+        process.fail_with(fault);
+    }
+    None
+}
+
+fn run(process: &Arc<Process>, index: usize, patience: &mut Patience) -> Option<Arc<Process>> {
+    let (engine, events) = (process.run.engine.start(), Vec::new());
+    let mut server = Server {
+        process,
+        index,
+        requests: Consumer::new(process.region.requests(index)),
+        tools: Tools { engine, events },
+        patience: *patience,
+        harvested: 0,
+        interrupted: None,
+        signals_taken: now(),
+        child: None,
+    };
+    if let Err(fault) = server.run() {
+        process.fail_with(fault);
+    }
+    *patience = server.patience;
+    server.child.take().inspect(|_| mem::forget(server))
+}
+
+impl Server<'_> {
+    fn run(&mut self) -> Result<()> {
+        let mut turns = 0u32;
+        while !self.process.is_ending() {
+            if !self.turn()? {
+                self.wait()?;
+                continue;
+            }
+            if self.child.is_some() {
+                break;
+            }
+            self.process.ring();
+            turns = turns.wrapping_add(1);
+            if turns % TURNS == 0 && (self.index == 0 || self.interrupted.is_some()) {
+                self.chores(now())?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn watches(&self) -> bool {
+        self.index == 0 && self.process.poller.is_watching()
+    }
+
+    #[inline]
+    fn log_is_behind(&self) -> bool {
+        // The first pairs with the writer's release, the second with the end of a round.
+        self.process.region.log().tail.load(Acquire) != self.process.drained.load(Acquire)
+    }
+
+    #[inline]
+    fn round_is_due(&self) -> bool {
+        self.index == 0
+            && (!self.tools.events.is_empty()
+                || self.log_is_behind()
+                || self.process.region.room().is_raised())
+    }
+
+    #[inline]
+    fn has_work(&self) -> bool {
+        self.requests.is_ready() || self.round_is_due() || self.process.is_ending()
+    }
+
+    /// Does what there is to do now. False if there was nothing.
+    #[inline]
+    fn turn(&mut self) -> Result<bool> {
+        let mut served = 0;
+        while served < BURST {
+            let Some(message) = self.requests.pop() else {
+                break;
+            };
+            self.answer(Request::decode(message)?)?;
+            if self.child.is_some() {
+                return Ok(true);
+            }
+            served += 1;
+        }
+        if !self.round_is_due() {
+            return Ok(served > 0);
+        }
+        if served > 0 {
+            self.process.ring();
+        }
+        self.round()?;
+        Ok(true)
+    }
+
+    fn round(&mut self) -> Result<()> {
+        lock(&self.process.buffers).round(self.process, &mut self.tools)
+    }
+
+    #[inline]
+    fn answer(&mut self, request: Request) -> Result<()> {
+        let process = self.process;
+        let lane = &process.lanes[self.index];
+        if request.op == Op::Cancel {
+            if lane.cancel(request.slot) {
+                self.interrupt(now());
+            }
+            return Ok(());
+        }
+        if request.op != Op::Sync && self.log_is_behind() {
+            self.round()?;
+        }
+        if request.op == Op::Fork && self.index == 0 {
+            let outcome = match process.fork(&request) {
+                Ok(Side::Child(child)) => {
+                    self.child = Some(child);
+                    return Ok(());
+                }
+                Ok(Side::Parent(pid)) => Ok(Answer {
+                    value: sys::word(pid),
+                    extra: [0; 4],
+                }),
+                Err(fault) => Err(fault),
+            };
+            return lane.reply(request.slot, outcome);
+        }
+        let mut call = Call::new(process, request, process.handles.get(request.handle));
+        let mut outcome = call.make(Some(&mut self.tools));
+        if matches!(outcome, Err(Fault::Blocks)) {
+            let (lane, handle) = (self.index, call.handle);
+            match process.workers.submit(
+                process,
+                Job {
+                    lane,
+                    request,
+                    handle,
+                },
+            ) {
+                Ok(()) => return Ok(()),
+                Err(fault) => outcome = Err(fault),
+            }
+        }
+        process.catch_up();
+        lane.reply(request.slot, outcome)
+    }
+
+    fn interrupt(&mut self, now: u64) {
+        self.interrupted = self.process.lanes[self.index].interrupt().then_some(now);
+    }
+
+    /// What is done by the clock.
+    fn chores(&mut self, now: u64) -> Result<()> {
+        if self.index == 0 {
+            self.process.region.time().store(now, Relaxed);
+        }
+        if self
+            .interrupted
+            .is_some_and(|last| now - last >= INTERRUPT_EVERY.into())
+        {
+            self.interrupt(now);
+        }
+        if self.index == 0 && now - self.signals_taken >= SIGNALS_EVERY {
+            self.signals_taken = now;
+            self.process.take_signals();
+        }
+        if now - self.harvested >= HARVEST_EVERY {
+            self.harvest(now)?;
+        }
+        Ok(())
+    }
+
+    fn harvest(&mut self, now: u64) -> Result<()> {
+        if !self.watches() {
+            return Ok(());
+        }
+        self.harvested = now;
+        if self.process.lanes.len() == 1 {
+            return Ok(self.process.poller.harvest(&mut self.tools.events)?);
+        }
+        // Another delegate's `Sync` must not pass events that are harvested but not raised.
+        let mut buffers = lock(&self.process.buffers);
+        self.process.poller.harvest(&mut self.tools.events)?;
+        if !self.tools.events.is_empty() {
+            buffers.round(self.process, &mut self.tools)?;
+            self.process.ring();
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn spin(&self) -> bool {
+        (0..SPINS).any(|_| {
+            let found = self.has_work();
+            if !found {
+                hint::spin_loop();
+            }
+            found
+        })
+    }
+
+    /// Returns when there may be work.
+    fn wait(&mut self) -> Result<()> {
+        self.patience.is_apart = self.process.is_apart.load(Relaxed);
+        if self.patience.spins() && self.spin() {
+            return Ok(());
+        }
+        let since = now();
+        let mut time = since;
+        loop {
+            match self.patience.step(since, time) {
+                Step::Spin => {
+                    self.chores(time)?;
+                    if self.spin() {
+                        return Ok(());
+                    }
+                    time = now();
+                }
+                Step::Yield => {
+                    thread::yield_now();
+                    let before = std::mem::replace(&mut time, now());
+                    self.patience.yielded(before, time);
+                    if self.requests.is_ready() {
+                        return Ok(());
+                    }
+                    // Whoever ran meanwhile may have sent something.
+                    self.chores(time)?;
+                    if self.has_work() {
+                        return Ok(());
+                    }
+                    time = now();
+                }
+                Step::Sleep => return self.sleep(),
+            }
+        }
+    }
+
+    fn sleep(&mut self) -> Result<()> {
+        let bell = self.process.region.delegate_bell(self.index);
+        let (tv_sec, tv_nsec) = (0, INTERRUPT_EVERY.into());
+        let is_timed = self.interrupted.is_some();
+        let mut harvested = false;
+        bell.lie_down();
+        if self.has_work() {
+            bell.get_up();
+            return Ok(());
+        }
+        if self.index == 0 {
+            let timeout = is_timed.then_some(Timespec { tv_sec, tv_nsec });
+            harvested = self
+                .process
+                .poller
+                .sleep(&mut self.tools.events, timeout.as_ref())?;
+        } else {
+            let timeout = is_timed.then_some(libc::timespec { tv_sec, tv_nsec });
+            sys::futex_wait(bell.0, ASLEEP, timeout.as_ref());
+        }
+        bell.get_up();
+        let time = now();
+        // The sleep would have ended for them.
+        self.signals_taken = time;
+        self.harvested = if harvested { time } else { 0 };
+        self.chores(time)
+    }
+}

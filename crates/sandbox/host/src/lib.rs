@@ -1,0 +1,33 @@
+//! The untrusted half of the library OS.
+//!
+//! The caller of [`Sandbox::run`] becomes the *supervisor*, which stands in for
+//! the program: it has the program's pid and takes its signals. Its child, the
+//! *keeper*, holds the run together. Each of the program's processes is two of
+//! the host's: a *sandbox*, which is the trusted half and the program, and a
+//! *delegate*, which does the host's work for it within the policy. Nothing
+//! that a sandbox writes into shared memory is believed.
+
+mod caller;
+mod calls;
+mod config;
+mod delegate;
+mod fault;
+mod keeper;
+mod policy;
+mod program;
+mod say;
+mod spawn;
+mod supervisor;
+mod sys;
+
+pub use config::{Grants, Io, Limits, Sandbox, Used, default_environment};
+pub use limen_protocol::layout::{MAX_DELEGATES, MAX_VPROCS};
+pub use policy::wall::landlock_abi;
+pub use say::escaped;
+pub use spawn::without_size_limit;
+
+/// The trusted half, a static executable.
+pub static IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/image"));
+
+/// The exit status when the run itself fails, as `env` and `timeout` use it.
+pub const OWN_FAILURE: u8 = 125;

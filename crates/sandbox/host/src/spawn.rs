@@ -1,0 +1,279 @@
+//! Starting the sandbox: the trusted image with no privilege and three descriptors.
+
+use std::convert::Infallible;
+use std::ffi::{CString, OsString, c_char, c_int, c_void};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStringExt;
+use std::ptr;
+
+use anyhow::{Context, Result, anyhow};
+use limen_protocol::layout::{self, LEND_FD, REGION_FD, Region, WAKE_FD};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
+use rustix::io::Errno;
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
+use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, shutdown, socketpair};
+use rustix::process::{self, Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::keeper::leash::{Switch, install_gate};
+use crate::policy::wall;
+use crate::say::cause;
+use crate::sys::{self, fd, input, word};
+use crate::{Limits, Sandbox};
+
+/// The delegate's ends of what a sandbox starts with.
+pub struct Channels {
+    /// The region.
+    pub file: OwnedFd,
+    pub wake: OwnedFd,
+    pub lend: OwnedFd,
+}
+
+/// All that the sandbox needs to start.
+pub struct Launch {
+    image: OwnedFd,
+    /// The other end of `lend`.
+    borrow: OwnedFd,
+    extra: Vec<RawFd>,
+    limits: Limits,
+    wall: OwnedFd,
+    arguments: Vec<CString>,
+    environment: Vec<CString>,
+}
+
+const SEALABLE: MemfdFlags = MemfdFlags::CLOEXEC.union(MemfdFlags::ALLOW_SEALING);
+const FIXED_SIZE: SealFlags = SealFlags::GROW
+    .union(SealFlags::SHRINK)
+    .union(SealFlags::SEAL);
+
+/// Linux 6.3 and later want to be told whether a memory file is executable.
+fn memory_file(name: &str, execution: MemfdFlags) -> rustix::io::Result<OwnedFd> {
+    match memfd_create(name, SEALABLE | execution) {
+        Err(Errno::INVAL) => memfd_create(name, SEALABLE),
+        result => result,
+    }
+}
+
+fn image_file(image: &[u8]) -> io::Result<OwnedFd> {
+    let mut file = File::from(memory_file("limen-libos", MemfdFlags::EXEC)?);
+    file.write_all(image)?;
+    fcntl_add_seals(&file, FIXED_SIZE | SealFlags::WRITE)?;
+    Ok(file.into())
+}
+
+impl Channels {
+    /// Also gives the other end of `lend`.
+    pub fn new() -> Result<(Self, OwnedFd)> {
+        let file = without_size_limit(|| {
+            let file = memory_file("limen-region", MemfdFlags::NOEXEC_SEAL)?;
+            ftruncate(&file, layout::SIZE as u64)?;
+            fcntl_add_seals(&file, FIXED_SIZE)?;
+            Ok(file)
+        })?;
+        let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
+        let (lend, borrow) = socketpair(family, SocketType::DGRAM, flags, None)?;
+        shutdown(&borrow, Shutdown::Write)?;
+        Ok((Self { file, wake, lend }, borrow))
+    }
+
+    /// Maps the region, for this process and none of its children.
+    pub fn map(&self) -> io::Result<Region> {
+        let (access, len) = (ProtFlags::READ | ProtFlags::WRITE, layout::SIZE);
+        // SAFETY: a new mapping that this process never removes, and that a child does not
+        // use. The seals keep each page of it backed.
+        unsafe {
+            let start = mmap(
+                ptr::null_mut(),
+                len,
+                access,
+                MapFlags::SHARED,
+                &self.file,
+                0,
+            )?;
+            _ = madvise(start, len, Advice::LinuxDontDump);
+            madvise(start, len, Advice::LinuxDontFork)?;
+            Ok(Region::new(start.cast()))
+        }
+    }
+}
+
+/// The limit on file sizes is meant for the program's files, but covers memory files too.
+pub fn without_size_limit<T>(make: impl FnOnce() -> io::Result<T>) -> Result<T> {
+    let limit = getrlimit(Resource::Fsize);
+    let lift = |maximum| {
+        let current = maximum;
+        setrlimit(Resource::Fsize, Rlimit { current, maximum })
+    };
+    if limit.current.is_some() {
+        _ = lift(None).or_else(|_| lift(limit.maximum));
+    }
+    let made = make();
+    if limit.current.is_some() {
+        setrlimit(Resource::Fsize, limit)?;
+    }
+    made.map_err(|error| match sys::errno(&error) {
+        Errno::FBIG => {
+            anyhow!("the hard limit on file sizes is too low; set only the soft one (ulimit -Sf)")
+        }
+        Errno::NOMEM => anyhow!("the limit on address space (ulimit -v) or memory is too low"),
+        _ => error.into(),
+    })
+}
+
+fn c_strings(strings: impl Iterator<Item = OsString>) -> Result<Vec<CString>> {
+    strings
+        .map(|string| CString::new(string.into_vec()))
+        .collect::<Result<_, _>>()
+        .context("an argument or a variable holds a NUL")
+}
+
+fn pointers(strings: &[CString]) -> Vec<*const c_char> {
+    let each = strings.iter().map(|string| string.as_ptr());
+    each.chain([ptr::null()]).collect()
+}
+
+/// What the child reads, and where it leaves the step that failed.
+struct Handover<'a> {
+    launch: &'a Launch,
+    arguments: Vec<*const c_char>,
+    environment: Vec<*const c_char>,
+    channels: &'a Channels,
+    switch: Switch,
+    gate: Option<OwnedFd>,
+    failure: Option<(&'static str, Errno)>,
+}
+
+impl Launch {
+    pub fn new(sandbox: &Sandbox) -> Result<(Self, Channels)> {
+        let (image, (channels, borrow)) = without_size_limit(|| image_file(sandbox.image))
+            .and_then(|image| Ok((image, Channels::new()?)))
+            .context("cannot make the sandbox's memory files")?;
+        let variables = sandbox.environment.iter();
+        let launch = Self {
+            image,
+            borrow,
+            extra: sandbox.extra_descriptors(),
+            limits: sandbox.limits,
+            wall: wall::for_sandbox()?,
+            arguments: c_strings(sandbox.command.iter().cloned())?,
+            environment: c_strings(
+                variables.map(|(name, value)| [&**name, &**value].join("=".as_ref())),
+            )?,
+        };
+        Ok((launch, channels))
+    }
+
+    /// Starts it as our parent's child. Gives its pid, and its gate if processes are limited.
+    /// The calling thread must block all signals.
+    pub fn start(self, channels: &Channels, switch: Switch) -> Result<(i32, Option<OwnedFd>)> {
+        extern "C" fn child(handover: *mut c_void) -> c_int {
+            // SAFETY: the parent thread lent this, and sleeps until we execute or exit.
+            let handover = unsafe { &mut *handover.cast::<Handover>() };
+            handover.failure = handover.execute().err();
+            crate::OWN_FAILURE.into()
+        }
+
+        let mut handover = Handover {
+            launch: &self,
+            arguments: pointers(&self.arguments),
+            environment: pointers(&self.environment),
+            channels,
+            switch,
+            gate: None,
+            failure: None,
+        };
+        let mut stack = Vec::<u128>::with_capacity(4096);
+        let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
+        let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::CLONE_PARENT;
+        // SAFETY: as in `posix_spawn`, the child borrows our memory on a stack of its
+        // own while this thread sleeps. It takes no lock and runs no signal handler.
+        let pid = unsafe { libc::clone(child, top.cast(), flags, (&raw mut handover).cast()) };
+        if pid < 0 {
+            return Err(io::Error::last_os_error()).context("cannot start the sandbox");
+        }
+        match handover.failure {
+            Some((step, error)) => Err(anyhow!("the sandbox cannot {step}: {}", cause(error))),
+            None => Ok((pid, handover.gate)),
+        }
+    }
+}
+
+impl Handover<'_> {
+    fn execute(&mut self) -> Result<Infallible, (&'static str, Errno)> {
+        let step = |name| move |error| (name, error);
+        // Its own group keeps the terminal's signals away. A session would too, but under
+        // autogroup that is a scheduling group, across which a yield does not reach.
+        process::setpgid(None, None).map_err(step("start a process group"))?;
+        self.switch
+            .aim(process::getpid().as_raw_nonzero().get())
+            .map_err(step("tie its life to the keeper's"))?;
+        if let Some(bytes) = self.launch.limits.memory {
+            lower_limit(Resource::Data, bytes).map_err(step("limit its memory"))?;
+        }
+        drop_capabilities().map_err(step("drop its capabilities"))?;
+        // A limit of 1 is too small for a file, and unlike 0 it also stops a dump to a pipe.
+        lower_limit(Resource::Core, 1).map_err(step("turn core dumps off"))?;
+        wall::enter(self.launch.wall.as_fd()).map_err(step("enter its Landlock domain"))?;
+        if self.launch.limits.processes.is_some() {
+            self.gate = Some(install_gate().map_err(step("limit its processes"))?);
+        }
+        self.arrange_descriptors()
+            .map_err(step("arrange its descriptors"))?;
+        (1..=64).for_each(sys::reset_signal);
+        sys::mask_signals(libc::SIG_SETMASK, 0);
+        let args = [
+            fd(&self.launch.image),
+            input(c""),
+            input(&self.arguments[..]),
+            input(&self.environment[..]),
+            word(libc::AT_EMPTY_PATH),
+        ];
+        // SAFETY: both lists hold C strings and end with a null pointer.
+        let error = unsafe { sys::call(libc::SYS_execveat, args) }.err();
+        Err(("execute the trusted image", error.unwrap_or(Errno::IO)))
+    }
+
+    fn arrange_descriptors(&self) -> rustix::io::Result<()> {
+        let flags = libc::CLOSE_RANGE_CLOEXEC | libc::CLOSE_RANGE_UNSHARE;
+        let rest = [3, u32::MAX.into(), flags.into()];
+        let Channels { file, wake, .. } = self.channels;
+        // SAFETY: the first call gives the child a table of its own, and none takes a pointer.
+        unsafe {
+            sys::call(libc::SYS_close_range, rest)?;
+            for &extra in &self.launch.extra {
+                sys::call(libc::SYS_fcntl, [word(extra), word(libc::F_SETFD), 0])?;
+            }
+            for (from, to) in [
+                (file, REGION_FD),
+                (wake, WAKE_FD),
+                (&self.launch.borrow, LEND_FD),
+            ] {
+                sys::call(libc::SYS_dup2, [fd(from), word(to)])?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Under `no_new_privs`, not even root gets them back from `execve`.
+fn drop_capabilities() -> rustix::io::Result<()> {
+    const VERSION_3: u32 = 0x2008_0522;
+    let (mut header, sets) = ([VERSION_3, 0], [0u32; 6]);
+    // SAFETY: `prctl` takes no pointer here, and `capset` gets a header and two empty triples.
+    unsafe {
+        // This fails past the last capability, and for those who have none.
+        _ = (0..64).try_for_each(|capability| {
+            sys::call(libc::SYS_prctl, [word(libc::PR_CAPBSET_DROP), capability]).map(drop)
+        });
+        sys::call(libc::SYS_capset, [sys::output(&mut header), input(&sets)]).map(drop)
+    }
+}
+
+fn lower_limit(resource: Resource, most: u64) -> rustix::io::Result<()> {
+    let maximum = Some(getrlimit(resource).maximum.unwrap_or(most).min(most));
+    let current = maximum;
+    setrlimit(resource, Rlimit { current, maximum })
+}

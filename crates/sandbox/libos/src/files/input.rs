@@ -1,0 +1,269 @@
+//! Reading: from the ring that the delegate fills ahead, or by a delegated call.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+
+use limen_protocol::call::{ADDRESS, HERE, Kind, Op};
+use limen_protocol::control::{CONTROL_AT, MAX_RIGHTS};
+use limen_protocol::layout::BUFFER;
+use limen_protocol::stream::{Drainer, INPUT_ENDED};
+use linux_raw_sys::general::SEEK_CUR;
+use linux_raw_sys::net::*;
+
+use super::file::{File, Handle, Owner, Way};
+use super::inode::Inode;
+use crate::platform::region;
+use crate::user::Buffers;
+use crate::{Errno, Result, link};
+
+/// The ring of a socket, and the smallest of a file.
+const RING: usize = 64 << 10;
+/// Reads in a row after which a file is read ahead.
+const SEQUENTIAL: u32 = 4;
+
+/// What a socket gave.
+#[derive(Default)]
+pub struct Received {
+    pub len: usize,
+    pub address: Vec<u8>,
+    pub flags: u32,
+    /// Room for control messages, and then the messages.
+    pub room: usize,
+    pub control: Vec<u8>,
+    /// The files that they have brought.
+    pub files: Vec<Rc<File>>,
+}
+
+/// Goes on with `step`, which is told how far it is, until all is done or it
+/// does nothing. Like Linux, reports progress rather than a later error.
+#[inline]
+pub fn gather(len: usize, mut step: impl FnMut(usize) -> Result<(usize, bool)>) -> Result {
+    let mut done = 0;
+    loop {
+        match step(done) {
+            Ok((count, more)) if more && count > 0 && done + count < len => done += count,
+            Ok((count, _)) => return Ok(done + count),
+            Err(_) if done > 0 => return Ok(done),
+            Err(errno) => return Err(errno),
+        }
+    }
+}
+
+impl File {
+    /// How many bytes were read ahead.
+    #[inline]
+    pub fn unread(&self) -> usize {
+        let unread =
+            |ring: &Drainer<'_>| link::sound(ring.unread()).iter().map(|it| it.len()).sum();
+        self.ring.borrow().as_ref().map_or(0, unread)
+    }
+
+    /// Gives bytes from the ring, `EAGAIN` if there are none yet, and `None` if there never will be.
+    #[inline]
+    fn take(&self, to: &Buffers, at: usize, flags: u32) -> Result<Option<usize>> {
+        let mut ring = self.ring.borrow_mut();
+        let Some(ring) = ring.as_mut() else {
+            return Ok(None);
+        };
+        // The flag first: the last bytes come before it.
+        let ended = self.status().flags & INPUT_ENDED != 0;
+        let (spans, mut count) = (link::sound(ring.unread()), 0);
+        if spans[0].is_empty() {
+            return if ended { Ok(None) } else { Err(Errno::EAGAIN) };
+        }
+        for span in spans {
+            let len = span.len().min(to.len() - at - count);
+            // On TCP, MSG_TRUNC throws bytes away.
+            if len > 0 && flags & MSG_TRUNC == 0 {
+                let bytes = region()
+                    .stream_bytes(self.handle)
+                    .slice(span.start..span.start + len);
+                to.deliver(bytes, at + count)?;
+            }
+            count += len;
+        }
+        if flags & MSG_PEEK == 0 && ring.consume(count as u32) {
+            link::raise_room(self.handle);
+        }
+        Ok(Some(count))
+    }
+
+    fn read_ahead(&self, capacity: usize) -> bool {
+        let ring = Drainer::new(region().stream(self.handle), capacity as u32);
+        let started = self.call(Op::Stream, &[capacity]).is_ok();
+        self.ring.replace(started.then_some(ring));
+        started
+    }
+
+    /// Starts buffering a TCP socket that has shown itself connected.
+    #[inline]
+    pub fn consider_buffering(&self) {
+        if self.kind == Kind::Tcp && !self.is_decided.replace(true) && self.may_buffer() {
+            let _starting = self.starting.lock();
+            if self.owner.get() != Owner::Us {
+                return;
+            }
+            // Other threads find no ring meanwhile, and the delegate tells them EAGAIN.
+            let started = self.read_ahead(RING);
+            self.is_watched.set(self.is_watched.get() || started);
+            self.notify();
+        }
+    }
+
+    /// One delegated read. Also says whether it got all it asked for.
+    fn read_once(&self, to: &Buffers, at: usize, offset: u64) -> Result<(usize, bool)> {
+        let (mut slot, len) = (self.slot(), (to.len() - at).min(BUFFER));
+        let count = self.transfer(&mut slot, Op::Read, len, offset)?;
+        let delivered = to.deliver(slot.bytes(0, count), at);
+        if delivered.is_err() && offset == HERE && self.kind == Kind::File {
+            // What the program did not get stays unread.
+            slot.call(
+                Op::Seek,
+                self.handle,
+                &[count.wrapping_neg(), SEEK_CUR as usize],
+            )?;
+        }
+        delivered.map(|()| (count, count == len))
+    }
+
+    fn read_regular(self: &Rc<Self>, inode: &Inode, to: &Buffers) -> Result {
+        let _offset = inode.mutex.lock();
+        self.streak.set(self.streak.get().saturating_add(1));
+        if self.streak.get() == SEQUENTIAL && self.owner.get() == Owner::Us && self.may_buffer() {
+            let capacity = (8 * to.len()).next_power_of_two().clamp(RING, BUFFER);
+            if self.read_ahead(capacity) {
+                inode.readers.borrow_mut().push(Rc::downgrade(self));
+            }
+        }
+        gather(to.len(), |done| {
+            loop {
+                match self.take(to, done, 0) {
+                    Ok(Some(count)) => return Ok((count, true)),
+                    Err(Errno::EAGAIN) => self.waiters.wait_firmly(),
+                    Err(errno) => return Err(errno),
+                    Ok(None) => break,
+                }
+            }
+            // The end of a file is never cached: it may have grown.
+            if self.ring.borrow().is_some() {
+                inode.stop_reading_ahead(self);
+            }
+            self.read_once(to, done, HERE)
+        })
+    }
+
+    /// `read`, or `pread` with an offset other than [`HERE`].
+    #[inline]
+    pub fn read(self: &Rc<Self>, to: &Buffers, offset: u64) -> Result {
+        self.check(Way::In)?;
+        #[cfg(feature = "enclave")]
+        if let Some(inside) = self.inside.get() {
+            return inside.read(self, to, offset);
+        }
+        if offset != HERE {
+            return gather(to.len(), |done| {
+                self.read_once(to, done, offset + done as u64)
+            });
+        }
+        match &self.inode {
+            _ if to.len() == 0 && self.kind != Kind::Plain && self.kind != Kind::Pollable => Ok(0),
+            Some(inode) => self.read_regular(inode, to),
+            None if self.signals.get().is_some() => self.read_signals(to),
+            None if self.is_socket() => self.receive(to, 0, 0).map(|received| received.len),
+            None => gather(to.len(), |done| {
+                to.probe()?;
+                let (count, all) =
+                    self.persist(Way::In, true, || self.read_once(to, done, HERE))?;
+                Ok((count, all && !self.is_pollable()))
+            }),
+        }
+    }
+
+    fn receive_once(&self, to: &Buffers, at: usize, flags: u32, details: &mut Received) -> Result {
+        if flags & (MSG_OOB | MSG_ERRQUEUE) == 0 {
+            match self.take(to, at, flags) {
+                Ok(Some(count)) => {
+                    self.streak.set(0);
+                    return Ok(count);
+                }
+                Ok(None) => {}
+                Err(errno) => return Err(errno),
+            }
+        }
+        let discards = flags & MSG_TRUNC != 0 && self.kind == Kind::Tcp;
+        if !discards {
+            to.probe()?;
+        }
+        let end = if details.room == 0 {
+            BUFFER
+        } else {
+            CONTROL_AT
+        };
+        let (mut slot, len) = (self.slot(), (to.len() - at).min(end - ADDRESS));
+        let offers = (0..(details.room / 4).min(MAX_RIGHTS)).map_while(|_| Handle::take().ok());
+        let offers: Vec<_> = offers.collect();
+        for (index, handle) in offers.iter().enumerate() {
+            slot.put(
+                CONTROL_AT + 4 * index,
+                &(handle.argument() as u32).to_ne_bytes(),
+            );
+        }
+        let flags = flags & !(MSG_WAITALL | MSG_DONTWAIT);
+        let count = slot.call(
+            Op::Receive,
+            self.handle,
+            &[len, flags as usize, details.room, offers.len()],
+        )?;
+        let [address, message_flags, whole, control] = slot.extra;
+        let (control_len, installed) = limen_protocol::split(control);
+        details.control = alloc::vec![0; control_len as usize];
+        slot.bytes(CONTROL_AT, control_len as usize)
+            .read(0, &mut details.control);
+        for handle in offers.into_iter().take(installed as usize) {
+            slot.call(Op::Describe, handle.argument() as u32, &[])?;
+            details.files.push(File::foreign(handle, slot.extra));
+        }
+        if !discards {
+            to.deliver(slot.bytes(ADDRESS, count), at)?;
+        }
+        details.address = slot.get(address as usize);
+        details.flags |= message_flags as u32;
+        drop(slot);
+        if count > 0 && flags & MSG_PEEK == 0 {
+            self.consider_buffering();
+        }
+        Ok(match self.kind {
+            Kind::MessageSocket if flags & MSG_TRUNC != 0 => whole as usize,
+            Kind::Tcp if discards => len.min(whole as usize),
+            _ => count,
+        })
+    }
+
+    /// `recvmsg`, with that much room for control messages.
+    #[inline]
+    pub fn receive(&self, to: &Buffers, flags: u32, room: usize) -> Result<Received> {
+        let may_wait = flags & (MSG_DONTWAIT | MSG_OOB | MSG_ERRQUEUE) == 0;
+        let all =
+            flags & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL && self.kind != Kind::MessageSocket;
+        let mut received = Received {
+            room,
+            ..Received::default()
+        };
+        received.len = gather(to.len(), |done| {
+            let mut attempt = || self.receive_once(to, done, flags, &mut received);
+            let count = match self.persist(Way::In, may_wait, &mut attempt) {
+                // An empty ring is the truth unless the program has sent itself something,
+                // or polls so hard that the delegate may have had no chance.
+                Err(Errno::EAGAIN) if self.ring.borrow().is_some() => {
+                    if !link::catch_up() && self.streak.replace(1) > 0 {
+                        link::sync();
+                    }
+                    attempt()
+                }
+                done => done,
+            }?;
+            Ok((count, all && received.control.is_empty()))
+        })?;
+        Ok(received)
+    }
+}

@@ -1,0 +1,112 @@
+//! Readiness. A buffered socket's is known here; for the rest we ask the host,
+//! so that the masks are Linux's own.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+
+use limen_protocol::call::{Kind, Op};
+use limen_protocol::layout::BUFFER;
+use limen_protocol::stream::WINDOW;
+use linux_raw_sys::general::*;
+
+use super::file::File;
+use crate::link::{self, Slot};
+use crate::task::wait::{self, Ticket};
+use crate::task::{signal, time};
+use crate::{Errno, Result};
+
+pub const READABLE: u32 = POLLIN | POLLRDNORM;
+pub const WRITABLE: u32 = POLLOUT | POLLWRNORM;
+/// What is reported unasked.
+pub const ALWAYS: u32 = POLLERR | POLLHUP;
+const ALL: u32 = READABLE | WRITABLE | ALWAYS | POLLPRI | POLLRDBAND | POLLWRBAND | POLLRDHUP;
+
+fn only(mask: u32, condition: bool) -> u32 {
+    if condition { mask } else { 0 }
+}
+
+/// A file's events, if the host need not be asked.
+#[inline]
+fn known(file: &File) -> Option<u32> {
+    if let Some(epoll) = file.epoll.get() {
+        return Some(only(READABLE, epoll.is_ready()));
+    }
+    if let Some(signals) = file.signals.get() {
+        return Some(only(POLLIN, signal::pending() & signals != 0));
+    }
+    if file.flags.get() & O_PATH != 0 {
+        return Some(POLLNVAL);
+    }
+    #[cfg(feature = "enclave")]
+    if let Some(inside) = file.inside.get() {
+        return Some(inside.events(file));
+    }
+    if file.kind == Kind::File {
+        return Some(READABLE | WRITABLE);
+    }
+    let credit = file.credit().filter(|_| file.status().flags == 0)?;
+    Some(only(READABLE, file.unread() > 0) | only(WRITABLE, credit >= WINDOW / 2))
+}
+
+/// The events that each of these files has now.
+pub fn events(files: &[Rc<File>]) -> Vec<u32> {
+    let (mut found, mut unknown) = (Vec::with_capacity(files.len()), Vec::new());
+    for (index, file) in files.iter().enumerate() {
+        found.push(known(file).unwrap_or_else(|| {
+            unknown.push(index);
+            0
+        }));
+    }
+    for batch in unknown.chunks(BUFFER / 8) {
+        let mut slot = Slot::take();
+        for (at, &index) in batch.iter().enumerate() {
+            slot.put(
+                8 * at,
+                &limen_protocol::join(files[index].handle, ALL).to_ne_bytes(),
+            );
+        }
+        let failed = slot.call(Op::Poll, 0, &[batch.len()]).is_err();
+        for (at, &index) in batch.iter().enumerate() {
+            let mut mask = [0; 4];
+            slot.bytes(8 * at + 4, 4).read(0, &mut mask);
+            let host = if failed {
+                POLLERR
+            } else {
+                u32::from_ne_bytes(mask) & ALL
+            };
+            found[index] = host | only(READABLE, files[index].unread() > 0);
+        }
+    }
+    found
+}
+
+/// The loop of `poll`, `select` and `epoll_wait`: calls `look` until it counts
+/// something, and waits for one of `files` in between.
+#[inline]
+pub fn wait_for(files: &[Rc<File>], deadline: u64, mut look: impl FnMut() -> Result) -> Result {
+    let mut is_current = link::catch_up();
+    loop {
+        let ticket = Ticket::take();
+        files.iter().for_each(|file| file.waiters.join());
+        let needs_watch = |file: &&Rc<File>| file.is_pollable() && !file.is_watched.get();
+        let unwatched: Vec<_> = files.iter().filter(needs_watch).collect();
+        match look()? {
+            0 => {}
+            count => return Ok(count),
+        }
+        if deadline == 0 && !is_current {
+            // Nothing at all is an answer that the host must confirm.
+            link::sync();
+            is_current = true;
+        } else if !unwatched.is_empty() && !time::has_passed(deadline) {
+            unwatched.iter().try_for_each(|file| file.watch())?;
+        } else {
+            match ticket.wait(deadline) {
+                Ok(()) if !time::has_passed(deadline) => {}
+                Ok(()) => return look(),
+                Err(Errno::ETIMEDOUT) => return Ok(0),
+                Err(errno) => return Err(wait::never_restart(errno)),
+            }
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Open files that other processes have too. None of them is read ahead, and no such
+//! socket is written behind. A file may be: the log is drained before anyone can be told.
+
+use alloc::collections::BTreeMap;
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+
+use limen_protocol::call::{Kind, Op, Relative};
+use linux_raw_sys::general::{O_APPEND, O_DIRECT, O_NOATIME, O_NONBLOCK, O_PATH};
+
+use super::file::{self, File, Owner};
+use super::{inode, signalfd, table};
+use crate::kernel::Booted;
+use crate::task::wait::Mutex;
+use crate::{Result, link};
+
+/// What `F_SETFL` can change.
+const CHANGEABLE: u32 = O_APPEND | O_DIRECT | O_NOATIME | O_NONBLOCK;
+
+/// Held while files are given to another process, or taken back.
+pub static LOCK: Booted<Mutex> = Booted::new();
+
+impl File {
+    /// Makes it fit for another process to have. The caller has [`LOCK`].
+    pub fn share(&self) -> Result<()> {
+        if self.owner.get() != Owner::Us {
+            return Ok(());
+        }
+        let _starting = self.starting.lock();
+        self.owner.set(Owner::Lent);
+        self.is_corked.set(false);
+        if let Some(inode) = &self.inode {
+            let _offset = inode.mutex.lock();
+            inode.stop_reading_ahead(self);
+        } else if let Some(ring) = self.ring.take() {
+            self.call(Op::Share, &[]).inspect_err(|_| {
+                self.ring.replace(Some(ring));
+                self.owner.set(Owner::Us);
+                self.notify();
+            })?;
+        }
+        let is_open = self.flags.get() & O_PATH == 0;
+        if is_open && !self.shares_flags.replace(true) && self.flags.get() & O_NONBLOCK != 0 {
+            self.publish_flags()?;
+        }
+        Ok(())
+    }
+
+    /// Lets other processes see whether it blocks.
+    pub fn publish_flags(&self) -> Result<()> {
+        let mode = 1 + usize::from(self.flags.get() & O_NONBLOCK != 0);
+        self.call(Op::Flags, &[mode]).map(drop)
+    }
+
+    /// What `F_GETFL` gives, which another process may have changed.
+    pub fn current_flags(&self) -> u32 {
+        if let Some(Ok(flags)) = self.shares_flags.get().then(|| self.call(Op::Flags, &[0])) {
+            self.flags
+                .set(self.flags.get() & !CHANGEABLE | flags as u32 & CHANGEABLE);
+        }
+        self.flags.get()
+    }
+}
+
+/// Shares every open file. It does not wait after its last look at them.
+pub fn share_all() -> Result<()> {
+    loop {
+        let mut ours = table::files();
+        ours.retain(|file| file.owner.get() == Owner::Us);
+        if ours.is_empty() {
+            return Ok(());
+        }
+        ours.iter().try_for_each(|file| file.share())?;
+    }
+}
+
+/// Lets the files that we made be buffered again, if no other process is left that has them.
+pub fn reclaim() {
+    let is_worth = |file: &Rc<File>| {
+        file.owner.get() == Owner::Lent && matches!(file.kind, Kind::File | Kind::Tcp)
+    };
+    if !table::files().iter().any(is_worth) {
+        return;
+    }
+    let _sharing = LOCK.lock();
+    if link::call(Op::Relative, 0, &[Relative::Heir as usize]) == Ok(0) {
+        for file in table::files().into_iter().filter(is_worth) {
+            file.owner.set(Owner::Us);
+            file.is_decided.set(file.is_unbufferable.get());
+        }
+    }
+}
+
+/// In a child. The parent's other threads may have held any file or lock, and are gone.
+/// So each of `files` is made anew, and nothing old is ever dropped. Gives the new `extra`.
+pub fn after_fork(files: Vec<Rc<File>>, extra: Option<&Rc<File>>) -> Option<Rc<File>> {
+    inode::after_fork();
+    signalfd::after_fork();
+    let mut copies = BTreeMap::new();
+    for file in &files {
+        copies
+            .entry(file.handle)
+            .or_insert_with(|| file.for_child());
+    }
+    file::after_fork(&copies);
+    let copy = |file: &File| copies.get(&file.handle).cloned();
+    for (handle, set) in files
+        .iter()
+        .map(|file| (file.handle, file))
+        .collect::<BTreeMap<_, _>>()
+    {
+        if let Some(epoll) = set.epoll.get() {
+            epoll.copy_to(&copies[&handle], copy);
+        }
+    }
+    table::after_fork(copy);
+    core::mem::forget(files);
+    extra.and_then(|file| copy(file))
+}

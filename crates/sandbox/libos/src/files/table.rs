@@ -1,0 +1,168 @@
+//! The program's descriptor table. The delegate knows nothing of it.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+
+use limen_protocol::call::Op;
+
+use super::file::{File, Handle};
+use crate::kernel::Locked;
+use crate::link::Slot;
+use crate::{Errno, Result, sys};
+
+enum Entry {
+    Free,
+    /// Promised to a call that is still opening its file.
+    Reserved,
+    /// The file, and whether it closes on exec.
+    Open(Rc<File>, bool),
+}
+
+struct Table {
+    entries: Vec<Entry>,
+    /// No entry below this one is free.
+    first_free: usize,
+}
+
+static TABLE: Locked<Table> = Locked::new(Table {
+    entries: Vec::new(),
+    first_free: 0,
+});
+
+fn put(fd: usize, entry: Entry) -> Entry {
+    let mut table = TABLE.borrow_mut();
+    if fd >= table.entries.len() {
+        table.entries.resize_with(fd + 1, || Entry::Free);
+    }
+    if matches!(entry, Entry::Free) {
+        table.first_free = table.first_free.min(fd);
+    }
+    core::mem::replace(&mut table.entries[fd], entry)
+}
+
+/// Opens descriptors 0 to 2 on the handles that the delegate inherited.
+pub fn inherit() {
+    let mut slot = Slot::take();
+    for fd in 0..3 {
+        let handle = Handle::take().expect("the first handles are free");
+        if slot.call(Op::Describe, fd, &[]).is_ok() {
+            put(
+                fd as usize,
+                Entry::Open(File::foreign(handle, slot.extra), false),
+            );
+        } else {
+            // The next descriptor must still get the next handle.
+            core::mem::forget(handle);
+        }
+    }
+}
+
+#[inline]
+pub fn get(fd: i32) -> Result<Rc<File>> {
+    match TABLE.borrow().entries.get(fd as usize) {
+        Some(Entry::Open(file, _)) => Ok(file.clone()),
+        _ => Err(Errno::EBADF),
+    }
+}
+
+/// The file of each open descriptor.
+pub fn files() -> Vec<Rc<File>> {
+    (0..size() as i32).filter_map(|fd| get(fd).ok()).collect()
+}
+
+/// In a child: puts each file's copy in its place, and frees what other threads had reserved.
+pub fn after_fork(copy: impl Fn(&File) -> Option<Rc<File>>) {
+    let mut table = TABLE.borrow_mut();
+    table.first_free = 0;
+    for entry in &mut table.entries {
+        let new = match entry {
+            Entry::Open(file, flag) => copy(file).map_or(Entry::Free, |it| Entry::Open(it, *flag)),
+            _ => Entry::Free,
+        };
+        core::mem::forget(core::mem::replace(entry, new));
+    }
+}
+
+/// One more than the highest descriptor that was ever used.
+pub fn size() -> usize {
+    TABLE.borrow().entries.len()
+}
+
+/// Gives a descriptor's close-on-exec flag, and may set it.
+pub fn close_on_exec(fd: i32, new: Option<bool>) -> Result<bool> {
+    match TABLE.borrow_mut().entries.get_mut(fd as usize) {
+        Some(Entry::Open(_, flag)) => Ok(core::mem::replace(flag, new.unwrap_or(*flag))),
+        _ => Err(Errno::EBADF),
+    }
+}
+
+/// Frees a descriptor, and gives its file.
+pub fn remove(fd: i32) -> Result<Rc<File>> {
+    let file = get(fd)?;
+    put(fd as usize, Entry::Free);
+    Ok(file)
+}
+
+/// Opens this very descriptor, and gives the file that it had.
+pub fn replace(fd: i32, file: Rc<File>, close_on_exec: bool) -> Result<Option<Rc<File>>> {
+    if fd as usize >= sys::descriptor_limit() {
+        return Err(Errno::EBADF);
+    }
+    if matches!(
+        TABLE.borrow().entries.get(fd as usize),
+        Some(Entry::Reserved)
+    ) {
+        return Err(Errno::EBUSY);
+    }
+    Ok(match put(fd as usize, Entry::Open(file, close_on_exec)) {
+        Entry::Open(old, _) => Some(old),
+        _ => None,
+    })
+}
+
+/// A descriptor for a file that is yet to be opened.
+pub struct Reservation(usize);
+
+impl Reservation {
+    pub fn lowest() -> Result<Self> {
+        Self::from(0)
+    }
+
+    /// The lowest free descriptor from `least` on.
+    pub fn from(least: usize) -> Result<Self> {
+        let mut table = TABLE.borrow_mut();
+        let taken = |fd: usize| {
+            table
+                .entries
+                .get(fd)
+                .is_some_and(|it| !matches!(it, Entry::Free))
+        };
+        let fd = (least.max(table.first_free)..sys::descriptor_limit()).find(|&fd| !taken(fd));
+        let Some(fd) = fd else {
+            drop(table);
+            return Err(sys::out_of_descriptors());
+        };
+        if least <= table.first_free {
+            table.first_free = fd + 1;
+        }
+        drop(table);
+        put(fd, Entry::Reserved);
+        Ok(Self(fd))
+    }
+
+    pub fn number(&self) -> i32 {
+        self.0 as i32
+    }
+
+    pub fn open(self, file: Rc<File>, close_on_exec: bool) -> usize {
+        let fd = core::mem::ManuallyDrop::new(self).0;
+        put(fd, Entry::Open(file, close_on_exec));
+        fd
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        put(self.0, Entry::Free);
+    }
+}

@@ -1,0 +1,458 @@
+//! The trusted half's end of everything shared: delegated calls, the
+//! write-behind log and virtual interrupts.
+
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+use core::fmt;
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicU32, AtomicU64};
+
+use limen_protocol::bytes::Bytes;
+use limen_protocol::call::{Op, PID_LIMIT, Relative, Reply, Request};
+use limen_protocol::deed::{Deed, Encoded};
+use limen_protocol::layout::{BUFFER, Counter, MAX_DELEGATES, MAX_VPROCS, SLOTS, Setting};
+use limen_protocol::{Corrupt, bitmap, contract, log, queue};
+
+use crate::kernel::{self, Booted};
+use crate::platform::{self, region};
+use crate::runtime::{OWN_FAILURE, give_up};
+use crate::task::thread::{self, Thread};
+use crate::task::wait::Queue;
+use crate::task::{sched, shared, signal};
+use crate::{Errno, Result, files};
+
+/// How often a caller looks for its reply before it leaves the waiting to its processor.
+const LOOKS: u32 = 256;
+/// Enough bytes for a `struct stat`.
+const SMALL_ANSWER: usize = 192;
+
+/// A private copy of the launcher's settings.
+pub struct Settings {
+    pub vprocs: usize,
+    pub trace: bool,
+    pub write_through: bool,
+    pub limits_files: bool,
+    pub limits_memory: bool,
+}
+
+/// One of the launcher's settings. Read it once.
+#[allow(clippy::let_and_return, reason = "an enclave has a step between")]
+pub fn setting(setting: Setting) -> u64 {
+    let value = region().setting(setting).load(Relaxed);
+    #[cfg(feature = "enclave")]
+    let value = platform::enclave::terms::vet(setting, value);
+    value
+}
+
+enum State {
+    Idle,
+    Asked(&'static Thread),
+    Answered(Reply),
+}
+
+struct Link {
+    settings: Settings,
+    delegates: usize,
+    notices: RefCell<queue::Consumer<'static>>,
+    requests: RefCell<Vec<queue::Producer<'static>>>,
+    replies: RefCell<Vec<queue::Consumer<'static>>>,
+    log: RefCell<log::Writer<'static>>,
+    slots: RefCell<Vec<State>>,
+    free: RefCell<Vec<u32>>,
+    want_slot: Queue,
+    /// The log has a record that delegate 0 was not woken for.
+    owes_ring: Cell<bool>,
+    /// Counts acts that may have made one of our own handles ready.
+    acts: Cell<u64>,
+    /// Counts those that were delegated calls.
+    changes: Cell<u64>,
+    /// How many acts the interrupt lines are known to reflect.
+    synced: Cell<u64>,
+}
+
+static LINK: Booted<Link> = Booted::new();
+/// It changes only while there is one thread.
+static PID: AtomicU32 = AtomicU32::new(0);
+
+pub fn init() {
+    let count = |which, most| limen_protocol::size(setting(which)).clamp(1, most);
+    PID.store(count(Setting::Pid, PID_LIMIT as usize - 1) as u32, Relaxed);
+    LINK.set(Link {
+        settings: Settings {
+            vprocs: count(Setting::Vprocs, MAX_VPROCS),
+            trace: setting(Setting::Trace) != 0,
+            write_through: setting(Setting::WriteThrough) != 0,
+            limits_files: setting(Setting::LimitsFiles) != 0,
+            limits_memory: setting(Setting::LimitsMemory) != 0,
+        },
+        delegates: count(Setting::Delegates, MAX_DELEGATES),
+        requests: RefCell::default(),
+        replies: RefCell::default(),
+        notices: RefCell::new(queue::Consumer::new(region().notices())),
+        log: RefCell::new(log::Writer::new(region().log())),
+        slots: RefCell::default(),
+        free: RefCell::default(),
+        want_slot: Queue::default(),
+        owes_ring: Cell::new(false),
+        acts: Cell::new(0),
+        changes: Cell::new(0),
+        synced: Cell::new(0),
+    });
+    connect();
+}
+
+/// Takes up the ends of a new region, and forgets all calls.
+fn connect() {
+    let requests = (0..LINK.delegates).map(|n| queue::Producer::new(region().requests(n)));
+    let replies = (0..LINK.delegates).map(|n| queue::Consumer::new(region().replies(n)));
+    LINK.requests.replace(requests.collect());
+    LINK.replies.replace(replies.collect());
+    LINK.notices
+        .replace(queue::Consumer::new(region().notices()));
+    LINK.log.replace(log::Writer::new(region().log()));
+    LINK.slots.take();
+    LINK.free.take();
+}
+
+/// In a child: turns to its own delegate.
+pub fn after_fork() {
+    connect();
+    let pid = call(Op::Relative, 0, &[Relative::Itself as usize]);
+    PID.store(pid.expect("has no pid") as u32, Relaxed);
+}
+
+#[inline]
+pub fn pid() -> u32 {
+    PID.load(Relaxed)
+}
+
+#[inline]
+pub fn settings() -> &'static Settings {
+    &LINK.settings
+}
+
+/// Ends the run if the delegate broke the protocol.
+#[inline]
+pub fn sound<T>(result: core::result::Result<T, Corrupt>) -> T {
+    result.unwrap_or_else(|corrupt| {
+        give_up(
+            OWN_FAILURE,
+            format_args!("the delegate broke the protocol: {corrupt}"),
+        )
+    })
+}
+
+#[inline]
+fn ring(delegate: usize) {
+    if region().delegate_bell(delegate).ring() {
+        platform::wake_delegate(delegate);
+    }
+}
+
+#[inline]
+fn send(delegate: usize, request: &Request) {
+    // A slot has at most a request and its cancellation in a queue, which holds that many.
+    if !sound(LINK.requests.borrow_mut()[delegate].push(&request.encode())) {
+        let (what, value) = (
+            "the slot of a reply to an unread request",
+            request.slot.into(),
+        );
+        sound(Err(Corrupt { what, value }))
+    }
+    ring(delegate);
+}
+
+/// The right to make delegated calls, one at a time, and a buffer for them.
+pub struct Slot {
+    id: u32,
+    interruptible: bool,
+    /// The last reply's extra words.
+    pub extra: [u64; 4],
+}
+
+impl Slot {
+    #[inline]
+    pub fn take() -> Self {
+        let id = loop {
+            if let Some(id) = LINK.free.borrow_mut().pop() {
+                break id;
+            }
+            let count = LINK.slots.borrow().len() as u32;
+            if count < SLOTS {
+                LINK.slots.borrow_mut().push(State::Idle);
+                break count;
+            }
+            LINK.want_slot.wait_firmly();
+        };
+        Self {
+            id,
+            interruptible: false,
+            extra: [0; 4],
+        }
+    }
+
+    /// Lets a signal's handler cancel calls that wait.
+    #[inline]
+    pub fn interruptible(mut self, interruptible: bool) -> Self {
+        self.interruptible = interruptible;
+        self
+    }
+
+    /// The buffer's bytes from `start` on, `len` of them.
+    #[inline]
+    pub fn bytes(&self, start: usize, len: usize) -> Bytes<'static> {
+        region().slot(self.id).slice(start..start + len)
+    }
+
+    pub fn put(&self, start: usize, bytes: &[u8]) {
+        region().slot(self.id).write(start, bytes);
+    }
+
+    /// A private copy of the buffer's first bytes.
+    pub fn get(&self, len: usize) -> Vec<u8> {
+        let mut bytes = alloc::vec![0; len];
+        region().slot(self.id).read(0, &mut bytes);
+        bytes
+    }
+
+    /// Makes a call, and gives its checked result. Other threads run meanwhile.
+    pub fn call(&mut self, op: Op, handle: u32, arguments: &[usize]) -> Result {
+        let (slot, me, local) = (self.id, thread::current(), platform::local());
+        let args = core::array::from_fn(|n| arguments.get(n).map_or(0, |&word| word as u64));
+        let request = Request {
+            op,
+            slot,
+            handle,
+            args,
+        };
+        let delegate = if op == Op::Fork {
+            0
+        } else {
+            local.index % LINK.delegates
+        };
+        LINK.slots.borrow_mut()[slot as usize] = State::Asked(me);
+        send(delegate, &request);
+        local.count(Counter::Delegated);
+
+        #[cfg(feature = "enclave")]
+        if platform::enclave::exits_per_call() {
+            let (word, number) = LINK.replies.borrow()[delegate].awaited();
+            kernel::unlocked(|| platform::enclave::await_reply(word, number));
+            poll();
+        }
+        if sched::may_spin() && !is_answered(slot) {
+            let (word, number) = LINK.replies.borrow()[delegate].awaited();
+            let answer = self.bytes(0, SMALL_ANSWER);
+            kernel::unlocked(|| {
+                for _ in (0..LOOKS).take_while(|_| word.load(Relaxed) != number) {
+                    core::hint::spin_loop();
+                }
+                // What the call gives comes over while we check the reply.
+                answer.prefetch(false);
+            });
+            // Only one: a look at the next entry would miss the cache.
+            take_reply(&mut LINK.replies.borrow_mut()[delegate]);
+            take_signals();
+        }
+        let mut cancelled = false;
+        let reply = loop {
+            if let State::Answered(reply) = LINK.slots.borrow()[slot as usize] {
+                break reply;
+            }
+            if self.interruptible && !cancelled && signal::is_due() {
+                cancelled = true;
+                let op = Op::Cancel;
+                send(delegate, &Request { op, ..request });
+            }
+            sched::block();
+        };
+        if !matches!(op, Op::Sync | Op::Poll | Op::Stat | Op::Statx) {
+            note_act();
+            LINK.changes.set(LINK.changes.get() + 1);
+        }
+        self.extra = reply.extra;
+        match sound(contract::check(&request, cancelled, &reply)) {
+            Ok(value) => Ok(value as usize),
+            Err(errno) => Err(match Errno::new(errno.into()) {
+                Errno::EINTR => Errno::ERESTARTSYS,
+                errno => errno,
+            }),
+        }
+    }
+}
+
+impl Drop for Slot {
+    #[inline]
+    fn drop(&mut self) {
+        LINK.free.borrow_mut().push(self.id);
+        LINK.want_slot.wake();
+    }
+}
+
+/// Only an enclave that has left for a call can have its reply before it looks.
+#[inline]
+fn is_answered(slot: u32) -> bool {
+    platform::IS_ENCLAVE && matches!(LINK.slots.borrow()[slot as usize], State::Answered(_))
+}
+
+/// A call without bytes.
+pub fn call(op: Op, handle: u32, arguments: &[usize]) -> Result {
+    Slot::take().call(op, handle, arguments)
+}
+
+/// Notes that the program did something whose effect it may look for.
+#[inline]
+pub fn note_act() {
+    LINK.acts.set(LINK.acts.get() + 1);
+}
+
+/// How many delegated calls that can change something have been answered.
+#[inline]
+pub fn changes() -> u64 {
+    LINK.changes.get()
+}
+
+/// Waits until the host has all that was written, and we have all that it knows.
+pub fn sync() {
+    let acts = LINK.acts.get();
+    let _ = call(Op::Sync, 0, &[]);
+    LINK.synced.set(LINK.synced.get().max(acts));
+    poll();
+}
+
+/// Syncs if the program could otherwise miss the effect of its own acts, and says if it did.
+#[inline]
+pub fn catch_up() -> bool {
+    let behind = LINK.synced.get() != LINK.acts.get();
+    if behind {
+        sync()
+    } else {
+        poll()
+    }
+    behind
+}
+
+/// Waits until the log has room for `len` bytes, at most [`BUFFER`], and gives their place.
+#[inline]
+pub fn make_room(len: usize) -> Bytes<'static> {
+    loop {
+        if let Some(place) = sound(LINK.log.borrow_mut().reserve(len)) {
+            return region().log_bytes().slice(place);
+        }
+        sync();
+    }
+}
+
+/// Adds a record to the log. It waits only as [`make_room`] does.
+#[inline]
+pub fn append(handle: u32, len: usize, fill: impl FnOnce(Bytes<'_>) -> Result<()>) -> Result<()> {
+    append_quietly(handle, len, fill).map(|()| hurry())
+}
+
+/// As [`append`], but a delegate that sleeps is woken only by [`hurry`] or the next [`poll`].
+/// That comes before any wait, and with each tick.
+#[inline]
+pub fn append_quietly(
+    handle: u32,
+    len: usize,
+    fill: impl FnOnce(Bytes<'_>) -> Result<()>,
+) -> Result<()> {
+    fill(make_room(len))?;
+    LINK.log.borrow_mut().commit(handle, len);
+    LINK.owes_ring.set(true);
+    Ok(())
+}
+
+/// Sees to it that the delegate takes what is in the log.
+#[inline]
+pub fn hurry() {
+    if LINK.owes_ring.take() {
+        ring(0);
+    }
+}
+
+/// Adds a deed to the log, as [`append_quietly`] does.
+#[inline]
+pub fn leave(deed: Deed) {
+    let _ = append_quietly(log::DEED, size_of::<Encoded>(), |place| {
+        place.write(0, deed.encode().as_flattened());
+        Ok(())
+    });
+}
+
+/// Has the delegate print a line: `kind` is [`log::TRACE`] or [`log::REMARK`].
+pub fn say(kind: u32, text: fmt::Arguments<'_>) {
+    let text = alloc::fmt::format(text);
+    let text = &text.as_bytes()[..text.len().min(BUFFER)];
+    let _ = append(kind, text.len(), |place| {
+        place.write(0, text);
+        Ok(())
+    });
+}
+
+/// Tells the delegate that a stream's ring has room.
+pub fn raise_room(handle: u32) {
+    region().room().raise(handle);
+    ring(0);
+}
+
+/// Passes a reply to its caller, and says whether there was one.
+#[inline]
+fn take_reply(replies: &mut queue::Consumer<'static>) -> bool {
+    let Some(reply) = replies.pop().map(Reply::decode) else {
+        return false;
+    };
+    let mut slots = LINK.slots.borrow_mut();
+    let Some(state @ &mut State::Asked(caller)) = slots.get_mut(reply.slot as usize) else {
+        let (what, value) = ("the slot of a call in flight", reply.slot.into());
+        return sound(Err(Corrupt { what, value }));
+    };
+    *state = State::Answered(reply);
+    sched::wake(caller);
+    true
+}
+
+/// Takes replies and virtual interrupts, and wakes whom they concern.
+#[inline]
+pub fn poll() {
+    hurry();
+    for replies in LINK.replies.borrow_mut().iter_mut() {
+        while take_reply(replies) {}
+    }
+    region().events().take(files::file::interrupt);
+    shared::poll();
+    take_signals();
+}
+
+#[inline]
+fn take_signals() {
+    let next = || LINK.notices.borrow_mut().pop();
+    while let Some([signal, code, from, value, ..]) = next() {
+        signal::from_kin(signal, code as i32, [from, value]);
+    }
+    if region().signals().load(Relaxed) != 0 {
+        bitmap::ones(region().signals().swap(0, Relaxed))
+            .for_each(|bit| signal::from_host(bit + 1));
+    }
+}
+
+/// Tells, without the lock, when [`poll`] has become worth calling.
+pub struct Lookout([Option<(&'static AtomicU64, u64)>; 1 + MAX_DELEGATES]);
+
+impl Lookout {
+    pub fn new() -> Self {
+        let replies = LINK.replies.borrow();
+        let notices = LINK.notices.borrow();
+        let mut queues = replies.iter().chain([&*notices]);
+        Self(core::array::from_fn(|_| Some(queues.next()?.awaited())))
+    }
+
+    #[inline]
+    pub fn sees_news(&self) -> bool {
+        let mut awaited = self.0.iter().map_while(|entry| *entry);
+        awaited.any(|(word, number)| word.load(Relaxed) == number)
+            || region().events().is_raised()
+            || shared::has_news()
+            || region().signals().load(Relaxed) != 0
+    }
+}

@@ -1,0 +1,40 @@
+//! The trusted half of the library OS: it loads a Linux program into its own
+//! address space and serves the program's system calls.
+//!
+//! - [`platform`] is all that differs between back ends.
+//! - [`kernel`] is where the program comes in, by a call or an interrupt.
+//! - [`task`] has threads, their scheduler, timers and signals.
+//! - [`link`] talks to the delegate, and [`files`] builds descriptors on it.
+//! - [`sys`] has the system calls.
+
+#![no_std]
+#![no_main]
+#![expect(
+    clippy::cast_possible_truncation,
+    clippy::cast_sign_loss,
+    reason = "Linux's ABI narrows and reinterprets registers; limen-protocol bounds what the delegate says"
+)]
+
+extern crate alloc;
+
+mod cpu;
+mod elf;
+mod files;
+mod kernel;
+mod link;
+mod loader;
+mod platform;
+mod rewrite;
+mod runtime;
+mod space;
+mod sys;
+mod task;
+mod trampoline;
+mod user;
+
+use syscalls::Errno;
+
+/// What a system call gives.
+type Result<T = usize> = core::result::Result<T, Errno>;
+
+const PAGE: usize = 4096;

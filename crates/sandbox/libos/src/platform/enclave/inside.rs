@@ -1,0 +1,175 @@
+//! Files whose contents stay in the enclave, where the host can neither read nor forge them.
+//! Each has a file of the host's as its shell, which answers `fstat` and the like.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::cell::Cell;
+
+use limen_protocol::Corrupt;
+use limen_protocol::call::{HERE, Kind};
+use linux_raw_sys::general::*;
+
+use super::pipe::End;
+use crate::files::file::{File, Way};
+use crate::files::input::gather;
+use crate::files::ready::{READABLE, WRITABLE};
+use crate::user::Buffers;
+use crate::{Errno, Result, cpu, link};
+
+/// The most random bytes for one read.
+const MAX_RANDOM: usize = 32 << 20;
+
+pub enum Inside {
+    /// Bytes with the signed hash, and the offset.
+    Pinned(Rc<Vec<u8>>, Cell<u64>),
+    /// /dev/random or /dev/urandom.
+    Random,
+    /// An eventfd, and whether it is a semaphore.
+    Counter(Cell<u64>, bool),
+    Pipe(End),
+}
+
+/// Takes a new file over. Of `flags`, the access mode counts.
+pub fn keep(file: &File, inside: Inside, flags: u32) {
+    let is_fitting = match inside {
+        Inside::Pinned(..) => file.kind == Kind::File,
+        Inside::Random => !file.is_socket(),
+        Inside::Counter(..) | Inside::Pipe(_) => file.kind == Kind::Pollable,
+    };
+    if !is_fitting {
+        let (what, value) = ("the kind of this file", file.kind as u64);
+        link::sound(Err(Corrupt { what, value }))
+    }
+    let others = file.flags.get() & !(O_ACCMODE | O_PATH);
+    file.flags.set(others | flags & O_ACCMODE);
+    file.is_watched.set(true);
+    let _ = file.inside.set(inside);
+}
+
+pub fn keep_pipe([reader, writer]: &[Rc<File>; 2], flags: u32) -> Result<()> {
+    if flags & O_DIRECT != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let end = End::new(reader);
+    keep(writer, Inside::Pipe(end.another(writer)), O_WRONLY);
+    keep(reader, Inside::Pipe(end), O_RDONLY);
+    Ok(())
+}
+
+pub fn keep_counter(file: &File, count: u32, flags: u32) {
+    let counter = Inside::Counter(Cell::new(count.into()), flags & EFD_SEMAPHORE != 0);
+    keep(file, counter, O_RDWR);
+}
+
+/// `FIONREAD`.
+pub fn unread(file: &File) -> Result<i32> {
+    match file.inside.get() {
+        Some(Inside::Pinned(bytes, at)) => Ok((bytes.len() as u64).wrapping_sub(at.get()) as i32),
+        Some(Inside::Pipe(end)) => Ok(end.unread() as i32),
+        _ => Err(Errno::ENOTTY),
+    }
+}
+
+impl Inside {
+    /// What a second open file of it has.
+    pub fn again(&self, file: &Rc<File>) -> Result<Self> {
+        match self {
+            Self::Pinned(bytes, _) => Ok(Self::Pinned(bytes.clone(), Cell::new(0))),
+            Self::Random => Ok(Self::Random),
+            Self::Counter(..) => Err(Errno::ENXIO),
+            Self::Pipe(end) => Ok(Self::Pipe(end.another(file))),
+        }
+    }
+
+    pub fn read(&self, file: &File, to: &Buffers, offset: u64) -> Result {
+        match self {
+            Self::Pinned(bytes, own) => {
+                let at = if offset == HERE { own.get() } else { offset };
+                let rest = bytes.get(at as usize..).unwrap_or_default();
+                let count = rest.len().min(to.len());
+                to.store(&rest[..count], 0)?;
+                if offset == HERE {
+                    own.set(at + count as u64);
+                }
+                Ok(count)
+            }
+            Self::Random => gather(to.len().min(MAX_RANDOM), |done| {
+                let bytes = &cpu::random().to_ne_bytes()[..(to.len() - done).min(8)];
+                to.store(bytes, done).map(|()| (bytes.len(), true))
+            }),
+            _ if offset != HERE => Err(Errno::ESPIPE),
+            Self::Counter(..) if to.len() < 8 => Err(Errno::EINVAL),
+            Self::Counter(count, is_semaphore) => file.persist(Way::In, true, || {
+                let taken = match count.get() {
+                    0 => return Err(Errno::EAGAIN),
+                    _ if *is_semaphore => 1,
+                    all => all,
+                };
+                count.set(count.get() - taken);
+                file.notify();
+                to.store(&taken.to_ne_bytes(), 0).map(|()| 8)
+            }),
+            Self::Pipe(end) => file.persist(Way::In, true, || end.read(to)),
+        }
+    }
+
+    pub fn write(&self, file: &File, from: &Buffers, offset: u64) -> Result {
+        match self {
+            Self::Pinned(..) => Err(Errno::EBADF),
+            Self::Random => Ok(from.len()),
+            _ if offset != HERE => Err(Errno::ESPIPE),
+            Self::Counter(..) if from.len() < 8 => Err(Errno::EINVAL),
+            Self::Counter(count, _) => {
+                let mut bytes = [0; 8];
+                from.load(0, &mut bytes)?;
+                let more = Some(u64::from_ne_bytes(bytes)).filter(|&it| it != u64::MAX);
+                let more = more.ok_or(Errno::EINVAL)?;
+                file.persist(Way::Out, true, || {
+                    let sum = count.get().checked_add(more).filter(|&it| it != u64::MAX);
+                    count.set(sum.ok_or(Errno::EAGAIN)?);
+                    file.notify();
+                    Ok(8)
+                })
+            }
+            Self::Pipe(end) => end.write(file, from),
+        }
+    }
+
+    pub fn events(&self, file: &File) -> u32 {
+        match self {
+            Self::Pinned(..) | Self::Random => READABLE | WRITABLE,
+            Self::Counter(count, _) => match count.get() {
+                0 => POLLOUT,
+                count if count == u64::MAX - 1 => POLLIN,
+                _ => POLLIN | POLLOUT,
+            },
+            Self::Pipe(end) => end.events(file),
+        }
+    }
+
+    pub fn seek(&self, offset: i64, whence: u32) -> Result {
+        let (size, own) = match self {
+            Self::Pinned(bytes, own) => (bytes.len() as i64, own),
+            Self::Random | Self::Counter(..) => return Ok(0),
+            Self::Pipe(_) => return Err(Errno::ESPIPE),
+        };
+        let to = match whence {
+            SEEK_DATA | SEEK_HOLE if !(0..size).contains(&offset) => return Err(Errno::ENXIO),
+            SEEK_SET | SEEK_DATA => Some(offset),
+            SEEK_CUR => offset.checked_add(own.get() as i64),
+            SEEK_END => offset.checked_add(size),
+            SEEK_HOLE => Some(size),
+            _ => None,
+        };
+        own.set(to.filter(|&to| to >= 0).ok_or(Errno::EINVAL)? as u64);
+        Ok(own.get() as usize)
+    }
+
+    /// Gives a pipe's capacity, after setting it if one is wanted.
+    pub fn resize(&self, wanted: Option<u32>) -> Result {
+        match self {
+            Self::Pipe(end) => end.resize(wanted),
+            _ => Err(Errno::EBADF),
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Mapping a file. An enclave's pages cannot be a file's, so a private mapping is a copy.
+
+use alloc::rc::Rc;
+use alloc::string::String;
+
+use limen_protocol::call::{Op, PATH_MAX};
+use limen_protocol::enclave::Config;
+use linux_raw_sys::general::*;
+
+use super::inside::Inside;
+use super::{memory, terms};
+use crate::files::file::{File, Way};
+use crate::link::Slot;
+use crate::sys::{self, remark};
+use crate::user::Buffers;
+use crate::{Errno, PAGE, Result};
+
+/// What the host calls a file, for a message.
+fn name(file: &File) -> String {
+    let mut slot = Slot::take();
+    let len = slot.call(Op::PathOf, file.handle, &[PATH_MAX]);
+    len.map_or("a file".into(), |len| {
+        String::from_utf8_lossy(&slot.get(len)).into()
+    })
+}
+
+/// A signed enclave maps nothing else. Even without `PROT_EXEC`, a library's relocations
+/// would give the host control.
+pub fn check_pinned(file: &File) -> Result<()> {
+    let is_pinned = matches!(file.inside.get(), Some(Inside::Pinned(..)));
+    if !is_pinned && !terms::allow(Config::UNPINNED) {
+        remark(format_args!(
+            "refused to map {}, which is not pinned; add it to enclave.pin and sign again",
+            name(file)
+        ));
+        return Err(Errno::EPERM);
+    }
+    Ok(())
+}
+
+pub fn copy_file(
+    start: usize,
+    len: usize,
+    protection: u32,
+    flags: u32,
+    file: &Rc<File>,
+    offset: usize,
+) -> Result {
+    file.check(Way::In).map_err(|_| Errno::EACCES)?;
+    if matches!(flags & MAP_TYPE, MAP_SHARED | MAP_SHARED_VALIDATE) {
+        if protection & PROT_WRITE != 0 {
+            file.check(Way::Out).map_err(|_| Errno::EACCES)?;
+        }
+        remark(format_args!(
+            "an enclave cannot share a mapping of {}, so that fails with ENODEV; --backend process can",
+            name(file)
+        ));
+        return Err(Errno::ENODEV);
+    }
+    check_pinned(file)?;
+    if offset > i64::MAX as usize {
+        return Err(Errno::EOVERFLOW);
+    }
+    let (access, anonymous) = (PROT_READ | PROT_WRITE, flags | MAP_ANONYMOUS);
+    let start = sys::memory::mmap(start, len, access, anonymous, -1, 0)?;
+    let fill = || {
+        let (room, mut done) = (len.next_multiple_of(PAGE), 0);
+        while done < room {
+            match file.read(
+                &Buffers::one(start + done, room - done)?,
+                (offset + done) as u64,
+            )? {
+                0 => break,
+                count => done += count,
+            }
+        }
+        memory::mark_as_file(start, len)?;
+        memory::protect(start, len, protection & (access | PROT_EXEC))
+    };
+    fill().inspect_err(|_| _ = sys::memory::munmap(start, len))?;
+    Ok(start)
+}

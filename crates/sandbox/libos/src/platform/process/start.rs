@@ -1,0 +1,262 @@
+//! From `execve` to the filter. No code of the program runs before the filter
+//! is on, so only here may the trusted half make any system call.
+
+use alloc::vec::Vec;
+use core::arch::asm;
+use core::cell::Cell;
+use core::ffi::{CStr, c_char};
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicUsize};
+
+use limen_protocol::layout::{self, MAX_VPROCS, REGION_FD};
+use linux_raw_sys::auxvec::{AT_HWCAP2, AT_SYSINFO_EHDR};
+use linux_raw_sys::general::*;
+use syscalls::Sysno;
+
+use super::entry::{TICK, on_signal};
+use super::{Local, REGION, clock, filter, gate};
+use crate::platform::{Boot, Interrupt};
+use crate::runtime::{OWN_FAILURE, give_up};
+use crate::{Errno, Result, cpu, kernel, task};
+
+/// Each stack of a virtual processor: the idle loop's, and the signal handler's.
+const STACK: usize = 128 << 10;
+/// The timer's period in CPU time. The host rounds it up to its own tick.
+const PERIOD_NS: usize = 1_000_000;
+/// Far from the libraries, whose neighbourhood the rewriter needs.
+const REGION_HINT: usize = 0x2aaa_0000_0000;
+const HWCAP2_FSGSBASE: usize = 2;
+
+/// How the trusted half clones a thread.
+pub const THREAD: u32 =
+    CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD | CLONE_SYSVSEM;
+
+/// Where each virtual processor's two stacks are, or 0. After a fork they are used again.
+static STACKS: [AtomicUsize; MAX_VPROCS] = [const { AtomicUsize::new(0) }; MAX_VPROCS];
+
+limen_protocol::entry_point!(start);
+
+/// A call without which the trusted half cannot start.
+///
+/// # Safety
+/// Whatever it does to memory must be sound.
+unsafe fn must<const N: usize>(call: Sysno, arguments: [usize; N]) -> usize {
+    // SAFETY: the caller's.
+    unsafe { gate::call(call, arguments) }.unwrap_or_else(|errno| cannot(call.name(), errno))
+}
+
+fn cannot(what: &str, errno: Errno) -> ! {
+    let why = crate::sys::describe(errno);
+    give_up(
+        OWN_FAILURE,
+        format_args!("the sandbox cannot start: {what}: {why}"),
+    )
+}
+
+/// The signal handler's stack, with the idle loop's above it.
+fn stacks(index: usize) -> Result {
+    if STACKS[index].load(Relaxed) == 0 {
+        STACKS[index].store(super::map_private(2 * STACK)?, Relaxed);
+    }
+    Ok(STACKS[index].load(Relaxed))
+}
+
+/// Runs `body` as virtual processor `index`.
+fn with_local(index: usize, body: impl FnOnce()) -> ! {
+    let mut local = Local {
+        this: core::ptr::null(),
+        frame: Cell::new(core::ptr::null_mut()),
+        index,
+        vproc: Cell::new(None),
+        ticked: AtomicBool::new(false),
+        own: Cell::new(Interrupt::Tick),
+    };
+    local.this = &raw const local;
+    // SAFETY: `start` checked for FSGSBASE, and this function never returns.
+    unsafe { asm!("wrgsbase {}", in(reg) &raw const local, options(nostack)) };
+    body();
+    task::sched::run_vproc()
+}
+
+/// Gives this thread its timer.
+pub fn start_ticking() -> Result<()> {
+    let (mut event, mut timer) = ([0u32; 16], 0u32);
+    let period = [0, PERIOD_NS, 0, PERIOD_NS];
+    // SAFETY: each call gets the structure that it expects: `struct sigevent` and `struct itimerspec`.
+    unsafe {
+        event[2..5].copy_from_slice(&[
+            TICK,
+            SIGEV_THREAD_ID,
+            gate::call(Sysno::gettid, [])? as u32,
+        ]);
+        let (event, id) = (event.as_ptr() as usize, &raw mut timer as usize);
+        gate::call(
+            Sysno::timer_create,
+            [CLOCK_THREAD_CPUTIME_ID as usize, event, id],
+        )?;
+        gate::call(
+            Sysno::timer_settime,
+            [timer as usize, 0, period.as_ptr() as usize],
+        )
+        .map(drop)
+    }
+}
+
+/// Gives this thread its signal stack and its timer.
+fn prepare_vproc() {
+    let stack = stacks(super::local().index).unwrap_or_else(|errno| cannot("a stack", errno));
+    // SAFETY: it reads a `stack_t`. The stack is never unmapped.
+    unsafe { must(Sysno::sigaltstack, [[stack, 0, STACK].as_ptr() as usize]) };
+    start_ticking().unwrap_or_else(|errno| cannot("a timer", errno));
+}
+
+/// Starts a thread of the host.
+///
+/// # Safety
+/// `top` must end a stack that nothing else uses, and be aligned to 16.
+pub unsafe fn spawn(top: usize, body: extern "C" fn(usize) -> !, argument: usize) -> Result<()> {
+    let words = [
+        &raw const gate::limen_thread as usize,
+        argument,
+        body as usize,
+    ];
+    let stack = top - size_of_val(&words);
+    // SAFETY: the caller's. The thread takes these words, and never comes back here.
+    unsafe {
+        (stack as *mut [usize; 3]).write(words);
+        loop {
+            match super::leave(Sysno::clone, [THREAD as usize, stack]) {
+                Err(Errno::EINTR) => {}
+                outcome => return outcome.map(drop),
+            }
+        }
+    }
+}
+
+/// Starts a virtual processor that does not run yet.
+pub fn start_vproc(index: usize) -> Result<()> {
+    extern "C" fn body(index: usize) -> ! {
+        with_local(index, prepare_vproc)
+    }
+    // SAFETY: the stack is that processor's.
+    unsafe { spawn(stacks(index)? + 2 * STACK, body, index) }
+}
+
+/// Makes the caller the first virtual processor, and puts on the filter.
+pub fn seal() {
+    let flags = (SA_SIGINFO | SA_ONSTACK | SA_NODEFER | SA_RESTORER) as usize;
+    let restorer = &raw const gate::limen_signal_return as usize;
+    let action = [on_signal as *const () as usize, flags, restorer, 0];
+    for signal in
+        (1..=64).filter(|&signal| signal != SIGKILL && signal != SIGSTOP && signal != SIGCONT)
+    {
+        // SAFETY: it reads a `struct sigaction`.
+        unsafe {
+            must(
+                Sysno::rt_sigaction,
+                [signal as usize, action.as_ptr() as usize, 0, 8],
+            )
+        };
+    }
+    prepare_vproc();
+    if let Err(errno) = filter::install() {
+        cannot("the seccomp filter", errno);
+    }
+}
+
+/// Takes the strings of an array that ends in NULL, and moves past it.
+///
+/// # Safety
+/// `at` must point to such an array, which lives for ever.
+unsafe fn strings(at: &mut *const usize) -> Vec<&'static [u8]> {
+    // SAFETY: the caller's.
+    let next = || unsafe {
+        let text = at.read() as *const c_char;
+        *at = at.add(1);
+        (!text.is_null()).then(|| CStr::from_ptr(text).to_bytes())
+    };
+    core::iter::from_fn(next).collect()
+}
+
+/// # Safety
+/// `stack` must be where the kernel left the count of arguments.
+unsafe fn auxiliary_vector(stack: *const usize) -> &'static [[usize; 2]] {
+    // SAFETY: the environment follows the arguments, and the vector follows that.
+    unsafe {
+        let environment = stack.add(stack.read() + 2);
+        let count = (0..).take_while(|&n| *environment.add(n) != 0).count();
+        let vector = environment.add(count + 1).cast::<[usize; 2]>();
+        let count = (0..).take_while(|&n| (*vector.add(n))[0] != 0).count();
+        core::slice::from_raw_parts(vector, count)
+    }
+}
+
+/// # Safety
+/// As for [`auxiliary_vector`].
+unsafe fn gather(stack: *const usize) -> Boot {
+    // SAFETY: the caller's; and each call gets a buffer of the size that it is told or expects.
+    unsafe {
+        let mut at = stack.add(1);
+        let mut boot = Boot {
+            arguments: strings(&mut at),
+            environment: strings(&mut at),
+            auxiliary: auxiliary_vector(stack),
+            uname: [0; 390],
+            limits: [[0; 2]; 16],
+            groups: alloc::vec![0; must(Sysno::getgroups, [])],
+            affinity: alloc::vec![0; 1024],
+            priority: must(Sysno::getpriority, []),
+        };
+        must(Sysno::uname, [boot.uname.as_mut_ptr() as usize]);
+        for (resource, limit) in boot.limits.iter_mut().enumerate() {
+            must(
+                Sysno::prlimit64,
+                [0, resource, 0, limit.as_mut_ptr() as usize],
+            );
+        }
+        must(
+            Sysno::getgroups,
+            [boot.groups.len(), boot.groups.as_mut_ptr() as usize],
+        );
+        let mask = [0, boot.affinity.len(), boot.affinity.as_mut_ptr() as usize];
+        boot.affinity.truncate(must(Sysno::sched_getaffinity, mask));
+        boot
+    }
+}
+
+unsafe extern "C" fn start(stack: *const usize) -> ! {
+    let (access, fd) = ((PROT_READ | PROT_WRITE) as usize, REGION_FD as usize);
+    let mapping = [REGION_HINT, layout::SIZE, access, MAP_SHARED as usize, fd];
+    // SAFETY: without MAP_FIXED it replaces nothing.
+    let Ok(region) = (unsafe { gate::call(Sysno::mmap, mapping) }) else {
+        // There is nowhere to say why.
+        super::exit(OWN_FAILURE);
+    };
+    REGION.store(region as *mut u8, Relaxed);
+    // SAFETY: closing touches no memory, and `_start` passes the first stack pointer.
+    let auxiliary = unsafe {
+        must(Sysno::close, [fd]);
+        auxiliary_vector(stack)
+    };
+    let has =
+        |[key, value]: &[usize; 2]| *key == AT_HWCAP2 as usize && value & HWCAP2_FSGSBASE != 0;
+    let fsgsbase = auxiliary.iter().any(has).then_some(()).ok_or("FSGSBASE");
+    if let Err(feature) = fsgsbase.and_then(|()| cpu::init()) {
+        give_up(
+            OWN_FAILURE,
+            format_args!("the library OS needs a CPU with {feature}"),
+        );
+    }
+    with_local(0, || {
+        // SAFETY: as above, and the kernel says where its vDSO is.
+        let boot = unsafe {
+            let boot = gather(stack);
+            match boot.auxiliary(AT_SYSINFO_EHDR) {
+                0 => {}
+                base => clock::init(base),
+            }
+            boot
+        };
+        kernel::boot(boot);
+    })
+}

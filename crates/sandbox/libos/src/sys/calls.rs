@@ -1,0 +1,293 @@
+//! The table of system calls: each one's name, its arguments as [`trace`](super::trace)
+//! shows them, and what serves it.
+
+use limen_protocol::call::{Op, Relative};
+use linux_raw_sys::general::{
+    AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW, CLOCK_MONOTONIC, O_CREAT, O_TRUNC, O_WRONLY,
+};
+use syscalls::Sysno;
+
+use super::credentials::{self, GROUP, USER};
+use super::{
+    clocks, descriptors, events, exec, fork, identity, io, memory, paths, polling, processes,
+    signals, sockets, threads, unsupported,
+};
+use crate::cpu::Frame;
+use crate::{Errno, Result, link};
+
+macro_rules! calls {
+    ($frame:ident; $($($name:ident)|+ $format:literal ($($argument:ident),*) => $body:expr,)+) => {
+        /// Each argument is cast to the type that its function takes.
+        #[inline]
+        pub fn dispatch(call: Sysno, arguments: [usize; 6], $frame: &mut Frame) -> Result {
+            match call {
+                $($(Sysno::$name)|+ => {
+                    let [$($argument,)* ..] = arguments;
+                    $(let $argument = $argument as _;)*
+                    $body
+                })+
+                _ => Err(unsupported(format_args!("system call {call}"))),
+            }
+        }
+
+        /// A letter for each argument.
+        pub fn format(call: Sysno) -> Option<&'static str> {
+            match call {
+                $($(Sysno::$name)|+ => Some($format),)+
+                _ => None,
+            }
+        }
+    };
+}
+
+const CWD: i32 = AT_FDCWD;
+const NOFOLLOW: u32 = AT_SYMLINK_NOFOLLOW;
+
+calls! { frame;
+    // Data
+    read "dRu" (fd, to, len) => io::read(fd, to, len, None),
+    write "dWu" (fd, from, len) => io::write(fd, from, len, None),
+    pread64 "dRul" (fd, to, len, at) => io::read(fd, to, len, Some(at)),
+    pwrite64 "dWul" (fd, from, len, at) => io::write(fd, from, len, Some(at)),
+    readv "dpd" (fd, parts, count) => io::readv(fd, parts, count, None, 0),
+    writev "dpd" (fd, parts, count) => io::writev(fd, parts, count, None, 0),
+    preadv "dpdl" (fd, parts, count, at) => io::readv(fd, parts, count, Some(at), 0),
+    pwritev "dpdl" (fd, parts, count, at) => io::writev(fd, parts, count, Some(at), 0),
+    preadv2 "dpdllx" (fd, parts, count, at, high, flags) => io::readv(fd, parts, count, io::optional(at, high), flags),
+    pwritev2 "dpdllx" (fd, parts, count, at, high, flags) => io::writev(fd, parts, count, io::optional(at, high), flags),
+    lseek "dlw" (fd, offset, whence) => io::lseek(fd, offset, whence),
+    getdents64 "dpu" (fd, to, len) => io::getdents64(fd, to, len),
+    sendfile "ddpu" (to, from, at, len) => io::sendfile(to, from, at, len),
+    copy_file_range "dpdpux" (from, at, to, to_at, len, flags) => io::copy_file_range(from, at, to, to_at, len, flags),
+    splice "dpdpux" (from, at, to, to_at, len, flags) => io::splice([from, to], [at, to_at], len, flags, false),
+    tee "ddux" (from, to, len, flags) => io::splice([from, to], [0, 0], len, flags, true),
+    vmsplice "dpux" (fd, parts, count) => io::vmsplice(fd, parts, count),
+    fsync "d" (fd) => io::flush(fd, Op::Fsync, &[0]),
+    fdatasync "d" (fd) => io::flush(fd, Op::Fsync, &[1]),
+    syncfs "d" (fd) => io::flush(fd, Op::Syncfs, &[]),
+    sync_file_range "dllx" (fd, at, len, flags) => io::flush(fd, Op::SyncRange, &[at, len, flags]),
+    sync "" () => io::sync(),
+    ftruncate "dl" (fd, len) => io::resize(fd, Op::Truncate, &[0, len]),
+    fallocate "dxll" (fd, mode, at, len) => io::resize(fd, Op::Fallocate, &[mode, at, len]),
+    fadvise64 | readahead "dlld" (fd) => io::advise(fd),
+
+    // Descriptors
+    close "d" (fd) => descriptors::close(fd),
+    close_range "ddx" (first, last, flags) => descriptors::close_range(first, last, flags),
+    dup "d" (fd) => descriptors::duplicate(fd, 0, false),
+    dup2 "dd" (fd, new) => descriptors::dup2(fd, new),
+    dup3 "ddx" (fd, new, flags) => descriptors::dup3(fd, new, flags),
+    fcntl "ddx" (fd, command, value) => descriptors::fcntl(fd, command, value),
+    flock "dd" (fd, operation) => descriptors::flock(fd, operation),
+    ioctl "dxp" (fd, request, argument) => descriptors::ioctl(fd, request, argument),
+    pipe "p" (to) => descriptors::pipe(to, 0),
+    pipe2 "px" (to, flags) => descriptors::pipe(to, flags),
+    eventfd "d" (count) => descriptors::eventfd(count, 0),
+    eventfd2 "dx" (count, flags) => descriptors::eventfd(count, flags),
+    memfd_create "sx" (name, flags) => descriptors::memfd_create(name, flags),
+    timerfd_create "dx" (clock, flags) => events::timerfd_create(clock, flags),
+    timerfd_settime "dxpp" (fd, flags, new, old) => events::timerfd_settime(fd, flags, new, old),
+    timerfd_gettime "dp" (fd, to) => events::timerfd_gettime(fd, to),
+    signalfd "dpu" (fd, set, size) => events::signalfd(fd, set, size, 0),
+    signalfd4 "dpux" (fd, set, size, flags) => events::signalfd(fd, set, size, flags),
+    inotify_init "" () => events::inotify_init(0),
+    inotify_init1 "x" (flags) => events::inotify_init(flags),
+    inotify_add_watch "dsx" (fd, path, mask) => events::inotify_add_watch(fd, path, mask),
+    inotify_rm_watch "dd" (fd, watch) => events::inotify_rm_watch(fd, watch),
+
+    // Paths
+    open "sOo" (path, flags, mode) => paths::open(CWD, path, flags, mode),
+    openat "asOo" (dir, path, flags, mode) => paths::open(dir, path, flags, mode),
+    creat "so" (path, mode) => paths::open(CWD, path, O_CREAT | O_WRONLY | O_TRUNC, mode),
+    stat "sp" (path, to) => paths::stat(CWD, path, to, 0),
+    lstat "sp" (path, to) => paths::stat(CWD, path, to, NOFOLLOW),
+    fstat "dp" (fd, to) => paths::fstat(fd, to),
+    newfstatat "aspA" (dir, path, to, flags) => paths::stat(dir, path, to, flags),
+    statx "asAxp" (dir, path, flags, mask, to) => paths::statx(dir, path, flags, mask, to),
+    statfs "sp" (path, to) => paths::statfs(paths::Place::at(CWD, path, 0)?, to),
+    fstatfs "dp" (fd, to) => paths::statfs(paths::Place::of(fd)?, to),
+    access "sK" (path, mode) => paths::access(CWD, path, mode, 0),
+    faccessat "asK" (dir, path, mode) => paths::access(dir, path, mode, 0),
+    faccessat2 "asKx" (dir, path, mode, flags) => paths::access(dir, path, mode, flags),
+    readlink "sRu" (path, to, len) => paths::readlink(CWD, path, to, len),
+    readlinkat "asRu" (dir, path, to, len) => paths::readlink(dir, path, to, len),
+    mkdir "so" (path, mode) => paths::make(Op::Mkdir, CWD, path, mode),
+    mkdirat "aso" (dir, path, mode) => paths::make(Op::Mkdir, dir, path, mode),
+    mknod "sox" (path, mode) => paths::make(Op::Mknod, CWD, path, mode),
+    mknodat "asox" (dir, path, mode) => paths::make(Op::Mknod, dir, path, mode),
+    unlink "s" (path) => paths::unlink(CWD, path, 0),
+    rmdir "s" (path) => paths::unlink(CWD, path, AT_REMOVEDIR),
+    unlinkat "asA" (dir, path, flags) => paths::unlink(dir, path, flags),
+    rename "ss" (old, new) => paths::rename(CWD, old, CWD, new, 0),
+    renameat "asas" (from, old, to, new) => paths::rename(from, old, to, new, 0),
+    renameat2 "asasx" (from, old, to, new, flags) => paths::rename(from, old, to, new, flags),
+    link "ss" (old, new) => paths::link(CWD, old, CWD, new, 0),
+    linkat "asasA" (from, old, to, new, flags) => paths::link(from, old, to, new, flags),
+    symlink "ss" (text, path) => paths::symlink(text, CWD, path),
+    symlinkat "sas" (text, dir, path) => paths::symlink(text, dir, path),
+    chmod "so" (path, mode) => paths::chmod(paths::Place::at(CWD, path, 0)?, mode),
+    fchmod "do" (fd, mode) => paths::chmod(paths::Place::opened(fd)?, mode),
+    fchmodat "aso" (dir, path, mode) => paths::chmod(paths::Place::at(dir, path, 0)?, mode),
+    fchmodat2 "asox" (dir, path, mode, flags) => paths::chmod(paths::Place::at(dir, path, flags)?, mode),
+    chown "sdd" (path, uid, gid) => paths::chown(paths::Place::at(CWD, path, 0)?, uid, gid),
+    lchown "sdd" (path, uid, gid) => paths::chown(paths::Place::at(CWD, path, NOFOLLOW)?, uid, gid),
+    fchown "ddd" (fd, uid, gid) => paths::chown(paths::Place::opened(fd)?, uid, gid),
+    fchownat "asddA" (dir, path, uid, gid, flags) => paths::chown(paths::Place::at(dir, path, flags)?, uid, gid),
+    utime "sp" (path, times) => paths::utime(path, times),
+    utimes "sp" (path, times) => paths::utimes(CWD, path, times),
+    futimesat "asp" (dir, path, times) => paths::utimes(dir, path, times),
+    utimensat "aspA" (dir, path, times, flags) => paths::utimensat(dir, path, times, flags),
+    truncate "sl" (path, len) => paths::truncate(path, len),
+    chdir "s" (path) => paths::Place::at(CWD, path, 0)?.call(Op::Chdir, &[]),
+    fchdir "d" (fd) => paths::Place::of(fd)?.call(Op::Chdir, &[]),
+    getcwd "pu" (to, len) => paths::getcwd(to, len),
+    umask "o" (mask) => paths::umask(mask),
+    getxattr | lgetxattr | setxattr | lsetxattr "sspu" () => Err(Errno::EOPNOTSUPP),
+    fgetxattr | fsetxattr "dspu" () => Err(Errno::EOPNOTSUPP),
+    listxattr | llistxattr | removexattr | lremovexattr "sp" () => Err(Errno::EOPNOTSUPP),
+    flistxattr | fremovexattr "dp" () => Err(Errno::EOPNOTSUPP),
+
+    // Sockets
+    socket "dxd" (family, kind, protocol) => sockets::socket(family, kind, protocol),
+    socketpair "dxdp" (family, kind, protocol, to) => sockets::socketpair(family, kind, protocol, to),
+    bind "dpd" (fd, address, len) => sockets::bind(fd, address, len),
+    connect "dpd" (fd, address, len) => sockets::connect(fd, address, len),
+    listen "dd" (fd, backlog) => sockets::simple(fd, Op::Listen, backlog),
+    shutdown "dd" (fd, how) => sockets::simple(fd, Op::Shutdown, how),
+    accept "dpp" (fd, address, len) => sockets::accept(fd, address, len, 0),
+    accept4 "dppx" (fd, address, len, flags) => sockets::accept(fd, address, len, flags),
+    getsockname "dpp" (fd, address, len) => sockets::name(fd, address, len, false),
+    getpeername "dpp" (fd, address, len) => sockets::name(fd, address, len, true),
+    getsockopt "dddpp" (fd, level, name, to, len) => sockets::getsockopt(fd, level, name, to, len),
+    setsockopt "dddpd" (fd, level, name, from, len) => sockets::setsockopt(fd, level, name, from, len),
+    sendto "dWuxpd" (fd, from, len, flags, address, size) => sockets::sendto(fd, from, len, flags, address, size),
+    recvfrom "dRuxpp" (fd, to, len, flags, address, size) => sockets::recvfrom(fd, to, len, flags, address, size),
+    sendmsg "dpx" (fd, message, flags) => sockets::sendmsg(fd, message, flags),
+    recvmsg "dpx" (fd, message, flags) => sockets::recvmsg(fd, message, flags),
+    sendmmsg "dpdx" (fd, messages, count, flags) => sockets::sendmmsg(fd, messages, count, flags),
+    recvmmsg "dpdxp" (fd, messages, count, flags, timeout) => sockets::recvmmsg(fd, messages, count, flags, timeout),
+
+    // Readiness
+    poll "pdd" (fds, count, timeout) => polling::poll(fds, count, timeout),
+    ppoll "pdppu" (fds, count, timeout, mask, size) => polling::ppoll(fds, count, timeout, mask, size),
+    select "dpppp" (count, read, write, other, timeout) => polling::select(count, [read, write, other], timeout),
+    pselect6 "dppppp" (count, read, write, other, timeout, mask) => polling::pselect(count, [read, write, other], timeout, mask),
+    epoll_create "d" (size) => polling::epoll_create(size, 0),
+    epoll_create1 "x" (flags) => polling::epoll_create(1, flags),
+    epoll_ctl "dddp" (set, operation, fd, event) => polling::epoll_ctl(set, operation, fd, event),
+    epoll_wait "dpdd" (set, to, most, timeout) => polling::epoll_pwait(set, to, most, timeout, 0, 0),
+    epoll_pwait "dpddpu" (set, to, most, timeout, mask, size) => polling::epoll_pwait(set, to, most, timeout, mask, size),
+    epoll_pwait2 "dpdppu" (set, to, most, timeout, mask, size) => polling::epoll_pwait2(set, to, most, timeout, mask, size),
+
+    // Memory
+    mmap "puPMdx=" (start, len, protection, flags, fd, at) => memory::mmap(start, len, protection, flags, fd, at),
+    munmap "pu" (start, len) => memory::munmap(start, len),
+    mprotect "puP" (start, len, protection) => memory::mprotect(start, len, protection),
+    mremap "puuxp=" (start, len, new_len, flags, to) => memory::mremap(start, len, new_len, flags, to),
+    madvise "pud" (start, len, advice) => memory::madvise(start, len, advice),
+    msync "pux" (start, len, flags) => memory::msync(start, len, flags),
+    mincore "pup" (start, len, to) => crate::platform::residency(start, len, to),
+    mlock "pu" (start, len) => crate::platform::pin(start, len, 0),
+    mlock2 "pux" (start, len, flags) => crate::platform::pin(start, len, flags),
+    munlock "pu" (start, len) => crate::platform::unpin(start, len),
+    brk "p=" (end) => Ok(memory::brk(end)),
+
+    // Threads
+    clone "xpppp" (flags, stack, parent, child, tls) => threads::clone(frame, flags, stack, [parent, child], tls),
+    clone3 "pu" (arguments, size) => threads::clone3(frame, arguments, size),
+    exit "d?" (status) => processes::exit(status),
+    exit_group "d?" (status) => processes::exit_group(status),
+    futex "pdxppx" (word, operation, value, fourth, other, last) => crate::task::futex::futex(word, operation, value, fourth, other, last),
+    gettid "" () => Ok(threads::tid()),
+    set_tid_address "p" (word) => threads::set_tid_address(word),
+    set_robust_list "pu" (head, size) => threads::set_robust_list(head, size),
+    get_robust_list "dpp" (tid, head, size) => threads::get_robust_list(tid, head, size),
+    arch_prctl "xp" (code, address) => threads::arch_prctl(code, address),
+    sched_yield "" () => threads::sched_yield(),
+    sched_getaffinity "dup" (tid, len, to) => threads::sched_getaffinity(tid, len, to),
+    sched_setaffinity "dup" (tid, len, from) => threads::sched_setaffinity(tid, len, from),
+    sched_getscheduler "d" (tid) => threads::find(tid).map(|_| 0),
+    sched_getparam "dp" (tid, to) => threads::sched_getparam(tid, to),
+    sched_get_priority_max "d" (policy) => threads::priority_bound(policy, 99),
+    sched_get_priority_min "d" (policy) => threads::priority_bound(policy, 1),
+    getcpu "pp" (cpu, node) => threads::getcpu(cpu, node),
+    // Every C library tries this at start and does well without, so it is not named.
+    rseq "pxxx" () => Err(Errno::ENOSYS),
+
+    // Processes
+    fork "" () => fork::fork(),
+    vfork "" () => fork::vfork(frame.registers.rsp),
+    execve "spp" (path, arguments, environment) => exec::execveat(frame, CWD, path, [arguments, environment], 0),
+    execveat "asppA" (dir, path, arguments, environment, flags) => exec::execveat(frame, dir, path, [arguments, environment], flags),
+    wait4 "dpxp" (pid, status, options, usage) => processes::wait4(pid, status, options, usage),
+    waitid "ddpxp" (kind, id, info, options, usage) => processes::waitid(kind, id, info, options, usage),
+    getppid "" () => processes::getppid(),
+    getpgrp "" () => processes::relative(Relative::Group, 0),
+    getpgid "d" (pid) => processes::relative(Relative::Group, pid),
+    getsid "d" (pid) => processes::relative(Relative::Session, pid),
+    setpgid "dd" (pid, group) => link::call(Op::SetGroup, 0, &[pid, group]),
+    setsid "" () => processes::setsid(),
+    // Runtimes try this and do well without, so it is not named.
+    pidfd_open "dx" () => Err(Errno::ENOSYS),
+
+    // Signals
+    rt_sigaction "Sppu" (signal, new, old, size) => signals::sigaction(signal, new, old, size),
+    rt_sigprocmask "dppu" (how, new, old, size) => signals::sigprocmask(how, new, old, size),
+    rt_sigpending "pu" (to, size) => signals::sigpending(to, size),
+    rt_sigsuspend "pu" (mask, size) => signals::sigsuspend(mask, size),
+    rt_sigtimedwait "pppu" (set, info, timeout, size) => signals::sigtimedwait(set, info, timeout, size),
+    rt_sigqueueinfo "dSp" (pid, signal, info) => signals::queue(pid, None, signal, info),
+    rt_tgsigqueueinfo "ddSp" (pid, tid, signal, info) => signals::queue(pid, Some(tid), signal, info),
+    rt_sigreturn "" () => unreachable!("it has no result, so `serve` does it"),
+    sigaltstack "pp" (new, old) => signals::sigaltstack(frame, new, old),
+    pause "" () => signals::pause(),
+    kill "dS" (pid, signal) => signals::kill(pid, signal),
+    tkill "dS" (tid, signal) => signals::tgkill(identity::pid(), tid, signal),
+    tgkill "ddS" (pid, tid, signal) => signals::tgkill(pid, tid, signal),
+
+    // Time
+    clock_gettime "dp" (clock, to) => clocks::clock_gettime(clock, to),
+    clock_getres "dp" (clock, to) => clocks::clock_getres(clock, to),
+    gettimeofday "pp" (to, zone) => clocks::gettimeofday(to, zone),
+    time "p" (to) => clocks::time(to),
+    nanosleep "pp" (length, left) => clocks::sleep(CLOCK_MONOTONIC, 0, length, left),
+    clock_nanosleep "dxpp" (clock, flags, time, left) => clocks::sleep(clock, flags, time, left),
+    alarm "d" (seconds) => clocks::alarm(seconds),
+    getitimer "dp" (which, to) => clocks::getitimer(which, to),
+    setitimer "dpp" (which, new, old) => clocks::setitimer(which, new, old),
+    timer_create "dpp" (clock, event, id) => clocks::timer_create(clock, event, id),
+    timer_settime "dxpp" (id, flags, new, old) => clocks::timer_settime(id, flags, new, old),
+    timer_gettime "dp" (id, to) => clocks::timer_gettime(id, to),
+    timer_getoverrun "d" (id) => clocks::timer_getoverrun(id),
+    timer_delete "d" (id) => clocks::timer_delete(id),
+    times "p" (to) => clocks::times(to),
+    getrusage "dp" (who, to) => clocks::getrusage(who, to),
+
+    // The process and the machine
+    getpid "" () => identity::getpid(),
+    getuid "" () => credentials::real(USER),
+    geteuid "" () => credentials::effective(USER),
+    getgid "" () => credentials::real(GROUP),
+    getegid "" () => credentials::effective(GROUP),
+    getresuid "ppp" (real, effective, saved) => credentials::store(USER, [real, effective, saved]),
+    getresgid "ppp" (real, effective, saved) => credentials::store(GROUP, [real, effective, saved]),
+    setuid "d" (id) => credentials::set(Sysno::setuid, &[id]),
+    setgid "d" (id) => credentials::set(Sysno::setgid, &[id]),
+    setreuid "dd" (real, effective) => credentials::set(Sysno::setreuid, &[real, effective]),
+    setregid "dd" (real, effective) => credentials::set(Sysno::setregid, &[real, effective]),
+    setresuid "ddd" (real, effective, saved) => credentials::set(Sysno::setresuid, &[real, effective, saved]),
+    setresgid "ddd" (real, effective, saved) => credentials::set(Sysno::setresgid, &[real, effective, saved]),
+    getgroups "dp" (count, to) => credentials::getgroups(count, to),
+    setgroups "dp" (count, from) => credentials::setgroups(count, from),
+    getrlimit "dp" (resource, old) => identity::prlimit(0, resource, 0, old),
+    setrlimit "dp" (resource, new) => identity::prlimit(0, resource, new, 0),
+    prlimit64 "ddpp" (pid, resource, new, old) => identity::prlimit(pid, resource, new, old),
+    getpriority "dd" () => Ok(crate::kernel::BOOT.priority),
+    setpriority "ddd" () => Err(Errno::EACCES),
+    // Node tries these and does well without, so they are not named.
+    capget | pkey_alloc "pp" () => Err(Errno::ENOSYS),
+    prctl "dp" (option, argument) => identity::prctl(option, argument),
+    uname "p" (to) => identity::uname(to),
+    sysinfo "p" (to) => identity::sysinfo(to),
+    getrandom "pux" (to, len, flags) => identity::getrandom(to, len, flags),
+}

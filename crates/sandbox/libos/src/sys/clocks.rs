@@ -1,0 +1,230 @@
+//! Calls that read clocks, sleep, and set timers.
+
+use linux_raw_sys::general::*;
+
+use super::processes::{CHILDREN, store_usage};
+use crate::task::signal::Info;
+use crate::task::time::{self, SECOND};
+use crate::task::timer::{TIMERS, Timer};
+use crate::task::{thread, wait};
+use crate::{Errno, Result, user};
+
+/// The most timers that `timer_create` makes.
+const MAX_TIMERS: i32 = 4096;
+/// The unit of `times`.
+const TICK: u64 = SECOND / 100;
+/// A coarse clock advances with the host's tick, which is at most this long.
+const COARSE: u64 = SECOND / 100;
+
+#[inline]
+pub fn clock_gettime(clock: i32, to: usize) -> Result {
+    user::write(to, time::timespec(time::read(clock)?)).map(|()| 0)
+}
+
+pub fn clock_getres(clock: i32, to: usize) -> Result {
+    time::read(clock)?;
+    let is_coarse = matches!(clock as u32, CLOCK_REALTIME_COARSE | CLOCK_MONOTONIC_COARSE);
+    user::write_optional(to, time::timespec(if is_coarse { COARSE } else { 1 })).map(|()| 0)
+}
+
+#[inline]
+pub fn gettimeofday(to: usize, zone: usize) -> Result {
+    user::write_optional(to, time::timeval(time::read(CLOCK_REALTIME as i32)?))?;
+    user::write_optional(zone, 0u64).map(|()| 0)
+}
+
+pub fn time(to: usize) -> Result {
+    let seconds = (time::read(CLOCK_REALTIME_COARSE as i32)? / SECOND) as usize;
+    user::write_optional(to, seconds).map(|()| seconds)
+}
+
+fn check_wall_clock(clock: u32) -> Result<()> {
+    match clock {
+        CLOCK_REALTIME | CLOCK_MONOTONIC | CLOCK_BOOTTIME | CLOCK_TAI => Ok(()),
+        CLOCK_THREAD_CPUTIME_ID => Err(Errno::EINVAL),
+        _ => time::read(clock as i32).and(Err(Errno::EOPNOTSUPP)),
+    }
+}
+
+pub fn sleep(clock: u32, flags: u32, time: usize, left: usize) -> Result {
+    check_wall_clock(clock)?;
+    let (time, is_absolute) = (
+        time::from_timespec(user::read(time)?)?,
+        flags & TIMER_ABSTIME != 0,
+    );
+    let deadline = if is_absolute {
+        time::at(clock, time)?
+    } else {
+        time::after(time)
+    };
+    loop {
+        match wait::pause(deadline) {
+            Ok(()) => {}
+            Err(Errno::ETIMEDOUT) => return Ok(0),
+            Err(_) if is_absolute => return Err(Errno::EINTR),
+            Err(_) => {
+                user::write_optional(left, time::timespec(deadline.saturating_sub(time::now())))?;
+                return Err(Errno::EINTR);
+            }
+        }
+    }
+}
+
+/// Does something to a timer of `setitimer`. Both of those for CPU time count all of it.
+fn with_itimer<T>(which: u32, action: impl FnOnce(&mut Timer) -> T) -> Result<T> {
+    let (clock, signal) = match which {
+        ITIMER_REAL => (CLOCK_MONOTONIC, SIGALRM),
+        ITIMER_VIRTUAL => (CLOCK_PROCESS_CPUTIME_ID, SIGVTALRM),
+        ITIMER_PROF => (CLOCK_PROCESS_CPUTIME_ID, SIGPROF),
+        _ => return Err(Errno::EINVAL),
+    };
+    let signal = Some(Info::new(signal, SI_KERNEL as i32, [0, 0]));
+    let unarmed = Timer {
+        clock,
+        signal,
+        ..Timer::default()
+    };
+    Ok(action(
+        TIMERS.borrow_mut().entry(!which as i32).or_insert(unarmed),
+    ))
+}
+
+/// Sets a timer to fire in `left`, or not at all for 0, and gives its old setting.
+fn arm(timer: &mut Timer, interval: u64, left: u64) -> [u64; 2] {
+    let old = timer.setting();
+    (timer.interval, timer.expiry) = if left == 0 {
+        (0, 0)
+    } else {
+        (interval, timer.now() + left)
+    };
+    old
+}
+
+pub fn alarm(seconds: u32) -> Result {
+    let [_, left] = with_itimer(ITIMER_REAL, |timer| {
+        arm(timer, 0, u64::from(seconds) * SECOND)
+    })?;
+    Ok(((left + SECOND / 2) / SECOND).max(left.min(1)) as usize)
+}
+
+pub fn getitimer(which: u32, to: usize) -> Result {
+    user::write(
+        to,
+        with_itimer(which, |timer| timer.setting())?.map(time::timeval),
+    )
+    .map(|()| 0)
+}
+
+pub fn setitimer(which: u32, new: usize, old: usize) -> Result {
+    let [interval, left] = user::read_optional(new)?
+        .unwrap_or([[0; 2]; 2])
+        .map(time::from_timeval);
+    let (interval, left) = (interval?, left?);
+    let was = with_itimer(which, |timer| arm(timer, interval, left))?;
+    user::write_optional(old, was.map(time::timeval)).map(|()| 0)
+}
+
+pub fn timer_create(clock: i32, event: usize, id_at: usize) -> Result {
+    // C libraries pass the process's clock by its negative name.
+    let is_cpu = clock == CLOCK_PROCESS_CPUTIME_ID as i32 || (clock < 0 && clock & 4 == 0);
+    let clock = if is_cpu {
+        CLOCK_PROCESS_CPUTIME_ID
+    } else {
+        clock as u32
+    };
+    if !is_cpu {
+        check_wall_clock(clock)?;
+    }
+    let mut timers = TIMERS.borrow_mut();
+    let id = (0..MAX_TIMERS)
+        .find(|id| !timers.contains_key(id))
+        .ok_or(Errno::EAGAIN)?;
+    let default = [id as u32, 0, SIGALRM, SIGEV_SIGNAL, 0];
+    let [low, high, signal, how, tid] = user::read_optional(event)?.unwrap_or(default);
+    let valid = match how {
+        SIGEV_NONE => true,
+        SIGEV_THREAD_ID if thread::find(tid).is_none() => false,
+        SIGEV_SIGNAL | SIGEV_THREAD | SIGEV_THREAD_ID => (1..=64).contains(&signal),
+        _ => false,
+    };
+    if !valid {
+        return Err(Errno::EINVAL);
+    }
+    user::write(id_at, id)?;
+    let info = Info::new(
+        signal,
+        SI_TIMER,
+        [id as u64, limen_protocol::join(low, high)],
+    );
+    let (signal, thread) = (
+        (how != SIGEV_NONE).then_some(info),
+        (how == SIGEV_THREAD_ID).then_some(tid),
+    );
+    timers.insert(
+        id,
+        Timer {
+            clock,
+            signal,
+            thread,
+            ..Timer::default()
+        },
+    );
+    Ok(0)
+}
+
+fn with_timer<T>(id: i32, action: impl FnOnce(&mut Timer) -> T) -> Result<T> {
+    TIMERS
+        .borrow_mut()
+        .get_mut(&id)
+        .filter(|_| id >= 0)
+        .map(action)
+        .ok_or(Errno::EINVAL)
+}
+
+pub fn timer_settime(id: i32, flags: u32, new: usize, old: usize) -> Result {
+    let [interval, left] = user::read_optional::<[[i64; 2]; 2]>(new)?
+        .ok_or(Errno::EINVAL)?
+        .map(time::from_timespec);
+    let (interval, mut left) = (interval?, left?);
+    if flags & TIMER_ABSTIME != 0 && left != 0 {
+        let clock = with_timer(id, |timer| timer.clock)?;
+        left = left.saturating_sub(time::read(clock as i32)?).max(1);
+    }
+    let was = with_timer(id, |timer| arm(timer, interval, left))?;
+    user::write_optional(old, was.map(time::timespec)).map(|()| 0)
+}
+
+pub fn timer_gettime(id: i32, to: usize) -> Result {
+    user::write(
+        to,
+        with_timer(id, |timer| timer.setting())?.map(time::timespec),
+    )
+    .map(|()| 0)
+}
+
+pub fn timer_getoverrun(id: i32) -> Result {
+    with_timer(id, |timer| timer.overrun as usize)
+}
+
+pub fn timer_delete(id: i32) -> Result {
+    with_timer(id, |_| ())?;
+    TIMERS.borrow_mut().remove(&id);
+    Ok(0)
+}
+
+/// All CPU time counts as the user's: the calls are served in user mode.
+pub fn times(to: usize) -> Result {
+    let used = time::read(CLOCK_PROCESS_CPUTIME_ID as i32)?;
+    user::write_optional(to, [used / TICK, 0, CHILDREN.borrow()[0] / TICK, 0])?;
+    Ok((time::now() / TICK) as usize)
+}
+
+pub fn getrusage(who: i32, to: usize) -> Result {
+    let used = match who {
+        RUSAGE_CHILDREN => return store_usage(to, *CHILDREN.borrow()).map(|()| 0),
+        _ if who as u32 == RUSAGE_SELF => time::read(CLOCK_PROCESS_CPUTIME_ID as i32)?,
+        _ if who as u32 == RUSAGE_THREAD => time::read(CLOCK_THREAD_CPUTIME_ID as i32)?,
+        _ => return Err(Errno::EINVAL),
+    };
+    store_usage(to, [used, 0]).map(|()| 0)
+}

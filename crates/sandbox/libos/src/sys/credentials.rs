@@ -1,0 +1,95 @@
+//! The user and the groups. They are the delegate's, and we keep a copy.
+
+use alloc::vec::Vec;
+
+use limen_protocol::call::Op;
+use linux_raw_sys::auxvec::{AT_EGID, AT_EUID, AT_GID, AT_UID};
+use linux_raw_sys::general::NGROUPS_MAX;
+use syscalls::Sysno;
+
+use crate::kernel::{BOOT, Locked};
+use crate::link::Slot;
+use crate::{Errno, Result, user};
+
+pub const USER: usize = 0;
+pub const GROUP: usize = 1;
+
+/// The real, effective and saved id of the user, and of the group.
+static IDS: Locked<[[u32; 3]; 2]> = Locked::new([[0; 3]; 2]);
+static GROUPS: Locked<Vec<u32>> = Locked::new(Vec::new());
+
+pub fn init() {
+    let keys = [[AT_UID, AT_EUID, AT_EUID], [AT_GID, AT_EGID, AT_EGID]];
+    IDS.replace(keys.map(|keys| keys.map(|key| BOOT.auxiliary(key) as u32)));
+    GROUPS.replace(BOOT.groups.clone());
+}
+
+pub fn ids() -> [[u32; 3]; 2] {
+    *IDS.borrow()
+}
+
+pub fn uid() -> u32 {
+    ids()[USER][0]
+}
+
+pub fn real(whose: usize) -> Result {
+    Ok(ids()[whose][0] as usize)
+}
+
+pub fn effective(whose: usize) -> Result {
+    Ok(ids()[whose][1] as usize)
+}
+
+pub fn store(whose: usize, to: [usize; 3]) -> Result {
+    let mut pairs = to.into_iter().zip(ids()[whose]);
+    pairs
+        .try_for_each(|(to, id)| user::write(to, id))
+        .map(|()| 0)
+}
+
+/// One of the calls from `setuid` to `setresgid`. It changes all threads at once.
+pub fn set(call: Sysno, ids: &[usize]) -> Result {
+    let mut slot = Slot::take();
+    slot.call(Op::SetIds, 0, &[&[call as usize], ids].concat())?;
+    let [real, effective, saved, _] = slot.extra.map(limen_protocol::split);
+    IDS.replace([
+        [real.0, effective.0, saved.0],
+        [real.1, effective.1, saved.1],
+    ]);
+    Ok(0)
+}
+
+/// A new program cannot go back to the saved ids.
+pub fn after_exec() {
+    let keep = u32::MAX as usize;
+    for (call, [_, effective, saved]) in [
+        (Sysno::setresgid, ids()[GROUP]),
+        (Sysno::setresuid, ids()[USER]),
+    ] {
+        if saved != effective {
+            let _ = set(call, &[keep, keep, effective as usize]);
+        }
+    }
+}
+
+pub fn getgroups(room: i32, to: usize) -> Result {
+    let groups = GROUPS.borrow();
+    match usize::try_from(room) {
+        Ok(0) => {}
+        Ok(room) if room >= groups.len() => user::write_all(to, &groups)?,
+        _ => return Err(Errno::EINVAL),
+    }
+    Ok(groups.len())
+}
+
+pub fn setgroups(count: u32, from: usize) -> Result {
+    if count > NGROUPS_MAX {
+        return Err(Errno::EINVAL);
+    }
+    let (mut groups, mut slot) = (user::read_all::<u32>(from, count as usize)?, Slot::take());
+    user::share(groups.as_ptr() as usize, slot.bytes(0, 4 * groups.len()))?;
+    slot.call(Op::SetGroups, 0, &[groups.len()])?;
+    groups.sort_unstable();
+    GROUPS.replace(groups);
+    Ok(0)
+}

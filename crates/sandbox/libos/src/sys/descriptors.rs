@@ -1,0 +1,270 @@
+//! Calls that make, copy, tune and close descriptors.
+
+use alloc::rc::Rc;
+
+use limen_protocol::call::{Description, Kind, Op, ioctl_sizes};
+use linux_raw_sys::general::*;
+use linux_raw_sys::ioctl::{FIOASYNC, FIOCLEX, FIONBIO, FIONCLEX, FIONREAD, TIOCGPTPEER};
+
+use super::{descriptor_limit, unsupported};
+use crate::files::file::{self, File, Handle};
+use crate::files::inode;
+use crate::files::table::{self, Reservation};
+use crate::link::{self, Slot};
+#[cfg(feature = "enclave")]
+use crate::platform::enclave::inside;
+use crate::{Errno, Result, user};
+
+const CLOSE_RANGE_UNSHARE: u32 = 2;
+const CLOSE_RANGE_CLOEXEC: u32 = 4;
+const MAX_MEMFD_NAME: usize = 249;
+
+/// Opens a descriptor on what `make` installs under the handle that it is given.
+/// Of `flags`, `O_NONBLOCK` and `O_CLOEXEC` count.
+pub fn create(
+    flags: u32,
+    make: impl FnOnce(&mut Slot, usize) -> Result,
+) -> Result<(usize, Rc<File>)> {
+    let (fd, handle, mut slot) = (Reservation::lowest()?, Handle::take()?, Slot::take());
+    make(&mut slot, handle.argument())?;
+    let file = File::new(handle, slot.extra, flags);
+    Ok((fd.open(file.clone(), flags & O_CLOEXEC != 0), file))
+}
+
+/// The two files of a pipe or a socket pair.
+pub fn open_pair(flags: u32, op: Op, arguments: &[usize]) -> Result<[Rc<File>; 2]> {
+    let (handles, mut slot) = ([Handle::take()?, Handle::take()?], Slot::take());
+    slot.call(
+        op,
+        0,
+        &[&handles.each_ref().map(Handle::argument), arguments].concat(),
+    )?;
+    let mut second = link::sound(Description::decode(slot.extra));
+    if op == Op::Pipe {
+        second.flags = second.flags & !O_ACCMODE | O_WRONLY;
+    }
+    let [first, other] = handles;
+    let files = [
+        File::new(first, slot.extra, flags),
+        File::new(other, second.encode(), flags),
+    ];
+    #[cfg(feature = "enclave")]
+    if op == Op::Pipe {
+        inside::keep_pipe(&files, flags)?;
+    }
+    Ok(files)
+}
+
+/// Opens two descriptors, and stores them at `to`.
+pub fn create_pair(to: usize, flags: u32, op: Op, arguments: &[usize]) -> Result {
+    let fds = [Reservation::lowest()?, Reservation::lowest()?];
+    let files = open_pair(flags, op, arguments)?;
+    user::write(to, fds.each_ref().map(Reservation::number))?;
+    for (fd, file) in fds.into_iter().zip(files) {
+        fd.open(file, flags & O_CLOEXEC != 0);
+    }
+    Ok(0)
+}
+
+pub fn pipe(to: usize, flags: u32) -> Result {
+    if flags & !(O_CLOEXEC | O_NONBLOCK | O_DIRECT) != 0 {
+        return Err(Errno::EINVAL);
+    }
+    create_pair(to, flags, Op::Pipe, &[flags as usize])
+}
+
+pub fn eventfd(count: u32, flags: u32) -> Result {
+    let make =
+        |slot: &mut Slot, new| slot.call(Op::Eventfd, 0, &[new, count as usize, flags as usize]);
+    let (fd, _file) = create(flags, make)?;
+    #[cfg(feature = "enclave")]
+    inside::keep_counter(&_file, count, flags);
+    Ok(fd)
+}
+
+pub fn memfd_create(name: usize, flags: u32) -> Result {
+    let name = user::string(name, MAX_MEMFD_NAME + 1)?;
+    let close = if flags & MFD_CLOEXEC != 0 {
+        O_CLOEXEC
+    } else {
+        0
+    };
+    let (fd, file) = create(close, |slot, new| {
+        slot.put(0, &name);
+        slot.call(Op::Memfd, 0, &[name.len(), new, flags as usize])
+    })?;
+    // A seal must fail the very write that it forbids.
+    file.expose();
+    Ok(fd)
+}
+
+pub fn close(fd: i32) -> Result {
+    file::close(table::remove(fd)?, true)
+}
+
+pub fn close_range(first: u32, last: u32, flags: u32) -> Result {
+    if first > last || flags & !(CLOSE_RANGE_UNSHARE | CLOSE_RANGE_CLOEXEC) != 0 {
+        return Err(Errno::EINVAL);
+    }
+    for fd in first as usize..table::size().min(last as usize + 1) {
+        if flags & CLOSE_RANGE_CLOEXEC != 0 {
+            let _ = table::close_on_exec(fd as i32, Some(true));
+        } else {
+            let _ = table::remove(fd as i32).map(|file| file::close(file, false));
+        }
+    }
+    Ok(0)
+}
+
+pub fn duplicate(fd: i32, least: usize, close_on_exec: bool) -> Result {
+    let file = table::get(fd)?;
+    Ok(Reservation::from(least)?.open(file, close_on_exec))
+}
+
+pub fn dup2(fd: i32, new: i32) -> Result {
+    if fd == new {
+        table::get(fd).map(|_| new as usize)
+    } else {
+        dup3(fd, new, 0)
+    }
+}
+
+pub fn dup3(fd: i32, new: i32, flags: u32) -> Result {
+    if fd == new || flags & !O_CLOEXEC != 0 {
+        return Err(Errno::EINVAL);
+    }
+    table::replace(new, table::get(fd)?, flags != 0)?.map(|old| file::close(old, false));
+    Ok(new as usize)
+}
+
+fn lock(file: &File, command: u32, argument: usize) -> Result {
+    let size = size_of::<flock>();
+    file.prepare_lock();
+    let mut slot = Slot::take().interruptible(true);
+    user::share(argument, slot.bytes(0, size))?;
+    slot.call(Op::Lock, file.handle, &[command as usize])?;
+    match (command, &file.inode) {
+        (F_GETLK | F_OFD_GETLK, _) => user::deliver(slot.bytes(0, size), argument)?,
+        (F_SETLK | F_SETLKW, Some(inode)) => inode.is_locked.set(true),
+        _ => {}
+    }
+    // A lock on one file often guards others.
+    inode::change_all();
+    Ok(0)
+}
+
+fn set_flags(file: &File, flags: u32) -> Result {
+    const ON_HOST: u32 = O_APPEND | O_DIRECT | O_NOATIME;
+    if (flags ^ file.current_flags()) & ON_HOST != 0 || file.flags.get() & O_PATH != 0 {
+        let _changing = file.change();
+        file.call(Op::Fcntl, &[F_SETFL as usize, (flags & ON_HOST) as usize])?;
+    }
+    file.flags
+        .set(file.flags.get() & !ON_HOST | flags & ON_HOST);
+    set_async(file, flags & FASYNC != 0)?;
+    set_nonblocking(file, flags & O_NONBLOCK != 0)
+}
+
+fn set_async(file: &File, on: bool) -> Result {
+    if on && file.is_pollable() {
+        // The first edge tells only of the present state.
+        file.watch()?;
+        link::sync();
+        file.flags.set(file.flags.get() | FASYNC);
+    } else {
+        file.flags.set(file.flags.get() & !FASYNC);
+    }
+    Ok(0)
+}
+
+fn set_nonblocking(file: &File, on: bool) -> Result {
+    file.set_nonblocking(on);
+    if file.shares_flags.get() {
+        file.publish_flags()?;
+    }
+    Ok(0)
+}
+
+pub fn fcntl(fd: i32, command: u32, argument: usize) -> Result {
+    let (file, value) = (table::get(fd)?, argument as u32);
+    #[cfg(feature = "enclave")]
+    if let (F_GETPIPE_SZ | F_SETPIPE_SZ, Some(inside)) = (command, file.inside.get()) {
+        return inside.resize((command == F_SETPIPE_SZ).then_some(value));
+    }
+    let owner = if file.is_owned.get() { link::pid() } else { 0 };
+    match command {
+        F_DUPFD | F_DUPFD_CLOEXEC if value as usize >= descriptor_limit() => Err(Errno::EINVAL),
+        F_DUPFD | F_DUPFD_CLOEXEC => duplicate(fd, value as usize, command == F_DUPFD_CLOEXEC),
+        F_GETFD => table::close_on_exec(fd, None).map(usize::from),
+        F_SETFD => table::close_on_exec(fd, Some(value & FD_CLOEXEC != 0)).map(|_| 0),
+        F_GETFL => Ok(file.current_flags() as usize),
+        F_SETFL => set_flags(&file, value),
+        F_GETLK | F_SETLK | F_SETLKW | F_OFD_GETLK | F_OFD_SETLK | F_OFD_SETLKW => {
+            lock(&file, command, argument)
+        }
+        F_GETPIPE_SZ | F_SETPIPE_SZ | F_GET_SEALS | F_ADD_SEALS => {
+            file.call(Op::Fcntl, &[command as usize, value as usize])
+        }
+        F_GETOWN => Ok(owner as usize),
+        F_GETOWN_EX => user::write(argument, [F_OWNER_PID, owner]).map(|()| 0),
+        F_SETOWN if value != 0 && value != link::pid() => Err(Errno::EPERM),
+        F_SETOWN => {
+            file.is_owned.set(value != 0);
+            Ok(0)
+        }
+        F_SETSIG | F_GETSIG | F_SETOWN_EX | F_SETLEASE | F_GETLEASE | F_NOTIFY => {
+            Err(unsupported(format_args!("fcntl command {command}")))
+        }
+        _ => Err(Errno::EINVAL),
+    }
+}
+
+pub fn flock(fd: i32, operation: u32) -> Result {
+    let file = table::get(fd)?;
+    file.prepare_lock();
+    Slot::take()
+        .interruptible(true)
+        .call(Op::Flock, file.handle, &[operation as usize])?;
+    inode::change_all();
+    Ok(0)
+}
+
+pub fn ioctl(fd: i32, request: u32, argument: usize) -> Result {
+    let file = table::get(fd)?;
+    if file.flags.get() & O_PATH != 0 {
+        return Err(Errno::EBADF);
+    }
+    match request {
+        FIOCLEX | FIONCLEX => return table::close_on_exec(fd, Some(request == FIOCLEX)).map(|_| 0),
+        FIOASYNC => return set_async(&file, user::read::<u32>(argument)? != 0),
+        FIONBIO => return set_nonblocking(&file, user::read::<u32>(argument)? != 0),
+        TIOCGPTPEER => {
+            let open = |slot: &mut Slot, new| slot.call(Op::Peer, file.handle, &[new, argument]);
+            return Ok(create(argument as u32, open)?.0);
+        }
+        #[cfg(feature = "enclave")]
+        FIONREAD if file.is_inside() => {
+            return user::write(argument, inside::unread(&file)?).map(|()| 0);
+        }
+        FIONREAD => {}
+        // C libraries ask every file whether it is a terminal.
+        _ if file.kind == Kind::File => return Err(Errno::ENOTTY),
+        _ => {}
+    }
+    let (takes, gives) = ioctl_sizes(request.into()).ok_or(Errno::ENOTTY)?;
+    let _offset = file.change();
+    if file.ring.borrow().is_some() {
+        link::sync();
+    }
+    // Counted before the host is asked, so that no byte counts twice.
+    let (unread, mut slot) = (file.unread(), file.slot());
+    user::share(argument, slot.bytes(0, takes))?;
+    slot.call(Op::Ioctl, file.handle, &[request as usize, argument])?;
+    let mut answer = slot.get(gives);
+    if let (FIONREAD, Some(count)) = (request, answer.first_chunk_mut()) {
+        *count = i32::from_ne_bytes(*count)
+            .saturating_add(unread as i32)
+            .to_ne_bytes();
+    }
+    user::write_all(argument, &answer).map(|()| 0)
+}

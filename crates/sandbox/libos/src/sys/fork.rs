@@ -1,0 +1,140 @@
+//! New processes.
+//!
+//! A child of `vfork` is a copy too. Its parent waits, and then takes over what the child
+//! changed just above the stack pointer: that is where `posix_spawn` and its kin leave errors.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+
+use limen_protocol::call::{HERE, Op};
+use linux_raw_sys::general::O_NONBLOCK;
+
+use super::descriptors::open_pair;
+use super::memory::{LENDING, end_loan};
+use super::processes;
+use crate::files::file::{self, File};
+use crate::files::{sharing, table};
+use crate::kernel::Locked;
+use crate::link::{self, Slot};
+use crate::task::wait::Ticket;
+use crate::task::{sched, shared, signal, thread, timer};
+use crate::user::{self, Buffers};
+use crate::{Errno, PAGE, Result, platform, space};
+
+/// How many pages of its stack a parent takes back. They fit the smallest pipe.
+const PAGES: usize = 2;
+
+/// In a child of `vfork`: the pipe that its parent waits on, and the parent's stack pointer.
+static PARENT: Locked<Option<(Rc<File>, usize)>> = Locked::new(None);
+
+/// The bytes above a stack pointer, as far as they are mapped.
+fn stack_above(pointer: usize) -> Vec<u8> {
+    let ends = [0, pointer % PAGE, PAGE + pointer % PAGE].map(|less| PAGES * PAGE - less);
+    let mut tries = ends.into_iter().map(|len| user::read_all(pointer, len));
+    tries.find_map(Result::ok).unwrap_or_default()
+}
+
+/// Gives the child's pid, and in the child 0 and its copy of `extra`.
+fn split(extra: Option<&Rc<File>>) -> Result<(usize, Option<Rc<File>>)> {
+    let (_sharing, _lending) = (sharing::LOCK.lock(), LENDING.lock());
+    end_loan(None);
+    sharing::share_all().map_err(|_| Errno::EAGAIN)?;
+    link::call(Op::Prepare, 0, &[]).map_err(|_| Errno::EAGAIN)?;
+    // Other threads may have opened more. Nothing waits between this and the copy.
+    if sharing::share_all().is_err() {
+        platform::cancel_fork();
+        return Err(Errno::EAGAIN);
+    }
+    // Holding the files keeps their handles open.
+    let mut files = table::files();
+    files.extend(extra.cloned());
+    let Some(sandbox) = platform::fork().map_err(|_| Errno::EAGAIN)? else {
+        space::after_fork();
+        sched::after_fork();
+        thread::after_fork();
+        timer::after_fork();
+        shared::after_fork();
+        signal::after_fork();
+        processes::after_fork();
+        core::mem::forget(PARENT.take());
+        let extra = sharing::after_fork(files, extra);
+        link::after_fork();
+        thread::lead();
+        return Ok((0, extra));
+    };
+    let len = files.iter().map(|file| file.handle as usize / 8 + 1).max();
+    let mut bitmap = alloc::vec![0u8; len.unwrap_or(0)];
+    for file in &files {
+        bitmap[file.handle as usize / 8] |= 1 << (file.handle % 8);
+    }
+    let mut slot = Slot::take();
+    slot.put(0, &bitmap);
+    Ok((slot.call(Op::Fork, 0, &[sandbox, bitmap.len()])?, None))
+}
+
+fn is_possible() -> Result<()> {
+    if platform::IS_ENCLAVE {
+        super::remark(format_args!(
+            "an enclave cannot fork, so that fails with ENOSYS; --backend process can"
+        ));
+        return Err(Errno::ENOSYS);
+    }
+    Ok(())
+}
+
+pub fn fork() -> Result {
+    is_possible()?;
+    Ok(split(None)?.0)
+}
+
+/// `pointer` is the caller's stack pointer.
+pub fn vfork(pointer: usize) -> Result {
+    is_possible()?;
+    let pair = open_pair(O_NONBLOCK, Op::Pipe, &[O_NONBLOCK as usize]);
+    let [reader, writer] = pair.map_err(|_| Errno::EAGAIN)?;
+    let before = stack_above(pointer);
+    let (pid, copy) = split(Some(&writer))?;
+    if let Some(copy) = copy {
+        core::mem::forget((reader, writer));
+        PARENT.replace(Some((copy, pointer)));
+        return Ok(0);
+    }
+    let _ = file::close(writer, true);
+    let mut after = alloc::vec![0; before.len()];
+    let len = read_firmly(&reader, &mut after);
+    for (at, (old, new)) in before.iter().zip(&after[..len]).enumerate() {
+        if old != new {
+            let _ = user::write(pointer + at, *new);
+        }
+    }
+    Ok(pid)
+}
+
+/// Reads to the end of a pipe, whatever handlers are due.
+fn read_firmly(pipe: &Rc<File>, to: &mut [u8]) -> usize {
+    let (mut len, _) = (0, pipe.watch());
+    while !signal::is_doomed() {
+        let ticket = Ticket::take();
+        pipe.waiters.join();
+        let (mut spare, rest) = ([0], &mut to[len..]);
+        let rest = if rest.is_empty() { &mut spare } else { rest };
+        let room = Buffers::one(rest.as_mut_ptr() as usize, rest.len());
+        match room.and_then(|room| pipe.read(&room, HERE)) {
+            Ok(count @ 1..) => len = (len + count).min(to.len()),
+            Err(Errno::EAGAIN) => ticket.wait_firmly(),
+            _ => break,
+        }
+    }
+    len
+}
+
+/// Lets the parent go on, if it waits in `vfork`. Call while its memory is still here.
+pub fn release_parent() {
+    if let Some((pipe, pointer)) = PARENT.take() {
+        let bytes = stack_above(pointer);
+        let mut slot = Slot::take();
+        slot.put(0, &bytes);
+        let _ = pipe.transfer(&mut slot, Op::Write, bytes.len(), HERE);
+        let _ = file::close(pipe, true);
+    }
+}

@@ -1,0 +1,236 @@
+//! Calls that move a file's data or its offset.
+
+use alloc::rc::Rc;
+
+use limen_protocol::call::{HERE, Kind, Op};
+use limen_protocol::contract;
+use limen_protocol::layout::BUFFER;
+use linux_raw_sys::general::*;
+
+use crate::files::file::{File, Way};
+use crate::files::input::gather;
+use crate::files::output::raise_on_broken_pipe;
+use crate::files::{sharing, table};
+use crate::link::{self, Slot};
+use crate::task::timer::NEVER;
+use crate::task::wait::Ticket;
+use crate::user::{self, Buffers};
+use crate::{Errno, Result};
+
+#[inline]
+fn offset(at: Option<i64>) -> Result<u64> {
+    at.map_or(Ok(HERE), |at| u64::try_from(at).map_err(|_| Errno::EINVAL))
+}
+
+/// The offset of `preadv2`, where -1 is none and the high word is unused.
+pub fn optional(at: i64, _high: usize) -> Option<i64> {
+    (at != -1).then_some(at)
+}
+
+#[inline]
+pub fn read(fd: i32, to: usize, len: usize, at: Option<i64>) -> Result {
+    let at = offset(at)?;
+    table::get(fd)?.read(&Buffers::one(to, len)?, at)
+}
+
+#[inline]
+pub fn write(fd: i32, from: usize, len: usize, at: Option<i64>) -> Result {
+    let at = offset(at)?;
+    table::get(fd)?.write(&Buffers::one(from, len)?, at)
+}
+
+pub fn readv(fd: i32, parts: usize, count: usize, at: Option<i64>, flags: u32) -> Result {
+    let (at, file) = (offset(at)?, table::get(fd)?);
+    if flags != 0 {
+        return Err(Errno::EOPNOTSUPP);
+    }
+    file.read(&Buffers::many(parts, count)?, at)
+}
+
+pub fn writev(fd: i32, parts: usize, count: usize, at: Option<i64>, flags: u32) -> Result {
+    let (at, file) = (offset(at)?, table::get(fd)?);
+    if flags != 0 {
+        return Err(Errno::EOPNOTSUPP);
+    }
+    file.write(&Buffers::many(parts, count)?, at)
+}
+
+fn seek(file: &File, offset: i64, whence: u32) -> Result {
+    if let Some((listing, next)) = file.listing.get() {
+        let from = if whence == SEEK_CUR { next } else { 0 };
+        let to = from
+            .checked_add_signed(offset as isize)
+            .ok_or(Errno::EINVAL)?;
+        file.listing.set(Some((listing, to)));
+        return Ok(to);
+    }
+    #[cfg(feature = "enclave")]
+    if let Some(inside) = file.inside.get() {
+        return inside.seek(offset, whence);
+    }
+    let _offset = file.inode.as_ref().map(|inode| {
+        let guard = inode.mutex.lock();
+        inode.stop_reading_ahead(file);
+        guard
+    });
+    file.call(Op::Seek, &[offset as usize, whence as usize])
+}
+
+pub fn lseek(fd: i32, offset: i64, whence: u32) -> Result {
+    seek(&*table::get(fd)?, offset, whence)
+}
+
+pub fn getdents64(fd: i32, to: usize, len: u32) -> Result {
+    let (file, mut slot) = (table::get(fd)?, Slot::take());
+    if let Some((listing, mut next)) = file.listing.get() {
+        let records = listing.read(&mut next, len as usize)?;
+        user::write_all(to, &records)?;
+        file.listing.set(Some((listing, next)));
+        return Ok(records.len());
+    }
+    let len = slot.call(Op::Dirents, file.handle, &[BUFFER.min(len as usize)])?;
+    let records = slot.get(len);
+    link::sound(contract::check_dirents(&records));
+    user::write_all(to, &records).map(|()| len)
+}
+
+/// Copies through our own memory. An offset's address, if not NULL, stands for the file's own.
+fn copy(from: &Rc<File>, from_at: usize, to: &File, to_at: usize, len: usize) -> Result {
+    let (source, target) = (
+        offset(user::read_optional(from_at)?)?,
+        offset(user::read_optional(to_at)?)?,
+    );
+    from.check(Way::In)?;
+    to.check(Way::Out)?;
+    let len = Buffers::one(0, len).map_err(|_| Errno::EINVAL)?.len();
+    if source != HERE && to.send_file_behind(from, source, len) {
+        return user::write(from_at, source + len as u64).map(|()| len);
+    }
+    let mut chunk = alloc::vec![0u8; len.min(BUFFER)];
+    let copied = gather(len, |done| {
+        let after = |at: u64| if at == HERE { at } else { at + done as u64 };
+        let start = chunk.as_mut_ptr() as usize;
+        let read = from.read(
+            &Buffers::one(start, chunk.len().min(len - done))?,
+            after(source),
+        )?;
+        let written = to.write(&Buffers::one(start, read)?, after(target));
+        let unwritten = read - written.unwrap_or(0);
+        if unwritten > 0 && source == HERE {
+            seek(from, -(unwritten as i64), SEEK_CUR)?;
+        }
+        Ok((written?, unwritten == 0))
+    })?;
+    user::write_optional(from_at, source.wrapping_add(copied as u64))?;
+    user::write_optional(to_at, target.wrapping_add(copied as u64))?;
+    Ok(copied)
+}
+
+pub fn sendfile(to: i32, from: i32, at: usize, len: usize) -> Result {
+    let (from, to) = (table::get(from)?, table::get(to)?);
+    if from.is_pollable() || to.flags.get() & O_APPEND != 0 {
+        return Err(Errno::EINVAL);
+    }
+    copy(&from, at, &to, 0, len)
+}
+
+pub fn copy_file_range(
+    from: i32,
+    from_at: usize,
+    to: i32,
+    to_at: usize,
+    len: usize,
+    flags: u32,
+) -> Result {
+    let (from, to) = (table::get(from)?, table::get(to)?);
+    if flags != 0 || from.kind != Kind::File || to.kind != Kind::File {
+        return Err(Errno::EINVAL);
+    }
+    if to.flags.get() & O_APPEND != 0 {
+        return Err(Errno::EBADF);
+    }
+    copy(&from, from_at, &to, to_at, len.min(isize::MAX as usize))
+}
+
+/// `splice`, or `tee`. `at` has the addresses of the offsets.
+pub fn splice(fds: [i32; 2], at: [usize; 2], len: usize, flags: u32, is_tee: bool) -> Result {
+    let files @ [from, to] = &[table::get(fds[0])?, table::get(fds[1])?];
+    let [source, target] = [
+        offset(user::read_optional(at[0])?)?,
+        offset(user::read_optional(at[1])?)?,
+    ];
+    if from.is_inside() || to.is_inside() {
+        super::remark(format_args!(
+            "an enclave cannot splice its own pipes, so that fails with EINVAL"
+        ));
+        return Err(Errno::EINVAL);
+    }
+    // The bytes do not pass through here, so a socket can have no buffers.
+    for socket in files.iter().filter(|file| file.kind == Kind::Tcp) {
+        let _sharing = sharing::LOCK.lock();
+        socket.share()?;
+    }
+    let arguments = [
+        to.handle as usize,
+        source as usize,
+        target as usize,
+        len,
+        flags as usize,
+        is_tee.into(),
+    ];
+    let pollable = || files.iter().filter(|file| file.is_pollable());
+    let count = loop {
+        let (ticket, are_watched) = (Ticket::take(), pollable().all(|file| file.is_watched.get()));
+        pollable().for_each(|file| file.waiters.join());
+        let changing = from.change().or_else(|| to.change());
+        let moved = Slot::take()
+            .interruptible(true)
+            .call(Op::Splice, from.handle, &arguments);
+        drop(changing);
+        let blocks = || pollable().all(|file| file.current_flags() & O_NONBLOCK == 0);
+        if moved != Err(Errno::EAGAIN) || flags & SPLICE_F_NONBLOCK != 0 || !blocks() {
+            break raise_on_broken_pipe(moved)?;
+        } else if are_watched {
+            ticket.wait(NEVER)?;
+        }
+        pollable().try_for_each(|file| file.watch())?;
+    };
+    user::write_optional(at[0], source.wrapping_add(count as u64))?;
+    user::write_optional(at[1], target.wrapping_add(count as u64)).map(|()| count)
+}
+
+/// The bytes are copied, as Linux is free to do.
+pub fn vmsplice(fd: i32, parts: usize, count: usize) -> Result {
+    let (pipe, parts) = (table::get(fd)?, Buffers::many(parts, count)?);
+    pipe.call(Op::Fcntl, &[F_GETPIPE_SZ as usize])
+        .map_err(|_| Errno::EBADF)?;
+    match pipe.check(Way::Out) {
+        Ok(()) => pipe.write(&parts, HERE),
+        Err(_) => pipe.read(&parts, HERE),
+    }
+}
+
+pub fn flush(fd: i32, op: Op, arguments: &[usize]) -> Result {
+    table::get(fd)?.call(op, arguments)
+}
+
+/// Hands the host what is buffered. Its disks are not the sandbox's to flush.
+pub fn sync() -> Result {
+    link::sync();
+    Ok(0)
+}
+
+pub fn resize(fd: i32, op: Op, arguments: &[usize]) -> Result {
+    let file = table::get(fd)?;
+    let _changing = file.change();
+    file.call(op, arguments)
+}
+
+/// Advice may be ignored.
+pub fn advise(fd: i32) -> Result {
+    if table::get(fd)?.is_pollable() {
+        Err(Errno::ESPIPE)
+    } else {
+        Ok(0)
+    }
+}

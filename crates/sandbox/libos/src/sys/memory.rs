@@ -1,0 +1,244 @@
+//! The program's address space, which the platform keeps for it.
+
+use alloc::rc::Rc;
+use core::ops::Range;
+
+use limen_protocol::call::{Kind, Op};
+use linux_raw_sys::general::*;
+
+use crate::files::file::File;
+use crate::files::output::HAS_SHARED_MAPPING;
+use crate::files::table;
+use crate::kernel::{self, Booted, Locked};
+use crate::link::Slot;
+use crate::task::wait::Mutex;
+use crate::{Errno, PAGE, Result, link, platform, rewrite, space};
+
+/// Where the heap of `brk` starts, before a random number of pages is added.
+#[cfg(not(feature = "enclave"))]
+const HEAP: usize = 0x5600_0000_0000;
+/// The device number of /dev/zero.
+const ZERO: u64 = (1 << 8) | 5;
+
+/// Held from asking for a descriptor to mapping it, so that none is mistaken for another.
+pub static LENDING: Booted<Mutex> = Booted::new();
+/// The handle whose descriptor we have. A loader maps a file several times in a row.
+static LOAN: Locked<Option<u32>> = Locked::new(None);
+/// The heap's start and end.
+static BREAK: Locked<Range<usize>> = Locked::new(0..0);
+
+pub fn init() {
+    LENDING.set(Mutex::default());
+    new_heap();
+}
+
+/// Removes the program from memory.
+pub fn after_exec() {
+    space::clear();
+    rewrite::after_exec();
+    HAS_SHARED_MAPPING.replace(false);
+    new_heap();
+}
+
+/// Names the user's limit, the first time that it may be why a call has failed.
+pub fn limited(result: Result) -> Result {
+    #[cfg(feature = "enclave")]
+    if let Some(why) = platform::enclave::memory::shortage().filter(|_| result.is_err()) {
+        super::remark(format_args!("{why}"));
+    }
+    if result == Err(Errno::ENOMEM) && link::settings().limits_memory {
+        super::remark(format_args!(
+            "refused more memory; raise --max-memory (limits.memory in a manifest)"
+        ));
+    }
+    result
+}
+
+fn new_heap() {
+    #[cfg(feature = "enclave")]
+    let start = platform::enclave::memory::break_start();
+    #[cfg(not(feature = "enclave"))]
+    let start = HEAP + (crate::cpu::random() as usize & 0xfff_ffff) * PAGE;
+    BREAK.replace(start..start);
+}
+
+/// Tells the rewriter that a range is about to change, if it is a valid one.
+fn touch(start: usize, len: usize) {
+    let end = len
+        .checked_next_multiple_of(PAGE)
+        .and_then(|len| start.checked_add(len));
+    if let Some(end) = end.filter(|&end| start % PAGE == 0 && start < end) {
+        rewrite::forget(start..end);
+    }
+}
+
+/// Makes a mapping. One that is filled at once takes long, so other processors go on meanwhile.
+fn populating(len: usize, flags: u32, map: impl FnOnce() -> Result) -> Result {
+    let mapped = if platform::IS_ENCLAVE || flags & (MAP_POPULATE | MAP_LOCKED) == 0 {
+        map()
+    } else {
+        kernel::unlocked(map)
+    };
+    limited(mapped.inspect(|&start| space::note(start, len, flags)))
+}
+
+/// Closes the lent descriptor if it is that handle's, or with `None` whosever it is.
+#[inline]
+pub fn end_loan(handle: Option<u32>) {
+    let is_meant = |lent: &mut u32| handle.is_none_or(|handle| handle == *lent);
+    if LOAN.borrow_mut().take_if(is_meant).is_some() {
+        #[cfg(not(feature = "enclave"))]
+        platform::end_loan();
+    }
+}
+
+#[cfg(not(feature = "enclave"))]
+fn lend_and_map(
+    start: usize,
+    len: usize,
+    protection: u32,
+    flags: u32,
+    file: &File,
+    offset: usize,
+) -> Result {
+    file.expose();
+    if flags & MAP_TYPE != MAP_PRIVATE && file.flags.get() & O_ACCMODE == O_RDWR {
+        HAS_SHARED_MAPPING.replace(true);
+    }
+    let _lending = LENDING.lock();
+    if *LOAN.borrow() != Some(file.handle) {
+        end_loan(None);
+        file.call(Op::Lend, &[])?;
+        platform::take_loan()?;
+        LOAN.replace(Some(file.handle));
+    }
+    if flags & MAP_FIXED != 0 {
+        touch(start, len);
+    }
+    populating(len, flags, || {
+        platform::map_lent(start, len, protection, flags, offset)
+    })
+}
+
+pub fn map_file(
+    start: usize,
+    len: usize,
+    protection: u32,
+    flags: u32,
+    file: &Rc<File>,
+    offset: usize,
+) -> Result {
+    #[cfg(not(feature = "enclave"))]
+    let start = lend_and_map(start, len, protection, flags, file, offset)?;
+    #[cfg(feature = "enclave")]
+    let start = platform::enclave::mapping::copy_file(start, len, protection, flags, file, offset)?;
+    if protection == PROT_READ | PROT_EXEC && flags & MAP_TYPE == MAP_PRIVATE {
+        rewrite::add_code(start..start + len.next_multiple_of(PAGE));
+    }
+    Ok(start)
+}
+
+fn is_zero_device(file: &File) -> Result<bool> {
+    let (mut slot, mut device) = (Slot::take(), [0; 8]);
+    slot.call(Op::Stat, file.handle, &[])?;
+    slot.bytes(core::mem::offset_of!(stat, st_rdev), 8)
+        .read(0, &mut device);
+    Ok(u64::from_ne_bytes(device) == ZERO)
+}
+
+pub fn mmap(
+    start: usize,
+    len: usize,
+    protection: u32,
+    flags: u32,
+    fd: i32,
+    offset: usize,
+) -> Result {
+    if offset % PAGE != 0 {
+        return Err(Errno::EINVAL);
+    }
+    if flags & MAP_ANONYMOUS == 0 {
+        let file = table::get(fd)?;
+        if file.flags.get() & O_PATH != 0 {
+            return Err(Errno::EBADF);
+        }
+        // Or the host could pass a library of its own off as /dev/zero.
+        #[cfg(feature = "enclave")]
+        platform::enclave::mapping::check_pinned(&file)?;
+        if file.kind == Kind::File {
+            return map_file(start, len, protection, flags, &file, offset);
+        }
+        if !is_zero_device(&file)? {
+            return Err(Errno::ENODEV);
+        }
+    }
+    if flags & MAP_FIXED != 0 {
+        touch(start, len);
+    }
+    if flags & MAP_TYPE != MAP_PRIVATE && !platform::IS_ENCLAVE {
+        HAS_SHARED_MAPPING.replace(true);
+    }
+    populating(len, flags, || platform::map(start, len, protection, flags))
+}
+
+pub fn munmap(start: usize, len: usize) -> Result {
+    touch(start, len);
+    space::unmap(start, len)
+}
+
+pub fn mprotect(start: usize, len: usize, protection: u32) -> Result {
+    touch(start, len);
+    // The first stack has its whole size from the start, so nothing grows down.
+    limited(platform::protect(start, len, protection & !PROT_GROWSDOWN))
+}
+
+pub fn mremap(start: usize, len: usize, new_len: usize, flags: u32, to: usize) -> Result {
+    touch(start, len);
+    if flags & MREMAP_FIXED != 0 {
+        touch(to, new_len);
+    }
+    limited(space::remap(start, len, new_len, flags, to))
+}
+
+pub fn madvise(start: usize, len: usize, advice: u32) -> Result {
+    if advice == MADV_DONTNEED {
+        touch(start, len);
+    }
+    if matches!(advice, MADV_DONTFORK | MADV_DOFORK) {
+        let withhold = |_: &usize| space::withhold(start, len, advice == MADV_DONTFORK);
+        return platform::advise(start, len, advice).inspect(withhold);
+    }
+    if platform::IS_ENCLAVE {
+        return platform::advise(start, len, advice);
+    }
+    kernel::unlocked(|| platform::advise(start, len, advice))
+}
+
+pub fn msync(start: usize, len: usize, flags: u32) -> Result {
+    kernel::unlocked(|| platform::write_back(start, len, flags))
+}
+
+/// Moves the heap's end if it can, and gives where it is.
+pub fn brk(end: usize) -> usize {
+    let mut heap = BREAK.borrow_mut();
+    let old = heap.end.next_multiple_of(PAGE);
+    let moved = match end
+        .checked_next_multiple_of(PAGE)
+        .filter(|_| end >= heap.start)
+    {
+        None => false,
+        Some(new) if new < old => space::unmap(new, old - new).is_ok(),
+        Some(new) if new > old => space::map(
+            old,
+            new - old,
+            PROT_READ | PROT_WRITE,
+            MAP_PRIVATE | MAP_FIXED_NOREPLACE,
+        )
+        .is_ok(),
+        Some(_) => true,
+    };
+    if moved {
+        heap.end = end;
+    }
+    heap.end
+}

@@ -1,0 +1,380 @@
+//! Calls that take a path. The delegate resolves it, and applies the policy.
+
+use alloc::format;
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+
+use limen_protocol::call::{CWD, Op};
+use linux_raw_sys::general::*;
+
+use crate::files::file::{File, Handle};
+use crate::files::glance::{self, Status};
+use crate::files::inode;
+use crate::files::listing::Listing;
+use crate::files::table::{self, Reservation};
+use crate::link::{self, Slot};
+#[cfg(feature = "enclave")]
+use crate::platform::enclave::opening;
+use crate::{Errno, Result, user};
+
+/// A path and where it starts; or, with no path, an open file.
+pub struct Place {
+    start: Option<Rc<File>>,
+    path: Vec<u8>,
+    /// `AT_SYMLINK_NOFOLLOW`, or 0.
+    pub follow: u32,
+    /// Set if the path stands in for a folder that we list.
+    listing: Option<Listing>,
+}
+
+/// Splits a path that goes through one of our descriptors, which only we know.
+fn through_descriptor(path: &[u8]) -> Option<(i32, &[u8])> {
+    let standard = [&b"/dev/stdin"[..], b"/dev/stdout", b"/dev/stderr"];
+    if let Some(fd) = standard.iter().position(|&name| name == path) {
+        return Some((fd as i32, &[]));
+    }
+    let rest = path.strip_prefix(b"/dev/fd/").or_else(|| {
+        let rest = path.strip_prefix(b"/proc/")?;
+        let own = format!("{}/fd/", link::pid());
+        let names = [&b"self/fd/"[..], b"thread-self/fd/", own.as_bytes()];
+        names.iter().find_map(|name| rest.strip_prefix(*name))
+    })?;
+    let (number, rest) = rest.split_at(rest.iter().take_while(|it| it.is_ascii_digit()).count());
+    let rest = match rest.iter().take_while(|&&byte| byte == b'/').count() {
+        0 if !rest.is_empty() => return None,
+        slashes if slashes > 0 && slashes == rest.len() => b".",
+        slashes => &rest[slashes..],
+    };
+    Some((core::str::from_utf8(number).ok()?.parse().ok()?, rest))
+}
+
+impl Place {
+    /// An open file, `O_PATH` or not.
+    #[inline]
+    pub fn of(fd: i32) -> Result<Self> {
+        Ok(Self {
+            start: Some(table::get(fd)?),
+            path: Vec::new(),
+            follow: 0,
+            listing: None,
+        })
+    }
+
+    /// A file that is really open.
+    pub fn opened(fd: i32) -> Result<Self> {
+        if table::get(fd)?.flags.get() & O_PATH != 0 {
+            return Err(Errno::EBADF);
+        }
+        Self::of(fd)
+    }
+
+    pub fn named(dir: i32, mut path: Vec<u8>, follows: bool) -> Result<Self> {
+        let in_descriptors =
+            |dir: Rc<File>| matches!(dir.listing.get(), Some((Listing::Descriptors, _)));
+        if path.first().is_some_and(u8::is_ascii_digit) && table::get(dir).is_ok_and(in_descriptors)
+        {
+            path.splice(..0, *b"/dev/fd/");
+        }
+        let listing = Listing::named(&path);
+        if listing.is_some() {
+            path = b"/proc/self/".into();
+        }
+        let (start, path) = match through_descriptor(&path) {
+            Some((fd, rest)) => (
+                Some(table::get(fd).map_err(|_| Errno::ENOENT)?),
+                rest.to_vec(),
+            ),
+            None if path.is_empty() => return Err(Errno::ENOENT),
+            None if dir == AT_FDCWD || path[0] == b'/' => (None, path),
+            None => (Some(table::get(dir)?), path),
+        };
+        let follow = if follows { 0 } else { AT_SYMLINK_NOFOLLOW };
+        Ok(Self {
+            start,
+            path,
+            follow,
+            listing,
+        })
+    }
+
+    /// From a call's arguments. The flags are `AT_EMPTY_PATH` and `AT_SYMLINK_NOFOLLOW`.
+    #[inline]
+    pub fn at(dir: i32, path: usize, flags: u32) -> Result<Self> {
+        if flags & !(AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW) != 0 {
+            return Err(Errno::EINVAL);
+        }
+        if flags & AT_EMPTY_PATH != 0 && (path == 0 || user::read::<u8>(path)? == 0) {
+            return if dir == AT_FDCWD {
+                Self::named(dir, b".".to_vec(), true)
+            } else {
+                Self::of(dir)
+            };
+        }
+        Self::named(dir, user::path(path)?, flags & AT_SYMLINK_NOFOLLOW == 0)
+    }
+
+    /// A name to make or remove, which one of our descriptors cannot be.
+    fn entry(dir: i32, path: usize) -> Result<Self> {
+        Some(Self::at(dir, path, 0)?)
+            .filter(|it| !it.path.is_empty())
+            .ok_or(Errno::EPERM)
+    }
+
+    #[inline]
+    fn handle(&self) -> u32 {
+        self.start.as_ref().map_or(CWD, |file| file.handle)
+    }
+
+    /// Makes a path call. `rest` follows the path's length.
+    #[inline]
+    fn call_in(&self, slot: &mut Slot, op: Op, rest: &[usize]) -> Result {
+        let mut arguments = [self.path.len(); 6];
+        arguments[1..=rest.len()].copy_from_slice(rest);
+        if !self.path.is_empty() {
+            slot.put(0, &self.path);
+        }
+        slot.call(op, self.handle(), &arguments[..=rest.len()])
+    }
+
+    pub fn call(&self, op: Op, rest: &[usize]) -> Result {
+        self.call_in(&mut Slot::take(), op, rest)
+    }
+
+    /// Makes a path call that gives a `T` for the program.
+    #[inline]
+    fn fetch<T>(&self, op: Op, rest: &[usize], to: usize) -> Result {
+        let mut slot = Slot::take();
+        self.call_in(&mut slot, op, rest)?;
+        user::deliver(slot.bytes(0, size_of::<T>()), to)?;
+        #[cfg(feature = "enclave")]
+        if let Some(file) = self.start.as_ref().filter(|_| self.path.is_empty()) {
+            opening::correct_size(file, op, to)?;
+        }
+        Ok(0)
+    }
+
+    /// Makes a path call with a second text.
+    fn call_with(&self, op: Op, text: &[u8], rest: &[usize]) -> Result {
+        let mut slot = Slot::take();
+        slot.put(self.path.len(), text);
+        self.call_in(&mut slot, op, &[&[text.len()], rest].concat())
+    }
+
+    #[inline]
+    fn stat(&self, to: usize) -> Result {
+        let file = self.start.as_deref().filter(|_| self.path.is_empty());
+        match file.and_then(glance::status) {
+            Some(status) => user::write_all(to, &status).map(|()| 0),
+            None => self.fetch::<stat>(Op::Stat, &[self.follow as usize], to),
+        }
+    }
+
+    pub fn open(&self, flags: u32, mode: u32) -> Result<Rc<File>> {
+        #[cfg(feature = "enclave")]
+        return opening::open(self.start.as_ref(), &self.path, flags, || {
+            self.open_on_host(flags, mode)
+        });
+        #[cfg(not(feature = "enclave"))]
+        self.open_on_host(flags, mode)
+    }
+
+    fn open_on_host(&self, flags: u32, mode: u32) -> Result<Rc<File>> {
+        let flags = if self.listing.is_some() {
+            O_PATH
+        } else {
+            flags
+        };
+        let (handle, mut slot) = (Handle::take()?, Slot::take().interruptible(true));
+        let (mut status, changes) = ([0; size_of::<Status>()], link::changes());
+        let only_reads = flags & (O_ACCMODE | O_TRUNC | O_PATH) == O_RDONLY;
+        let room = if only_reads { status.len() } else { 0 };
+        let given = self.call_in(
+            &mut slot,
+            Op::Open,
+            &[handle.argument(), flags as usize, mode as usize, room],
+        )?;
+        let file = File::new(
+            handle,
+            slot.extra,
+            if flags & O_PATH == 0 { flags } else { 0 },
+        );
+        if given == status.len() {
+            slot.bytes(0, given).read(0, &mut status);
+            glance::keep(&file, status, changes);
+        }
+        drop(slot);
+        if let Some(listing) = self.listing {
+            file.flags.set(O_DIRECTORY);
+            file.listing.set(Some((listing, 0)));
+        }
+        if flags & O_TRUNC != 0 {
+            file.change();
+        }
+        Ok(file)
+    }
+}
+
+pub fn open(dir: i32, path: usize, flags: u32, mode: u32) -> Result {
+    let place = Place::at(dir, path, 0)?;
+    let fd = Reservation::lowest()?;
+    Ok(fd.open(place.open(flags, mode & 0o7777)?, flags & O_CLOEXEC != 0))
+}
+
+#[inline]
+pub fn fstat(fd: i32, to: usize) -> Result {
+    Place::of(fd)?.stat(to)
+}
+
+#[inline]
+pub fn stat(dir: i32, path: usize, to: usize, flags: u32) -> Result {
+    let place = Place::at(dir, path, flags & !(AT_NO_AUTOMOUNT | AT_STATX_SYNC_TYPE))?;
+    place.stat(to)
+}
+
+pub fn statx(dir: i32, path: usize, flags: u32, mask: u32, to: usize) -> Result {
+    let place = Place::at(dir, path, flags & !(AT_NO_AUTOMOUNT | AT_STATX_SYNC_TYPE))?;
+    let flags = place.follow | flags & AT_STATX_SYNC_TYPE;
+    place.fetch::<statx>(Op::Statx, &[flags as usize, mask as usize], to)
+}
+
+pub fn statfs(place: Place, to: usize) -> Result {
+    place.fetch::<statfs>(Op::Statfs, &[], to)
+}
+
+pub fn access(dir: i32, path: usize, mode: u32, flags: u32) -> Result {
+    let place = Place::at(dir, path, flags & !AT_EACCESS)?;
+    place.call(
+        Op::Access,
+        &[(place.follow | flags & AT_EACCESS) as usize, mode as usize],
+    )
+}
+
+pub fn readlink(dir: i32, path: usize, to: usize, len: i32) -> Result {
+    let len = usize::try_from(len)
+        .ok()
+        .filter(|&len| len > 0)
+        .ok_or(Errno::EINVAL)?;
+    let (len, is_named) = (len.min(PATH_MAX as usize), user::read::<u8>(path)? != 0);
+    let place = Place::at(dir, path, if dir == AT_FDCWD { 0 } else { AT_EMPTY_PATH })?;
+    let mut slot = Slot::take();
+    let len = if is_named && place.path.is_empty() {
+        slot.call(Op::PathOf, place.handle(), &[len])?
+    } else {
+        place.call_in(&mut slot, Op::Readlink, &[len])?
+    };
+    user::deliver(slot.bytes(0, len), to).map(|()| len)
+}
+
+pub fn make(op: Op, dir: i32, path: usize, mode: u16) -> Result {
+    Place::entry(dir, path)?.call(op, &[mode.into()])
+}
+
+pub fn unlink(dir: i32, path: usize, flags: u32) -> Result {
+    if flags & !AT_REMOVEDIR != 0 {
+        return Err(Errno::EINVAL);
+    }
+    Place::entry(dir, path)?.call(Op::Unlink, &[flags as usize])
+}
+
+pub fn rename(from: i32, old: usize, to: i32, new: usize, flags: u32) -> Result {
+    let (old, new) = (Place::entry(from, old)?, Place::entry(to, new)?);
+    old.call_with(
+        Op::Rename,
+        &new.path,
+        &[new.handle() as usize, flags as usize],
+    )
+}
+
+pub fn link(from: i32, old: usize, to: i32, new: usize, flags: u32) -> Result {
+    if flags & !(AT_EMPTY_PATH | AT_SYMLINK_FOLLOW) != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let (old, new) = (
+        Place::at(from, old, flags & AT_EMPTY_PATH)?,
+        Place::entry(to, new)?,
+    );
+    let rest = [new.handle(), flags & AT_SYMLINK_FOLLOW].map(|word| word as usize);
+    old.call_with(Op::Link, &new.path, &rest)
+}
+
+pub fn symlink(text: usize, dir: i32, path: usize) -> Result {
+    let text = Some(user::path(text)?)
+        .filter(|text| !text.is_empty())
+        .ok_or(Errno::ENOENT)?;
+    Place::entry(dir, path)?.call_with(Op::Symlink, &text, &[])
+}
+
+pub fn chmod(place: Place, mode: u16) -> Result {
+    place.call(Op::Chmod, &[place.follow as usize, mode.into()])
+}
+
+pub fn chown(place: Place, uid: u32, gid: u32) -> Result {
+    place.call(
+        Op::Chown,
+        &[place.follow, uid, gid].map(|word| word as usize),
+    )
+}
+
+fn set_times(dir: i32, path: usize, flags: u32, times: Option<[[i64; 2]; 2]>) -> Result {
+    let place = if path == 0 && dir != AT_FDCWD {
+        Place::opened(dir)?
+    } else {
+        Place::at(dir, path, flags)?
+    };
+    let [[a, b], [c, d]] = times.unwrap_or([[0, UTIME_NOW.into()]; 2]);
+    place.call(
+        Op::Utimens,
+        &[place.follow.into(), a, b, c, d].map(|word| word as usize),
+    )
+}
+
+pub fn utimensat(dir: i32, path: usize, times: usize, flags: u32) -> Result {
+    set_times(dir, path, flags, user::read_optional(times)?)
+}
+
+pub fn utimes(dir: i32, path: usize, times: usize) -> Result {
+    let times: Option<[[i64; 2]; 2]> = user::read_optional(times)?;
+    if times
+        .iter()
+        .flatten()
+        .any(|time| !(0..1_000_000).contains(&time[1]))
+    {
+        return Err(Errno::EINVAL);
+    }
+    set_times(
+        dir,
+        path,
+        0,
+        times.map(|both| both.map(|[seconds, micro]| [seconds, micro * 1000])),
+    )
+}
+
+pub fn utime(path: usize, times: usize) -> Result {
+    let times: Option<[i64; 2]> = user::read_optional(times)?;
+    set_times(
+        AT_FDCWD,
+        path,
+        0,
+        times.map(|both| both.map(|seconds| [seconds, 0])),
+    )
+}
+
+pub fn truncate(path: usize, len: usize) -> Result {
+    Place::at(AT_FDCWD, path, 0)?.call(Op::Truncate, &[len])?;
+    inode::change_all();
+    Ok(0)
+}
+
+pub fn getcwd(to: usize, size: usize) -> Result {
+    let mut slot = Slot::take();
+    let len = slot.call(Op::Getcwd, 0, &[])?;
+    if len >= size {
+        return Err(Errno::ERANGE);
+    }
+    user::deliver(slot.bytes(0, len), to)?;
+    user::write(to + len, 0u8).map(|()| len + 1)
+}
+
+pub fn umask(mask: usize) -> Result {
+    link::call(Op::Umask, 0, &[mask & 0o777])
+}

@@ -1,0 +1,274 @@
+//! Calls on sockets.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+
+use limen_protocol::call::{ADDRESS, Kind, OPTION, Op};
+use limen_protocol::control::CONTROL;
+use linux_raw_sys::general::{O_CLOEXEC, O_NONBLOCK, UIO_MAXIOV};
+use linux_raw_sys::net::*;
+
+use super::ancillary;
+use super::descriptors::{create, create_pair};
+use crate::files::file::{File, Handle, Way};
+use crate::files::output::HAS_CONNECTED;
+use crate::files::table::{self, Reservation};
+use crate::link::Slot;
+use crate::task::time;
+use crate::user::{self, Buffers};
+use crate::{Errno, Result};
+
+/// The flags that a socket's type may carry.
+const MODES: u32 = O_CLOEXEC | O_NONBLOCK;
+const MSG_WAITFORONE: u32 = 0x10000;
+/// A `struct msghdr`: address, its length, parts, their count, control, its length, flags.
+type Header = [usize; 7];
+/// A `struct mmsghdr` adds a length to it.
+const BATCHED: usize = size_of::<Header>() + 8;
+
+#[inline]
+fn socket_of(fd: i32) -> Result<Rc<File>> {
+    Some(table::get(fd)?)
+        .filter(|file| file.is_socket())
+        .ok_or(Errno::ENOTSOCK)
+}
+
+fn read_address(from: usize, len: i32) -> Result<Vec<u8>> {
+    if len as usize > ADDRESS {
+        return Err(Errno::EINVAL);
+    }
+    user::read_all(from, len as usize)
+}
+
+/// Stores as much of an address as `*len_at` has room for, and its whole length there.
+fn store_address(address: &[u8], to: usize, len_at: usize) -> Result {
+    let room = usize::try_from(user::read::<i32>(len_at)?).map_err(|_| Errno::EINVAL)?;
+    user::write_all(to, &address[..address.len().min(room)])?;
+    user::write(len_at, address.len() as u32).map(|()| 0)
+}
+
+pub fn socket(family: i32, kind: u32, protocol: i32) -> Result {
+    let [family, bare, protocol] = [family, (kind & !MODES) as i32, protocol].map(|it| it as usize);
+    Ok(create(kind, |slot, new| {
+        slot.call(Op::Socket, 0, &[new, family, bare, protocol])
+    })?
+    .0)
+}
+
+pub fn socketpair(family: i32, kind: u32, protocol: i32, to: usize) -> Result {
+    let arguments = [family, (kind & !MODES) as i32, protocol].map(|it| it as usize);
+    create_pair(to, kind, Op::SocketPair, &arguments)
+}
+
+pub fn simple(fd: i32, op: Op, argument: i32) -> Result {
+    socket_of(fd)?.call(op, &[argument as usize])
+}
+
+fn call_with_address(socket: &File, op: Op, address: &[u8]) -> Result {
+    let mut slot = Slot::take();
+    slot.put(0, address);
+    slot.call(op, socket.handle, &[address.len()])
+}
+
+pub fn bind(fd: i32, address: usize, len: i32) -> Result {
+    call_with_address(&*socket_of(fd)?, Op::Bind, &read_address(address, len)?)
+}
+
+pub fn connect(fd: i32, address: usize, len: i32) -> Result {
+    /// How often a full Unix listener is tried again: no edge tells of its room.
+    const RETRY_NS: u64 = 2_000_000;
+    let (socket, address) = (socket_of(fd)?, read_address(address, len)?);
+    if socket.kind == Kind::Tcp {
+        HAS_CONNECTED.replace(true);
+    }
+    // What to say if the call may not wait, or not that long.
+    let mut unfinished = None;
+    let outcome = socket.persist(Way::Out, true, || {
+        loop {
+            match call_with_address(&socket, Op::Connect, &address) {
+                Err(errno @ (Errno::EINPROGRESS | Errno::EALREADY)) => {
+                    unfinished.get_or_insert(errno);
+                    return Err(Errno::EAGAIN);
+                }
+                Err(Errno::EISCONN) if unfinished.is_some() => return Ok(0),
+                Err(Errno::EAGAIN) if socket.flags.get() & O_NONBLOCK == 0 => {
+                    crate::task::wait::pause(time::after(RETRY_NS))?;
+                }
+                outcome => return outcome,
+            }
+        }
+    });
+    outcome.map_err(|errno| {
+        unfinished
+            .filter(|_| errno == Errno::EAGAIN)
+            .unwrap_or(errno)
+    })
+}
+
+pub fn accept(fd: i32, address: usize, len_at: usize, flags: u32) -> Result {
+    if flags & !MODES != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let (listener, fd) = (socket_of(fd)?, Reservation::lowest()?);
+    let (socket, peer) = listener.persist(Way::In, true, || {
+        let (handle, mut slot) = (Handle::take()?, listener.slot());
+        let len = slot.call(Op::Accept, listener.handle, &[handle.argument()])?;
+        Ok((File::new(handle, slot.extra, flags), slot.get(len)))
+    })?;
+    for (own, inherited) in socket.timeouts.iter().zip(&listener.timeouts) {
+        own.set(inherited.get());
+    }
+    socket.is_unbufferable.set(listener.is_unbufferable.get());
+    socket.is_decided.set(listener.is_unbufferable.get());
+    if address != 0 {
+        store_address(&peer, address, len_at)?;
+    }
+    Ok(fd.open(socket, flags & O_CLOEXEC != 0))
+}
+
+pub fn name(fd: i32, address: usize, len_at: usize, of_peer: bool) -> Result {
+    let (socket, mut slot) = (socket_of(fd)?, Slot::take());
+    let len = slot.call(Op::Name, socket.handle, &[of_peer.into()])?;
+    store_address(&slot.get(len), address, len_at)
+}
+
+pub fn getsockopt(fd: i32, level: i32, name: i32, to: usize, len_at: usize) -> Result {
+    let (socket, mut slot) = (socket_of(fd)?, Slot::take());
+    let room = usize::try_from(user::read::<i32>(len_at)?).map_err(|_| Errno::EINVAL)?;
+    let len = slot.call(
+        Op::GetOption,
+        socket.handle,
+        &[level as usize, name as usize, room.min(OPTION)],
+    )?;
+    user::deliver(slot.bytes(0, len), to)?;
+    user::write(len_at, len as u32).map(|()| 0)
+}
+
+pub fn setsockopt(fd: i32, level: i32, name: i32, from: usize, len: i32) -> Result {
+    let (socket, mut slot) = (socket_of(fd)?, Slot::take());
+    let len = usize::try_from(len).map_err(|_| Errno::EINVAL)?.min(OPTION);
+    let is_cork = (level as u32, name as u32) == (IPPROTO_TCP as u32, TCP_CORK) && len >= 4;
+    if is_cork && socket.cork_behind(user::read::<i32>(from)? != 0) {
+        return Ok(0);
+    }
+    user::share(from, slot.bytes(0, len))?;
+    slot.call(
+        Op::SetOption,
+        socket.handle,
+        &[level as usize, name as usize, len],
+    )?;
+    let timeout = |way: Way| {
+        // Linux takes a negative timeout for the shortest.
+        let length = time::from_timeval(user::read(from)?).unwrap_or(1);
+        socket.timeouts[way as usize].set(length);
+        Ok(0)
+    };
+    match (level as u32, name as u32) {
+        (SOL_SOCKET, SO_RCVTIMEO_OLD | SO_RCVTIMEO_NEW) => timeout(Way::In),
+        (SOL_SOCKET, SO_SNDTIMEO_OLD | SO_SNDTIMEO_NEW) => timeout(Way::Out),
+        (SOL_SOCKET, SO_RCVLOWAT) => {
+            socket.is_decided.set(true);
+            socket.is_unbufferable.set(true);
+            Ok(0)
+        }
+        _ => Ok(0),
+    }
+}
+
+pub fn sendto(fd: i32, from: usize, len: usize, flags: u32, address: usize, size: i32) -> Result {
+    let socket = socket_of(fd)?;
+    let address = read_address(address, if address == 0 { 0 } else { size })?;
+    socket.send(&Buffers::one(from, len)?, flags, &address, &[])
+}
+
+pub fn recvfrom(
+    fd: i32,
+    to: usize,
+    len: usize,
+    flags: u32,
+    address: usize,
+    len_at: usize,
+) -> Result {
+    let received = socket_of(fd)?.receive(&Buffers::one(to, len)?, flags, 0)?;
+    if address != 0 {
+        store_address(&received.address, address, len_at)?;
+    }
+    Ok(received.len)
+}
+
+fn parts([_, _, parts, count, ..]: Header) -> Result<Buffers> {
+    if count > UIO_MAXIOV as usize {
+        return Err(Errno::EMSGSIZE);
+    }
+    Buffers::many(parts, count)
+}
+
+pub fn sendmsg(fd: i32, message: usize, flags: u32) -> Result {
+    let socket = socket_of(fd)?;
+    let header @ [address, size, _, _, control, control_len, _]: Header = user::read(message)?;
+    let (control, _files) = ancillary::outgoing(control, control_len)?;
+    let size = if address == 0 {
+        0
+    } else {
+        (size as i32).min(ADDRESS as i32)
+    };
+    socket.send(
+        &parts(header)?,
+        flags,
+        &read_address(address, size)?,
+        &control,
+    )
+}
+
+pub fn recvmsg(fd: i32, message: usize, flags: u32) -> Result {
+    let (socket, header) = (socket_of(fd)?, user::read::<Header>(message)?);
+    let room = if header[4] == 0 {
+        0
+    } else {
+        header[5].min(CONTROL)
+    };
+    let mut received = socket.receive(&parts(header)?, flags & !MSG_CMSG_CLOEXEC, room)?;
+    let control = ancillary::incoming(&mut received, flags & MSG_CMSG_CLOEXEC != 0)?;
+    user::write_all(header[4], &control)?;
+    received.flags |= flags & MSG_CMSG_CLOEXEC;
+    if header[0] != 0 {
+        store_address(&received.address, header[0], message + 8)?;
+    }
+    user::write(message + 40, control.len())?;
+    user::write(message + 48, received.flags).map(|()| received.len)
+}
+
+/// Does `each` to the messages of a batch, for as long as it gives true and no error.
+fn batch(
+    messages: usize,
+    count: u32,
+    mut each: impl FnMut(usize) -> Result<(usize, bool)>,
+) -> Result {
+    let count = count.min(UIO_MAXIOV) as usize;
+    if count == 0 {
+        return Ok(0);
+    }
+    crate::files::input::gather(count, |done| {
+        let message = messages.wrapping_add(done * BATCHED);
+        let (len, more) = each(message)?;
+        user::write(message + size_of::<Header>(), len as u32).map(|()| (1, more))
+    })
+}
+
+pub fn sendmmsg(fd: i32, messages: usize, count: u32, flags: u32) -> Result {
+    batch(messages, count, |message| {
+        Ok((sendmsg(fd, message, flags)?, true))
+    })
+}
+
+pub fn recvmmsg(fd: i32, messages: usize, count: u32, mut flags: u32, timeout: usize) -> Result {
+    let deadline = time::deadline(timeout)?;
+    batch(messages, count, |message| {
+        let len = recvmsg(fd, message, flags & !MSG_WAITFORONE)?;
+        if flags & MSG_WAITFORONE != 0 {
+            flags |= MSG_DONTWAIT;
+        }
+        // As in Linux, the timeout is looked at only after a message.
+        Ok((len, !time::has_passed(deadline)))
+    })
+}

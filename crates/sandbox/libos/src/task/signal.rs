@@ -1,0 +1,423 @@
+//! Signals: their actions, masks and queues. [`handler`](super::handler) runs them.
+
+use alloc::collections::VecDeque;
+use core::sync::atomic::Ordering::Relaxed;
+
+use limen_protocol::call::Op;
+use limen_protocol::layout::Setting;
+use linux_raw_sys::general::*;
+
+use super::sched;
+use super::thread::{self, Thread};
+use crate::kernel::Locked;
+use crate::runtime::give_up;
+use crate::user::Plain;
+use crate::{Errno, Result, link, platform, sys, user};
+
+/// The most real-time signals in one queue.
+const MAX_QUEUED: usize = 1 << 16;
+pub const DEFAULT: usize = 0;
+pub const IGNORE: usize = 1;
+
+pub const fn bit(signal: u32) -> u64 {
+    1 << (signal - 1)
+}
+
+pub const UNBLOCKABLE: u64 = bit(SIGKILL) | bit(SIGSTOP);
+const FAULTS: u64 =
+    bit(SIGSEGV) | bit(SIGBUS) | bit(SIGILL) | bit(SIGFPE) | bit(SIGTRAP) | bit(SIGSYS);
+const HARMLESS: u64 = bit(SIGCHLD) | bit(SIGCONT) | bit(SIGURG) | bit(SIGWINCH);
+const STOPPING: u64 = bit(SIGSTOP) | bit(SIGTSTP) | bit(SIGTTIN) | bit(SIGTTOU);
+
+/// The part of a `siginfo_t` that is ever used.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Info {
+    pub signal: u32,
+    pub errno: i32,
+    pub code: i32,
+    padding: u32,
+    pub fields: [u64; 4],
+}
+
+// SAFETY: its integers leave no gap.
+unsafe impl Plain for Info {}
+
+impl Info {
+    pub fn new(signal: u32, code: i32, fields: [u64; 2]) -> Self {
+        Self {
+            signal,
+            code,
+            fields: [fields[0], fields[1], 0, 0],
+            ..Self::default()
+        }
+    }
+
+    /// As sent by the program itself.
+    pub fn from_self(signal: u32, code: i32) -> Self {
+        let sender = limen_protocol::join(link::pid(), sys::uid());
+        Self::new(signal, code, [sender, 0])
+    }
+
+    /// Stores a whole `siginfo_t`.
+    pub fn store(self, to: usize) -> Result<()> {
+        user::write(to, [0u64; 16])?;
+        user::write(to, self)
+    }
+}
+
+/// Linux's `struct sigaction`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Action {
+    pub handler: usize,
+    pub flags: u64,
+    pub restorer: usize,
+    pub mask: u64,
+}
+
+// SAFETY: it is all words.
+unsafe impl Plain for Action {}
+
+#[derive(Default)]
+struct Pending {
+    set: u64,
+    queue: VecDeque<Info>,
+}
+
+impl Pending {
+    fn add(&mut self, info: Info) -> Result<()> {
+        if self.set & bit(info.signal) == 0 || info.signal >= SIGRTMIN {
+            if info.signal >= SIGRTMIN && self.queue.len() >= MAX_QUEUED {
+                return Err(Errno::EAGAIN);
+            }
+            self.set |= bit(info.signal);
+            self.queue.push_back(info);
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, wanted: u64) -> Option<Info> {
+        let signal = (self.set & wanted).trailing_zeros() + 1;
+        let at = self.queue.iter().position(|info| info.signal == signal)?;
+        let info = self.queue.remove(at);
+        if !self.queue.range(at..).any(|info| info.signal == signal) {
+            self.set &= !bit(signal);
+        }
+        info
+    }
+
+    fn discard(&mut self, signals: u64) {
+        self.set &= !signals;
+        self.queue.retain(|info| bit(info.signal) & signals == 0);
+    }
+}
+
+#[derive(Default)]
+pub struct PerThread {
+    pub blocked: u64,
+    /// The mask to go back to after a call that waited with another.
+    pub saved: Option<u64>,
+    /// What it waits for in `sigtimedwait`.
+    pub awaited: u64,
+    /// The alternate stack's start, flags and size.
+    pub stack: [usize; 3],
+    pending: Pending,
+}
+
+impl PerThread {
+    pub fn new(blocked: u64) -> Self {
+        Self {
+            blocked: blocked & !UNBLOCKABLE,
+            ..Self::default()
+        }
+    }
+
+    fn accepts(&self, signals: u64) -> bool {
+        (!self.blocked | self.awaited) & signals != 0
+    }
+}
+
+static ACTIONS: Locked<[Action; 64]> = Locked::new(
+    [Action {
+        handler: DEFAULT,
+        flags: 0,
+        restorer: 0,
+        mask: 0,
+    }; 64],
+);
+
+/// What was sent to the process, for any thread to take.
+static SHARED: Locked<Pending> = Locked::new(Pending {
+    set: 0,
+    queue: VecDeque::new(),
+});
+
+pub fn init() {
+    for index in limen_protocol::bitmap::ones(link::setting(Setting::Ignored) & !UNBLOCKABLE) {
+        ACTIONS.borrow_mut()[index as usize].handler = IGNORE;
+    }
+}
+
+pub fn action(signal: u32) -> Action {
+    ACTIONS.borrow()[signal as usize - 1]
+}
+
+fn is_ignored(signal: u32) -> bool {
+    let handler = action(signal).handler;
+    handler == IGNORE || (handler == DEFAULT && bit(signal) & HARMLESS != 0)
+}
+
+fn discard(signals: u64) {
+    SHARED.borrow_mut().discard(signals);
+    thread::find_by(|thread| {
+        thread.signals.borrow_mut().pending.discard(signals);
+        false
+    });
+}
+
+pub fn set_action(signal: u32, action: Action) {
+    ACTIONS.borrow_mut()[signal as usize - 1] = action;
+    if is_ignored(signal) {
+        discard(bit(signal));
+    }
+}
+
+/// Ends the program as a signal does.
+pub fn die(signal: u32) -> ! {
+    let status = 128 + signal as i32;
+    platform::region()
+        .setting(Setting::Fatal)
+        .store(signal.into(), Relaxed);
+    // A shell would say so too, but it sees only our exit status.
+    if bit(signal) & (FAULTS | bit(SIGABRT) | bit(SIGKILL)) != 0 && sys::is_first() {
+        let name = sys::signal_name(signal);
+        give_up(status, format_args!("the program was killed by {name}"));
+    }
+    platform::exit(status)
+}
+
+/// Sends a signal to a thread, or else to the process.
+pub fn send(info: Info, to: Option<&'static Thread>) -> Result<()> {
+    let (signal, set) = (info.signal, bit(info.signal));
+    if signal == SIGCONT {
+        discard(STOPPING);
+    }
+    let accepts = |thread: &Thread| thread.signals.borrow().accepts(set);
+    let taker = match to {
+        Some(thread) => Some(thread).filter(|thread| accepts(thread)),
+        None => thread::find_by(accepts),
+    };
+    if taker.is_some_and(|thread| thread.signals.borrow().blocked & set == 0) {
+        if is_ignored(signal) {
+            return Ok(());
+        }
+        // At once, since the taker may be in a wait that no signal ends.
+        if action(signal).handler == DEFAULT && set & STOPPING == 0 {
+            die(signal);
+        }
+    }
+    match to {
+        Some(thread) => thread.signals.borrow_mut().pending.add(info)?,
+        None => SHARED.borrow_mut().add(info)?,
+    }
+    crate::files::signalfd::notify();
+    // One that runs on another processor notices at its next call or tick.
+    taker.into_iter().for_each(sched::wake);
+    Ok(())
+}
+
+/// Whether the signed terms let the host send this signal. If not, no handler runs and no call
+/// is interrupted. But a signal that would end the run still does, as the host can do that anyway.
+#[cfg(feature = "enclave")]
+fn admit(signal: u32) -> bool {
+    let is_listed = platform::enclave::terms::config().signals & bit(signal) != 0;
+    if !is_listed && bit(signal) & (HARMLESS | STOPPING) == 0 && !is_ignored(signal) {
+        let name = sys::signal_name(signal);
+        give_up(
+            128 + signal as i32,
+            format_args!("{name} ends the run, since enclave.signals does not list it"),
+        );
+    }
+    is_listed
+}
+
+/// A signal that `limen run` got. The host cannot forge an exception, or one
+/// of the signals that C libraries send between threads.
+pub fn from_host(signal: u32) {
+    #[cfg(feature = "enclave")]
+    if !admit(signal) {
+        return;
+    }
+    if signal == SIGCHLD {
+        sys::processes::note_change();
+    }
+    if bit(signal) & (FAULTS | bit(32) | bit(33)) == 0 {
+        let _ = send(Info::new(signal, SI_USER as i32, [0, 0]), None);
+    } else if action(signal).handler != IGNORE {
+        die(signal);
+    }
+}
+
+/// A signal from another of the run's processes, or about a child. It is never an exception's.
+pub fn from_kin(signal: u64, code: i32, fields: [u64; 2]) {
+    let signal = signal.min(65) as u32;
+    #[cfg(feature = "enclave")]
+    if !(1..=64).contains(&signal) || !admit(signal) {
+        return;
+    }
+    if signal == SIGCHLD {
+        sys::processes::note_change();
+        let action = action(SIGCHLD);
+        let is_stop = code >= CLD_TRAPPED as i32;
+        if action.handler == IGNORE || (is_stop && action.flags & u64::from(SA_NOCLDSTOP) != 0) {
+            return;
+        }
+    } else if code > 0 || !(1..=64).contains(&signal) {
+        return;
+    }
+    let _ = send(Info::new(signal, code, fields), None);
+}
+
+/// Has a thread end as soon as it can. No other `SIGKILL` is ever queued.
+pub fn doom(thread: &'static Thread) {
+    let _ = thread
+        .signals
+        .borrow_mut()
+        .pending
+        .add(Info::new(SIGKILL, 0, [0, 0]));
+    sched::wake(thread);
+}
+
+pub fn is_doomed() -> bool {
+    pending() & bit(SIGKILL) != 0
+}
+
+pub fn after_fork() {
+    SHARED.take();
+    thread::current().signals.borrow_mut().pending = Pending::default();
+}
+
+pub fn after_exec() {
+    for action in ACTIONS.borrow_mut().iter_mut() {
+        let handler = if action.handler == IGNORE {
+            IGNORE
+        } else {
+            DEFAULT
+        };
+        *action = Action {
+            handler,
+            ..Action::default()
+        };
+    }
+    thread::current().signals.borrow_mut().stack = [0; 3];
+}
+
+/// A timer's signal, which is queued once only. Gives the overrun that it now stands for.
+pub fn from_timer(mut info: Info, to: Option<&'static Thread>, missed: u64) -> u64 {
+    let overrun = |info: &mut Info, more: u64| {
+        let total = ((info.fields[0] >> 32) + more).min(i32::MAX as u64);
+        info.fields[0] = limen_protocol::join(info.fields[0] as u32, total as u32);
+        total
+    };
+    if info.code == SI_TIMER {
+        let same =
+            |it: &&mut Info| it.code == SI_TIMER && it.fields[0] as u32 == info.fields[0] as u32;
+        let add =
+            |pending: &mut Pending| Some(overrun(pending.queue.iter_mut().find(same)?, missed + 1));
+        let queued = match to {
+            Some(thread) => add(&mut thread.signals.borrow_mut().pending),
+            None => add(&mut SHARED.borrow_mut()),
+        };
+        if let Some(total) = queued {
+            return total;
+        }
+        overrun(&mut info, missed);
+    }
+    let _ = send(info, to);
+    missed
+}
+
+/// The signals that wait for the current thread, blocked or not.
+#[inline]
+pub fn pending() -> u64 {
+    thread::current().signals.borrow().pending.set | SHARED.borrow().set
+}
+
+#[inline]
+pub fn blocked() -> u64 {
+    thread::current().signals.borrow().blocked
+}
+
+/// Whether the current thread has a signal to act on.
+#[inline]
+pub fn is_due() -> bool {
+    pending() & !blocked() != 0
+}
+
+/// Takes one of the current thread's signals off its queue.
+pub fn take(wanted: u64) -> Option<Info> {
+    let own = thread::current().signals.borrow_mut().pending.take(wanted);
+    own.or_else(|| SHARED.borrow_mut().take(wanted))
+}
+
+/// Acts on the due signals that have no handler, and says whether others are left.
+pub fn take_defaults() -> bool {
+    loop {
+        if is_doomed() {
+            return true;
+        }
+        let due = limen_protocol::bitmap::ones(pending() & !blocked());
+        let Some(signal) = due
+            .map(|index| index + 1)
+            .find(|&it| action(it).handler <= IGNORE)
+        else {
+            return is_due();
+        };
+        let sender = take(bit(signal)).map_or(0, |info| info.fields[0] as u32);
+        if is_ignored(signal) {
+            continue;
+        }
+        if bit(signal) & STOPPING == 0 {
+            die(signal);
+        }
+        let _ = link::call(
+            Op::Stop,
+            0,
+            &[signal as usize, (sender != link::pid()).into()],
+        );
+    }
+}
+
+/// Finds other takers for the process's signals, after a thread has blocked them or ended.
+pub fn pass_on() {
+    for index in limen_protocol::bitmap::ones(SHARED.borrow().set) {
+        let taker = thread::find_by(|thread| thread.signals.borrow().accepts(1 << index));
+        taker.into_iter().for_each(sched::wake);
+    }
+}
+
+pub fn set_blocked(signals: u64) {
+    thread::current().signals.borrow_mut().blocked = signals & !UNBLOCKABLE;
+    pass_on();
+}
+
+/// Runs a wait under the mask at `mask`, if that is not NULL. A handler that
+/// interrupts the wait still runs under that mask.
+pub fn with_mask(mask: usize, size: usize, wait: impl FnOnce() -> Result) -> Result {
+    if mask == 0 {
+        return wait();
+    }
+    if size != 8 {
+        return Err(Errno::EINVAL);
+    }
+    let old = blocked();
+    set_blocked(user::read(mask)?);
+    let result = wait();
+    if result == Err(Errno::EINTR) {
+        thread::current().signals.borrow_mut().saved = Some(old);
+    } else {
+        set_blocked(old);
+    }
+    result
+}

@@ -1,0 +1,83 @@
+//! The ways in which a plan can make this host misbehave: see [`Drill`].
+
+use core::arch::asm;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use limen_protocol::enclave::{FAULT, HEAP, TICK};
+use limen_protocol::plan::{Drill, Kind};
+use linux_raw_sys::general::{PROT_READ, PROT_WRITE};
+
+use crate::exits::protect;
+use crate::start::{HOST, plan, segments};
+
+pub const STORM_PERIOD_NS: usize = 400_000;
+/// Ticks and replies that are left alone, so that the program gets going.
+const GRACE: u64 = 20;
+
+static EVENTS: AtomicU64 = AtomicU64::new(0);
+
+pub fn is(drill: Drill) -> bool {
+    plan().drill == drill as u64
+}
+
+fn is_due(drill: Drill) -> bool {
+    is(drill) && EVENTS.fetch_add(1, Relaxed) >= GRACE
+}
+
+pub fn prepare() {
+    if is(Drill::RegionInside) {
+        HOST.region.store(HEAP as u64, Relaxed);
+    }
+    for heap in segments(Kind::Heap).filter(|_| is(Drill::DirtyState) && plan().emulated != 0) {
+        if protect(heap.start, heap.len, (PROT_READ | PROT_WRITE).into()) {
+            // SAFETY: the range is writable, and nobody uses it yet.
+            unsafe { (heap.start as *mut u8).write_bytes(0xa5, heap.len as usize) };
+        }
+        protect(heap.start, heap.len, 0);
+    }
+}
+
+/// Gives the flags to enter with, and may spoil other state.
+pub fn soil() -> u64 {
+    if !is(Drill::DirtyState) {
+        return 2;
+    }
+    // Round toward zero, and trap on everything.
+    let (mxcsr, x87) = (0x6000u32, 0x0c40u16);
+    // SAFETY: we compute no floats.
+    unsafe {
+        asm!("ldmxcsr [{}]", "fldcw [{}]", in(reg) &mxcsr, in(reg) &x87, options(nostack));
+    }
+    // AC, DF, and all arithmetic flags.
+    0x4_0cd7
+}
+
+/// The time to show.
+pub fn skew(now: u64) -> u64 {
+    let lies = is(Drill::ClockBack) && EVENTS.fetch_add(1, Relaxed) % 2 == 1;
+    if lies { now / 2 } else { now }
+}
+
+/// Makes the nested entry for an asynchronous exit.
+pub fn interrupt(why: u64, enter: impl Fn(u64)) {
+    if why == TICK && is_due(Drill::ForgedFault) {
+        return enter(FAULT);
+    }
+    if why == TICK && is_due(Drill::StolenPages) {
+        segments(Kind::Heap).for_each(|heap| _ = protect(heap.start, heap.len / 2, 0));
+    }
+    enter(why);
+    if is(Drill::Storm) {
+        enter(TICK);
+        enter(TICK);
+    }
+}
+
+/// `word` is the first of a reply's entry in its queue.
+pub fn spoil_reply(word: &AtomicU64) {
+    if is_due(Drill::FalseReply) {
+        // SAFETY: the entry goes on with the slot and the result.
+        unsafe { &*core::ptr::from_ref(word).add(2) }.store(1 << 40, Relaxed);
+    }
+}

@@ -1,0 +1,126 @@
+//! What the enclave asks of this process, and the clock that it is shown.
+
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use limen_protocol::bell::ASLEEP;
+use limen_protocol::enclave::Exit;
+use limen_protocol::layout::WAKE_FD;
+use limen_protocol::plan::Drill;
+use linux_raw_sys::general::*;
+use syscalls::Sysno;
+
+use crate::runtime::{call, exit, give_up};
+use crate::start::{HOST, plan};
+use crate::{drill, forbidden};
+
+const SECOND: u64 = 1_000_000_000;
+/// Nanoseconds between readings of the clocks that keep step with the monotonic one.
+const OFFSETS_LAST: u64 = SECOND / 10;
+/// How often an awaited reply is looked for before each yield, and how many yields it gets.
+const LOOKS: u32 = 64;
+const YIELDS: u32 = 64;
+
+/// Not through the vDSO: that reads the time stamp counter, which the emulator forbids.
+fn clock(id: u32) -> u64 {
+    let mut time = [0u64; 2];
+    // SAFETY: it writes `time` alone.
+    let _ = unsafe { call(Sysno::clock_gettime, [id as usize, &raw mut time as usize]) };
+    time[0] * SECOND + time[1]
+}
+
+pub fn publish_time() {
+    HOST.now.store(drill::skew(clock(CLOCK_MONOTONIC)), Relaxed);
+}
+
+pub fn publish_offsets() {
+    static DUE: AtomicU64 = AtomicU64::new(0);
+    if HOST.now.load(Relaxed) < DUE.load(Relaxed) {
+        return;
+    }
+    for id in [
+        CLOCK_REALTIME,
+        CLOCK_MONOTONIC_RAW,
+        CLOCK_BOOTTIME,
+        CLOCK_TAI,
+    ] {
+        // In this order a delay makes the clock late, and so it need not stand still afterwards.
+        let offset = clock(id).wrapping_sub(clock(CLOCK_MONOTONIC));
+        HOST.offsets[id as usize].store(offset, Relaxed);
+    }
+    DUE.store(HOST.now.load(Relaxed) + OFFSETS_LAST, Relaxed);
+}
+
+fn yield_now() {
+    // SAFETY: it touches no memory.
+    let _ = unsafe { call(Sysno::sched_yield, []) };
+}
+
+fn futex(word: u64, operation: u32, deadline: u64) {
+    let time = [deadline / SECOND, deadline % SECOND];
+    let time = (deadline != u64::MAX).then_some(time.as_ptr() as usize);
+    let [operation, value, any] = [operation, ASLEEP, u32::MAX].map(|it| it as usize);
+    let arguments = [word as usize, operation, value, time.unwrap_or(0), 0, any];
+    // SAFETY: it only reads the word and the time.
+    let _ = unsafe { call(Sysno::futex, arguments) };
+}
+
+pub fn protect(start: u64, len: u64, protection: u64) -> bool {
+    let inside = start.checked_add(len).is_some_and(|end| end <= plan().size);
+    let arguments = [start, len, protection].map(|it| it as usize);
+    // SAFETY: no memory of ours is in the enclave.
+    inside && unsafe { call(Sysno::mprotect, arguments) }.is_ok()
+}
+
+fn await_reply(word: &AtomicU64, value: u64) {
+    for _ in 0..YIELDS {
+        for _ in 0..LOOKS {
+            if word.load(Relaxed) == value {
+                return drill::spoil_reply(word);
+            }
+            core::hint::spin_loop();
+        }
+        yield_now();
+    }
+}
+
+/// Does what an exit asks, and gives the results.
+pub fn serve([number, first, second, third]: [u64; 4]) -> [u64; 2] {
+    match Exit::ALL.get(number as usize) {
+        Some(Exit::End) if drill::is(Drill::LateEntry) || drill::is(Drill::Storm) => {}
+        Some(Exit::End) => exit(first as usize),
+        // A tick, or another thread, got in between the end and the exit that tells of it.
+        Some(Exit::Refused) if first != 0 && !drill::is(Drill::LateEntry) => {
+            exit(first as usize - 1)
+        }
+        Some(Exit::Refused) => give_up(format_args!("the enclave refused to be entered")),
+        Some(Exit::Yield) => {
+            let [start, before] = [(); 2].map(|()| clock(CLOCK_MONOTONIC));
+            yield_now();
+            // Without what reading the clock takes.
+            let took = (clock(CLOCK_MONOTONIC) - before).saturating_sub(before - start);
+            return [took, 0];
+        }
+        Some(Exit::Sleep) => {
+            futex(first, FUTEX_WAIT_BITSET, second);
+            publish_offsets();
+        }
+        Some(Exit::Wake) => futex(first, FUTEX_WAKE_BITSET, u64::MAX),
+        Some(Exit::WakeDelegate) => {
+            let one = 1u64;
+            // SAFETY: it reads `one`.
+            let _ = unsafe { call(Sysno::write, [WAKE_FD as usize, &raw const one as usize, 8]) };
+        }
+        Some(Exit::Protect) => {
+            forbidden::patch(first, second, third);
+            return [(!protect(first, second, third)).into(), 0];
+        }
+        Some(Exit::Time) => {}
+        Some(Exit::CpuTime) => return [clock(CLOCK_PROCESS_CPUTIME_ID), 0],
+        Some(Exit::Cpuid) => return forbidden::cpuid(first as u32, second as u32),
+        // SAFETY: the enclave can read and write all our memory anyway.
+        Some(Exit::Await) => await_reply(unsafe { &*(first as *const AtomicU64) }, second),
+        Some(Exit::Handled) | None => give_up(format_args!("the enclave left for no known reason")),
+    }
+    [0; 2]
+}

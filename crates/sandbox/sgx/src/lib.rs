@@ -1,0 +1,37 @@
+//! The SGX back ends, outside the sandbox. `docs/sgx.md` describes them.
+//!
+//! [`Terms`] and the image make a [`Layout`], which is measured and signed. Loading it is one
+//! series of requests, to the kernel's driver or to an emulated one. Either gives a descriptor
+//! that the runner, in the sandbox, maps and enters.
+
+mod device;
+mod emulated;
+mod layout;
+mod load;
+mod pins;
+mod signature;
+mod signed;
+mod terms;
+
+pub use device::{DEVICE, open_device};
+pub use layout::Layout;
+pub use limen_protocol::plan::Drill;
+pub use load::{Cpu, Options, load};
+pub use signature::{Key, mrsigner, sign};
+pub use signed::{Signed, sign_manifest};
+pub use terms::Terms;
+
+/// The trusted half as an enclave: the same bytes run on SGX and under the emulator.
+pub static IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/image"));
+/// The sandbox process around it, a static executable.
+static RUNNER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/runner"));
+
+/// A SHA-256 hash.
+pub type Hash = [u8; 32];
+
+/// Two lower-case digits for each byte.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes
+        .iter()
+        .fold(String::new(), |text, byte| text + &format!("{byte:02x}"))
+}

@@ -1,0 +1,201 @@
+//! A signed manifest. Beside `NAME` lie `NAME.sig`, the SIGSTRUCT, and `NAME.pins`, the hashes
+//! that went into the measurement. Nothing believes the second: with a false line in it,
+//! the measurement is not the signed one. It is there to say by name what has changed.
+
+use std::ffi::OsStr;
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use limen_policy::{Manifest, quoted};
+use limen_protocol::enclave::{Config, Term};
+use sgx_isa::Sigstruct;
+use sha2::{Digest, Sha256};
+
+use crate::pins::{self, Pins};
+use crate::{Hash, IMAGE, Key, Layout, Terms, hex, sign};
+
+/// Fixed, so that the measurement does not depend on the signer's machine.
+const DEFAULT_THREADS: u32 = 16;
+/// What stands in the list for a folder's hash.
+const FOLDER: &str = "folder";
+
+/// An enclave that a manifest describes, with its signature.
+pub struct Signed {
+    /// The manifest, without any flags.
+    pub manifest: Manifest,
+    /// What was measured beside the image.
+    pub terms: Terms,
+    /// Its pages.
+    pub layout: Layout,
+    /// The SIGSTRUCT.
+    pub signature: Sigstruct,
+    /// The pinned files and folders.
+    pub pins: Pins,
+}
+
+fn beside(manifest: &Path, ending: &str) -> PathBuf {
+    [manifest.as_os_str(), ending.as_ref()]
+        .join(".".as_ref())
+        .into()
+}
+
+fn read(file: &Path) -> Result<(Manifest, PathBuf, Hash)> {
+    let manifest = Manifest::load(file)?;
+    ensure!(
+        file.is_file(),
+        "a signed manifest must be a regular file, and {} is not",
+        quoted(file)
+    );
+    let program = manifest.enclave.program.clone();
+    let program = program.with_context(|| {
+        format!(
+            "{} names no program: add program = \"/PATH\" under [enclave]",
+            quoted(file)
+        )
+    })?;
+    Ok((manifest, program, Sha256::digest(fs::read(file)?).into()))
+}
+
+fn terms(manifest: &Manifest, program: &Path, hash: &Hash, pins: &Pins) -> Result<Terms> {
+    let enclave = &manifest.enclave;
+    let mut terms = Terms::new(
+        enclave.size,
+        enclave.vprocs.unwrap_or(DEFAULT_THREADS) as usize,
+    )?;
+    terms.signals = enclave.signals;
+    terms.insecure = (Config::DEBUG * u64::from(enclave.is_debug))
+        | (Config::ARGUMENTS * u64::from(enclave.takes_any_arguments));
+    terms.add(Term::Manifest, &[hash]);
+    terms.add(Term::Argument, &[program.as_os_str().as_bytes()]);
+    for argument in &enclave.arguments {
+        terms.add(Term::Argument, &[argument.as_bytes()]);
+    }
+    for (name, value) in &manifest.environment {
+        match value {
+            Some(value) => terms.add(Term::Variable, &[name.as_bytes(), b"=", value.as_bytes()]),
+            None => terms.add(Term::Passed, &[name.as_bytes()]),
+        }
+    }
+    for (path, hash) in pins {
+        match hash {
+            Some(hash) => terms.add(Term::Pin, &[hash, path.as_os_str().as_bytes()]),
+            None => terms.add(Term::Folder, &[path.join("").as_os_str().as_bytes()]),
+        }
+    }
+    Ok(terms)
+}
+
+/// The list's first lines.
+fn heading(manifest: &Hash) -> [String; 2] {
+    [
+        format!("{}  image", hex(&Sha256::digest(IMAGE))),
+        format!("{}  manifest", hex(manifest)),
+    ]
+}
+
+fn parse_pin(line: &[u8]) -> Option<(PathBuf, Option<Hash>)> {
+    let at = line.iter().position(|&byte| byte == b' ')?;
+    let word = std::str::from_utf8(&line[..at])
+        .ok()
+        .filter(|it| it.is_ascii())?;
+    let path = OsStr::from_bytes(line[at..].trim_ascii_start()).into();
+    if word == FOLDER {
+        return Some((path, None));
+    }
+    let bytes = (0..word.len())
+        .step_by(2)
+        .map(|at| u8::from_str_radix(word.get(at..at + 2)?, 16).ok());
+    Some((
+        path,
+        Some(bytes.collect::<Option<Vec<_>>>()?.try_into().ok()?),
+    ))
+}
+
+/// Replaces a file whole or not at all.
+fn save(file: &Path, bytes: &[u8]) -> Result<()> {
+    let write = || -> Result<_> {
+        let mut new = tempfile::Builder::new();
+        let new = new.permissions(Permissions::from_mode(0o666));
+        let mut new = new.tempfile_in(std::path::absolute(file)?.with_file_name(""))?;
+        new.write_all(bytes)?;
+        Ok(new.persist(file).map(drop)?)
+    };
+    write().with_context(|| format!("cannot write {}", quoted(file)))
+}
+
+/// Pins, measures and signs, and writes the two files.
+pub fn sign_manifest(file: &Path, key: &Key) -> Result<Signed> {
+    let (manifest, program, hash) = read(file)?;
+    let pins = pins::find(&program, &manifest)?;
+    let terms = terms(&manifest, &program, &hash, &pins)?;
+    let layout = Layout::new(IMAGE, &terms)?;
+    let signature = sign(&layout, key)?;
+    let mut list = (heading(&hash).join("\n") + "\n").into_bytes();
+    for (path, hash) in &pins {
+        let word = hash.map_or(FOLDER.into(), |hash| hex(&hash));
+        list.extend([word.as_bytes(), b"  ", path.as_os_str().as_bytes(), b"\n"].concat());
+    }
+    save(&beside(file, "pins"), &list)?;
+    save(&beside(file, "sig"), signature.as_ref())?;
+    Ok(Signed {
+        manifest,
+        terms,
+        layout,
+        signature,
+        pins,
+    })
+}
+
+impl Signed {
+    /// Reads what [`sign_manifest`] wrote. The enclave itself checks each pinned file as it opens it.
+    pub fn load(file: &Path) -> Result<Self> {
+        let (manifest, program, hash) = read(file)?;
+        let again = format!("limen sign --manifest {} --key KEY", quoted(file));
+        let [list_file, signature_file] = ["pins", "sig"].map(|ending| beside(file, ending));
+        let [signature, list] = [&signature_file, &list_file].map(|file| {
+            fs::read(file)
+                .with_context(|| format!("cannot read {} (made by {again})", quoted(file)))
+        });
+        let damaged = |file: &Path| format!("{} is damaged; sign again: {again}", quoted(file));
+        let signature =
+            Sigstruct::try_copy_from(&signature?).with_context(|| damaged(&signature_file))?;
+        let list = list?;
+        let mut lines = list
+            .split(|byte| b"\r\n".contains(byte))
+            .filter(|it| !it.is_empty());
+        let names = [
+            "the enclave's image, which is part of limen,".into(),
+            format!("the manifest {}", quoted(file)),
+        ];
+        for (expected, name) in heading(&hash).into_iter().zip(names) {
+            let line = lines.next().with_context(|| damaged(&list_file))?;
+            ensure!(
+                line == expected.as_bytes(),
+                "{name} has changed since it was signed; sign again: {again}"
+            );
+        }
+        let pins = lines
+            .map(parse_pin)
+            .collect::<Option<_>>()
+            .with_context(|| damaged(&list_file))?;
+        let terms = terms(&manifest, &program, &hash, &pins)?;
+        let layout = Layout::new(IMAGE, &terms)?;
+        crate::signature::verify(&signature).with_context(|| damaged(&signature_file))?;
+        ensure!(
+            layout.measure()? == signature.enclavehash,
+            "{} does not list what was signed, or the manifest has moved; sign again: {again}",
+            quoted(&list_file)
+        );
+        Ok(Self {
+            manifest,
+            terms,
+            layout,
+            signature,
+            pins,
+        })
+    }
+}

@@ -1,0 +1,205 @@
+//! Starts, kills and judges the workers.
+
+use std::fs::{self, File};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+
+use crate::kernel::{self, Holdings};
+use crate::parts::{self, PARTS};
+
+/// The exit status of a worker that saw a wrong result.
+pub const WRONG: i32 = 99;
+/// Where `tools/scripts/soak.sh` puts the programs.
+const SOAK: &str = "/limen-soak";
+const LIMEN: &str = "/limen";
+const TICK: Duration = Duration::from_millis(50);
+/// A life that finishes no round for this long hangs. An emulator with KASAN takes seconds for one.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+struct Life {
+    child: Child,
+    is_starved: bool,
+    /// It is killed at a random moment once the part has done this many rounds.
+    due: u64,
+    progress: (u64, Instant),
+}
+
+struct Worker {
+    part: &'static str,
+    /// Gets a byte for each round that was right.
+    tally: File,
+    life: Option<Life>,
+    lives: u64,
+    kills: u64,
+    errors: u64,
+}
+
+impl Worker {
+    fn new(part: &'static str) -> Result<Self> {
+        let mut options = File::options();
+        Ok(Self {
+            part,
+            tally: options
+                .create(true)
+                .append(true)
+                .open(format!("{part}.tally"))?,
+            life: None,
+            lives: 0,
+            kills: 0,
+            errors: 0,
+        })
+    }
+
+    fn rounds(&self) -> Result<u64> {
+        Ok(self.tally.metadata()?.len())
+    }
+
+    fn start(&mut self, random: &mut Rng) -> Result<()> {
+        let is_starved = self.lives % 2 == 1;
+        let mut command = Command::new(SOAK);
+        let mut fate = if is_starved { "starved" } else { "fed" };
+        if self.part == "libos" {
+            command = Command::new(LIMEN);
+            let io = ["anycall", "uring", "epoll"][usize::try_from(self.lives % 3)?];
+            command.args(["run", "--net", "--env", "LIMEN_VM", "--io", io, "--"]);
+            // It remarks on each kill, so its messages are shown only after a failure.
+            command.arg(SOAK).stderr(File::create("libos.log")?);
+            if is_starved {
+                // It is the delegate that enters the kernel, and the program cannot starve that.
+                fate = "fed";
+                // SAFETY: this process has one thread, so its child may allocate.
+                unsafe { command.pre_exec(kernel::starve) };
+            }
+        }
+        let seed = random.u64(..).to_string();
+        command.args(["work", self.part, &seed, fate]);
+        self.lives += 1;
+        match command
+            .stdin(Stdio::null())
+            .stdout(self.tally.try_clone()?)
+            .spawn()
+        {
+            Ok(child) => {
+                let rounds = self.rounds()?;
+                self.life = Some(Life {
+                    child,
+                    is_starved,
+                    // Some die as they start. The first two are short, for short runs.
+                    due: rounds + if self.lives > 2 { random.u64(..8) } else { 1 },
+                    progress: (rounds, Instant::now()),
+                });
+            }
+            Err(_) if is_starved => self.errors += 1,
+            Err(error) => return Err(error).context("cannot start a worker"),
+        }
+        Ok(())
+    }
+
+    fn judge(&mut self, life: &Life, status: ExitStatus, was_killed: bool) -> Result<()> {
+        let part = self.part;
+        let told = || fs::read_to_string(format!("{part}.log")).unwrap_or_default();
+        ensure!(
+            status.code() != Some(WRONG),
+            "{part} saw a wrong result\n{}",
+            told()
+        );
+        if was_killed && status.signal() == Some(libc::SIGKILL) {
+            self.kills += 1;
+        } else {
+            ensure!(
+                life.is_starved,
+                "{part} ended with no failure injected ({status})\n{}",
+                told()
+            );
+            self.errors += 1;
+        }
+        Ok(())
+    }
+
+    /// Looks after the present life, and with `must_end` ends it.
+    fn watch(&mut self, random: &mut Rng, must_end: bool) -> Result<()> {
+        let Some(mut life) = self.life.take() else {
+            return Ok(());
+        };
+        let rounds = self.rounds()?;
+        if let Some(status) = life.child.try_wait()? {
+            return self.judge(&life, status, false);
+        }
+        if must_end || rounds >= life.due && random.u8(..20) == 0 {
+            life.child.kill()?;
+            let status = life.child.wait()?;
+            return self.judge(&life, status, true);
+        }
+        if rounds > life.progress.0 {
+            life.progress = (rounds, Instant::now());
+        }
+        ensure!(life.progress.1.elapsed() < PATIENCE, "{} hangs", self.part);
+        self.life = Some(life);
+        Ok(())
+    }
+}
+
+/// The kernel frees much after a grace period.
+fn wait_for_release(before: &Holdings) -> Result<()> {
+    let start = Instant::now();
+    loop {
+        let after = Holdings::now()?;
+        if after == *before {
+            return Ok(());
+        }
+        ensure!(
+            start.elapsed() < PATIENCE,
+            "a leak: {after:?}, and at the start {before:?}"
+        );
+        thread::sleep(4 * TICK);
+    }
+}
+
+pub fn run(duration: Duration, seed: u64) -> Result<()> {
+    let mut random = Rng::with_seed(seed);
+    parts::plant_tree()?;
+    kernel::set("/proc/sys/kernel/bpf_spec_force", "1")?;
+    kernel::arm_injectors()?;
+    let before = Holdings::now()?;
+    let workers = PARTS.iter().map(|&(part, _)| Worker::new(part));
+    let mut workers = workers.collect::<Result<Vec<_>>>()?;
+
+    let start = Instant::now();
+    // However slow the machine, each part has been right, and has lived in both ways.
+    let is_tried = |it: &Worker| it.lives > 2 && it.rounds().is_ok_and(|rounds| rounds > 0);
+    while start.elapsed() < duration || !workers.iter().all(is_tried) {
+        for worker in &mut workers {
+            // Once the time is up, those that are done leave the CPUs to the slow ones.
+            let is_done = start.elapsed() >= duration && is_tried(worker);
+            worker.watch(&mut random, is_done)?;
+            if worker.life.is_none() && !is_done {
+                worker.start(&mut random)?;
+            }
+        }
+        thread::sleep(TICK);
+    }
+    println!("part        right rounds   kills   errors when starved");
+    for worker in &mut workers {
+        worker.watch(&mut random, true)?;
+        let Worker {
+            part,
+            kills,
+            errors,
+            ..
+        } = *worker;
+        println!(
+            "{part:<10} {:>13} {kills:>7} {errors:>21}",
+            worker.rounds()?
+        );
+    }
+    println!("{} seconds, seed {seed}", start.elapsed().as_secs());
+    let injected = kernel::injected()?;
+    println!("{injected} allocations were made to fail");
+    ensure!(injected > 0, "the injectors did nothing");
+    wait_for_release(&before)
+}
