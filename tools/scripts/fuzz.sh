@@ -24,7 +24,7 @@ fuzzer=target/$triple/release/limen-fuzz
 flags=(-Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-{level=4,inline-8bit-counters,pc-table,trace-compares}
 	-Cdebug-assertions -Coverflow-checks)
 # With --target, build scripts go without those flags and are shared with other builds.
-# No target runs the trusted image, so any file can stand in for it.
+# No target runs the library OS, so any file can stand in for it.
 RUSTFLAGS=${flags[*]} LIMEN_LIBOS_IMAGE=$PWD/LICENSE-MIT \
 	cargo build --release --locked --workspace --bin limen-fuzz --features limen-fuzz/libfuzzer --target $triple
 

@@ -75,7 +75,7 @@ pub struct Args {
     /// Trust the program: allow what would be denied, and write a manifest that grants it
     #[arg(long, value_name = "FILE")]
     learn: Option<PathBuf>,
-    /// What encloses the trusted half
+    /// What encloses the library OS
     #[arg(long, default_value = "process")]
     backend: Backend,
     #[command(flatten)]

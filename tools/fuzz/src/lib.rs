@@ -4,11 +4,11 @@
 
 extern crate alloc;
 
-// The trusted half is a freestanding image and no library, so its parsers come in as files.
+// The library OS is a freestanding image and no library, so its parsers come in as files.
 #[path = "../../../crates/sandbox/libos/src/elf.rs"]
 mod elf;
 #[path = "../../../crates/sandbox/libos/src/trampoline.rs"]
-#[expect(clippy::cast_possible_truncation, reason = "as in the trusted half")]
+#[expect(clippy::cast_possible_truncation, reason = "as in the library OS")]
 mod trampoline;
 
 mod input;
