@@ -38,7 +38,7 @@ struct limen_region;
 /**
  * The producer of a ring. Consumers include <limen/sbpf/ring.h>.
  */
-struct limen_protocol;
+struct limen_ring;
 
 /**
  * A verified program, on its region.
@@ -155,23 +155,23 @@ int limen_region_map_fd(const struct limen_region *region);
  */
 int limen_ring_open(const struct limen_sbpf_options *options,
                     size_t capacity,
-                    struct limen_protocol **ring);
+                    struct limen_ring **ring);
 
 /**
  * Pushes all of `count` records or none. -EAGAIN says that the ring is too full now, and
  * -EMSGSIZE that it is too small.
  */
-int limen_ring_push(struct limen_protocol *ring, const struct iovec *records, size_t count);
+int limen_ring_push(struct limen_ring *ring, const struct iovec *records, size_t count);
 
 /**
  * Returns the ring's region, to load a consumer against.
  */
-const struct limen_region *limen_ring_region(const struct limen_protocol *ring);
+const struct limen_region *limen_ring_region(const struct limen_ring *ring);
 
 /**
  * Frees the producer.
  */
-void limen_ring_close(struct limen_protocol *ring);
+void limen_ring_close(struct limen_ring *ring);
 
 /**
  * Makes a model that knows nothing.

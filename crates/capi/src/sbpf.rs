@@ -22,7 +22,7 @@ pub struct limen_region(Arc<Region>);
 /// A verified program, on its region.
 pub struct limen_sbpf(Program, limen_region);
 /// The producer of a ring. Consumers include <limen/sbpf/ring.h>.
-pub struct limen_protocol(Ring, limen_region);
+pub struct limen_ring(Ring, limen_region);
 /// A hashed perceptron. Kernel programs include <limen/sbpf/predictor.h>.
 pub struct limen_predictor(Predictor, limen_region);
 /// Slots for the arguments and results of system calls.
@@ -287,12 +287,12 @@ pub extern "C" fn limen_region_map_fd(region: Option<&limen_region>) -> c_int {
 pub unsafe extern "C" fn limen_ring_open(
     options: *const limen_sbpf_options,
     capacity: usize,
-    ring: *mut *mut limen_protocol,
+    ring: *mut *mut limen_ring,
 ) -> c_int {
     let make = |vm: Vm| {
         let ring = Ring::new(vm, capacity)?;
         let region = handle(ring.region());
-        Ok(limen_protocol(ring, region))
+        Ok(limen_ring(ring, region))
     };
     // SAFETY: the caller's promise.
     unsafe { create(options, ring, make) }
@@ -302,7 +302,7 @@ pub unsafe extern "C" fn limen_ring_open(
 /// -EMSGSIZE that it is too small.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn limen_ring_push(
-    ring: Option<&mut limen_protocol>,
+    ring: Option<&mut limen_ring>,
     records: *const iovec,
     count: usize,
 ) -> c_int {
@@ -322,13 +322,13 @@ pub unsafe extern "C" fn limen_ring_push(
 
 /// Returns the ring's region, to load a consumer against.
 #[unsafe(no_mangle)]
-pub extern "C" fn limen_ring_region(ring: Option<&limen_protocol>) -> Option<&limen_region> {
+pub extern "C" fn limen_ring_region(ring: Option<&limen_ring>) -> Option<&limen_region> {
     ring.map(|ring| &ring.1)
 }
 
 /// Frees the producer.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn limen_ring_close(ring: *mut limen_protocol) {
+pub unsafe extern "C" fn limen_ring_close(ring: *mut limen_ring) {
     // SAFETY: the caller's promise.
     unsafe { free(ring) }
 }

@@ -25,7 +25,7 @@ int main(int argc, char **argv)
 	static char object[1 << 16], message[4096];
 	struct limen_sbpf_options options = { sizeof(options), NULL, message, sizeof(message) };
 	struct limen_sbpf_code code = { sizeof(code), object, 0, "count", sizeof(totals) };
-	struct limen_protocol *ring;
+	struct limen_ring *ring;
 	char *line = NULL;
 	size_t size = 0;
 	ssize_t len;

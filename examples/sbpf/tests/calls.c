@@ -43,7 +43,7 @@ static void ring(void)
 	struct iovec records[] = { { object, 28 }, { object, 24 }, { NULL, 0 }, { NULL, 1 } };
 	uint64_t totals[2] = { 0 }, taken;
 	struct limen_sbpf *count;
-	struct limen_protocol *ring;
+	struct limen_ring *ring;
 
 	assert(limen_ring_open(NULL, 65, &ring) == -EINVAL);
 	assert(!limen_ring_open(NULL, 64, &ring));
