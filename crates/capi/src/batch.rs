@@ -19,7 +19,7 @@ unsafe fn array<'a, T>(items: *const T, count: usize) -> Result<&'a [T], c_int> 
     match count {
         0 => Ok(&[]),
         _ if items.is_null() => Err(libc::EFAULT),
-        // SAFETY: the caller's promise.
+        // SAFETY: `items` is not null, so by this function's contract it points to `count` items.
         _ => Ok(unsafe { slice::from_raw_parts(items, count) }),
     }
 }
@@ -32,10 +32,10 @@ unsafe fn targets<'a>(
     paths: *const *const c_char,
     count: usize,
 ) -> Result<Vec<Target<'a>>, c_int> {
-    // SAFETY: the caller's promise.
+    // SAFETY: this function's contract for `paths` is that of `array`.
     let paths = unsafe { array(paths, count) }?;
     let target = |&path: &*const c_char| {
-        // SAFETY: likewise.
+        // SAFETY: a pointer in `paths` that is not null points to a string.
         (!path.is_null()).then(|| Target::at_raw(folder, unsafe { CStr::from_ptr(path) }))
     };
     paths
@@ -57,7 +57,7 @@ unsafe fn vector<T: From<i16>>(
     call: impl FnOnce(&mut Batch) -> Result<Vec<io::Result<T>>, c_int>,
 ) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: `batch` is null, which `as_mut` checks, or a live batch that one thread uses.
         let batch = unsafe { batch.as_mut() }
             .filter(|_| count == 0 || !results.is_null())
             .ok_or(libc::EFAULT)?;
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn limen_batch_new(engine: c_int, batch: *mut *mut limen_b
             return Err(libc::EFAULT);
         }
         let new = Batch::new(parse_engine(engine)?).map_err(|error| error.errno())?;
-        // SAFETY: the caller's promise.
+        // SAFETY: `batch` was checked for null above, and the header requires room for a pointer.
         unsafe { batch.write(Box::into_raw(Box::new(limen_batch(new)))) };
         Ok(())
     })
@@ -113,7 +113,7 @@ pub unsafe extern "C" fn limen_batch_stats(
     stats: *mut limen_stats,
     stats_size: usize,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `batch` is null or live, and the header requires `stats_size` bytes at `stats`.
     unsafe {
         write_stats(
             batch
@@ -141,7 +141,8 @@ pub unsafe extern "C" fn limen_open_many(
     mode: c_uint,
     results: *mut c_int,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: `vector` and `targets` check for null, and the header requires a live batch, strings,
+    // and `count` items in each array.
     unsafe {
         vector(batch, count, results, |batch| {
             let opened = batch
@@ -164,7 +165,8 @@ pub unsafe extern "C" fn limen_close_many(
     count: usize,
     results: *mut c_int,
 ) -> c_int {
-    // SAFETY: the caller's promise; `fds` is not read once results are stored.
+    // SAFETY: `vector` and `array` check for null, and the header requires a live batch and `count`
+    // items in each array. `fds` is not read once results are stored.
     unsafe {
         vector(batch, count, results, |batch| {
             Ok(batch
@@ -194,7 +196,8 @@ pub unsafe extern "C" fn limen_stat_many(
     if count > 0 && stats.is_null() {
         return -libc::EFAULT;
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `vector` and `targets` check for null, and the header requires a live batch, strings,
+    // and `count` items in each array. `stats` was checked above.
     unsafe {
         vector(batch, count, results, |batch| {
             let found = batch
@@ -225,7 +228,9 @@ pub unsafe extern "C" fn limen_read_many(
     buffers: *const iovec,
     results: *mut ssize_t,
 ) -> c_int {
-    // SAFETY: the caller's promise; no slice is made of a null pointer.
+    // SAFETY: `vector` and `targets` check for null, and the header requires a live batch, strings,
+    // and `count` items in each array, with buffers that do not overlap. No slice is made of a null
+    // pointer.
     unsafe {
         vector(batch, count, results, |batch| {
             let buffers = array(buffers, count)?

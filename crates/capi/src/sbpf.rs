@@ -89,13 +89,14 @@ unsafe fn array<'a, T>(items: *const T, count: usize) -> Result<&'a [T]> {
     match count {
         0 => Ok(&[]),
         _ if items.is_null() => Err(NULL),
-        // SAFETY: the caller's promise.
+        // SAFETY: `items` is not null, and the header requires `count` items behind each such
+        // pointer.
         _ => Ok(unsafe { slice::from_raw_parts(items, count) }),
     }
 }
 
 unsafe fn path<'a>(text: *const c_char) -> Result<&'a Path> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `as_ref` checks for null, and the header requires a string behind each such pointer.
     let text = unsafe { CStr::from_ptr(text.as_ref().ok_or(NULL)?) };
     Ok(Path::new(OsStr::from_bytes(text.to_bytes())))
 }
@@ -114,7 +115,8 @@ unsafe fn sized<'a, T>(pointer: *const T) -> Result<&'a T> {
 }
 
 unsafe fn parse_code(code: *const limen_sbpf_code) -> Result<(Code, usize)> {
-    // SAFETY: the caller's promise, which extends to the fields.
+    // SAFETY: `sized`, `array` and `path` check for null. The header requires `code` to start with
+    // its size, `object` to have `object_size` bytes, and `entry` to be a string.
     unsafe {
         let code = sized(code)?;
         let object = array(code.object.cast(), code.object_size)?;
@@ -129,7 +131,8 @@ unsafe fn create<T>(
     out: *mut *mut T,
     make: impl FnOnce(Vm) -> Result<T>,
 ) -> c_int {
-    // SAFETY: the caller's promise, which extends to the fields. The message is cut to fit.
+    // SAFETY: each pointer is checked for null. The header requires room for a pointer at `out`, a
+    // string at `library`, and `message_size` bytes at `message`, to which the text is cut.
     status(|| unsafe {
         let out = out.as_mut().ok_or(NULL)?;
         *out = ptr::null_mut();
@@ -181,7 +184,8 @@ pub unsafe extern "C" fn limen_sbpf_open(
     code: *const limen_sbpf_code,
     program: *mut *mut limen_sbpf,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: `create` checks for null, and the header requires `options` to start with its size
+    // and `program` to have room for a pointer. `parse_code` has the rules for `code`.
     unsafe {
         create(options, program, |vm| {
             let (code, io_size) = parse_code(code)?;
@@ -203,7 +207,9 @@ pub unsafe extern "C" fn limen_sbpf_load(
     code: *const limen_sbpf_code,
     program: *mut *mut limen_sbpf,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: `create` checks for null, and the header requires `options` to start with its size
+    // and `program` to have room for a pointer. `region` is null or open, and `parse_code` has the
+    // rules for `code`.
     unsafe {
         create(options, program, |_| {
             let (code, io_size) = parse_code(code)?;
@@ -222,7 +228,8 @@ unsafe fn run_by(
     (io, io_size): (*mut c_void, usize),
     result: *mut u64,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: each pointer is checked for null. The header requires an open program, `io_size`
+    // bytes at `io` that nothing else uses, and room for a number at `result`.
     status(|| unsafe {
         let io = match io_size {
             0 => &mut [],
@@ -246,7 +253,8 @@ pub unsafe extern "C" fn limen_sbpf_run(
     io_size: usize,
     result: *mut u64,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: `run_by` checks for null, and the header requires an open program, `io_size` bytes at
+    // `io`, and room for a number at `result`.
     unsafe { run_by(Program::run, program, (io, io_size), result) }
 }
 
@@ -258,7 +266,8 @@ pub unsafe extern "C" fn limen_sbpf_run_in_kernel(
     io_size: usize,
     result: *mut u64,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: `run_by` checks for null, and the header requires an open program, `io_size` bytes at
+    // `io`, and room for a number at `result`.
     unsafe { run_by(Program::run_in_kernel, program, (io, io_size), result) }
 }
 
@@ -271,7 +280,8 @@ pub extern "C" fn limen_sbpf_region(program: Option<&limen_sbpf>) -> Option<&lim
 /// Frees a program. A region ends with the last object that uses it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn limen_sbpf_close(program: *mut limen_sbpf) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the header requires `program` to be null, or to come from `limen_sbpf_open` or
+    // `limen_sbpf_load` and not be used again.
     unsafe { free(program) }
 }
 
@@ -294,7 +304,8 @@ pub unsafe extern "C" fn limen_ring_open(
         let region = handle(ring.region());
         Ok(limen_ring(ring, region))
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: `create` checks for null, and the header requires `options` to start with its size
+    // and `ring` to have room for a pointer.
     unsafe { create(options, ring, make) }
 }
 
@@ -306,7 +317,8 @@ pub unsafe extern "C" fn limen_ring_push(
     records: *const iovec,
     count: usize,
 ) -> c_int {
-    // SAFETY: the caller's promise, which extends to each record.
+    // SAFETY: `array` checks for null, and the header requires `count` records, each of `iov_len`
+    // bytes.
     status(|| unsafe {
         let bytes = |record: &iovec| array(record.iov_base.cast::<u8>(), record.iov_len);
         let records = array(records, count)?;
@@ -329,7 +341,8 @@ pub extern "C" fn limen_ring_region(ring: Option<&limen_ring>) -> Option<&limen_
 /// Frees the producer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn limen_ring_close(ring: *mut limen_ring) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the header requires `ring` to be null, or to come from `limen_ring_open` and not be
+    // used again.
     unsafe { free(ring) }
 }
 
@@ -344,7 +357,8 @@ pub unsafe extern "C" fn limen_predictor_open(
         let region = handle(model.region());
         Ok(limen_predictor(model, region))
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: `create` checks for null, and the header requires `options` to start with its size
+    // and `model` to have room for a pointer.
     unsafe { create(options, model, make) }
 }
 
@@ -356,7 +370,8 @@ pub unsafe extern "C" fn limen_predictor_predict(
     count: usize,
     score: *mut i64,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: both pointers are checked for null, and the header requires `count` features and room
+    // for a score.
     status(|| unsafe {
         let value = model.ok_or(NULL)?.0.predict(array(features, count)?)?;
         ptr::NonNull::new(score).ok_or(NULL)?.write(value);
@@ -372,7 +387,7 @@ pub unsafe extern "C" fn limen_predictor_update(
     count: usize,
     yes: bool,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: `array` checks for null, and the header requires `count` features.
     status(|| unsafe {
         Ok(model
             .ok_or(NULL)?
@@ -389,7 +404,7 @@ pub unsafe extern "C" fn limen_predictor_reset(
     features: *const u64,
     count: usize,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: `array` checks for null, and the header requires `count` features.
     status(|| unsafe {
         Ok(model
             .ok_or(NULL)?
@@ -411,7 +426,7 @@ pub unsafe extern "C" fn limen_predictor_save(
     model: Option<&limen_predictor>,
     file: *const c_char,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: `path` checks for null, and the header requires a string.
     status(|| unsafe { Ok(model.ok_or(NULL)?.0.save(path(file)?).map(|()| 0)?) })
 }
 
@@ -421,7 +436,7 @@ pub unsafe extern "C" fn limen_predictor_load(
     model: Option<&limen_predictor>,
     file: *const c_char,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: `path` checks for null, and the header requires a string.
     status(|| unsafe { Ok(model.ok_or(NULL)?.0.load(path(file)?).map(|()| 0)?) })
 }
 
@@ -434,7 +449,8 @@ pub extern "C" fn limen_predictor_region(model: Option<&limen_predictor>) -> Opt
 /// Frees the model.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn limen_predictor_close(model: *mut limen_predictor) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the header requires `model` to be null, or to come from `limen_predictor_open` and
+    // not be used again.
     unsafe { free(model) }
 }
 
@@ -453,7 +469,8 @@ pub unsafe extern "C" fn limen_slots_open(
         let region = handle(slots.region());
         Ok(limen_slots(slots, region))
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: `create` checks for null, and the header requires `options` to start with its size
+    // and `slots` to have room for a pointer.
     unsafe { create(options, slots, make) }
 }
 
@@ -466,7 +483,7 @@ pub unsafe extern "C" fn limen_slots_statfs(
     result: Option<&mut statfs>,
 ) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: `path` checks for null, and the header requires a string.
         let file = unsafe { path(file) }?;
         slots.ok_or(NULL)?.0.statfs(file, result.ok_or(NULL)?)?;
         Ok(0)
@@ -482,6 +499,7 @@ pub extern "C" fn limen_slots_region(slots: Option<&limen_slots>) -> Option<&lim
 /// Frees the slots.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn limen_slots_close(slots: *mut limen_slots) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the header requires `slots` to be null, or to come from `limen_slots_open` and not be
+    // used again.
     unsafe { free(slots) }
 }

@@ -76,7 +76,7 @@ unsafe fn walker(options: *const limen_walk_options) -> Result<Walker, c_int> {
     if options.is_null() {
         return Ok(Walker::new());
     }
-    // SAFETY: the caller's promise, of which the size comes first.
+    // SAFETY: `options` is not null, so it starts with its size and has that many bytes.
     let bytes =
         unsafe { slice::from_raw_parts(options.cast::<u8>(), options.cast::<usize>().read()) };
     let (_, newer) = bytes
@@ -102,7 +102,7 @@ unsafe fn walker(options: *const limen_walk_options) -> Result<Walker, c_int> {
         walker = walker.max_open(options.max_open);
     }
     if !options.magic.is_null() {
-        // SAFETY: the caller's promise.
+        // SAFETY: `magic` is not null, so by this function's contract it has `magic_size` bytes.
         let magic = unsafe { slice::from_raw_parts(options.magic.cast(), options.magic_size) };
         walker = walker.magic(magic, options.magic_offset);
     }
@@ -126,7 +126,8 @@ pub unsafe extern "C" fn limen_walk_tree(
 ) -> c_int {
     status(|| {
         let visit = visit.filter(|_| !root.is_null()).ok_or(libc::EFAULT)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: `root` was checked for null, and the header requires a string there and options
+        // as `walker` does.
         let (root, walker) = unsafe { (CStr::from_ptr(root), walker(options)?) };
         let mut path = Vec::new();
         let cost = walker.walk(OsStr::from_bytes(root.to_bytes()), |event| {
@@ -154,7 +155,8 @@ pub unsafe extern "C" fn limen_walk_tree(
                 _ => Step::Stop,
             }
         });
-        // SAFETY: the caller's promise.
+        // SAFETY: the header requires `stats` to be null, which `write_stats` checks, or to have
+        // `stats_size` bytes.
         unsafe { write_stats(cost.map_err(|error| error.errno())?, stats, stats_size) };
         Ok(())
     })

@@ -30,7 +30,7 @@ enum Part {
     },
     /// The ring, the prediction service, and statfs through slots
     #[command(after_help = "Example:\n  limen bench sbpf --only kernel")]
-    Sbpf(Halves),
+    Sbpf(Selection),
     /// Latency, bandwidth, memory, scaling, Redis and nginx, with SafeFetch off and on
     #[command(after_help = "Example:\n  limen bench safefetch --case select")]
     Safefetch {
@@ -71,22 +71,22 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-struct Halves {
+struct Selection {
     /// Make only some of the measurements
     #[arg(long)]
     only: Option<Only>,
 }
 
-impl Halves {
-    fn has(&self, half: Only) -> bool {
-        self.only.is_none_or(|only| only == half)
+impl Selection {
+    fn has(&self, part: Only) -> bool {
+        self.only.is_none_or(|only| only == part)
     }
 }
 
 #[derive(clap::Args)]
 struct AnycallArgs {
     #[command(flatten)]
-    halves: Halves,
+    selection: Selection,
     /// The tree to search [default: the Linux source that the kernel was built from]
     #[arg(long, value_name = "DIR")]
     tree: Option<PathBuf>,
@@ -119,8 +119,8 @@ fn anycall_options(args: AnycallArgs) -> Result<Options> {
     };
     Ok(Options {
         files,
-        kernel: args.halves.has(Only::Kernel),
-        native: args.halves.has(Only::Native),
+        kernel: args.selection.has(Only::Kernel),
+        native: args.selection.has(Only::Native),
     })
 }
 
@@ -135,9 +135,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
             write!(io::stdout(), "{}", summary::page(&dir)?).context("cannot write the report")?;
             return Ok(ExitCode::SUCCESS);
         }
-        Part::Sbpf(halves) => {
-            sbpf::run(&limen, halves.has(Only::Native), halves.has(Only::Kernel))?
-        }
+        Part::Sbpf(selection) => sbpf::run(
+            &limen,
+            selection.has(Only::Native),
+            selection.has(Only::Kernel),
+        )?,
         Part::Safefetch { case, here: true } => safefetch::run_here(&case)?,
         Part::Safefetch { case, here: false } => safefetch::run(&limen, &case)?,
         Part::Verifence(options) => {

@@ -89,7 +89,7 @@ struct Usage<'a> {
 
 impl Usage<'_> {
     /// The bytes that an entry adds, or `None` if it is to be left out.
-    fn weigh(&mut self, entry: &Entry) -> Option<u128> {
+    fn size_of_entry(&mut self, entry: &Entry) -> Option<u128> {
         let stat = entry.stat?;
         if entry.depth == 0 {
             self.device = stat.st_dev;
@@ -131,7 +131,7 @@ impl Usage<'_> {
     fn visit(&mut self, event: Event) -> Step {
         let entry = match event {
             Event::Enter(folder) => {
-                let Some(bytes) = self.weigh(&folder) else {
+                let Some(bytes) = self.size_of_entry(&folder) else {
                     self.skipping = true;
                     return Step::Prune;
                 };
@@ -155,7 +155,9 @@ impl Usage<'_> {
             }
             Event::Other(entry) => Some(entry),
         };
-        if let Some((entry, bytes)) = entry.and_then(|entry| Some((entry, self.weigh(&entry)?))) {
+        if let Some((entry, bytes)) =
+            entry.and_then(|entry| Some((entry, self.size_of_entry(&entry)?)))
+        {
             self.count(&entry, bytes);
         }
         self.report.step()

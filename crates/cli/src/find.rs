@@ -113,7 +113,7 @@ fn read_line(input: &mut impl BufRead, separator: u8) -> io::Result<Option<Vec<u
 }
 
 /// A typed line without what an editor or a slip adds: a BOM, a CR, spaces around it.
-fn tidied(line: &[u8]) -> &[u8] {
+fn trimmed(line: &[u8]) -> &[u8] {
     line.strip_prefix(b"\xef\xbb\xbf")
         .unwrap_or(line)
         .trim_ascii()
@@ -137,12 +137,12 @@ impl List<'_, '_> {
             let mut name = path.to_bytes();
             // A file that has exactly this name comes first.
             if self.typed
-                && tidied(name) != name
+                && trimmed(name) != name
                 && result
                     .as_ref()
                     .is_err_and(|e| e.kind() == io::ErrorKind::NotFound)
             {
-                name = tidied(name);
+                name = trimmed(name);
                 if name.is_empty() {
                     continue;
                 }

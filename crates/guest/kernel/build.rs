@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::{env, fs, io};
 
-const CARRIED: [&str; 8] = [
+const EMBEDDED: [&str; 8] = [
     "kernel/COPYING",
     "kernel/configs",
     "kernel/debian.sh",
@@ -32,7 +32,7 @@ fn list(root: &Path, name: &Path, table: &mut String) -> io::Result<()> {
 
 fn main() -> io::Result<()> {
     let (root, mut table) = (fs::canonicalize("../../..")?, String::new());
-    for name in CARRIED {
+    for name in EMBEDDED {
         println!("cargo::rerun-if-changed=../../../{name}");
         list(&root, name.as_ref(), &mut table)?;
     }

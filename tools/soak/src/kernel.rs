@@ -13,7 +13,7 @@ pub fn set(path: &str, value: &str) -> Result<()> {
     fs::write(path, value).with_context(|| format!("cannot write {value} to {path}"))
 }
 
-/// Has some allocations fail in processes that [`starve`] themselves.
+/// Has some allocations fail in processes that call [`inject_failures`].
 pub fn arm_injectors() -> Result<()> {
     set(&format!("{DEBUG}/fail_page_alloc/min-order"), "0")?;
     set(&format!("{DEBUG}/fail_page_alloc/ignore-gfp-highmem"), "N")?;
@@ -43,7 +43,7 @@ pub fn injected() -> Result<u64> {
 }
 
 /// Lets this thread's allocations fail, and those of all that it starts.
-pub fn starve() -> io::Result<()> {
+pub fn inject_failures() -> io::Result<()> {
     fs::write("/proc/thread-self/make-it-fail", "1")
 }
 
@@ -59,14 +59,14 @@ fn count_ids(command: i64) -> u64 {
 
 /// What a dead worker could leave behind that is still referred to, so that kmemleak would miss it.
 #[derive(Debug, PartialEq)]
-pub struct Holdings {
+pub struct Resources {
     programs: u64,
     maps: u64,
     pinned_pages: i64,
     processes: usize,
 }
 
-impl Holdings {
+impl Resources {
     pub fn now() -> Result<Self> {
         let vmstat = fs::read_to_string("/proc/vmstat")?;
         let pins = |name: &str| -> Result<i64> {

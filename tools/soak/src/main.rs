@@ -1,8 +1,9 @@
 //! The soak test, which `tools/scripts/soak.sh` runs in a guest.
 //!
 //! Each part has a worker process that checks its results, round after round. Workers are killed at
-//! random and started again, and every other life has allocations fail in the kernel. Such a life
-//! may end in an error. No life may see a wrong result, and at the end the kernel must hold nothing.
+//! random and started again, and every other attempt has allocations fail in the kernel. Such an
+//! attempt may end in an error. None may see a wrong result, and at the end the kernel must hold
+//! nothing.
 
 mod kernel;
 mod parts;
@@ -21,7 +22,7 @@ fn run(args: &[&str]) -> Result<()> {
         "this changes the kernel's settings, so it runs only in a guest: use tools/scripts/soak.sh"
     );
     match *args {
-        ["work", part, seed, fate] => parts::work(part, seed.parse()?, fate == "starved"),
+        ["work", part, seed, mode] => parts::work(part, seed.parse()?, mode == "failing"),
         [seconds, seed] => {
             let duration = Duration::from_secs(seconds.parse()?);
             supervisor::run(duration, seed.parse()?)
@@ -31,7 +32,7 @@ fn run(args: &[&str]) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    // A panic is a wrong result in whatever life, unless it is the standard library's
+    // A panic is a wrong result in whatever attempt, unless it is the standard library's
     // answer to a refused system call.
     panic::set_hook(Box::new(|info| {
         _ = writeln!(io::stderr(), "soak: {info}");
@@ -44,7 +45,7 @@ fn main() -> ExitCode {
     let args: Vec<_> = args.iter().map(String::as_str).collect();
     match run(&args) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(_) if args.contains(&"starved") => ExitCode::FAILURE,
+        Err(_) if args.contains(&"failing") => ExitCode::FAILURE,
         Err(error) => {
             eprintln!("soak: {error:#}");
             ExitCode::FAILURE

@@ -27,12 +27,12 @@ pub const PARTS: [(&str, Round); 5] = [
 ];
 
 /// Does rounds until it is killed, and writes a byte for each.
-pub fn work(part: &str, seed: u64, is_starved: bool) -> Result<()> {
+pub fn work(part: &str, seed: u64, has_failures: bool) -> Result<()> {
     let Some((_, round)) = PARTS.iter().find(|(name, _)| *name == part) else {
         bail!("there is no part {part}");
     };
-    if is_starved {
-        crate::kernel::starve()?;
+    if has_failures {
+        crate::kernel::inject_failures()?;
     }
     let mut random = Rng::with_seed(seed);
     loop {
@@ -41,7 +41,7 @@ pub fn work(part: &str, seed: u64, is_starved: bool) -> Result<()> {
     }
 }
 
-fn noise(random: &mut Rng, len: usize) -> Vec<u8> {
+fn random_bytes(random: &mut Rng, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     random.fill(&mut bytes);
     bytes
@@ -50,11 +50,11 @@ fn noise(random: &mut Rng, len: usize) -> Vec<u8> {
 const FILES: usize = 100;
 
 fn file(index: usize) -> (String, Vec<u8>) {
-    let contents = noise(&mut Rng::with_seed(index as u64), index * 7);
+    let contents = random_bytes(&mut Rng::with_seed(index as u64), index * 7);
     (format!("tree/{}/{index}", index % 5), contents)
 }
 
-pub fn plant_tree() -> io::Result<()> {
+pub fn create_tree() -> io::Result<()> {
     (0..5).try_for_each(|folder| fs::create_dir_all(format!("tree/{folder}")))?;
     (0..FILES)
         .map(file)
@@ -192,7 +192,7 @@ fn safefetch(random: &mut Rng) -> Result<()> {
     Ok(())
 }
 
-/// Sends noise over several connections at once, so that the delegate has batches.
+/// Sends random bytes over several connections at once, so that the delegate has batches.
 fn libos(random: &mut Rng) -> Result<()> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let connect = |_| {
@@ -206,7 +206,7 @@ fn libos(random: &mut Rng) -> Result<()> {
         let mut sent = Vec::new();
         for (from, _) in &mut pairs {
             let len = random.usize(1..2048);
-            sent.push(noise(random, len));
+            sent.push(random_bytes(random, len));
             from.write_all(&sent[sent.len() - 1])?;
         }
         for ((_, to), sent) in pairs.iter_mut().zip(sent) {

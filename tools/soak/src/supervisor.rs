@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 
-use crate::kernel::{self, Holdings};
+use crate::kernel::{self, Resources};
 use crate::parts::{self, PARTS};
 
 /// The exit status of a worker that saw a wrong result.
@@ -18,12 +18,12 @@ pub const WRONG: i32 = 99;
 const SOAK: &str = "/limen-soak";
 const LIMEN: &str = "/limen";
 const TICK: Duration = Duration::from_millis(50);
-/// A life that finishes no round for this long hangs. An emulator with KASAN takes seconds for one.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// An attempt that finishes no round for this long hangs. An emulator with KASAN takes seconds for one.
+const HANG_TIMEOUT: Duration = Duration::from_secs(300);
 
-struct Life {
+struct Attempt {
     child: Child,
-    is_starved: bool,
+    has_failures: bool,
     /// It is killed at a random moment once the part has done this many rounds.
     due: u64,
     progress: (u64, Instant),
@@ -33,8 +33,8 @@ struct Worker {
     part: &'static str,
     /// Gets a byte for each round that was right.
     tally: File,
-    life: Option<Life>,
-    lives: u64,
+    attempt: Option<Attempt>,
+    attempts: u64,
     kills: u64,
     errors: u64,
 }
@@ -48,8 +48,8 @@ impl Worker {
                 .create(true)
                 .append(true)
                 .open(format!("{part}.tally"))?,
-            life: None,
-            lives: 0,
+            attempt: None,
+            attempts: 0,
             kills: 0,
             errors: 0,
         })
@@ -60,25 +60,25 @@ impl Worker {
     }
 
     fn start(&mut self, random: &mut Rng) -> Result<()> {
-        let is_starved = self.lives % 2 == 1;
+        let has_failures = self.attempts % 2 == 1;
         let mut command = Command::new(SOAK);
-        let mut fate = if is_starved { "starved" } else { "fed" };
+        let mut mode = if has_failures { "failing" } else { "normal" };
         if self.part == "libos" {
             command = Command::new(LIMEN);
-            let io = ["anycall", "uring", "epoll"][usize::try_from(self.lives % 3)?];
+            let io = ["anycall", "uring", "epoll"][usize::try_from(self.attempts % 3)?];
             command.args(["run", "--net", "--env", "LIMEN_VM", "--io", io, "--"]);
             // It remarks on each kill, so its messages are shown only after a failure.
             command.arg(SOAK).stderr(File::create("libos.log")?);
-            if is_starved {
-                // It is the delegate that enters the kernel, and the program cannot starve that.
-                fate = "fed";
+            if has_failures {
+                // The delegate enters the kernel, and the program cannot turn failures on for it.
+                mode = "normal";
                 // SAFETY: this process has one thread, so its child may allocate.
-                unsafe { command.pre_exec(kernel::starve) };
+                unsafe { command.pre_exec(kernel::inject_failures) };
             }
         }
         let seed = random.u64(..).to_string();
-        command.args(["work", self.part, &seed, fate]);
-        self.lives += 1;
+        command.args(["work", self.part, &seed, mode]);
+        self.attempts += 1;
         match command
             .stdin(Stdio::null())
             .stdout(self.tally.try_clone()?)
@@ -86,21 +86,31 @@ impl Worker {
         {
             Ok(child) => {
                 let rounds = self.rounds()?;
-                self.life = Some(Life {
+                self.attempt = Some(Attempt {
                     child,
-                    is_starved,
+                    has_failures,
                     // Some die as they start. The first two are short, for short runs.
-                    due: rounds + if self.lives > 2 { random.u64(..8) } else { 1 },
+                    due: rounds
+                        + if self.attempts > 2 {
+                            random.u64(..8)
+                        } else {
+                            1
+                        },
                     progress: (rounds, Instant::now()),
                 });
             }
-            Err(_) if is_starved => self.errors += 1,
+            Err(_) if has_failures => self.errors += 1,
             Err(error) => return Err(error).context("cannot start a worker"),
         }
         Ok(())
     }
 
-    fn judge(&mut self, life: &Life, status: ExitStatus, was_killed: bool) -> Result<()> {
+    fn check_exit(
+        &mut self,
+        attempt: &Attempt,
+        status: ExitStatus,
+        was_killed: bool,
+    ) -> Result<()> {
         let part = self.part;
         let told = || fs::read_to_string(format!("{part}.log")).unwrap_or_default();
         ensure!(
@@ -112,7 +122,7 @@ impl Worker {
             self.kills += 1;
         } else {
             ensure!(
-                life.is_starved,
+                attempt.has_failures,
                 "{part} ended with no failure injected ({status})\n{}",
                 told()
             );
@@ -121,39 +131,43 @@ impl Worker {
         Ok(())
     }
 
-    /// Looks after the present life, and with `must_end` ends it.
+    /// Looks after the present attempt, and with `must_end` ends it.
     fn watch(&mut self, random: &mut Rng, must_end: bool) -> Result<()> {
-        let Some(mut life) = self.life.take() else {
+        let Some(mut attempt) = self.attempt.take() else {
             return Ok(());
         };
         let rounds = self.rounds()?;
-        if let Some(status) = life.child.try_wait()? {
-            return self.judge(&life, status, false);
+        if let Some(status) = attempt.child.try_wait()? {
+            return self.check_exit(&attempt, status, false);
         }
-        if must_end || rounds >= life.due && random.u8(..20) == 0 {
-            life.child.kill()?;
-            let status = life.child.wait()?;
-            return self.judge(&life, status, true);
+        if must_end || rounds >= attempt.due && random.u8(..20) == 0 {
+            attempt.child.kill()?;
+            let status = attempt.child.wait()?;
+            return self.check_exit(&attempt, status, true);
         }
-        if rounds > life.progress.0 {
-            life.progress = (rounds, Instant::now());
+        if rounds > attempt.progress.0 {
+            attempt.progress = (rounds, Instant::now());
         }
-        ensure!(life.progress.1.elapsed() < PATIENCE, "{} hangs", self.part);
-        self.life = Some(life);
+        ensure!(
+            attempt.progress.1.elapsed() < HANG_TIMEOUT,
+            "{} hangs",
+            self.part
+        );
+        self.attempt = Some(attempt);
         Ok(())
     }
 }
 
 /// The kernel frees much after a grace period.
-fn wait_for_release(before: &Holdings) -> Result<()> {
+fn wait_for_release(before: &Resources) -> Result<()> {
     let start = Instant::now();
     loop {
-        let after = Holdings::now()?;
+        let after = Resources::now()?;
         if after == *before {
             return Ok(());
         }
         ensure!(
-            start.elapsed() < PATIENCE,
+            start.elapsed() < HANG_TIMEOUT,
             "a leak: {after:?}, and at the start {before:?}"
         );
         thread::sleep(4 * TICK);
@@ -162,28 +176,28 @@ fn wait_for_release(before: &Holdings) -> Result<()> {
 
 pub fn run(duration: Duration, seed: u64) -> Result<()> {
     let mut random = Rng::with_seed(seed);
-    parts::plant_tree()?;
+    parts::create_tree()?;
     kernel::set("/proc/sys/kernel/bpf_spec_force", "1")?;
     kernel::arm_injectors()?;
-    let before = Holdings::now()?;
+    let before = Resources::now()?;
     let workers = PARTS.iter().map(|&(part, _)| Worker::new(part));
     let mut workers = workers.collect::<Result<Vec<_>>>()?;
 
     let start = Instant::now();
     // However slow the machine, each part has been right, and has lived in both ways.
-    let is_tried = |it: &Worker| it.lives > 2 && it.rounds().is_ok_and(|rounds| rounds > 0);
+    let is_tried = |it: &Worker| it.attempts > 2 && it.rounds().is_ok_and(|rounds| rounds > 0);
     while start.elapsed() < duration || !workers.iter().all(is_tried) {
         for worker in &mut workers {
             // Once the time is up, those that are done leave the CPUs to the slow ones.
             let is_done = start.elapsed() >= duration && is_tried(worker);
             worker.watch(&mut random, is_done)?;
-            if worker.life.is_none() && !is_done {
+            if worker.attempt.is_none() && !is_done {
                 worker.start(&mut random)?;
             }
         }
         thread::sleep(TICK);
     }
-    println!("part        right rounds   kills   errors when starved");
+    println!("part        right rounds   kills   errors when failing");
     for worker in &mut workers {
         worker.watch(&mut random, true)?;
         let Worker {

@@ -23,7 +23,7 @@ enum flags {
 	/* The caller stats or reads the files, so it needs each folder still open. */
 	DEFER = 8,
 	/* With DEFER, leave folders for the caller to close, so that it gets larger batches. */
-	LINGER = 16,
+	DEFER_CLOSE = 16,
 };
 
 enum status {
@@ -32,7 +32,7 @@ enum status {
 	RECORD,
 	/* For the caller: */
 	AGAIN,		/* the records are full, or a signal came */
-	CROWDED,	/* close the outermost open folder */
+	TOO_MANY_OPEN,	/* close the outermost open folder */
 	LEFT,		/* close the innermost folder, which has ended */
 	UNMAPPED,	/* nothing was done */
 };
@@ -77,7 +77,7 @@ struct walk {
 	uint64_t flags;
 	uint64_t depth;		/* folders entered and not left */
 	uint64_t closed;	/* the outermost of them, that the caller has closed */
-	uint64_t lingering;	/* folders left and still open: the first LEAVE records' */
+	uint64_t unclosed;	/* folders left and still open: the first LEAVE records' */
 	uint64_t max_open;
 	uint64_t max_depth;
 	uint64_t device;
@@ -120,13 +120,13 @@ static enum status fail(struct walk *w, enum action action)
 
 static bool is_crowded(const struct walk *w)
 {
-	return w->depth - w->closed + w->lingering >= w->max_open;
+	return w->depth - w->closed + w->unclosed >= w->max_open;
 }
 
-/* How to have the caller free a descriptor. It closes what lingers anyway. */
+/* How to have the caller free a descriptor. It closes the deferred ones anyway. */
 static enum status make_room(const struct walk *w)
 {
-	return w->lingering ? AGAIN : CROWDED;
+	return w->unclosed ? AGAIN : TOO_MANY_OPEN;
 }
 
 static enum status compare(const struct walk *w)
@@ -233,7 +233,7 @@ static enum status write_record(struct walk *w)
 	/* Nothing about this entry is recorded yet, so it can start over. */
 	if (w->entry.error == EINTR)
 		return AGAIN;
-	if (w->entry.error == EMFILE && w->depth - w->closed + w->lingering > 1)
+	if (w->entry.error == EMFILE && w->depth - w->closed + w->unclosed > 1)
 		return make_room(w);
 
 	record = record_in(w, w);
@@ -284,10 +284,10 @@ static enum status step(struct walk *w)
 	level->next += w->entry.size;
 
 	if (w->entry.kind == LEAVE) {
-		if ((w->flags & (DEFER | LINGER)) == DEFER || w->depth - w->closed == 1)
+		if ((w->flags & (DEFER | DEFER_CLOSE)) == DEFER || w->depth - w->closed == 1)
 			return LEFT;
 		if (w->flags & DEFER)
-			w->lingering++;
+			w->unclosed++;
 		else
 			close(w->entry.folder);
 		w->depth--;

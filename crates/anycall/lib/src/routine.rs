@@ -153,7 +153,8 @@ impl Routine {
         let mut all = [0; 5];
         all[..N].copy_from_slice(&args);
         let mut run = std::mem::MaybeUninit::<Run>::uninit();
-        // SAFETY: the caller vouches for the arguments; `call` fills in all of `run`,
+        // SAFETY: by this function's contract the routine expects `args`. `call` fills in all of
+        // `run`,
         // whatever it returns.
         let (status, run) = unsafe {
             let status = (self.call)(

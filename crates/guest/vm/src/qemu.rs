@@ -194,7 +194,7 @@ impl Qemu {
             .iter()
             .map(AsRawFd::as_raw_fd)
             .chain([initramfs.as_raw_fd(), log.as_raw_fd()]);
-        let child = spawn_tied(command, inherited.collect())
+        let child = spawn_with_death_signal(command, inherited.collect())
             .with_context(|| format!("cannot start {}", program.display()))?;
         Ok((Self { child, log }, ports))
     }
@@ -241,7 +241,7 @@ fn share(command: &mut Command, tag: &str, dir: &Path, readonly: &str) {
 }
 
 /// Starts a child that inherits the open descriptors `fds` and dies with this thread.
-fn spawn_tied(mut command: Command, fds: Vec<RawFd>) -> io::Result<Child> {
+fn spawn_with_death_signal(mut command: Command, fds: Vec<RawFd>) -> io::Result<Child> {
     let parent = getpid();
     let prepare = move || {
         set_parent_process_death_signal(Some(Signal::KILL))?;

@@ -143,7 +143,7 @@ fn follow(events: &Receiver<Event>, control: &File, limits: &Limits) -> Result<O
         // Output may still be queued in QEMU when the agent has written it all,
         // so the guest stays up until it has arrived.
         if status.is_some() && open_streams == 0 {
-            wire::dismiss(control).context("QEMU ended early")?;
+            wire::send_stop(control).context("QEMU ended early")?;
             phase = deadline(limits.phase, "the guest had not powered off");
         }
     }

@@ -72,7 +72,7 @@ impl Message {
 }
 
 /// Tells the other side to stop: a sender to end its stream, the agent to power off.
-pub fn dismiss(mut port: &File) -> io::Result<()> {
+pub fn send_stop(mut port: &File) -> io::Result<()> {
     port.write_all(&[0])
 }
 
@@ -117,8 +117,8 @@ pub fn receive(port: &File, sink: File) -> io::Result<()> {
     let mut outcome = Ok(());
     while let Some(payload) = read_frame(port).ok().filter(|payload| !payload.is_empty()) {
         if outcome.is_ok() {
-            outcome = write_patiently(&sink, &payload);
-            if outcome.is_err() && dismiss(port).is_err() {
+            outcome = write_blocking(&sink, &payload);
+            if outcome.is_err() && send_stop(port).is_err() {
                 break;
             }
         }
@@ -130,7 +130,7 @@ pub fn receive(port: &File, sink: File) -> io::Result<()> {
 }
 
 /// `write_all` for a descriptor that another process may have made non-blocking.
-fn write_patiently(mut sink: &File, mut bytes: &[u8]) -> io::Result<()> {
+fn write_blocking(mut sink: &File, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match sink.write(bytes) {
             Ok(0) => return Err(ErrorKind::WriteZero.into()),

@@ -108,7 +108,7 @@ fn in_guest(report: &mut Report, limen: &Path, heads: &[u8]) -> Result<()> {
 ///
 /// As for [`Routine::call`].
 unsafe fn call<const N: usize>(routine: &Routine, engine: Engine, args: [i64; N]) -> Result<i64> {
-    // SAFETY: the caller's promise.
+    // SAFETY: this function has the contract of `Routine::call`: the routine expects `args`.
     let run = unsafe { routine.call(engine, args) }?;
     ensure!(!run.stopped(), "a signal interrupted the measurement");
     Ok(run.value)

@@ -11,7 +11,7 @@ use rustix::event::{Timespec, epoll};
 
 /// As many as redis-benchmark has.
 const CONNECTIONS: usize = 50;
-const PATIENCE: Timespec = Timespec {
+const HANG_TIMEOUT: Timespec = Timespec {
     tv_sec: 60,
     tv_nsec: 0,
 };
@@ -80,7 +80,11 @@ impl Client {
         let (mut sent, mut answered) = (CONNECTIONS, 0);
         let mut events = Vec::with_capacity(CONNECTIONS);
         while answered < sent {
-            let count = epoll::wait(&self.epoll, spare_capacity(&mut events), Some(&PATIENCE))?;
+            let count = epoll::wait(
+                &self.epoll,
+                spare_capacity(&mut events),
+                Some(&HANG_TIMEOUT),
+            )?;
             ensure!(count > 0, "the server hangs");
             let goes_on = start.elapsed() < span;
             for event in events.drain(..) {

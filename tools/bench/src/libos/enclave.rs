@@ -33,7 +33,7 @@ const START_CALLS: f64 = 300.0;
 const CALLS: f64 = 1e6;
 /// The cycles of an empty OCall in the paper's Figure 1.
 const PAPER_CYCLES: u32 = 7840;
-const GLANCE: Duration = Duration::from_millis(20);
+const SAMPLE_TIME: Duration = Duration::from_millis(20);
 
 /// The counters of a run that goes on, so that its start and its end can be left out.
 struct Meter {
@@ -56,7 +56,7 @@ impl Meter {
                 {
                     return found;
                 }
-                _ => sleep(GLANCE / 4),
+                _ => sleep(SAMPLE_TIME / 4),
             }
         }
     }
@@ -153,7 +153,7 @@ fn frequency() -> f64 {
     // SAFETY: every x86-64 CPU has the instruction.
     let cycles = || unsafe { std::arch::x86_64::_rdtsc() };
     let (start, before) = (Instant::now(), cycles());
-    sleep(GLANCE);
+    sleep(SAMPLE_TIME);
     (cycles() - before) as f64 / start.elapsed().as_nanos() as f64
 }
 

@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, kill_process};
 
 /// For how long a job may say nothing before it counts as hung.
-const PATIENCE: Timespec = Timespec {
+const HANG_TIMEOUT: Timespec = Timespec {
     tv_sec: 120,
     tv_nsec: 0,
 };
@@ -106,7 +106,7 @@ impl Job {
             return Ok(false);
         }
         ensure!(
-            poll(&mut fds, Some(&PATIENCE))? > 0,
+            poll(&mut fds, Some(&HANG_TIMEOUT))? > 0,
             "{} hangs",
             self.program
         );
@@ -118,7 +118,7 @@ impl Job {
         Ok(true)
     }
 
-    fn last_words(&self) -> String {
+    fn output_tail(&self) -> String {
         let text = String::from_utf8_lossy(&self.output.concat()).into_owned();
         let lines: Vec<_> = text.lines().collect();
         lines[lines.len().saturating_sub(3)..].join("\n")
@@ -128,7 +128,7 @@ impl Job {
     pub fn wait_for(&mut self, text: &str) -> Result<()> {
         while !String::from_utf8_lossy(&self.output[0]).contains(text) {
             if !self.read()? {
-                bail!("{} ended early: {}", self.program, self.last_words());
+                bail!("{} ended early: {}", self.program, self.output_tail());
             }
         }
         Ok(())
@@ -142,7 +142,7 @@ impl Job {
             status.success(),
             "{} failed ({status}): {}",
             self.program,
-            self.last_words()
+            self.output_tail()
         );
         Ok(String::from_utf8_lossy(&self.output[0]).into())
     }
@@ -151,7 +151,7 @@ impl Job {
     pub fn check(&mut self) -> Result<()> {
         if self.child.try_wait()?.is_some() {
             while self.read()? {}
-            bail!("{} ended early: {}", self.program, self.last_words());
+            bail!("{} ended early: {}", self.program, self.output_tail());
         }
         Ok(())
     }

@@ -21,7 +21,7 @@ const ROUNDS: u64 = 15;
 /// How many blocks a phase has.
 const PHASE: std::ops::Range<usize> = 64..512;
 /// Deflating is right if it saves a tenth.
-const WORTH_IT: usize = BLOCK * 9 / 10;
+const MAX_DEFLATED: usize = BLOCK * 9 / 10;
 /// What the writer knows: its stream, the size of a block, and zlib's level.
 const FEATURES: [u64; 3] = [1, BLOCK as u64, 1];
 
@@ -93,7 +93,7 @@ fn write(
         let mut len = BLOCK;
         if choice || index % 4 == 0 {
             len = len.min(zlib.deflate(block)?.len());
-            held.extend(batch.map(|_| len <= WORTH_IT));
+            held.extend(batch.map(|_| len <= MAX_DEFLATED));
         }
         written += u32::try_from(len)?;
         // A batch too goes through the VM: it differs only in being late.
@@ -113,7 +113,7 @@ pub fn run(report: &mut Report, program: &Path) -> Result<()> {
     let mut sources = [Vec::new(), Vec::new()];
     for (blocks, data) in sources.iter_mut().zip([&plain, &packed]) {
         for block in data.chunks_exact(BLOCK) {
-            blocks.push((block, zlib.deflate(block)?.len() <= WORTH_IT));
+            blocks.push((block, zlib.deflate(block)?.len() <= MAX_DEFLATED));
         }
     }
 

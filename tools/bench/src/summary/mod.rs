@@ -24,7 +24,7 @@ what a crossing, a barrier or a cache miss costs in cycles.</p>
 "#;
 
 /// Whose figure a bar is, and its colour. They differ in lightness too.
-const WHOSE: [(&str, &str); 3] = [
+const SOURCES: [(&str, &str); 3] = [
     ("paper", "#bbbbbb"),
     ("Limen", "#005a9c"),
     ("peer", "#e69f00"),
@@ -62,7 +62,7 @@ fn figure(report: Option<&Report>, row: &Row, variant: &str) -> Option<(f64, &'s
     value.is_finite().then(|| (value, kind(unit)))
 }
 
-/// The row's bars: an index into [`WHOSE`], and the value unless it was not measured.
+/// The row's bars: an index into [`SOURCES`], and the value unless it was not measured.
 fn bars(report: Option<&Report>, row: &Row) -> Vec<(usize, Option<f64>)> {
     let measured = [(1, row.ours), (2, row.peer)].into_iter();
     let measured = measured.filter(|(_, variant)| !variant.is_empty());
@@ -83,7 +83,7 @@ fn plot(page: &mut String, chart: &Chart, report: Option<&Report>) -> fmt::Resul
     for (row, bars) in chart.rows.iter().zip(rows) {
         writeln!(page, r#"<text y="{}">{}</text>"#, top + 13, row.label)?;
         for (whose, value) in bars {
-            let ((whose, colour), y) = (WHOSE[whose], top + 13);
+            let ((whose, colour), y) = (SOURCES[whose], top + 13);
             let width = value.unwrap_or(0.0).max(0.0) / largest * LONGEST_BAR;
             let text = match value {
                 Some(value @ 20.0..) => format!("{value:.0}"),

@@ -17,7 +17,7 @@ const BATCH: usize = 100;
 /// For one load. A busy emulator takes minutes for the verifier's million instructions.
 const TIMEOUT: Duration = Duration::from_secs(1800);
 /// Parts of the audit's messages for a loader that failed, or a load that hung or crashed.
-const ACCIDENTS: [&str; 6] = [
+const TRANSIENT_ERRORS: [&str; 6] = [
     "cannot start",
     "the loader or its kernel failed",
     "cannot fork",
@@ -66,12 +66,12 @@ fn hash(file: &Path) -> Result<u64> {
 }
 
 /// An error that says nothing about the object, and may not recur.
-fn accident(object: &Object) -> Option<&str> {
+fn transient_error(object: &Object) -> Option<&str> {
     let loads = (object.programs.iter()).flat_map(|p| [&p.undefended, &p.defended]);
     let errors = loads.filter(|load| load.verdict == Verdict::Error);
     let reasons = errors.map(|load| &load.reason).chain([&object.error]);
-    let is_accident = |text: &&String| ACCIDENTS.iter().any(|part| text.contains(part));
-    reasons.flatten().find(is_accident).map(String::as_str)
+    let is_transient = |text: &&String| TRANSIENT_ERRORS.iter().any(|part| text.contains(part));
+    reasons.flatten().find(is_transient).map(String::as_str)
 }
 
 struct Auditor<'a> {
@@ -92,7 +92,7 @@ impl Auditor<'_> {
             "the kernel was rebuilt during the run"
         );
         if reports[0].kernel.is_empty() {
-            let cause = reports[0].objects.iter().find_map(accident);
+            let cause = reports[0].objects.iter().find_map(transient_error);
             ensure!(cause.is_none(), "{}", cause.unwrap_or_default());
         }
         if let Some(fault) = &reports[0].fault {
@@ -112,9 +112,9 @@ impl Auditor<'_> {
             let classic = passes.next().or(entry.record.take().map(|r| r.classic));
             let classic = classic.context("no baseline")?;
             let mut objects = verifence.objects.iter().chain(&classic.objects);
-            let accident = objects.find_map(accident).map(String::from);
+            let transient_error = objects.find_map(transient_error).map(String::from);
             let record = entry.record.insert(Record { classic, verifence });
-            match accident {
+            match transient_error {
                 Some(cause) => self.faults.push(format!("{}: {cause}", entry.path)),
                 None if reports[0].fault.is_some() => {}
                 None => fs::write(&entry.kept_in, serde_json::to_vec(record)?)?,

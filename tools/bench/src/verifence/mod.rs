@@ -20,9 +20,9 @@ use crate::{Report, guest};
 use audits::Audited;
 use corpus::{Sources, VERIFENCE};
 
-/// The halves of the benchmark.
+/// The parts of the benchmark.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Half {
+pub enum Part {
     /// Refusals, barriers and the verifier's work over a corpus of objects
     Corpus,
     /// What the barriers cost a server
@@ -34,7 +34,7 @@ pub enum Half {
 pub struct Options {
     /// Make only some of the measurements
     #[arg(long)]
-    only: Option<Half>,
+    only: Option<Part>,
     /// Take only the files whose paths contain this, such as libbpf-tools/ or selftests/pyperf
     #[arg(long, value_name = "TEXT")]
     files: Option<String>,
@@ -53,8 +53,8 @@ pub struct Options {
 }
 
 impl Options {
-    fn has(&self, half: Half) -> bool {
-        self.only.is_none_or(|only| only == half)
+    fn has(&self, part: Part) -> bool {
+        self.only.is_none_or(|only| only == part)
     }
 
     fn jobs(&self) -> usize {
@@ -77,12 +77,12 @@ pub fn run(limen: &Path, kernel: &Path, options: &Options) -> Result<Results> {
         results.runtime = Some(runtime::run(folder)?);
         return Ok(results);
     }
-    if options.has(Half::Corpus) {
+    if options.has(Part::Corpus) {
         let filter = options.files.as_deref().unwrap_or_default();
         let sources = Sources::prepare(limen, filter)?;
         results.audited = Some(audits::run(limen, kernel, &sources, options)?);
     }
-    if options.has(Half::Runtime) {
+    if options.has(Part::Runtime) {
         let folder = Sources::prepare(limen, "-tools/")?.folder;
         eprintln!("bench: booting, to count guest instructions");
         let mut command = guest::command(limen, "", "verifence");

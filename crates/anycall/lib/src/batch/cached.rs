@@ -106,7 +106,8 @@ impl Cached {
                 requests(theirs).map(|request| request.flags(Flags::ASYNC | Flags::IO_HARDLINK));
             let clear =
                 opcode::FilesUpdate::new(NO_FILES.as_ptr(), theirs.len().try_into().unwrap_or(0));
-            // SAFETY: the caller's promise; nothing returns before these are collected.
+            // SAFETY: the items' paths and buffers are valid during this call, which does not
+            // return before the requests are collected.
             let count =
                 unsafe { worker.push(chain.chain([clear.build().user_data(CLEAR as u64)])) };
             worker.start(stats);
@@ -115,7 +116,8 @@ impl Cached {
 
         // An open that need not wait is done before the next request is looked at. So these
         // need no links, which would put each read off until all the files are open.
-        // SAFETY: the caller's promise.
+        // SAFETY: the items' paths and buffers are valid during this call, and `collect` waits for
+        // the requests.
         let count = unsafe { queue.push(requests(own)) };
         let result = collect(queue, count, own, &mut self.given_up, stats);
 

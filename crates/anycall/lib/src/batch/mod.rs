@@ -1,9 +1,9 @@
 //! Vector calls: one operation on many files, with a result for each.
 
 mod cached;
+mod calibration;
 mod item;
 mod queue;
-mod race;
 mod request;
 mod uring;
 
@@ -14,8 +14,8 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::time::Instant;
 
+use calibration::Calibration;
 use item::{Item, Items, Operation};
-use race::Race;
 use uring::Ring;
 pub use uring::uring_support;
 
@@ -89,18 +89,18 @@ impl<'a> Target<'a> {
 /// ```
 #[derive(Debug)]
 pub struct Batch {
-    /// `Uring` and `Native` stand for themselves; `Auto` here means a race between them.
+    /// `Uring` and `Native` stand for themselves; `Auto` here means that both are timed, and the faster is kept.
     engine: Engine,
     /// What the routine is called with.
     resumer: Resumer,
     ring: Option<Ring>,
     /// For each [`Operation`].
-    races: [Race; 4],
+    calibrations: [Calibration; 4],
     items: Items,
     stats: Stats,
 }
 
-/// The engine that a request for `engine` leads to, with `Auto` for a race.
+/// The engine that a request for `engine` leads to, with `Auto` where they are still to be timed.
 pub(crate) fn resolve(engine: Engine, routine: &'static Routine) -> Result<Engine, Error> {
     match engine {
         Engine::Auto if routine.engine().0 == Engine::Kernel => Ok(Engine::Kernel),
@@ -130,7 +130,7 @@ impl Batch {
             engine,
             resumer: Resumer::new(Engine::Native),
             ring: (engine == Engine::Uring).then(Ring::new).transpose()?,
-            races: Default::default(),
+            calibrations: Default::default(),
             items: Items::default(),
             stats: Stats::default(),
         })
@@ -250,13 +250,15 @@ impl Batch {
         let mut next = 0;
         while next < count {
             let left = count - next;
-            let race = &self.races[operation as usize];
-            let (uring, timed) = match (self.engine, race.verdict) {
+            let calibration = &self.calibrations[operation as usize];
+            let (uring, timed) = match (self.engine, calibration.verdict) {
                 (Engine::Uring, _) => (true, false),
                 // io_uring opens a FIFO without waiting for its other end.
                 (Engine::Auto, _) if operation == Operation::Open => (false, false),
                 (Engine::Auto, Some(verdict)) => (verdict, false),
-                (Engine::Auto, None) if left >= race::MIN_ITEMS => (race.wants_uring(), true),
+                (Engine::Auto, None) if left >= calibration::MIN_ITEMS => {
+                    (calibration.wants_uring(), true)
+                }
                 _ => (false, false),
             };
             let capacity = if uring {
@@ -265,18 +267,18 @@ impl Batch {
                 None
             };
             let range = next..next
-                + left.min(capacity.unwrap_or(if timed { race::MAX_ITEMS } else { left }));
+                + left.min(capacity.unwrap_or(if timed { calibration::MAX_ITEMS } else { left }));
             next = range.end;
 
             let start = timed.then(Instant::now);
-            // SAFETY: the caller vouches for the items.
+            // SAFETY: by this function's contract, the items' pointers are valid for `operation`.
             unsafe {
                 if capacity.is_none() || !self.run_uring(operation, range.clone()) {
                     self.run_routine(operation, range.clone());
                 }
             }
             if let Some(start) = start {
-                self.races[operation as usize].record(uring, range.len(), start.elapsed());
+                self.calibrations[operation as usize].record(uring, range.len(), start.elapsed());
             }
         }
         self.items.as_mut_slice()
@@ -300,7 +302,7 @@ impl Batch {
     unsafe fn run_uring(&mut self, operation: Operation, range: Range<usize>) -> bool {
         let items = &mut self.items.as_mut_slice()[range.clone()];
         let ran = self.ring.as_mut().is_some_and(|ring| {
-            // SAFETY: the caller vouches for the items.
+            // SAFETY: by this function's contract, the items' pointers are valid for `operation`.
             unsafe { ring.run(operation, items, &mut self.stats) }.is_ok()
         });
         if !ran {
@@ -316,7 +318,8 @@ impl Batch {
                     .map(i64::from)
                     .contains(&-result)
             {
-                // SAFETY: as above.
+                // SAFETY: by this function's contract, the items' pointers are valid for
+                // `operation`.
                 unsafe { self.run_routine(operation, index..index + 1) };
             }
         }
@@ -334,7 +337,8 @@ impl Batch {
                 range.start as i64,
                 range.end as i64,
             ];
-            // SAFETY: the caller vouches for the items, and `range` lies within them.
+            // SAFETY: by this function's contract, the items' pointers are valid for `operation`,
+            // and `range` lies within them.
             let run = unsafe { routine().call(self.resumer.engine, args) };
             let step = run.and_then(|run| {
                 self.stats += run.stats();

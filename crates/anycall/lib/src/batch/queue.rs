@@ -49,7 +49,8 @@ impl Queue {
     pub unsafe fn push(&mut self, requests: impl Iterator<Item = Entry>) -> usize {
         let mut queue = self.ring.submission();
         for request in requests {
-            // SAFETY: the caller's promise.
+            // SAFETY: by this function's contract, what the request points to is valid until it
+            // completes.
             unsafe { queue.push(&request) }.expect("the queue has room for each slot's requests");
         }
         queue.len()

@@ -89,7 +89,7 @@ impl Ring {
         items: &mut [Item],
         stats: &mut Stats,
     ) -> io::Result<()> {
-        // SAFETY: the caller vouches for the items.
+        // SAFETY: by this function's contract, the items' pointers are valid for `operation`.
         unsafe {
             match operation {
                 Operation::Open => self.each(items, stats, |item, _| [request::open(item)]),
@@ -121,7 +121,8 @@ impl Ring {
         let requests = pending.flat_map(|(slot, item)| {
             requests(item, slot).map(|request| request.user_data(slot.into()))
         });
-        // SAFETY: the caller's promise; `wait` sees the requests complete.
+        // SAFETY: the items' pointers are valid during this call, and `wait` sees the requests
+        // complete.
         let count = unsafe { self.queue.push(requests) } / N;
         self.queue.wait(count, stats, |slot, result| {
             items[slot].result = result.into()
@@ -134,7 +135,8 @@ impl Ring {
     unsafe fn stat(&mut self, items: &mut [Item], stats: &mut Stats) -> io::Result<()> {
         let mut attributes = vec![MaybeUninit::<libc::statx>::zeroed(); items.len()];
         let buffers = attributes.as_mut_ptr().cast::<libc::statx>();
-        // SAFETY: the caller's promise, and there is a buffer for each item.
+        // SAFETY: the items' paths are valid during this call, and `attributes` has a buffer for
+        // each item.
         unsafe {
             self.each(items, stats, |item, slot| {
                 [request::statx(item, buffers.add(slot as usize))]
@@ -157,7 +159,7 @@ impl Ring {
     ///
     /// As for `run`.
     unsafe fn read(&mut self, items: &mut [Item], stats: &mut Stats) -> io::Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: each item has a valid path and buffer, as `run` requires for a read.
         unsafe {
             self.cached.read(&mut self.queue, items, stats)?;
             self.each(items, stats, request::read_chain)?;

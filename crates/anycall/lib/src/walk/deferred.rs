@@ -65,6 +65,7 @@ pub unsafe fn close(records: &[Record], batch: &mut Batch, count: usize) {
         .take(count)
         .map(|record| record.header.folder)
         .collect();
-    // SAFETY: the caller's promise. Closing a folder that was only read cannot fail.
+    // SAFETY: by this function's contract, these descriptors are ours to close. Closing a folder
+    // that was only read cannot fail.
     unsafe { batch.close_raw(&folders) };
 }

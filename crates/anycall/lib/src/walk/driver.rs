@@ -5,9 +5,9 @@ use std::ffi::CStr;
 
 use rustix::process::{Resource, getrlimit};
 
+use super::cursor::{self, Cursor};
 use super::magic::Magic;
 use super::state::{self, State};
-use super::trail::{self, Trail};
 use super::{Action, Event, FileType, MAX_OPEN, MIN_OPEN, Step, Walker, deferred, routine};
 use crate::routine::Resumer;
 use crate::{Batch, Engine, Error, Stats, Target, batch};
@@ -22,7 +22,7 @@ pub fn walk(
     let mut walk = Walk {
         walker,
         state: State::new(),
-        trail: Trail::new(visitor),
+        cursor: Cursor::new(visitor),
         resumer: Resumer::new(if in_kernel {
             walker.engine
         } else {
@@ -32,7 +32,7 @@ pub fn walk(
         stats: Stats::default(),
     };
     walk.start(root, engine);
-    while walk.state.depth() > 0 && !walk.trail.stopped {
+    while walk.state.depth() > 0 && !walk.cursor.stopped {
         walk.advance()?;
     }
     walk.stats += walk.batch.stats();
@@ -42,7 +42,7 @@ pub fn walk(
 struct Walk<'a, V> {
     walker: &'a Walker,
     state: Box<State>,
-    trail: Trail<V>,
+    cursor: Cursor<V>,
     resumer: Resumer,
     /// For the root, and for what the routine defers.
     batch: Batch,
@@ -61,7 +61,7 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
         {
             Ok(stat) => stat,
             Err(error) => {
-                return self.trail.other(
+                return self.cursor.other(
                     name,
                     FileType::Unknown,
                     None,
@@ -73,11 +73,11 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
 
         let wanted = match &walker.magic {
             _ if file_type == FileType::Directory && walker.max_depth > 0 => {
-                match trail::open_folder(rustix::fs::CWD, name, &mut self.stats) {
+                match cursor::open_folder(rustix::fs::CWD, name, &mut self.stats) {
                     Ok(folder) => {
                         configure(state, walker, engine, stat.st_dev);
                         state.start_at(0, folder);
-                        return self.trail.enter(name, &stat);
+                        return self.cursor.enter(name, &stat);
                     }
                     Err(error) => Err((Action::Open, error)),
                 }
@@ -89,20 +89,21 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
             magic => Ok(magic.is_none()),
         };
         if !matches!(wanted, Ok(false)) {
-            self.trail.other(name, file_type, Some(&stat), wanted.err());
+            self.cursor
+                .other(name, file_type, Some(&stat), wanted.err());
         }
     }
 
     /// Runs the routine once, unless it is in a pruned folder, and does what it asks for.
     fn advance(&mut self) -> Result<(), Error> {
-        if let Some(depth) = self.trail.pruned_depth() {
+        if let Some(depth) = self.cursor.pruned_depth() {
             while self.state.depth() > depth + 1 {
-                self.trail.leave(None);
+                self.cursor.leave(None);
                 let folder = self.state.pop();
                 self.stats.close(folder);
             }
-            self.trail.leave(None);
-            self.back_out();
+            self.cursor.leave(None);
+            self.ascend();
             return Ok(());
         }
 
@@ -115,10 +116,10 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
 
         match run.value {
             state::UNMAPPED => return self.resumer.unmapped(),
-            state::LEFT => self.back_out(),
-            state::CROWDED => {
+            state::LEFT => self.ascend(),
+            state::TOO_MANY_OPEN => {
                 let (depth, folder, resume) = self.state.evict();
-                self.trail.closing(depth, resume);
+                self.cursor.closing(depth, resume);
                 self.stats.close(folder);
             }
             _ => {
@@ -130,15 +131,15 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
         Ok(())
     }
 
-    /// Closes the innermost folder, which the trail has left, and has its parent open.
-    fn back_out(&mut self) {
+    /// Closes the innermost folder, which the cursor has left, and has its parent open.
+    fn ascend(&mut self) {
         let mut child = self.state.pop();
         while self.state.open() == 0 && self.state.depth() > 0 {
             let depth = self.state.depth() - 1;
             self.state.pop();
-            match self.trail.reopen(child.take(), &mut self.stats) {
+            match self.cursor.reopen(child.take(), &mut self.stats) {
                 Ok(folder) => self.state.start_at(depth, folder),
-                Err(error) => self.trail.leave(Some(error)),
+                Err(error) => self.cursor.leave(Some(error)),
             }
         }
         self.stats.close(child);
@@ -150,9 +151,9 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
             return self
                 .state
                 .records()
-                .for_each(|record| self.trail.take(&record));
+                .for_each(|record| self.cursor.take(&record));
         }
-        let lingering = self.state.take_lingering();
+        let unclosed = self.state.take_unclosed();
         let mut records: Vec<_> = self.state.records().collect();
         if let Some(magic) = &self.walker.magic {
             deferred::search(&mut records, &mut self.batch, magic);
@@ -161,13 +162,13 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
             deferred::stat(&mut records, &mut self.batch);
         }
         // SAFETY: the routine has left these folders, and the state has handed them over.
-        unsafe { deferred::close(&records, &mut self.batch, lingering) };
-        records.iter().for_each(|record| self.trail.take(record));
+        unsafe { deferred::close(&records, &mut self.batch, unclosed) };
+        records.iter().for_each(|record| self.cursor.take(record));
     }
 }
 
 /// Whether the highest descriptors, which go last, are free: enough for a walk and its rings.
-fn descriptors_abound() -> bool {
+fn has_spare_descriptors() -> bool {
     let limit = getrlimit(Resource::Nofile).current;
     let mut fd = limit
         .and_then(|limit| limit.try_into().ok())
@@ -187,17 +188,17 @@ fn descriptors_abound() -> bool {
 
 fn configure(state: &mut State, walker: &Walker, engine: Engine, device: u64) {
     let uring = engine == Engine::Uring;
-    // io_uring hands each stat to another thread, so only a search has something to race for.
+    // io_uring hands each stat to another thread, so only a search has a choice to calibrate.
     let may_race = engine == Engine::Auto && walker.magic.is_some() && walker.max_open > MIN_OPEN;
-    let roomy = (uring || may_race) && descriptors_abound();
-    // In a race, plain calls need a descriptor when the routine has opened all that it may.
+    let roomy = (uring || may_race) && has_spare_descriptors();
+    // During calibration, plain calls need a descriptor when the routine has opened all that it may.
     let max_open = walker.max_open - usize::from(may_race && roomy);
     let flags = [
         (walker.stat, state::WANT_STAT),
         (walker.magic.is_some(), state::WANT_MAGIC),
         (walker.one_file_system, state::ONE_FILE_SYSTEM),
         (uring || roomy, state::DEFER),
-        (roomy, state::LINGER),
+        (roomy, state::DEFER_CLOSE),
     ];
     state.flags = flags
         .iter()

@@ -1,11 +1,11 @@
 //! A tree walker, and its settings.
 
+mod cursor;
 mod deferred;
 mod driver;
 mod event;
 mod magic;
 mod state;
-mod trail;
 
 use std::ffi::CString;
 use std::io;

@@ -13,9 +13,9 @@ pub const WANT_STAT: u64 = 1;
 pub const WANT_MAGIC: u64 = 2;
 pub const ONE_FILE_SYSTEM: u64 = 4;
 pub const DEFER: u64 = 8;
-pub const LINGER: u64 = 16;
+pub const DEFER_CLOSE: u64 = 16;
 
-pub const CROWDED: i64 = 3;
+pub const TOO_MANY_OPEN: i64 = 3;
 pub const LEFT: i64 = 4;
 pub const UNMAPPED: i64 = 5;
 
@@ -57,7 +57,7 @@ pub struct State {
     pub flags: u64,
     depth: usize,
     closed: usize,
-    lingering: usize,
+    unclosed: usize,
     pub max_open: usize,
     pub max_depth: usize,
     pub device: u64,
@@ -130,8 +130,8 @@ impl State {
     }
 
     /// Hands over how many of the first `LEAVE` records have a folder that is still open.
-    pub fn take_lingering(&mut self) -> usize {
-        std::mem::take(&mut self.lingering)
+    pub fn take_unclosed(&mut self) -> usize {
+        std::mem::take(&mut self.unclosed)
     }
 
     pub fn records(&self) -> impl Iterator<Item = Record<'_>> {

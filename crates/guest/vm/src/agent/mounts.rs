@@ -88,7 +88,8 @@ pub fn enter_host_root(job: &Job) -> Result<()> {
     }
 
     for path in [&job.cwd].into_iter().chain(&job.programs) {
-        uncover(path).with_context(|| format!("cannot show {} in the guest", path.display()))?;
+        bind_host_path(path)
+            .with_context(|| format!("cannot show {} in the guest", path.display()))?;
     }
     for (index, dir) in job.rw.iter().enumerate() {
         // The least caching that allows shared, writable mappings.
@@ -143,7 +144,7 @@ fn mount_overlay(dir: &str, tmpfs_options: &str) -> Result<()> {
 ///
 /// Only the last name is bound. The folders and symlinks on the way are made
 /// anew, so its neighbours stay hidden. A path that leads nowhere is left alone.
-fn uncover(path: &Path) -> Result<()> {
+fn bind_host_path(path: &Path) -> Result<()> {
     let mut at = PathBuf::from("/");
     let mut rest = path.to_owned();
     let mut links = 0;

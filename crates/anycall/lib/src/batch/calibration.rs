@@ -14,15 +14,15 @@ pub const MIN_ITEMS: usize = 8;
 pub const MAX_ITEMS: usize = 128;
 
 #[derive(Debug, Default)]
-pub struct Race {
+pub struct Calibration {
     /// The time for one item.
     plain: Vec<Duration>,
     uring: Vec<Duration>,
-    /// Whether io_uring has won, once the race is over.
+    /// Whether io_uring is the faster, once enough has been timed.
     pub verdict: Option<bool>,
 }
 
-impl Race {
+impl Calibration {
     /// Whether it is io_uring's turn.
     pub fn wants_uring(&self) -> bool {
         self.uring.len() < self.plain.len()
@@ -49,9 +49,9 @@ mod tests {
 
     /// Each side's first batch takes a second, as on a cold cache.
     fn verdict(plain: u64, uring: u64) -> bool {
-        let mut race = Race::default();
+        let mut calibration = Calibration::default();
         for batch in 0.. {
-            let side = race.wants_uring();
+            let side = calibration.wants_uring();
             let each = if side { uring } else { plain };
             let items = if side { 64 } else { 8 };
             let time = Duration::from_nanos(if batch < 2 {
@@ -59,13 +59,13 @@ mod tests {
             } else {
                 each * items
             });
-            race.record(side, items.try_into().unwrap(), time);
-            if race.verdict.is_some() {
+            calibration.record(side, items.try_into().unwrap(), time);
+            if calibration.verdict.is_some() {
                 assert_eq!(batch + 1, 2 * SAMPLES);
                 break;
             }
         }
-        race.verdict.unwrap()
+        calibration.verdict.unwrap()
     }
 
     #[test]

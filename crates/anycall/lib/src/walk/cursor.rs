@@ -21,7 +21,7 @@ struct Folder {
     resume: i64,
 }
 
-pub struct Trail<V> {
+pub struct Cursor<V> {
     visitor: V,
     path: Vec<u8>,
     folders: Vec<Folder>,
@@ -40,7 +40,7 @@ pub fn open_folder(from: BorrowedFd, name: &[u8], stats: &mut Stats) -> io::Resu
     })?)
 }
 
-impl<V: FnMut(Event) -> Step> Trail<V> {
+impl<V: FnMut(Event) -> Step> Cursor<V> {
     pub fn new(visitor: V) -> Self {
         Self {
             visitor,
@@ -69,7 +69,7 @@ impl<V: FnMut(Event) -> Step> Trail<V> {
     }
 
     /// Shows the visitor an event about the file at `path`, and returns whether to prune it.
-    fn tell(
+    fn emit(
         &mut self,
         file_type: FileType,
         stat: Option<&libc::stat>,
@@ -98,7 +98,7 @@ impl<V: FnMut(Event) -> Step> Trail<V> {
         failure: Option<(Action, io::Error)>,
     ) {
         self.name(name);
-        self.tell(file_type, stat, |entry| match failure {
+        self.emit(file_type, stat, |entry| match failure {
             Some((action, error)) => Event::Failed(entry, action, error),
             None => Event::Other(entry),
         });
@@ -111,12 +111,12 @@ impl<V: FnMut(Event) -> Step> Trail<V> {
         let depth = self.folders.len();
         if self.pruned.is_none() {
             if self.ancestors.insert((stat.st_dev, stat.st_ino)) {
-                if self.tell(FileType::Directory, Some(stat), |entry| Event::Enter(entry)) {
+                if self.emit(FileType::Directory, Some(stat), |entry| Event::Enter(entry)) {
                     self.pruned = Some((depth, true));
                 }
             } else {
                 let error = io::Error::from_raw_os_error(libc::ELOOP);
-                self.tell(FileType::Directory, Some(stat), |entry| {
+                self.emit(FileType::Directory, Some(stat), |entry| {
                     Event::Failed(entry, Action::Open, error)
                 });
                 self.pruned = Some((depth, false));
@@ -133,7 +133,7 @@ impl<V: FnMut(Event) -> Step> Trail<V> {
         let Folder { name, stat, .. } = self.folders.pop().expect("each Leave has its Enter");
         self.path.truncate(name.end);
         if let Some(error) = failure {
-            self.tell(FileType::Directory, Some(&stat), |entry| {
+            self.emit(FileType::Directory, Some(&stat), |entry| {
                 Event::Failed(entry, Action::List, error)
             });
         }
@@ -146,7 +146,7 @@ impl<V: FnMut(Event) -> Step> Trail<V> {
         };
         if announced {
             self.ancestors.remove(&(stat.st_dev, stat.st_ino));
-            self.tell(FileType::Directory, Some(&stat), |entry| {
+            self.emit(FileType::Directory, Some(&stat), |entry| {
                 Event::Leave(entry)
             });
         }
