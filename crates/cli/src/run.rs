@@ -38,6 +38,7 @@ enum Io {
                         limen run --learn ../build.toml -- make\n  \
                         limen run --manifest ../build.toml -- make"
 )]
+#[expect(missing_docs, reason = "clap would show it as the help")]
 pub struct Args {
     /// Let the program read this file or folder
     #[arg(long, value_name = "PATH")]
@@ -108,7 +109,7 @@ fn say(message: impl Display) {
     let _ = writeln!(io::stderr(), "limen run: {message:#}");
 }
 
-pub fn run(args: Args) -> ExitCode {
+pub(crate) fn run(args: Args) -> ExitCode {
     let status = prepare(&args).and_then(|(mut sandbox, manifest)| match &args.learn {
         _ if !enclose(&args, &manifest, &mut sandbox)? => Ok(OWN_FAILURE),
         Some(file) => learn(&sandbox, &manifest, file),

@@ -1,53 +1,35 @@
 //! The examples in both languages, with GNU tools as the oracles, and the rest of the C library.
 
-use std::path::Path;
-use std::process::{Command, Stdio};
-
 use limen_sbpf::{Kind, Protections};
+use limen_test::shell::{bash, stdout};
+use limen_test::{built, scratch, skip};
 
 /// Runs a script in this package with the examples on `PATH`, and returns its lines. `$OUT` is
 /// a scratch folder, and `build FILE` compiles C to there.
 fn sh(script: &str) -> Vec<String> {
-    let out = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let out = scratch();
     let prelude = r#"
-        PATH=$BIN:$PATH
         build() {
             cc -Wall -Wextra -Werror -I../../include "$1" "$LIBS/liblimen.so" -o "$OUT/$(basename "$1" .c)"
         }
     "#;
-    let output = Command::new("bash")
-        .args(["-euo", "pipefail", "-c", &format!("{prelude}{script}")])
-        .env(
-            "BIN",
-            Path::new(env!("CARGO_BIN_EXE_sbpf-ring")).parent().unwrap(),
-        )
-        // Cargo builds the libraries beside this test.
-        .env("LIBS", std::env::current_exe().unwrap().parent().unwrap())
+    let mut bash = bash(env!("CARGO_MANIFEST_DIR"), &format!("{prelude}{script}"));
+    // Cargo builds the libraries beside this test.
+    bash.env("LIBS", built("deps"))
         .env("COUNT", concat!(env!("OUT_DIR"), "/count.bpf.o"))
         .env("OUT", out.path())
-        .env_remove("RUST_BACKTRACE")
-        .current_dir(env!("CARGO_MANIFEST_DIR"))
-        .stdin(Stdio::null())
-        .stderr(Stdio::inherit())
-        .output()
-        .unwrap();
-    let stdout = String::from_utf8(output.stdout).unwrap();
-    assert!(output.status.success(), "{script}\n{stdout}");
-    stdout.lines().map(Into::into).collect()
+        .env_remove("RUST_BACKTRACE");
+    stdout(&mut bash).lines().map(Into::into).collect()
 }
 
 fn lacks_cap_bpf() -> bool {
-    let lacks = Protections::here().is_err_and(|why| why.kind() == Kind::MissingCapability);
-    if lacks {
-        eprintln!("skipped: this needs CAP_BPF");
-    }
-    lacks
+    Protections::here().is_err_and(|why| why.kind() == Kind::MissingCapability)
 }
 
 #[test]
 fn the_ring_counts_as_wc_does() {
     if lacks_cap_bpf() {
-        return;
+        skip!("this needs CAP_BPF");
     }
     let lines = sh(r#"
         build c/ring.c
@@ -62,7 +44,7 @@ fn the_ring_counts_as_wc_does() {
 #[test]
 fn each_language_reads_the_others_model() {
     if lacks_cap_bpf() {
-        return;
+        skip!("this needs CAP_BPF");
     }
     let lines = sh(r#"
         build c/predictor.c
@@ -135,7 +117,7 @@ fn the_plugin_speaks_the_protocol() {
 #[ignore = "takes a minute"]
 fn full_bench_has_every_experiment() {
     if lacks_cap_bpf() {
-        return;
+        skip!("this needs CAP_BPF");
     }
     let lines = sh("limen bench sbpf");
     for (name, variant, unit) in [

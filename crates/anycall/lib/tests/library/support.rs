@@ -7,14 +7,13 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use std::{fs, ptr, thread};
 
-use limen_anycall::{Engine, built_in_routines, uring_support};
+use limen_anycall::{Engine, built_in_routines};
 use tempfile::TempDir;
 
 pub fn host_engines() -> Vec<Engine> {
     let mut engines = vec![Engine::Native, Engine::Auto];
-    match uring_support() {
-        Ok(()) => engines.push(Engine::Uring),
-        Err(why) => eprintln!("skipping the uring engine: {why}"),
+    if limen_test::has_uring() {
+        engines.push(Engine::Uring);
     }
     engines
 }

@@ -23,7 +23,7 @@ fn a_stock_kernel_says_what_is_missing() {
                 "CONFIG_SBPF",
             );
         }
-        _ => eprintln!("skipped: this kernel can bless"),
+        _ => limen_test::skip!("this kernel can bless"),
     }
 }
 

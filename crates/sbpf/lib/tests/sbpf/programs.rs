@@ -101,7 +101,7 @@ fn what_the_vm_lacks_is_refused_at_load() {
         (chain(9), "8 frames"),
     ] {
         match open_raw(&insns) {
-            Err(why) if why.kind() == Kind::BadProgram => eprintln!("skipping {words}: {why}"),
+            Err(why) if why.kind() == Kind::BadProgram => limen_test::skip::part(words, why),
             other => drop(fails(other, Kind::Unsupported, words)),
         }
     }

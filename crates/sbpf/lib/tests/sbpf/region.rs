@@ -103,7 +103,7 @@ fn a_region_ends_when_dropped_or_killed() {
     let program = open("count_up", 8, 0).unwrap();
     let dropped = id_of(&program).unwrap();
     if !exists(dropped) {
-        return eprintln!("skipped: listing maps takes CAP_SYS_ADMIN");
+        limen_test::skip!("listing maps takes CAP_SYS_ADMIN");
     }
     drop(program);
 

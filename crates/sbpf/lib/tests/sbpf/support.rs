@@ -14,7 +14,7 @@ macro_rules! need_cap_bpf {
     () => {
         match limen_sbpf::Protections::here() {
             Err(why) if why.kind() == limen_sbpf::Kind::MissingCapability => {
-                return eprintln!("skipped: {why}");
+                limen_test::skip!("{why}");
             }
             other => drop(other.unwrap()),
         }

@@ -1,0 +1,17 @@
+//! The sandbox holds: against a program that makes raw calls, against one that
+//! has taken over the trusted half, and when any of its processes dies.
+//!
+//! Every file, listener, terminal and process that is aimed at is the test's own.
+
+mod buffering;
+mod children;
+mod files;
+mod forger;
+mod garbage;
+mod gate;
+mod guest;
+mod liar;
+mod network;
+mod processes;
+mod site;
+mod terminal;

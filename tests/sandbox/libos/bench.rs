@@ -1,0 +1,65 @@
+//! `limen bench libos` gives every figure. What the figures are is no test's business.
+
+use limen_bench::libos::unpacked;
+use limen_test::compile::scratch;
+use limen_test::place::Place;
+use limen_test::running::run;
+use serde_json::Value;
+
+use crate::LIMEN;
+
+fn bench(path: &str, args: &[&str]) -> Value {
+    let dir = scratch();
+    let brief = ["bench", "libos", "--json", "--rounds", "1", "--slice", "1"];
+    let mut command = Place::Linux.command(dir.path(), LIMEN, &brief);
+    command
+        .args(args)
+        .env("PATH", path)
+        .env("TMPDIR", dir.path())
+        .env("XDG_CACHE_HOME", unpacked().ancestors().nth(2).unwrap());
+    serde_json::from_slice(&run(&mut command).exits(0).stdout).unwrap()
+}
+
+#[test]
+fn every_experiment_gives_its_figures() {
+    let report = bench("/usr/bin:/bin", &["--variants", "native,limen"]);
+    let results = report["results"].as_array().unwrap();
+    for (name, variant) in [
+        ("mutex-8t", "native/limen"),
+        ("getppid-1t", "native/limen"),
+        ("fstat-added", "limen"),
+        ("open-close-8t", "native/limen"),
+        ("write-64", "limen/native"),
+        ("read-65536", "limen/native"),
+        ("switch", "native/limen"),
+        ("start", "limen"),
+        ("redis-lrange", "limen/native"),
+        ("redis-geomean", "limen/native"),
+        ("redis-cpu-geomean", "limen/native"),
+        ("redis-idle", "limen"),
+        ("enclave-exits", "sgx-emu"),
+        ("enclave-transition", "sgx-emu"),
+        ("enclave-write-64", "exit-per-call/sgx-emu"),
+        ("enclave-redis-get", "sgx-emu/exit-per-call"),
+        ("enclave-redis-get-exits", "sgx-emu"),
+        ("fork-exec", "native/limen"),
+        ("nginx-geomean", "limen/native"),
+        ("memcached-cpu-get", "limen/native"),
+    ] {
+        let is_it = |result: &&Value| result["name"] == name && result["variant"] == variant;
+        assert_eq!(results.iter().filter(is_it).count(), 1, "{name}, {variant}");
+    }
+    // JSON has null for what is not finite.
+    assert!(results.iter().all(|result| result["median"].is_f64()));
+}
+
+#[test]
+fn it_goes_on_without_gvisor() {
+    let report = bench(
+        "/nowhere",
+        &["--only", "start", "--variants", "native,gvisor"],
+    );
+    assert_eq!(report["results"].as_array().unwrap().len(), 1);
+    let why = report["machine"]["without gvisor"].as_str().unwrap();
+    assert!(why.contains("cannot run runsc"), "{why}");
+}
