@@ -37,7 +37,7 @@ gzip -9n "$share"/man/man1/*
 "$limen" completions fish | put "$share/fish/vendor_completions.d/limen.fish"
 
 mkdir -p "$doc"
-cp -r --parents --no-preserve=mode README.md docs examples kernel/overlay/Documentation "$doc"
+cp -r --parents --no-preserve=mode README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md docs examples kernel/overlay/Documentation "$doc"
 cat - LICENSE-MIT <<'END' | put "$doc/copyright"
 Limen is under the MIT licence below or under /usr/share/common-licenses/Apache-2.0, at your option.
 The kernel sources that /usr/bin/limen carries, and that `limen kernel export` writes out, are
