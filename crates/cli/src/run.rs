@@ -198,7 +198,7 @@ fn manifest(args: &Args) -> Result<Manifest> {
 pub fn prepare(args: &Args) -> Result<(Sandbox, Manifest)> {
     let manifest = manifest(args)?;
     let mut sandbox = Sandbox::new(args.command.clone());
-    manifest.apply(&mut sandbox)?;
+    sandbox.apply(&manifest)?;
     sandbox.vprocs = args.vprocs.unwrap_or(sandbox.vprocs);
     sandbox.delegates = args.delegates;
     sandbox.io = match args.io {

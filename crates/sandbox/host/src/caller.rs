@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 
+pub use limen_policy::ids::Ids;
 use rustix::process::{Resource, getrlimit};
 
 use crate::sys::{self, output, word};
@@ -32,68 +33,6 @@ fn is_ignored(signal: i32) -> bool {
     let args = [word(signal), 0, output(&mut action), 8];
     // SAFETY: the kernel's `struct sigaction` is four words, of which the handler is the first.
     unsafe { sys::call(libc::SYS_rt_sigaction, args) }.is_ok() && action[0] == libc::SIG_IGN
-}
-
-/// The supervisor's ids, which the program's first process has for its own.
-#[derive(Clone, Copy)]
-pub struct Ids {
-    pub pid: i32,
-    pub parent: i32,
-    pub group: i32,
-    pub session: i32,
-    /// The pids of the keeper and of the first delegate, once they run.
-    pub keeper: i32,
-    pub first: i32,
-}
-
-impl Ids {
-    pub fn is_first(&self) -> bool {
-        std::process::id() == self.first.unsigned_abs()
-    }
-
-    /// The host's id of a process or a session, as the program knows it.
-    pub fn shown(&self, real: i32) -> i32 {
-        if real == self.first { self.pid } else { real }
-    }
-
-    pub fn real(&self, shown: i32) -> i32 {
-        if shown == self.pid { self.first } else { shown }
-    }
-
-    /// Without a terminal, the first delegate is in the keeper's group in place of the job's.
-    pub fn job_or(&self, group: i32) -> i32 {
-        if group == self.keeper {
-            self.group
-        } else {
-            group
-        }
-    }
-
-    pub fn shown_group(&self, real: i32) -> i32 {
-        self.shown(self.job_or(real))
-    }
-
-    pub fn real_group(&self, shown: i32) -> i32 {
-        if shown == self.group {
-            shown
-        } else {
-            self.real(shown)
-        }
-    }
-
-    /// What this process takes for its pid, its parent's, its group and its session.
-    pub fn own(&self) -> [i32; 4] {
-        // SAFETY: these take no pointer.
-        let (pid, parent) = unsafe { (libc::getpid(), libc::getppid()) };
-        let parent = match parent {
-            _ if pid == self.first => self.parent,
-            _ if parent == self.keeper => 1,
-            _ => self.shown(parent),
-        };
-        let group = self.shown_group(sys::group_of(0).unwrap_or(0));
-        let session = self.shown(sys::session_of(0).unwrap_or(0));
-        [self.shown(pid), parent, group, session]
-    }
 }
 
 pub struct Caller {

@@ -1,63 +1,15 @@
 //! What to run, and what it may reach.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::env;
+use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::sync::Arc;
 
+use limen_policy::{Grants, Limits, Manifest, Used, default_environment};
 use limen_protocol::layout::MAX_VPROCS;
 
-use crate::policy::learn::Lessons;
 use crate::say::{cause, say};
-
-/// What the program may reach beyond the default policy.
-#[derive(Clone, Debug, Default)]
-pub struct Grants {
-    /// Files and folders to read.
-    pub read: Vec<PathBuf>,
-    /// Files and folders to read and change.
-    pub write: Vec<PathBuf>,
-    /// All TCP and UDP traffic.
-    pub net: bool,
-    /// Addresses to serve on. Port 0 is any port.
-    pub listen: Vec<SocketAddr>,
-    /// Addresses to connect or send to. Port 0 is any port.
-    pub connect: Vec<SocketAddr>,
-    /// Unix sockets, by path or as `@name`.
-    pub unix: Vec<PathBuf>,
-}
-
-/// How much the program may take. `None` leaves only the host's own limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Limits {
-    /// Bytes of private writable memory in each process, as `RLIMIT_DATA` counts them.
-    pub memory: Option<u64>,
-    /// Processes at a time, with the first.
-    pub processes: Option<u32>,
-    /// Descriptors in each process.
-    pub descriptors: Option<u32>,
-}
-
-/// What a trusted run used beyond its grants and the default policy. Paths are absolute.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Used {
-    /// Folders that it only examined or entered.
-    pub examined: BTreeSet<PathBuf>,
-    /// Files that it read or examined, and folders that it opened.
-    pub read: BTreeSet<PathBuf>,
-    /// Files that it changed, and folders in which it made, moved or removed a name.
-    pub write: BTreeSet<PathBuf>,
-    /// Addresses that it served on.
-    pub listen: BTreeSet<SocketAddr>,
-    /// Addresses that it connected or sent to.
-    pub connect: BTreeSet<SocketAddr>,
-    /// Unix sockets, by path or as `@name`.
-    pub unix: BTreeSet<PathBuf>,
-}
+use limen_policy::learn::Recorder;
 
 /// How the delegate hands a batch of sends and receives to the kernel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -122,6 +74,14 @@ impl Sandbox {
         }
     }
 
+    /// Takes on a manifest's policy. This looks up host names and the caller's variables.
+    pub fn apply(&mut self, manifest: &Manifest) -> anyhow::Result<()> {
+        self.grants = manifest.grants()?;
+        self.environment.extend(manifest.variables());
+        self.limits = manifest.limits;
+        Ok(())
+    }
+
     /// Descriptors that the sandbox gets beyond its usual three, under the same numbers.
     pub(crate) fn extra_descriptors(&self) -> Vec<RawFd> {
         let files = self.enclave.iter().flat_map(|files| files.iter());
@@ -147,25 +107,14 @@ impl Sandbox {
     /// # Safety
     /// As for [`run`](Self::run).
     pub unsafe fn learn(&self) -> (u8, Used) {
-        let learnt = Lessons::new().and_then(|lessons| {
+        let learnt = Recorder::new().and_then(|recorder| {
             // SAFETY: the caller's promise.
-            let status = unsafe { crate::supervisor::run(self, Some(lessons.share()?)) };
-            Ok((status, lessons.used()?))
+            let status = unsafe { crate::supervisor::run(self, Some(recorder.share()?)) };
+            Ok((status, recorder.used()?))
         });
         learnt.unwrap_or_else(|error| {
             say(format_args!("cannot note what is used: {}", cause(error)));
             (crate::OWN_FAILURE, Used::default())
         })
     }
-}
-
-/// The caller's `PATH`, `HOME`, `TERM` and locale.
-pub fn default_environment() -> BTreeMap<OsString, OsString> {
-    env::vars_os()
-        .filter(|(name, _)| {
-            let name = name.as_bytes();
-            matches!(name, b"PATH" | b"HOME" | b"TERM" | b"LANG" | b"LANGUAGE")
-                || name.starts_with(b"LC_")
-        })
-        .collect()
 }

@@ -11,18 +11,18 @@ mod caller;
 mod calls;
 mod config;
 mod delegate;
-mod fault;
 mod keeper;
-mod policy;
 mod program;
-mod say;
 mod spawn;
 mod supervisor;
 mod sys;
 
-pub use config::{Grants, Io, Limits, Sandbox, Used, default_environment};
+use limen_policy::{fault, say};
+
+pub use config::{Io, Sandbox};
+pub use limen_policy::ruleset::landlock_abi;
+pub use limen_policy::{Grants, Limits, Used, default_environment};
 pub use limen_protocol::layout::{MAX_DELEGATES, MAX_VPROCS};
-pub use policy::wall::landlock_abi;
 pub use say::escaped;
 pub use spawn::without_size_limit;
 

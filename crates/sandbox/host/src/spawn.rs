@@ -18,10 +18,10 @@ use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, shutdown, so
 use rustix::process::{self, Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::keeper::leash::{Switch, install_gate};
-use crate::policy::wall;
 use crate::say::cause;
 use crate::sys::{self, fd, input, word};
 use crate::{Limits, Sandbox};
+use limen_policy::ruleset;
 
 /// The delegate's ends of what a sandbox starts with.
 pub struct Channels {
@@ -38,7 +38,7 @@ pub struct Launch {
     borrow: OwnedFd,
     extra: Vec<RawFd>,
     limits: Limits,
-    wall: OwnedFd,
+    ruleset: OwnedFd,
     arguments: Vec<CString>,
     environment: Vec<CString>,
 }
@@ -157,7 +157,7 @@ impl Launch {
             borrow,
             extra: sandbox.extra_descriptors(),
             limits: sandbox.limits,
-            wall: wall::for_sandbox()?,
+            ruleset: ruleset::for_sandbox()?,
             arguments: c_strings(sandbox.command.iter().cloned())?,
             environment: c_strings(
                 variables.map(|(name, value)| [&**name, &**value].join("=".as_ref())),
@@ -216,7 +216,8 @@ impl Handover<'_> {
         drop_capabilities().map_err(step("drop its capabilities"))?;
         // A limit of 1 is too small for a file, and unlike 0 it also stops a dump to a pipe.
         lower_limit(Resource::Core, 1).map_err(step("turn core dumps off"))?;
-        wall::enter(self.launch.wall.as_fd()).map_err(step("enter its Landlock domain"))?;
+        ruleset::restrict_self(self.launch.ruleset.as_fd())
+            .map_err(step("enter its Landlock domain"))?;
         if self.launch.limits.processes.is_some() {
             self.gate = Some(install_gate().map_err(step("limit its processes"))?);
         }

@@ -16,11 +16,11 @@ use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, send, socke
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::caller::Caller;
-use crate::policy::Policy;
-use crate::policy::learn::Lessons;
 use crate::say::{say, signal_name};
 use crate::sys;
 use crate::{OWN_FAILURE, Sandbox, keeper, program};
+use limen_policy::Policy;
+use limen_policy::learn::Recorder;
 
 /// The supervisor runs again after a stop.
 pub const RESUMED: u8 = 0;
@@ -29,12 +29,12 @@ pub const INTERRUPTED: u8 = u8::MAX;
 
 /// # Safety
 /// The process must have one thread.
-pub unsafe fn run(sandbox: &Sandbox, lessons: Option<Lessons>) -> u8 {
+pub unsafe fn run(sandbox: &Sandbox, recorder: Option<Recorder>) -> u8 {
     let name = sandbox.command.first().cloned().unwrap_or_default();
     let search = sandbox.environment.get(std::ffi::OsStr::new("PATH"));
     match program::find(&name, search.map(AsRef::as_ref)) {
         // SAFETY: the caller's promise.
-        Ok(program) => unsafe { supervise(sandbox, &program, lessons) }.unwrap_or_else(|error| {
+        Ok(program) => unsafe { supervise(sandbox, &program, recorder) }.unwrap_or_else(|error| {
             say(format_args!("{error:#}"));
             OWN_FAILURE
         }),
@@ -47,7 +47,7 @@ pub unsafe fn run(sandbox: &Sandbox, lessons: Option<Lessons>) -> u8 {
 
 /// # Safety
 /// The process must have one thread.
-unsafe fn supervise(sandbox: &Sandbox, program: &Path, lessons: Option<Lessons>) -> Result<u8> {
+unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder>) -> Result<u8> {
     ensure!(
         (1..=MAX_VPROCS).contains(&sandbox.vprocs)
             && (1..=MAX_DELEGATES).contains(&sandbox.delegates),
@@ -60,8 +60,8 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, lessons: Option<Lessons>)
     sys::reset_signal(libc::SIGCHLD);
     keeper::raise_file_limit();
 
-    let is_learning = lessons.is_some();
-    let (policy, tmp) = Policy::new(&sandbox.grants, program, lessons)?;
+    let is_learning = recorder.is_some();
+    let (policy, tmp) = Policy::new(&sandbox.grants, program, recorder)?;
     let null = File::options().read(true).write(true).open("/dev/null");
     let null = OwnedFd::from(null.context("cannot open /dev/null")?);
     let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);

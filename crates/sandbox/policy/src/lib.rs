@@ -1,97 +1,42 @@
-//! What a run may reach and take, as a TOML file. `docs/manifest.md` describes the format.
+//! What a sandboxed program may reach, and the manifest that states it.
 //!
-//! A new key or section is a field of [`Manifest`], a row of the table in `read.rs` and a
-//! line in `write.rs`. It needs no new [`VERSION`], because older readers refuse what they
-//! do not know. Only a change in the meaning of an existing key does.
+//! A [`Manifest`] comes from a file or from flags, and gives [`Grants`]. From those a run builds
+//! its [`Policy`] once, and each delegate resolves paths through a [`view::View`] of it.
+//!
+//! | Folder | Holds | Uses |
+//! |---|---|---|
+//! | `manifest/` | The TOML format: reading, writing and learning it | |
+//! | `fs/` | The granted files, held open, and the private folders | |
+//! | `view/` | Path resolution and /proc, for one process | `fs/` |
 
-mod document;
-mod draft;
-mod enclave;
-mod learn;
-mod read;
-mod values;
-mod write;
+// Most of this crate is public only so that limen-host can reach it.
+#![allow(missing_docs)]
 
-use std::collections::BTreeMap;
-use std::env;
-use std::ffi::OsString;
-use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+mod config;
+mod defaults;
+pub mod fault;
+pub mod fs;
+pub mod hints;
+pub mod ids;
+pub mod learn;
+mod manifest;
+pub mod net;
+mod policy;
+pub mod registry;
+pub mod ruleset;
+pub mod say;
+pub mod view;
 
-use anyhow::Result;
-use limen_host::{Grants, Limits, Sandbox, escaped};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use document::Mistake;
-pub use draft::Draft;
-pub use enclave::{Enclave, signal_names};
-pub use learn::Learnt;
-pub use values::{Endpoint, Size};
+pub use config::{Grants, Limits, Used, default_environment};
+pub use manifest::{
+    Draft, Enclave, Endpoint, Learnt, Manifest, Mistake, Size, VERSION, signal_names,
+};
+pub use policy::Policy;
+pub use say::quoted;
 
-/// The newest format.
-pub const VERSION: u32 = 1;
-
-/// A run's policy, from a file, from flags, or from both.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Manifest {
-    /// Files and folders to read.
-    pub ro: Vec<PathBuf>,
-    /// Files and folders to read and change.
-    pub rw: Vec<PathBuf>,
-    /// All TCP and UDP traffic.
-    pub net: bool,
-    /// Addresses to serve on.
-    pub listen: Vec<Endpoint>,
-    /// Addresses to connect or send to.
-    pub connect: Vec<Endpoint>,
-    /// Unix sockets, by path or as `@name`.
-    pub unix: Vec<PathBuf>,
-    /// Variables with their values. One without a value is passed on from the caller.
-    pub environment: BTreeMap<OsString, Option<OsString>>,
-    /// How much the program may take.
-    pub limits: Limits,
-    /// What the SGX back ends sign and run.
-    pub enclave: Enclave,
-}
-
-impl Manifest {
-    /// Puts the policy on a run. This looks up host names and the caller's variables.
-    pub fn apply(&self, sandbox: &mut Sandbox) -> Result<()> {
-        let resolve = |endpoints: &[Endpoint]| -> Result<Vec<SocketAddr>> {
-            let lists: Result<Vec<_>> = endpoints.iter().map(Endpoint::resolve).collect();
-            Ok(lists?.concat())
-        };
-        sandbox.grants = Grants {
-            read: self.ro.clone(),
-            write: self.rw.clone(),
-            net: self.net,
-            listen: resolve(&self.listen)?,
-            connect: resolve(&self.connect)?,
-            unix: self.unix.clone(),
-        };
-        for (name, value) in &self.environment {
-            if let Some(value) = value.clone().or_else(|| env::var_os(name)) {
-                sandbox.environment.insert(name.clone(), value);
-            }
-        }
-        sandbox.limits = self.limits;
-        Ok(())
-    }
-
-    /// Whether the program could change this file, which exists.
-    pub fn lets_change(&self, file: &Path) -> bool {
-        let mut grants = self.rw.iter().filter_map(|path| path.canonicalize().ok());
-        file.canonicalize()
-            .is_ok_and(|file| grants.any(|grant| file.starts_with(grant)))
-    }
-}
-
-/// A path or a name as it stands in a message.
-pub fn quoted(name: impl AsRef<std::ffi::OsStr>) -> String {
-    format!("'{}'", escaped(name.as_ref().as_encoded_bytes()))
-}
-
-/// Whether a Unix socket's name is `@name`, and no path.
-fn is_abstract(socket: &Path) -> bool {
-    socket.as_os_str().as_encoded_bytes().starts_with(b"@")
+/// Locks a mutex. A panic ends the delegate, so nobody meets a poisoned one.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use limen_host::Limits;
+use limen_policy::Limits;
 use limen_policy::{Manifest, Mistake};
 
 const VERSION_1: &str = include_str!("version-1.toml");

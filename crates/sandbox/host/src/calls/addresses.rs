@@ -12,14 +12,14 @@ use rustix::net::{RecvFlags, recv, recvfrom};
 
 use super::{Answer, Call, done};
 use crate::fault::{Result, fail};
-use crate::policy::hints;
-use crate::policy::learn::Use;
-use crate::policy::net::{anywhere, family, parse};
-use crate::policy::place::{Access, Place, pin};
-use crate::policy::view::path_through;
-use crate::policy::walk::{Entry, Last};
 use crate::say::{escaped, shell_word};
 use crate::sys::{self, fd, input, word};
+use limen_policy::fs::file::proc_fd_path;
+use limen_policy::fs::file::{Access, FileRef, open_path};
+use limen_policy::hints;
+use limen_policy::learn::Use;
+use limen_policy::net::{anywhere, family, parse};
+use limen_policy::view::walk::{Entry, Last};
 
 /// The size of a `struct sockaddr_un`.
 const UNIX_ADDRESS: usize = size_of::<libc::sockaddr_un>();
@@ -31,7 +31,7 @@ const STRANGERS: usize = 64;
 pub struct Destination {
     pub address: Vec<u8>,
     /// The socket file that it leads through, held open.
-    _file: Option<Place>,
+    _file: Option<FileRef>,
 }
 
 impl From<Vec<u8>> for Destination {
@@ -117,7 +117,7 @@ impl Call<'_> {
                 let peer = parse(&address)?;
                 let is_answer = self.socket_of()?.kind == libc::SOCK_DGRAM
                     && self.handle()?.may_listen.load(Relaxed);
-                if !(is_answer && policy.network.has_heard(&peer)) {
+                if !(is_answer && policy.network.is_recent_sender(&peer)) {
                     policy.check_destination(&peer)?;
                 }
             }
@@ -137,7 +137,7 @@ impl Call<'_> {
         if !network.all && self.handle()?.may_listen.load(Relaxed) {
             parse(address)
                 .into_iter()
-                .for_each(|peer| network.hear(peer));
+                .for_each(|peer| network.record_sender(peer));
         }
         Ok(())
     }
@@ -148,7 +148,7 @@ impl Call<'_> {
         let is_udp = socket.kind == libc::SOCK_DGRAM && socket.family != libc::AF_UNIX;
         Ok(is_udp
             && !self.view().policy.network.all
-            && self.view().policy.lessons.is_none()
+            && self.view().policy.recorder.is_none()
             && !handle.is_callers
             && !handle.may_listen.load(Relaxed))
     }
@@ -189,15 +189,15 @@ impl Call<'_> {
             .found
             .as_ref()
             .ok_or_else(|| self.view().missing(&entry.folder, &entry.name, "--unix"))?;
-        if found.meta.kind != rustix::fs::FileType::Socket && found.place.is_visible() {
+        if found.meta.kind != rustix::fs::FileType::Socket && found.file.is_visible() {
             return fail(Errno::CONNREFUSED);
         }
         if !self.view().policy.unix.is_own(&found.meta) && !self.is_granted_socket(&entry) {
             self.deny_socket("connecting to", &entry)?;
         }
         Ok(Destination {
-            address: unix_address(path_through(&found.place).as_bytes()),
-            _file: Some(found.place.clone()),
+            address: unix_address(proc_fd_path(&found.file).as_bytes()),
+            _file: Some(found.file.clone()),
         })
     }
 
@@ -263,14 +263,14 @@ impl Call<'_> {
             self.deny_socket("listening on", &entry)?;
         }
         // There is no `bindat`.
-        let through = [path_through(&entry.folder).as_bytes(), &entry.spelling()].join(&b'/');
+        let through = [proc_fd_path(&entry.folder).as_bytes(), &entry.spelling()].join(&b'/');
         let host_address = unix_address(&through);
         if host_address.len() > UNIX_ADDRESS {
             return fail(Errno::NAMETOOLONG);
         }
         self.with_address(libc::SYS_bind, &host_address)?;
-        if let Ok((_, meta)) = pin(&entry.folder, &entry.name) {
-            unix.adopt(&meta, &host_address, &unix_address(path));
+        if let Ok((_, meta)) = open_path(&entry.folder, &entry.name) {
+            unix.register(&meta, &host_address, &unix_address(path));
         }
         done()
     }

@@ -14,9 +14,9 @@ use crate::delegate::handle::{Handle, mark, marking};
 use crate::delegate::spill::Spill;
 use crate::fault::{Result, fail};
 use crate::keeper::link::{self, Verb};
-use crate::keeper::shelf::{Shelf, key_of};
-use crate::policy::place::{Access, Meta};
 use crate::sys::lock;
+use limen_policy::fs::file::{Access, Meta};
+use limen_policy::registry::{Table, key_of};
 
 const SCM_PIDFD: i32 = 4;
 
@@ -38,7 +38,7 @@ fn send_off(handle: &Handle) -> Result<()> {
         link::ask(Verb::Passed, &[])?;
     }
     if let Some(spill) = handle.spill() {
-        Shelf::Spills.put(&key_of(&Meta::of(handle)?), &[], Some(spill.0.as_fd()))?;
+        Table::Spills.put(&key_of(&Meta::of(handle)?), &[], Some(spill.0.as_fd()))?;
     }
     Ok(())
 }
@@ -85,18 +85,18 @@ impl Call<'_> {
         let (policy, meta) = (&self.view().policy, Meta::of(&fd)?);
         let mut handle = Handle::received(fd)?;
         if meta.is_dir() {
-            handle.place.access = policy.tree.access_above(&handle.place.fd, meta.id);
+            handle.file.access = policy.tree.access_above(&handle.file.fd, meta.id);
         } else if handle.flags().bits() & O_ACCMODE.unsigned_abs() == 0 {
-            handle.place.access = handle.place.access.min(Access::Read);
+            handle.file.access = handle.file.access.min(Access::Read);
         }
         if handle
             .socket
             .is_some_and(|socket| socket.kind == SOCK_DGRAM)
         {
-            *handle.may_listen.get_mut() = policy.serves(&handle.place);
+            *handle.may_listen.get_mut() = policy.serves(&handle.file);
         }
         if handle.kind() == Kind::Tcp {
-            let spill = Shelf::Spills.get(&key_of(&meta)).and_then(|thing| thing.1);
+            let spill = Table::Spills.get(&key_of(&meta)).and_then(|thing| thing.1);
             *lock(&handle.spill) = spill.map(|fd| Arc::new(Spill(fd)));
         }
         Ok(handle)

@@ -8,8 +8,8 @@ use rustix::io::Errno;
 use super::{Answer, Call, done, value};
 use crate::delegate::handle::{mark, marking};
 use crate::fault::{Fault, Result, fail};
-use crate::policy::walk::mind_remote;
 use crate::sys::{self, fd, output, word};
+use limen_policy::view::walk::defer_if_remote;
 
 /// What `F_SETFL` may change. `O_ASYNC` would have the kernel send signals.
 const SETTABLE: OFlags = OFlags::APPEND.union(OFlags::DIRECT).union(OFlags::NOATIME);
@@ -21,7 +21,7 @@ impl Call<'_> {
         waits: bool,
         attempt: impl FnOnce(bool) -> Result<u64>,
     ) -> Result<Answer> {
-        mind_remote(&self.handle()?.place, self.patient)?;
+        defer_if_remote(&self.handle()?.file, self.patient)?;
         match attempt(waits && self.patient) {
             Err(Fault::Errno(Errno::AGAIN)) if waits && !self.patient => Err(Fault::Blocks),
             result => result.and_then(|_| done()),

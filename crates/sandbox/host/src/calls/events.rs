@@ -11,10 +11,10 @@ use rustix::io::Errno;
 use super::{Answer, Call, done, value};
 use crate::delegate::handle::Handle;
 use crate::fault::{Result, fail};
-use crate::policy::place::{Access, Storage};
-use crate::policy::view::path_through;
-use crate::policy::walk::Last;
 use crate::sys::{self, fd, input, word};
+use limen_policy::fs::file::proc_fd_path;
+use limen_policy::fs::file::{Access, Storage};
+use limen_policy::view::walk::Last;
 
 const OURS: u64 = word(O_CLOEXEC | O_NONBLOCK);
 
@@ -61,12 +61,12 @@ impl Call<'_> {
         } else {
             Last::Keep
         };
-        let file = self.subject(last)?.place;
+        let file = self.subject(last)?.file;
         self.view().need(&file, Access::Read)?;
         if file.storage == Storage::Proc {
             return fail(Errno::ACCESS);
         }
-        let path = CString::new(path_through(&file)).map_err(|_| Errno::INVAL)?;
+        let path = CString::new(proc_fd_path(&file)).map_err(|_| Errno::INVAL)?;
         let args = [fd(&group), input(&*path), (mask & !IN_DONT_FOLLOW).into()];
         // SAFETY: the path is a C string.
         value(unsafe { sys::call(libc::SYS_inotify_add_watch, args) }?)

@@ -16,8 +16,8 @@ use super::{Answer, Call, done, value};
 use crate::delegate::handle::Handle;
 use crate::fault::{Fault, Result, fail};
 use crate::keeper::link;
-use crate::policy::walk::mind_remote;
 use crate::sys::{self, Way, fd, lock, output, word};
+use limen_policy::view::walk::defer_if_remote;
 
 impl Call<'_> {
     pub(super) fn describe(&self) -> Result<Answer> {
@@ -45,7 +45,7 @@ impl Call<'_> {
             handle.take_deferred()?;
         }
         if let Some(last) =
-            Arc::into_inner(handle).and_then(|handle| Arc::into_inner(handle.place.fd))
+            Arc::into_inner(handle).and_then(|handle| Arc::into_inner(handle.file.fd))
         {
             // SAFETY: the descriptor is ours to close.
             match unsafe { sys::call(libc::SYS_close, [word(last.into_raw_fd())]) } {
@@ -68,9 +68,9 @@ impl Call<'_> {
                 Way::Out => value(self.send_from(bytes, 0, &[], &[])?),
             };
         }
-        if let (Way::In, Some(portrait)) = (way, &handle.portrait) {
+        if let (Way::In, Some(synthetic)) = (way, &handle.synthetic) {
             return self.give(
-                lock(portrait).read(self.view(), handle, bytes.len(), offset)?,
+                lock(synthetic).read(self.view(), handle, bytes.len(), offset)?,
                 len,
             );
         }
@@ -93,10 +93,10 @@ impl Call<'_> {
     #[inline]
     pub(super) fn seek(&self, offset: u64, whence: u64) -> Result<Answer> {
         let handle = self.handle()?;
-        if let Some(portrait) = &handle.portrait {
-            return value(lock(portrait).seek(offset as i64, sys::int(whence))?);
+        if let Some(synthetic) = &handle.synthetic {
+            return value(lock(synthetic).seek(offset as i64, sys::int(whence))?);
         }
-        mind_remote(&handle.place, self.patient)?;
+        defer_if_remote(&handle.file, self.patient)?;
         // SAFETY: it takes numbers.
         value(unsafe { self.numeric(libc::SYS_lseek, [offset, whence, 0]) }?)
     }

@@ -14,9 +14,9 @@ use rustix::path::DecInt;
 
 use super::{Answer, Call, done, mode};
 use crate::fault::{Result, fail};
-use crate::policy::learn::Use;
-use crate::policy::place::Access;
-use crate::policy::walk::{Entry, Found, Last};
+use limen_policy::fs::file::Access;
+use limen_policy::learn::Use;
+use limen_policy::view::walk::{Entry, Found, Last};
 
 impl Call<'_> {
     /// Checks that an entry may be made, replaced or removed.
@@ -29,7 +29,7 @@ impl Call<'_> {
         let is_node = entry
             .found
             .as_ref()
-            .is_some_and(|found| found.place.node.is_some());
+            .is_some_and(|found| found.file.node.is_some());
         if is_node && !matches!(&entry.name[..], b"." | b"..") {
             return fail(Errno::BUSY);
         }
@@ -66,7 +66,7 @@ impl Call<'_> {
                 .process
                 .handles
                 .get(number)
-                .map(|folder| folder.place.clone()),
+                .map(|folder| folder.file.clone()),
         };
         let path = self.text(size(len), len2)?;
         self.resolve(origin.ok_or(Errno::BADF.into()), &path, Last::Entry)
@@ -109,7 +109,13 @@ impl Call<'_> {
         let entry = self.entry(Last::Entry)?;
         let found = entry.found.as_ref().ok_or(Errno::NOENT)?;
         // A server removes its own socket or its last run's, but not one that the host serves.
-        if !self.is_granted_socket(&entry) || self.view().policy.unix.is_the_hosts(found) {
+        if !self.is_granted_socket(&entry)
+            || self
+                .view()
+                .policy
+                .unix
+                .is_the_hosts(&found.file, &found.meta)
+        {
             self.need_entry("removing", &entry)?;
         }
         unlinkat(&entry.folder, entry.spelling(), flags)?;
@@ -149,8 +155,8 @@ impl Call<'_> {
         };
         let new = self.vacant(self.second_entry()?)?;
         // Under its new name it would be writable.
-        self.view().need(&old.place, Access::Write)?;
-        let (folder, name) = (&self.view().descriptors, DecInt::from_fd(&old.place));
+        self.view().need(&old.file, Access::Write)?;
+        let (folder, name) = (&self.view().descriptors, DecInt::from_fd(&old.file));
         self.need_movable(Some(&old))?;
         linkat(
             folder,

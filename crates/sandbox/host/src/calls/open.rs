@@ -14,11 +14,11 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use super::{Answer, Call};
 use crate::delegate::handle::Handle;
 use crate::fault::{Fault, Result, fail};
-use crate::policy::place::{Access, Meta, Place, Storage};
-use crate::policy::portrait::Portrait;
-use crate::policy::terminals;
-use crate::policy::tree::ROOT;
-use crate::policy::walk::{Entry, Found, Last, PLAINLY};
+use limen_policy::fs::file::{Access, FileRef, Meta, Storage};
+use limen_policy::fs::terminals;
+use limen_policy::fs::tree::ROOT;
+use limen_policy::view::proc_self::SyntheticFile;
+use limen_policy::view::walk::{Entry, Found, Last, SAME_ACCESS};
 
 /// The flags that reach the host. Linux too ignores those that it does not know.
 const PASSED: OFlags = OFlags::ACCMODE
@@ -81,14 +81,14 @@ impl Call<'_> {
         }
         let path = self.text(0, self.request.args[0])?;
         let origin = match path[0] {
-            b'/' => self.view().policy.tree.place(ROOT),
+            b'/' => self.view().policy.tree.file(ROOT),
             _ => self.origin()?,
         };
         let Some((folder, rest)) = self.view().readable_start(&origin, &path) else {
             return Ok(None);
         };
         let host = ALWAYS | OFlags::NONBLOCK;
-        let fd = match openat2(folder, rest, host, Mode::empty(), PLAINLY) {
+        let fd = match openat2(folder, rest, host, Mode::empty(), SAME_ACCESS) {
             Ok(fd) => fd,
             Err(Errno::NOENT) => return fail(Errno::NOENT),
             Err(_) => return Ok(None),
@@ -140,10 +140,10 @@ impl Call<'_> {
             let gains = (reads(flags) && !reads(held)) || (writes(flags) && !writes(held));
             if flags.contains(OFlags::PATH) {
                 // Or opening the new handle anew would be a way round the check below.
-                if found.place.access == Access::Device {
-                    found.place.access = Access::None;
+                if found.file.access == Access::Device {
+                    found.file.access = Access::None;
                 }
-                return Ok(Handle::new(found.place, &found.meta, flags, None)?);
+                return Ok(Handle::new(found.file, &found.meta, flags, None)?);
             }
             if gains && !held.contains(OFlags::PATH) && !found.meta.is_dir() {
                 return fail(Errno::ACCESS);
@@ -167,11 +167,11 @@ impl Call<'_> {
     }
 
     pub(super) fn open_found(&self, found: Found, flags: OFlags, mode: Mode) -> Result<Handle> {
-        let (view, mut place, meta) = (self.view(), found.place, found.meta);
+        let (view, mut file, meta) = (self.view(), found.file, found.meta);
         // In a session of the program's making, /dev/tty is a terminal that it has made too.
-        let is_tty = place.node.is_some() && place.node == view.policy.terminals[0];
+        let is_tty = file.node.is_some() && file.node == view.policy.terminals[0];
         if is_tty && !flags.contains(OFlags::PATH) && self.has_own_session() {
-            place.access = place.access.max(Access::Device);
+            file.access = file.access.max(Access::Device);
         }
         if flags.contains(OFlags::CREATE | OFlags::EXCL) {
             return fail(Errno::EXIST);
@@ -180,22 +180,22 @@ impl Call<'_> {
             return fail(Errno::NOTDIR);
         }
         if flags.contains(OFlags::PATH) {
-            view.need_visible(&place)?;
-            return Ok(Handle::new(place, &meta, flags, None)?);
+            view.need_visible(&file)?;
+            return Ok(Handle::new(file, &meta, flags, None)?);
         }
         if flags.contains(OFlags::TMPFILE) {
-            view.need(&place, Access::Write)?;
-            let fd = view.reopen(&place, (flags & (PASSED | OFlags::EXCL)) | ALWAYS, mode)?;
-            return fresh(&place, fd, flags);
+            view.need(&file, Access::Write)?;
+            let fd = view.reopen(&file, (flags & (PASSED | OFlags::EXCL)) | ALWAYS, mode)?;
+            return fresh(&file, fd, flags);
         }
         match meta.kind {
             FileType::Symlink => return fail(Errno::LOOP),
             FileType::Directory if writes(flags) || flags.contains(OFlags::CREATE) => {
                 return fail(Errno::ISDIR);
             }
-            FileType::Directory if place.storage == Storage::Proc => return fail(Errno::ACCESS),
+            FileType::Directory if file.storage == Storage::Proc => return fail(Errno::ACCESS),
             _ => view.need(
-                &place,
+                &file,
                 if writes(flags) {
                     Access::Device
                 } else {
@@ -206,23 +206,25 @@ impl Call<'_> {
 
         let may_wait = !flags.contains(OFlags::NONBLOCK);
         let needs_peer =
-            meta.kind == FileType::Fifo && !flags.contains(OFlags::RDWR) && !is_pipe(&place);
+            meta.kind == FileType::Fifo && !flags.contains(OFlags::RDWR) && !is_pipe(&file);
         self.mind(may_wait && needs_peer)?;
         let host = (flags & PASSED) | ALWAYS;
         let fd = if self.patient && may_wait && meta.kind != FileType::CharacterDevice {
-            let fd = view.reopen(&place, host, mode)?;
+            let fd = view.reopen(&file, host, mode)?;
             fcntl_setfl(&fd, host | OFlags::NONBLOCK)?;
             fd
         } else {
-            match view.reopen(&place, host | OFlags::NONBLOCK, mode) {
+            match view.reopen(&file, host | OFlags::NONBLOCK, mode) {
                 // Someone has a lease on it.
                 Err(Errno::AGAIN) if may_wait && !self.patient => return Err(Fault::Blocks),
                 result => result?,
             }
         };
         let fd = fd.into();
-        let mut handle = opened(Place { fd, ..place }, &meta, flags)?;
-        handle.portrait = found.portrait.map(|subject| Portrait::new(subject).into());
+        let mut handle = opened(FileRef { fd, ..file }, &meta, flags)?;
+        handle.synthetic = found
+            .synthetic
+            .map(|subject| SyntheticFile::new(subject).into());
         Ok(handle)
     }
 
@@ -263,9 +265,9 @@ impl Call<'_> {
 }
 
 /// A file that was there, and has just been opened.
-fn opened(file: Place, meta: &Meta, flags: OFlags) -> Result<Handle> {
+fn opened(file: FileRef, meta: &Meta, flags: OFlags) -> Result<Handle> {
     if meta.kind == FileType::CharacterDevice {
-        terminals::adopt(&file, meta);
+        terminals::register(&file, meta);
         if !flags.contains(OFlags::NOCTTY) && terminals::is_own(meta) {
             // It fails unless this process leads a session that has no terminal.
             _ = rustix::process::ioctl_tiocsctty(&file);
@@ -275,13 +277,13 @@ fn opened(file: Place, meta: &Meta, flags: OFlags) -> Result<Handle> {
 }
 
 /// A file that has just been made in `folder`.
-fn fresh(folder: &Place, fd: OwnedFd, flags: OFlags) -> Result<Handle> {
+fn fresh(folder: &FileRef, fd: OwnedFd, flags: OFlags) -> Result<Handle> {
     let meta = Meta::of(&fd)?;
     Ok(Handle::new(folder.child(fd), &meta, lasting(flags), None)?)
 }
 
 /// Whether a FIFO is one with no name, which opens at once.
-fn is_pipe(fifo: &Place) -> bool {
+fn is_pipe(fifo: &FileRef) -> bool {
     const PIPEFS: i64 = 0x5049_5045;
     rustix::fs::fstatfs(fifo).is_ok_and(|stat| stat.f_type == PIPEFS)
 }

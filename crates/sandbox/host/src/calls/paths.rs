@@ -10,10 +10,11 @@ use rustix::path::DecInt;
 
 use super::{Answer, Call, done};
 use crate::fault::{Result, fail};
-use crate::policy::place::{Access, Meta, Place};
-use crate::policy::view::{View, path_through};
-use crate::policy::walk::{Entry, Found, Last, mind_remote};
 use crate::sys::{self, fd, input, lock, word};
+use limen_policy::fs::file::proc_fd_path;
+use limen_policy::fs::file::{Access, FileRef, Meta};
+use limen_policy::view::View;
+use limen_policy::view::walk::{Entry, Found, Last, defer_if_remote};
 
 const EMPTY_PATH: u64 = word(libc::AT_EMPTY_PATH);
 
@@ -47,20 +48,25 @@ impl Call<'_> {
         Ok(text)
     }
 
-    pub(super) fn cwd(&self) -> Place {
+    pub(super) fn cwd(&self) -> FileRef {
         lock(&self.view().cwd).clone()
     }
 
     /// The request's handle, or the working directory.
-    pub(super) fn origin(&self) -> Result<Place> {
+    pub(super) fn origin(&self) -> Result<FileRef> {
         match self.request.handle {
             CWD => Ok(self.cwd()),
-            _ => Ok(self.handle()?.place.clone()),
+            _ => Ok(self.handle()?.file.clone()),
         }
     }
 
     /// Resolves a path. An absolute one needs no `origin`.
-    pub(super) fn resolve(&self, origin: Result<Place>, path: &[u8], last: Last) -> Result<Entry> {
+    pub(super) fn resolve(
+        &self,
+        origin: Result<FileRef>,
+        path: &[u8],
+        last: Last,
+    ) -> Result<Entry> {
         let origin = match path.first() {
             None => return fail(Errno::NOENT),
             Some(b'/') => self.view().policy.start.clone(),
@@ -77,15 +83,15 @@ impl Call<'_> {
     /// The file that a path call is about, if the program may know of it.
     pub(super) fn subject(&self, last: Last) -> Result<Found> {
         if !self.has_path() {
-            let place = self.origin()?;
-            mind_remote(&place, self.patient)?;
-            return Ok(Found::new(place.clone(), Meta::of(place)?));
+            let file = self.origin()?;
+            defer_if_remote(&file, self.patient)?;
+            return Ok(Found::new(file.clone(), Meta::of(file)?));
         }
         let entry = self.entry(last)?;
         let is_granted_socket = self.is_granted_socket(&entry);
         let found = entry.existing(self.view())?;
         if !is_granted_socket {
-            self.view().need_visible(&found.place)?;
+            self.view().need_visible(&found.file)?;
         }
         Ok(found)
     }
@@ -102,7 +108,7 @@ impl Call<'_> {
     fn changeable(&self, at: i32) -> Result<Found> {
         let found = self.subject(last(at))?;
         if !self.view().policy.unix.is_own(&found.meta) {
-            self.view().need(&found.place, Access::Write)?;
+            self.view().need(&found.file, Access::Write)?;
         }
         Ok(found)
     }
@@ -112,22 +118,22 @@ impl Call<'_> {
         // The lines are with the other core, and can come over during the call.
         self.payload(0, size_of::<libc::stat>() as u64)
             .prefetch(true);
-        let stat = |place: &Place| {
+        let stat = |file: &FileRef| {
             // SAFETY: the structure fits the buffer.
-            unsafe { sys::call(libc::SYS_fstat, [fd(place), self.out()]) }
+            unsafe { sys::call(libc::SYS_fstat, [fd(file), self.out()]) }
         };
         match &self.handle {
             Some(handle) if !self.has_path() => {
-                mind_remote(&handle.place, self.patient)?;
-                stat(&handle.place)?
+                defer_if_remote(&handle.file, self.patient)?;
+                stat(&handle.file)?
             }
-            _ => stat(&self.subject(last(at))?.place)?,
+            _ => stat(&self.subject(last(at))?.file)?,
         };
         done()
     }
 
     pub(super) fn statx(&self, at: i32, mask: u64) -> Result<Answer> {
-        let file = self.subject(last(at))?.place;
+        let file = self.subject(last(at))?.file;
         let flags = EMPTY_PATH | word(at & libc::AT_STATX_SYNC_TYPE);
         // SAFETY: the path is a C string, and the structure fits the buffer.
         unsafe {
@@ -140,7 +146,7 @@ impl Call<'_> {
     }
 
     pub(super) fn statfs(&self) -> Result<Answer> {
-        let file = self.subject(Last::Follow)?.place;
+        let file = self.subject(Last::Follow)?.file;
         // SAFETY: the structure fits the buffer.
         unsafe { sys::call(libc::SYS_fstatfs, [fd(&file), self.out()]) }?;
         done()
@@ -150,9 +156,9 @@ impl Call<'_> {
         if mode & !(libc::R_OK | libc::W_OK | libc::X_OK) != 0 {
             return fail(Errno::INVAL);
         }
-        let file = self.subject(last(at))?.place;
+        let file = self.subject(last(at))?.file;
         // This is a question, so the answer comes without a hint.
-        let is_strict = self.view().policy.lessons.is_none();
+        let is_strict = self.view().policy.recorder.is_none();
         let lacks = |bit, access| is_strict && mode & bit != 0 && file.access < access;
         if lacks(libc::R_OK, Access::Read) || lacks(libc::W_OK, Access::Device) {
             return fail(Errno::ACCESS);
@@ -195,9 +201,9 @@ impl Call<'_> {
             return fail(Errno::NOTDIR);
         }
         // This needs the permission to search it, as `chdir` does.
-        let (fd, _) = crate::policy::place::pin(&folder.place, b".")?;
+        let (fd, _) = limen_policy::fs::file::open_path(&folder.file, b".")?;
         let fd = fd.into();
-        *lock(&self.view().cwd) = Place { fd, ..folder.place };
+        *lock(&self.view().cwd) = FileRef { fd, ..folder.file };
         done()
     }
 
@@ -208,7 +214,7 @@ impl Call<'_> {
         }
         chmodat(
             &self.view().descriptors,
-            DecInt::from_fd(&file.place),
+            DecInt::from_fd(&file.file),
             mode,
             AtFlags::empty(),
         )?;
@@ -216,7 +222,7 @@ impl Call<'_> {
     }
 
     pub(super) fn chown(&self, at: i32, user: u64, group: u64) -> Result<Answer> {
-        let file = self.changeable(at)?.place;
+        let file = self.changeable(at)?.file;
         // SAFETY: the path is a C string.
         unsafe {
             sys::call(
@@ -228,7 +234,7 @@ impl Call<'_> {
     }
 
     pub(super) fn utimens(&self, at: i32, times: [u64; 4]) -> Result<Answer> {
-        let file = self.changeable(at)?.place;
+        let file = self.changeable(at)?.file;
         let name = DecInt::from_fd(&file);
         let args = [
             fd(&self.view().descriptors),
@@ -248,11 +254,11 @@ impl Call<'_> {
             unsafe { self.numeric(libc::SYS_ftruncate, [len, 0, 0]) }?;
             return done();
         }
-        let file = self.subject(Last::Follow)?.place;
+        let file = self.subject(Last::Follow)?.file;
         self.view().need(&file, Access::Device)?;
         // It waits for whoever has a lease on the file.
         self.mind(true)?;
-        let path = CString::new(path_through(&file)).map_err(|_| Errno::INVAL)?;
+        let path = CString::new(proc_fd_path(&file)).map_err(|_| Errno::INVAL)?;
         // SAFETY: the path is a C string.
         unsafe { sys::call(libc::SYS_truncate, [input(&*path), len]) }?;
         done()

@@ -11,9 +11,9 @@ use rustix::io::Errno;
 use super::{Answer, Call, done, value};
 use crate::fault::{Result, fail};
 use crate::keeper::link::{self, Verb, Whom};
-use crate::policy::view::Image;
 use crate::say::escaped;
 use crate::sys::{self, input, int, lock, output, word};
+use limen_policy::view::Image;
 
 /// The most bytes in a process's name.
 const NAME: usize = 15;

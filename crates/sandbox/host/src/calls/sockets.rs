@@ -20,8 +20,8 @@ use rustix::net::getpeername;
 use super::{Answer, Call, done, value};
 use crate::delegate::handle::{Handle, Socket};
 use crate::fault::{Result, fail};
-use crate::policy::net::family;
 use crate::sys::{self, QUIETLY, fd, lock, output, word};
+use limen_policy::net::family;
 
 /// What every socket of ours is made with.
 const OURS: i32 = SOCK_CLOEXEC | SOCK_NONBLOCK;
@@ -114,7 +114,7 @@ impl Call<'_> {
         let address = &address[..len.min(ADDRESS)];
         let is_path = family(address) == Some(AF_UNIX) && address.get(2) == Some(&b'/');
         let bound = is_path
-            .then(|| self.view().policy.unix.disguise(address))
+            .then(|| self.view().policy.unix.program_address(address))
             .flatten();
         let address = bound.as_deref().unwrap_or(address);
         self.buffer.write(0, address);

@@ -10,10 +10,10 @@ use rustix::fs::{Mode, OFlags};
 use super::{Answer, Call};
 use crate::fault::{Result, fail};
 use crate::keeper::link::{self, Verb};
-use crate::policy::place::{Access, Meta, Place, Storage};
-use crate::policy::terminals;
-use crate::policy::walk::Found;
 use crate::sys::{self, word};
+use limen_policy::fs::file::{Access, FileRef, Meta, Storage};
+use limen_policy::fs::terminals;
+use limen_policy::view::walk::Found;
 
 /// A job that has been put in the background this often is taken to be one that cannot stop.
 const STOPS: usize = 100;
@@ -29,7 +29,7 @@ impl Call<'_> {
         let meta =
             terminals::peer_of(handle).map_or_else(|_| Meta::of(handle), |peer| Ok(peer.1))?;
         let is_tty =
-            handle.place.node.is_some() && handle.place.node == self.view().policy.terminals[0];
+            handle.file.node.is_some() && handle.file.node == self.view().policy.terminals[0];
         let controls =
             || tcgetsid(handle).map(|it| it.as_raw_nonzero().get()) == sys::session_of(0);
         Ok(terminals::is_own(&meta) || (is_tty && self.has_own_session() && controls()))
@@ -41,7 +41,7 @@ impl Call<'_> {
         if !handle.is_terminal {
             return fail(Errno::NOTTY);
         }
-        self.view().need(&handle.place, Access::Device)?;
+        self.view().need(&handle.file, Access::Device)?;
         match (request, data.first_chunk_mut()) {
             // These would signal others, or take a terminal from them.
             (libc::TIOCSWINSZ | libc::TIOCSCTTY | libc::TIOCPKT | libc::TIOCSPTLCK, _)
@@ -68,7 +68,7 @@ impl Call<'_> {
         if !terminals::is_own(&meta) {
             return fail(Errno::NOTTY);
         }
-        let found = Found::new(Place::new(peer, Access::Device, Storage::Local), meta);
+        let found = Found::new(FileRef::new(peer, Access::Device, Storage::Local), meta);
         let flags = OFlags::from_bits_retain(flags);
         self.install(new, self.open_found(found, flags, Mode::empty())?)
     }

@@ -31,7 +31,7 @@ fn transfer() -> &'static Routine {
     routine!(limen_transfer)
 }
 
-/// Loads the routine, which a delegate cannot do from behind its wall. It must keep the descriptor open.
+/// Loads the routine, which a delegate cannot do from inside its Landlock domain. It must keep the descriptor open.
 pub fn load() -> std::result::Result<RawFd, limen_anycall::Error> {
     transfer().load(None).map(|fd| fd.as_raw_fd())
 }

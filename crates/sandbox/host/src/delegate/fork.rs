@@ -19,11 +19,11 @@ use super::spill::Spill;
 use super::{Parts, Process};
 use crate::fault::{Result, fail};
 use crate::keeper::link::{self, LINK, Verb};
-use crate::policy::place::Place;
-use crate::policy::view::View;
 use crate::say::{cause, say};
 use crate::spawn::Channels;
 use crate::sys::{self, int, lock, word};
+use limen_policy::fs::file::FileRef;
+use limen_policy::view::View;
 
 /// What `fork` gives on each side.
 pub enum Side {
@@ -70,7 +70,7 @@ impl Process {
         let (mut cwd, image) = (lock(&self.view.cwd).clone(), lock(&self.view.image).clone());
         let (asks, told) = (link::pair()?, link::pair()?);
 
-        let frozen = (self.view.policy.freeze(), lock(&LINK));
+        let frozen = (self.view.policy.lock_for_fork(), lock(&LINK));
         // SAFETY: of what other threads may have locked, the child uses only the allocator,
         // which the C library looks after, and what is frozen here.
         let child = unsafe { libc::fork() };
@@ -130,20 +130,20 @@ impl Process {
 
     /// In the child. The parent's threads are gone but their references are not, so the
     /// descriptors that stay get new owners, and the rest are closed behind the old ones' backs.
-    fn take_over(&self, mut keep: Vec<i32>, cwd: &mut Place, handles: &mut [Option<Handle>]) {
+    fn take_over(&self, mut keep: Vec<i32>, cwd: &mut FileRef, handles: &mut [Option<Handle>]) {
         let policy = &self.view.policy;
-        let held = policy.places().map(|fd| (fd.as_raw_fd(), Arc::clone(fd)));
+        let held = policy.held().map(|fd| (fd.as_raw_fd(), Arc::clone(fd)));
         let mut owners: HashMap<_, _> = held.collect();
         // SAFETY: the old owner is never dropped.
         let anew = |raw| unsafe { OwnedFd::from_raw_fd(raw) };
-        let mut adopt = |place: &mut Place| {
-            let raw = place.fd.as_raw_fd();
+        let mut adopt = |file: &mut FileRef| {
+            let raw = file.fd.as_raw_fd();
             let owner = owners.entry(raw).or_insert_with(|| anew(raw).into());
-            mem::forget(mem::replace(&mut place.fd, Arc::clone(owner)));
+            mem::forget(mem::replace(&mut file.fd, Arc::clone(owner)));
         };
         adopt(cwd);
         for handle in handles.iter_mut().flatten() {
-            adopt(&mut handle.place);
+            adopt(&mut handle.file);
             if let Some(spill) = &mut *lock(&handle.spill) {
                 let raw = spill.0.as_raw_fd();
                 mem::forget(mem::replace(spill, Arc::new(Spill(anew(raw)))));

@@ -14,9 +14,9 @@ use rustix::io::Errno;
 
 use super::spill::Spill;
 use crate::fault::{Result, corrupt, fail};
-use crate::policy::place::{Access, Meta, Place, Storage};
-use crate::policy::portrait::Portrait;
 use crate::sys::{self, fd, lock, word};
+use limen_policy::fs::file::{Access, FileRef, Meta, Storage};
+use limen_policy::view::proc_self::SyntheticFile;
 
 /// The major number of /dev/null and its kin.
 const MEMORY_DEVICES: u32 = 1;
@@ -28,12 +28,12 @@ pub struct Socket {
 }
 
 pub struct Handle {
-    pub place: Place,
+    pub file: FileRef,
     pub description: Description,
     pub file_type: FileType,
     pub is_terminal: bool,
     pub socket: Option<Socket>,
-    pub portrait: Option<Mutex<Portrait>>,
+    pub synthetic: Option<Mutex<SyntheticFile>>,
     /// Others share its description, whose `O_NONBLOCK` is not ours to set.
     pub inherited: bool,
     /// It is one of the caller's three descriptors.
@@ -90,7 +90,7 @@ fn is_pollable(file: impl AsFd) -> rustix::io::Result<bool> {
 impl Handle {
     /// `flags` are what `F_GETFL` is to give. A socket must come with its `socket`.
     pub fn new(
-        place: Place,
+        file: FileRef,
         meta: &Meta,
         flags: OFlags,
         socket: Option<Socket>,
@@ -100,22 +100,22 @@ impl Handle {
             (_, Some(socket)) if socket.family == libc::AF_UNIX => Kind::ByteSocket,
             (_, Some(_)) => Kind::Tcp,
             _ if flags.contains(OFlags::PATH) => Kind::Plain,
-            (FileType::RegularFile, _) => match place.storage {
+            (FileType::RegularFile, _) => match file.storage {
                 Storage::Local | Storage::Remote => Kind::File,
                 Storage::Synthetic | Storage::Proc => Kind::Plain,
             },
             (FileType::Fifo, _) => Kind::Pollable,
             (FileType::Directory | FileType::BlockDevice, _) => Kind::Plain,
             (FileType::CharacterDevice, _) if meta.major == MEMORY_DEVICES => Kind::Plain,
-            _ if is_pollable(&place)? => Kind::Pollable,
+            _ if is_pollable(&file)? => Kind::Pollable,
             _ => Kind::Plain,
         };
         let is_driver = meta.kind == FileType::CharacterDevice && meta.major != MEMORY_DEVICES;
         let waits_for_disk = flags.intersects(OFlags::DSYNC | OFlags::DIRECT);
         let slow = match kind {
-            Kind::File => place.storage == Storage::Remote || waits_for_disk,
+            Kind::File => file.storage == Storage::Remote || waits_for_disk,
             Kind::Plain => {
-                place.storage == Storage::Remote || is_driver || meta.kind == FileType::BlockDevice
+                file.storage == Storage::Remote || is_driver || meta.kind == FileType::BlockDevice
             }
             _ => false,
         };
@@ -127,9 +127,9 @@ impl Handle {
                 is_inherited: false,
             },
             file_type: meta.kind,
-            is_terminal: is_driver && rustix::termios::isatty(&place),
+            is_terminal: is_driver && rustix::termios::isatty(&file),
             socket,
-            portrait: None,
+            synthetic: None,
             inherited: false,
             is_callers: false,
             is_borrowed: false,
@@ -142,7 +142,7 @@ impl Handle {
             watched: AtomicBool::new(false),
             error: AtomicI32::new(0),
             told: AtomicBool::new(false),
-            place,
+            file,
         })
     }
 
@@ -158,27 +158,32 @@ impl Handle {
             FileType::Unknown => Access::Device,
             _ => Access::Write,
         };
-        Self::new(Place::new(fd, access, Storage::Local), &meta, flags, socket)
+        Self::new(
+            FileRef::new(fd, access, Storage::Local),
+            &meta,
+            flags,
+            socket,
+        )
     }
 
     /// It can be used as it was opened, and leads to nothing else.
     pub fn inherited(fd: OwnedFd) -> rustix::io::Result<Self> {
         let (meta, flags) = (Meta::of(&fd)?, fcntl_getfl(&fd)?);
-        let is_place = meta.is_dir() || flags.contains(OFlags::PATH);
+        let is_path_only = meta.is_dir() || flags.contains(OFlags::PATH);
         let socket = match meta.kind {
-            FileType::Socket if !is_place => Some(Socket {
+            FileType::Socket if !is_path_only => Some(Socket {
                 family: sys::int_option(&fd, libc::SO_DOMAIN)?,
                 kind: sys::int_option(&fd, libc::SO_TYPE)?,
             }),
             _ => None,
         };
-        let access = if is_place {
+        let access = if is_path_only {
             Access::None
         } else {
             Access::Device
         };
         let storage = Storage::of(&fd).unwrap_or(Storage::Remote);
-        let mut handle = Self::new(Place::new(fd, access, storage), &meta, flags, socket)?;
+        let mut handle = Self::new(FileRef::new(fd, access, storage), &meta, flags, socket)?;
         (handle.inherited, handle.is_callers) = (true, true);
         handle.description.is_inherited = true;
         if handle.kind() == Kind::Tcp {
@@ -210,8 +215,8 @@ impl Handle {
     pub fn for_child(&self) -> Self {
         let copy = |flag: &AtomicBool| AtomicBool::new(flag.load(Relaxed));
         Self {
-            place: self.place.clone(),
-            portrait: self.portrait.as_ref().map(|it| lock(it).clone().into()),
+            file: self.file.clone(),
+            synthetic: self.synthetic.as_ref().map(|it| lock(it).clone().into()),
             is_borrowed: true,
             spill: Mutex::new(self.spill()),
             lingers: copy(&self.lingers),
@@ -281,7 +286,7 @@ impl Handle {
 impl AsFd for Handle {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.place.as_fd()
+        self.file.as_fd()
     }
 }
 

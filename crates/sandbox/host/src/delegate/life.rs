@@ -18,12 +18,12 @@ use crate::caller::Caller;
 use crate::keeper::Run;
 use crate::keeper::leash::Switch;
 use crate::keeper::link::{self, LINK, Verb};
-use crate::policy::view::{Image, View};
-use crate::policy::{Policy, wall};
 use crate::say::{escaped, quoted, say, signal_name};
 use crate::spawn::Launch;
 use crate::sys::{self, int, lock, word};
 use crate::{OWN_FAILURE, Sandbox};
+use limen_policy::view::{Image, View};
+use limen_policy::{Policy, ruleset};
 
 /// Descriptors that the delegate needs beside the policy's and the program's.
 const SPARE_FILES: u64 = 48;
@@ -70,7 +70,7 @@ impl First<'_> {
     fn write_settings(&self, region: Region) -> Result<()> {
         let (sandbox, caller) = (self.sandbox, self.caller);
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let own = SPARE_FILES + (self.policy.places().count() + sandbox.delegates) as u64;
+        let own = SPARE_FILES + (self.policy.held().count() + sandbox.delegates) as u64;
         let most = limit.saturating_sub(own).min(HANDLES.into());
         let asked = sandbox.limits.descriptors.map_or(u64::MAX, u64::from);
         let hard_files = most.min(asked).max(3);
@@ -132,6 +132,7 @@ impl First<'_> {
         // SAFETY: the others are the keeper's and its caller's, to whom we never return.
         unsafe { sys::close_all_but([&own[..], &extra, &self.policy.descriptors()].concat()) };
         *lock(&LINK) = Some(asks);
+        limen_policy::registry::install(&crate::keeper::registry::Client);
         // Outside the job's group it outlives a kill of the whole job. But only from
         // inside can it read the job's terminal.
         let flags = rustix::fs::OFlags::CLOEXEC | rustix::fs::OFlags::NONBLOCK;
@@ -141,13 +142,13 @@ impl First<'_> {
         let inherited = self
             .take_inherited()
             .context("cannot take descriptors 0 to 2")?;
-        let wall = wall::for_delegate(&self.policy, inherited.iter().flatten())?;
+        let ruleset = ruleset::for_delegate(&self.policy, inherited.iter().flatten())?;
         let (launch, channels) = Launch::new(self.sandbox)?;
         let region = channels.map().context(
             "cannot map the shared memory: the limit on address space (ulimit -v) or memory is too low",
         )?;
         self.write_settings(region)?;
-        wall::enter(wall.as_fd()).context("cannot enter the Landlock domain")?;
+        ruleset::restrict_self(ruleset.as_fd()).context("cannot enter the Landlock domain")?;
         // Started from here, the sandbox is in a domain within ours, which lets
         // us read its files in /proc.
         let (pid, gate) = launch.start(&channels, self.switch)?;

@@ -31,7 +31,6 @@ use limen_protocol::layout::{Region, Setting};
 use crate::fault::Fault;
 use crate::keeper::Run;
 use crate::keeper::link::{self, Verb};
-use crate::policy::view::View;
 use crate::say::{cause, escaped};
 use crate::spawn::Channels;
 use crate::sys::{self, lock};
@@ -39,6 +38,7 @@ use buffers::Buffers;
 use handle::{Handle, Handles};
 use inbox::Inbox;
 pub use life::First;
+use limen_policy::view::View;
 use poller::Poller;
 use workers::{Lane, Workers};
 

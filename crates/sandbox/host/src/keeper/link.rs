@@ -65,10 +65,10 @@ verbs! {
     Abort,
     /// `()`: a file that could be buffered has been sent over a socket.
     Passed,
-    /// `(shelf, key's length)`, with a key, a value and perhaps a descriptor.
-    /// Gives how many things the shelf had, and 1 if this is a new one.
+    /// `(table, key's length)`, with a key, a value and perhaps a descriptor.
+    /// Gives how many things the table had, and 1 if this is a new one.
     Put,
-    /// `(shelf)`, with a key: gives what was put, or `ENOENT`.
+    /// `(table)`, with a key: gives what was put, or `ENOENT`.
     Get,
     /// `(status, signal, failed, six counters)`, with a bitmap of the calls made: the delegate is about to end.
     Farewell,

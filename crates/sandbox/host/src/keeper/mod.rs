@@ -5,8 +5,8 @@
 mod family;
 pub mod leash;
 pub mod link;
+pub mod registry;
 mod serving;
-pub mod shelf;
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -23,12 +23,12 @@ use rustix::process::{
 
 use crate::caller::{Caller, Ids};
 use crate::delegate::{self, engine};
-use crate::policy::Policy;
-use crate::policy::tmp::PrivateTmp;
 use crate::say::{self, say};
 use crate::{Limits, OWN_FAILURE, Sandbox};
 use family::{Family, Member};
 use leash::Switch;
+use limen_policy::Policy;
+use limen_policy::fs::tmp::PrivateTmp;
 use serving::Keeper;
 
 /// What the keeper and all delegates know alike.

@@ -19,7 +19,7 @@ use super::Run;
 use super::family::{Family, Member};
 use super::leash::{Gate, Switch};
 use super::link::{self, FORWARDED, HURRY, Packet, Verb, Whom};
-use super::shelf::Shelves;
+use super::registry::Tables;
 use crate::OWN_FAILURE;
 use crate::say::{say, signal_name};
 use crate::supervisor::{INTERRUPTED, RESUMED};
@@ -33,7 +33,7 @@ const GATE: i32 = -3;
 pub struct Keeper {
     run: Arc<Run>,
     family: Family,
-    shelves: Shelves,
+    tables: Tables,
     set: OwnedFd,
     supervisor: OwnedFd,
     /// A signalfd for `SIGCHLD`.
@@ -57,7 +57,7 @@ impl Keeper {
         let keeper = Self {
             run,
             family,
-            shelves: Shelves::default(),
+            tables: Tables::default(),
             set: epoll::create(CreateFlags::CLOEXEC)?,
             supervisor,
             children: sys::signalfd(1 << (libc::SIGCHLD - 1))?,
@@ -292,8 +292,8 @@ impl Keeper {
             Verb::Resume => member.signal_sandbox(SIGCONT),
             Verb::Abort => member.signal_sandbox(SIGKILL),
             Verb::Passed => self.family.has_passed = true,
-            Verb::Put => return self.shelves.put(asked).map(Some),
-            Verb::Get => return self.shelves.get(&asked).map(Some),
+            Verb::Put => return self.tables.put(asked).map(Some),
+            Verb::Get => return self.tables.get(&asked).map(Some),
             Verb::Farewell => {
                 self.ending = is_first.then_some([a, b]).or(self.ending);
                 self.has_failed |= c != 0;

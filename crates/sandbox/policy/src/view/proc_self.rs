@@ -7,21 +7,21 @@ use limen_protocol::call::HERE;
 use limen_protocol::size;
 use rustix::io::{Errno, Result, pread};
 
-use super::view::View;
-use crate::sys::lock;
+use super::View;
+use crate::lock;
 
 /// Room for the longest of them, but for a user in thousands of groups.
 const ROOM: usize = 16 << 10;
 
 #[derive(Clone, Copy)]
-pub enum Subject {
+pub enum ProcSelfFile {
     CommandLine,
     Comm,
     Stat,
     Status,
 }
 
-impl Subject {
+impl ProcSelfFile {
     pub fn named(file: &str) -> Option<Self> {
         match file {
             "cmdline" => Some(Self::CommandLine),
@@ -32,7 +32,7 @@ impl Subject {
         }
     }
 
-    fn retouch(self, view: &View, text: &str) -> Vec<u8> {
+    fn rewrite(self, view: &View, text: &str) -> Vec<u8> {
         let (image, [pid, parent, group, session]) = (lock(&view.image), view.ids.own());
         let name = &image.name;
         let text = match self {
@@ -46,7 +46,7 @@ impl Subject {
             Self::Status => {
                 // The credentials are the delegate's.
                 let own = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-                let retouch = |line: &str| {
+                let rewrite = |line: &str| {
                     let key = line.split(':').next().unwrap_or_default();
                     let value: &dyn std::fmt::Display = match key {
                         "Name" => name,
@@ -63,7 +63,7 @@ impl Subject {
                     };
                     format!("{key}:\t{value}\n")
                 };
-                text.lines().map(retouch).collect()
+                text.lines().map(rewrite).collect()
             }
         };
         text.into()
@@ -72,16 +72,16 @@ impl Subject {
 
 /// One of those files, opened.
 #[derive(Clone)]
-pub struct Portrait {
-    subject: Subject,
+pub struct SyntheticFile {
+    kind: ProcSelfFile,
     text: Vec<u8>,
     position: usize,
 }
 
-impl Portrait {
-    pub fn new(subject: Subject) -> Self {
+impl SyntheticFile {
+    pub fn new(kind: ProcSelfFile) -> Self {
         Self {
-            subject,
+            kind,
             text: Vec::new(),
             position: 0,
         }
@@ -98,8 +98,8 @@ impl Portrait {
             let mut text = vec![0; ROOM];
             let len = pread(file, &mut text[..], 0)?;
             self.text = self
-                .subject
-                .retouch(view, &String::from_utf8_lossy(&text[..len]));
+                .kind
+                .rewrite(view, &String::from_utf8_lossy(&text[..len]));
         }
         let rest = self.text.get(start..).unwrap_or_default();
         let bytes = &rest[..len.min(rest.len())];

@@ -13,7 +13,7 @@ use anyhow::Context;
 use rustix::fs::{CWD, FileType, Mode, OFlags, readlinkat};
 use rustix::io::{Errno, Result};
 
-use super::place::{Access, Identity, Meta, Place, Storage, pin};
+use super::file::{Access, FileRef, Identity, Meta, Storage, open_path};
 use super::tmp::{PRIVATE, PrivateTmp};
 
 pub const ROOT: usize = 0;
@@ -22,7 +22,7 @@ const PROC: usize = 1;
 pub const MAX_LINKS: usize = 40;
 
 pub struct Node {
-    pub place: Place,
+    pub file: FileRef,
     pub meta: Meta,
     pub parent: usize,
     name: Vec<u8>,
@@ -31,11 +31,11 @@ pub struct Node {
     granted: Access,
 }
 
-/// A private folder's place in the tree.
-struct Overlay {
+/// Where a private folder is in the tree.
+struct PrivateFolder {
     node: usize,
     /// What it hides.
-    real: Place,
+    real: FileRef,
     /// Where it is for the program, and on the host.
     path: &'static str,
     host_path: Vec<u8>,
@@ -46,21 +46,21 @@ pub struct Tree {
     nodes: Vec<Node>,
     /// The host's folders that a run has its own of.
     shared: Vec<(usize, &'static str)>,
-    overlays: Vec<Overlay>,
+    private_folders: Vec<PrivateFolder>,
 }
 
 impl Tree {
     pub fn new() -> Result<Self> {
-        let (fd, meta) = pin(CWD, b"/")?;
+        let (fd, meta) = open_path(CWD, b"/")?;
         let storage = Storage::of(&fd)?;
         let mut tree = Self {
             nodes: Vec::new(),
             shared: Vec::new(),
-            overlays: Vec::new(),
+            private_folders: Vec::new(),
         };
-        tree.push(ROOT, b"", Place::new(fd, Access::None, storage), meta);
+        tree.push(ROOT, b"", FileRef::new(fd, Access::None, storage), meta);
         let proc = tree.add(ROOT, b"proc")?;
-        if tree.nodes[proc].place.storage != Storage::Proc {
+        if tree.nodes[proc].file.storage != Storage::Proc {
             return Err(Errno::NOENT);
         }
         for path in PRIVATE {
@@ -70,11 +70,11 @@ impl Tree {
         Ok(tree)
     }
 
-    fn push(&mut self, parent: usize, name: &[u8], mut place: Place, meta: Meta) -> usize {
+    fn push(&mut self, parent: usize, name: &[u8], mut file: FileRef, meta: Meta) -> usize {
         let index = self.nodes.len();
-        place.node = Some(index);
+        file.node = Some(index);
         self.nodes.push(Node {
-            place,
+            file,
             meta,
             parent,
             name: name.into(),
@@ -88,13 +88,13 @@ impl Tree {
     }
 
     fn add(&mut self, parent: usize, name: &[u8]) -> Result<usize> {
-        let folder = &self.nodes[parent].place;
-        let (fd, meta) = pin(folder, name)?;
-        let mut place = folder.child(fd);
+        let folder = &self.nodes[parent].file;
+        let (fd, meta) = open_path(folder, name)?;
+        let mut file = folder.child(fd);
         if meta.is_mount {
-            place.storage = Storage::of(&place)?;
+            file.storage = Storage::of(&file)?;
         }
-        Ok(self.push(parent, name, place, meta))
+        Ok(self.push(parent, name, file, meta))
     }
 
     fn descend(&mut self, mut at: usize, path: &[u8], links: &mut usize) -> Result<usize> {
@@ -113,7 +113,7 @@ impl Tree {
             };
             at = if self.nodes[next].meta.kind == FileType::Symlink {
                 *links = links.checked_sub(1).ok_or(Errno::LOOP)?;
-                let text = readlinkat(&self.nodes[next].place, c"", Vec::new())?;
+                let text = readlinkat(&self.nodes[next].file, c"", Vec::new())?;
                 self.descend(at, text.as_bytes(), links)?
             } else {
                 next
@@ -135,31 +135,31 @@ impl Tree {
 
     /// Ends the building: hands access down, cuts off the nodes that change nothing,
     /// and lays private folders over the shared ones that are neither named nor writable.
-    pub fn settle(&mut self, private: &mut Option<PrivateTmp>) -> anyhow::Result<()> {
+    pub fn finish(&mut self, private: &mut Option<PrivateTmp>) -> anyhow::Result<()> {
         for index in 0..self.nodes.len() {
-            let inherited = self.nodes[self.nodes[index].parent].place.access;
+            let inherited = self.nodes[self.nodes[index].parent].file.access;
             let node = &mut self.nodes[index];
-            if node.place.storage != Storage::Proc {
-                node.place.access = node.granted.max(inherited);
+            if node.file.storage != Storage::Proc {
+                node.file.access = node.granted.max(inherited);
             }
         }
         let mut hidden = std::mem::take(&mut self.shared);
         hidden.retain(|&(index, _)| {
             let node = &self.nodes[index];
-            node.granted == Access::None && node.place.access != Access::Write
+            node.granted == Access::None && node.file.access != Access::Write
         });
         for index in (PROC + 1..self.nodes.len()).rev() {
             let (node, parent) = (&self.nodes[index], self.nodes[index].parent);
-            let inherited = self.nodes[parent].place.access;
+            let inherited = self.nodes[parent].file.access;
             let matters = inherited == Access::None
-                || node.place.access > inherited
+                || node.file.access > inherited
                 || !node.children.is_empty()
                 || hidden
                     .iter()
                     .any(|&(node, _)| node == index || node == parent);
             if !matters {
                 self.nodes[parent].children.retain(|&child| child != index);
-                self.nodes[index].place.node = None;
+                self.nodes[index].file.node = None;
             }
         }
         for (node, path) in hidden {
@@ -169,22 +169,22 @@ impl Tree {
             };
             private
                 .add(path)
-                .and_then(|folder| Ok(self.cover(node, path, &folder)?))
+                .and_then(|folder| Ok(self.mount_private(node, path, &folder)?))
                 .with_context(|| format!("cannot make a private {path}"))?;
         }
         Ok(())
     }
 
-    fn cover(&mut self, node: usize, path: &'static str, folder: &Path) -> Result<()> {
+    fn mount_private(&mut self, node: usize, path: &'static str, folder: &Path) -> Result<()> {
         let host_path = folder.as_os_str().as_bytes().to_vec();
-        let (fd, meta) = pin(CWD, &host_path)?;
+        let (fd, meta) = open_path(CWD, &host_path)?;
         let storage = Storage::of(&fd)?;
-        let mut place = Place::new(fd, Access::Write, storage);
-        place.node = Some(node);
-        let mut real = std::mem::replace(&mut self.nodes[node].place, place);
+        let mut file = FileRef::new(fd, Access::Write, storage);
+        file.node = Some(node);
+        let mut real = std::mem::replace(&mut self.nodes[node].file, file);
         real.node = None;
         (self.nodes[node].meta, self.nodes[node].granted) = (meta, Access::Write);
-        self.overlays.push(Overlay {
+        self.private_folders.push(PrivateFolder {
             node,
             real,
             path,
@@ -194,12 +194,12 @@ impl Tree {
     }
 
     /// A working directory that no path leads to.
-    pub fn unnamed_cwd(&self) -> Result<Place> {
+    pub fn unnamed_cwd(&self) -> Result<FileRef> {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         let fd = rustix::fs::open("/proc/self/cwd", flags, Mode::empty())?;
         let (storage, id) = (Storage::of(&fd)?, Meta::of(&fd)?.id);
         let access = self.access_above(&fd, id);
-        Ok(Place::new(fd, access, storage))
+        Ok(FileRef::new(fd, access, storage))
     }
 
     /// The access of a folder, from the nearest node above where it is now.
@@ -207,9 +207,9 @@ impl Tree {
         let mut upper = None;
         loop {
             if let Some(node) = self.find(id) {
-                return node.place.access;
+                return node.file.access;
             }
-            match pin(upper.as_ref().unwrap_or(folder), b"..") {
+            match open_path(upper.as_ref().unwrap_or(folder), b"..") {
                 Ok((fd, meta)) if meta.id != id => (upper, id) = (Some(fd), meta.id),
                 _ => return Access::None,
             }
@@ -217,7 +217,7 @@ impl Tree {
     }
 
     pub fn find(&self, id: Identity) -> Option<&Node> {
-        let mut kept = self.nodes.iter().filter(|node| node.place.node.is_some());
+        let mut kept = self.nodes.iter().filter(|node| node.file.node.is_some());
         kept.find(|node| node.meta.id == id)
     }
 
@@ -225,8 +225,8 @@ impl Tree {
         &self.nodes[index]
     }
 
-    pub fn place(&self, index: usize) -> Place {
-        self.nodes[index].place.clone()
+    pub fn file(&self, index: usize) -> FileRef {
+        self.nodes[index].file.clone()
     }
 
     pub fn child(&self, index: usize, name: &[u8]) -> Option<usize> {
@@ -239,36 +239,36 @@ impl Tree {
     }
 
     pub fn is_proc(&self, index: usize) -> bool {
-        self.nodes[index].place.storage == Storage::Proc
+        self.nodes[index].file.storage == Storage::Proc
     }
 
     /// Whether a node is writable through the grant of a folder above it.
     pub fn is_in_writable(&self, index: usize) -> bool {
         let node = &self.nodes[index];
-        node.place.access == Access::Write && node.granted != Access::Write
+        node.file.access == Access::Write && node.granted != Access::Write
     }
 
     /// Whether a node is a file whose neighbours are a private folder's.
     pub fn is_file_in_private(&self, index: usize) -> bool {
         let node = &self.nodes[index];
-        !node.meta.is_dir() && self.hidden_by(&self.nodes[node.parent].place).is_some()
+        !node.meta.is_dir() && self.hidden_by(&self.nodes[node.parent].file).is_some()
     }
 
     /// The host's folder, if `folder` is a private one.
-    pub fn hidden_by(&self, folder: &Place) -> Option<&Place> {
-        let mut overlays = self.overlays.iter();
+    pub fn hidden_by(&self, folder: &FileRef) -> Option<&FileRef> {
+        let mut private_folders = self.private_folders.iter();
         Some(
-            &overlays
-                .find(|overlay| folder.node == Some(overlay.node))?
+            &private_folders
+                .find(|private| folder.node == Some(private.node))?
                 .real,
         )
     }
 
     /// A path of the host, as the program knows it.
-    pub fn disguise(&self, path: Vec<u8>) -> Vec<u8> {
-        for overlay in &self.overlays {
-            if let Some(rest @ ([] | [b'/', ..])) = path.strip_prefix(&overlay.host_path[..]) {
-                return [overlay.path.as_bytes(), rest].concat();
+    pub fn program_path(&self, path: Vec<u8>) -> Vec<u8> {
+        for folder in &self.private_folders {
+            if let Some(rest @ ([] | [b'/', ..])) = path.strip_prefix(&folder.host_path[..]) {
+                return [folder.path.as_bytes(), rest].concat();
             }
         }
         path
@@ -277,14 +277,14 @@ impl Tree {
     /// What was granted, and whether it is a folder.
     pub fn grants(&self) -> impl Iterator<Item = (&Arc<OwnedFd>, Access, bool)> {
         let granted =
-            |node: &&Node| node.granted != Access::None && node.place.storage != Storage::Proc;
+            |node: &&Node| node.granted != Access::None && node.file.storage != Storage::Proc;
         let nodes = self.nodes.iter().filter(granted);
-        nodes.map(|node| (&node.place.fd, node.granted, node.meta.is_dir()))
+        nodes.map(|node| (&node.file.fd, node.granted, node.meta.is_dir()))
     }
 
     /// All that it holds open.
-    pub fn places(&self) -> impl Iterator<Item = &Place> {
-        let hidden = self.overlays.iter().map(|overlay| &overlay.real);
-        self.nodes.iter().map(|node| &node.place).chain(hidden)
+    pub fn held(&self) -> impl Iterator<Item = &FileRef> {
+        let hidden = self.private_folders.iter().map(|folder| &folder.real);
+        self.nodes.iter().map(|node| &node.file).chain(hidden)
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use limen_host::escaped;
+use crate::say::escaped;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 

@@ -97,7 +97,7 @@ pub const PROC_SELF: &[&str] = &[
 ];
 
 /// Folders that it may only examine and enter: systemd's NSS module goes through them one by one.
-pub const WAYS: &[&str] = &["/run/systemd"];
+pub const TRAVERSABLE: &[&str] = &["/run/systemd"];
 
 /// Programs do without these if they are missing, but give up if they are denied. They may
 /// hold secrets, so without a grant they seem missing.

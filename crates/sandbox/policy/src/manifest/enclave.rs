@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::document::{Item, Result, shown};
+use super::document::{Item, Result, shown};
 
 /// The signals that a host may be allowed to send. An exception's is never one.
 const SIGNALS: [(&str, u32); 14] = [

@@ -8,8 +8,8 @@ use std::{env, str};
 
 use anyhow::{Context, anyhow, ensure};
 
-use crate::document::{self, Item, Mistake, Result, shown};
-use crate::{Endpoint, Manifest, Size, VERSION, is_abstract, quoted};
+use super::document::{self, Item, Mistake, Result, shown};
+use super::{Endpoint, Manifest, Size, VERSION, is_abstract, quoted};
 
 /// The largest manifest, in MiB.
 pub const MAX_MIB: usize = 4;

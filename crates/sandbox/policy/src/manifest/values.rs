@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result};
 
-use crate::quoted;
+use super::quoted;
 
 /// `ADDR:PORT`, where the address may be a host's name.
 #[derive(Clone, Debug, PartialEq, Eq)]

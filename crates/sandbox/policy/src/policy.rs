@@ -1,21 +1,6 @@
 //! What the program may reach. It is fixed for the run, and decided on
 //! descriptors: a path is resolved once, and the call acts on what was found.
 
-mod defaults;
-pub mod hints;
-pub mod learn;
-pub mod net;
-pub mod place;
-pub mod portrait;
-mod procfs;
-pub mod terminals;
-pub mod tmp;
-pub mod tree;
-pub mod unix;
-pub mod view;
-pub mod walk;
-pub mod wall;
-
 use std::io::{ErrorKind, IsTerminal};
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::{self, Path};
@@ -27,14 +12,14 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::tcgetsid;
 
-use crate::Grants;
+use crate::fs::file::{Access, FileRef, Mounts, proc_fd_path};
+use crate::fs::tmp::PrivateTmp;
+use crate::fs::tree::Tree;
+use crate::fs::unix::UnixSockets;
+use crate::learn::{Recorder, Use};
+use crate::net::Network;
 use crate::say::{cause, quoted, say};
-use learn::{Lessons, Use};
-use net::Network;
-use place::{Access, Mounts, Place};
-use tmp::PrivateTmp;
-use tree::Tree;
-use unix::UnixSockets;
+use crate::{Grants, defaults, lock};
 
 /// What all of a run's processes share.
 pub struct Policy {
@@ -43,11 +28,11 @@ pub struct Policy {
     pub network: Network,
     pub unix: UnixSockets,
     /// Set if what would be denied is to be allowed and noted.
-    pub lessons: Option<Lessons>,
+    pub recorder: Option<Recorder>,
     /// The nodes of /dev/tty and /dev/pts, through which the program's own terminals are opened.
     pub terminals: [Option<usize>; 2],
     /// The caller's working directory.
-    pub start: Place,
+    pub start: FileRef,
 }
 
 impl Policy {
@@ -55,7 +40,7 @@ impl Policy {
     pub fn new(
         grants: &Grants,
         program: &Path,
-        lessons: Option<Lessons>,
+        recorder: Option<Recorder>,
     ) -> Result<(Self, Option<PrivateTmp>)> {
         let mut tree = Tree::new().context("cannot open / and /proc")?;
         for (paths, access) in [
@@ -67,7 +52,7 @@ impl Policy {
                 .iter()
                 .for_each(|path| _ = tree.grant(path.as_ref(), access));
         }
-        for path in defaults::WAYS {
+        for path in defaults::TRAVERSABLE {
             _ = tree.insert(path.as_ref());
         }
         show_terminals(&mut tree);
@@ -98,7 +83,7 @@ impl Policy {
             .and_then(|cwd| tree.insert(&cwd).ok());
 
         let mut tmp = None;
-        tree.settle(&mut tmp)?;
+        tree.finish(&mut tmp)?;
         for (path, access, node) in given {
             if tree.is_proc(node) {
                 say(format_args!(
@@ -118,7 +103,7 @@ impl Policy {
             }
         }
         let start = match cwd {
-            Some(node) => tree.place(node),
+            Some(node) => tree.file(node),
             None => tree
                 .unnamed_cwd()
                 .context("cannot open the working directory")?,
@@ -128,7 +113,7 @@ impl Policy {
             mounts: Mounts::default(),
             network: Network::new(grants),
             unix,
-            lessons,
+            recorder,
             terminals,
             start,
         };
@@ -137,34 +122,30 @@ impl Policy {
 
     /// Notes a use if the run learns, and says whether it does.
     pub fn learns(&self, what: Use, text: &[u8]) -> bool {
-        self.lessons
+        self.recorder
             .as_ref()
             .inspect(|it| it.note(what, text))
             .is_some()
     }
 
-    /// The descriptors of its places.
-    pub fn places(&self) -> impl Iterator<Item = &Arc<std::os::fd::OwnedFd>> {
-        self.tree
-            .places()
-            .chain([&self.start])
-            .map(|place| &place.fd)
+    /// The descriptors of the files that it holds open.
+    pub fn held(&self) -> impl Iterator<Item = &Arc<std::os::fd::OwnedFd>> {
+        self.tree.held().chain([&self.start]).map(|file| &file.fd)
     }
 
     /// All the descriptors that it holds.
     pub fn descriptors(&self) -> Vec<RawFd> {
-        let lessons = self.lessons.iter().map(|it| it.file.as_raw_fd());
-        self.places()
+        let recorder = self.recorder.iter().map(|it| it.file.as_raw_fd());
+        self.held()
             .map(|fd| fd.as_raw_fd())
-            .chain(lessons)
+            .chain(recorder)
             .collect()
     }
 
     /// Keeps other threads out of its locks, so that a fork finds them free.
-    pub fn freeze(&self) -> impl Sized {
-        use crate::sys::lock;
-        let lessons = self.lessons.as_ref().map(|it| lock(&it.noted));
-        (lock(&self.mounts.0), lock(&self.network.heard), lessons)
+    pub fn lock_for_fork(&self) -> impl Sized {
+        let recorder = self.recorder.as_ref().map(|it| lock(&it.noted));
+        (lock(&self.mounts.0), lock(&self.network.senders), recorder)
     }
 }
 
@@ -174,7 +155,7 @@ fn show_terminals(tree: &mut Tree) {
         .iter()
         .filter(|fd| fd.is_terminal())
     {
-        if let Ok(name) = fs::read_link(view::path_through(terminal)) {
+        if let Ok(name) = fs::read_link(proc_fd_path(terminal)) {
             _ = tree.insert(&name);
         }
     }

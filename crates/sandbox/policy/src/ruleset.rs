@@ -1,7 +1,7 @@
-//! Landlock: a second wall around the delegate, and one around the sandbox.
+//! Landlock rulesets: one that backs up the delegate's own checks, and one for the sandbox.
 
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
 use landlock::{
@@ -10,11 +10,11 @@ use landlock::{
 };
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 
-use super::Policy;
-use super::place::Access;
-use super::tree::ROOT;
+use crate::Policy;
+use crate::fault::checked;
+use crate::fs::file::Access;
+use crate::fs::tree::ROOT;
 use crate::say::cause;
-use crate::sys;
 
 /// The rights that we know how to grant. An older kernel enforces those that it has.
 const KNOWN: ABI = ABI::V6;
@@ -29,9 +29,10 @@ const NEVER: BitFlags<AccessFs> = make_bitflags!(AccessFs::{Execute | MakeChar |
 /// The kernel has no Landlock, or too old a one. The text says what to do.
 pub fn landlock_abi() -> Result<u64> {
     const VERSION: u64 = 1;
-    // SAFETY: with this flag, the call takes no pointer and makes no descriptor.
-    match unsafe { sys::call(libc::SYS_landlock_create_ruleset, [0, 0, VERSION]) } {
-        Ok(abi @ 2..) => Ok(abi),
+    // SAFETY: with LANDLOCK_CREATE_RULESET_VERSION and a null pointer, the call reads no memory.
+    match checked(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0u64, 0u64, VERSION) })
+    {
+        Ok(abi @ 2..) => Ok(abi.unsigned_abs()),
         Ok(_) => bail!("this kernel's Landlock is too old; the sandbox needs Linux 6.1 or later"),
         Err(error) => bail!(
             "Landlock is not available ({}); the sandbox needs Linux 6.1 or later, \
@@ -63,7 +64,7 @@ pub fn for_delegate<'a>(
     let mut ruleset = Ruleset::default()
         .handle_access(AccessFs::from_all(KNOWN))?
         .scope(Scope::Signal)?;
-    let is_learning = policy.lessons.is_some();
+    let is_learning = policy.recorder.is_some();
     if policy.unix.abstract_names.is_empty() && !is_learning {
         ruleset = ruleset.scope(Scope::AbstractUnixSocket)?;
     }
@@ -91,7 +92,7 @@ pub fn for_delegate<'a>(
             .add_rule(PathBeneath::new(file, rights))
             .map(drop)
     };
-    let all = is_learning.then(|| (&policy.tree.node(ROOT).place.fd, Access::Write, true));
+    let all = is_learning.then(|| (&policy.tree.node(ROOT).file.fd, Access::Write, true));
     for (file, access, is_folder) in policy.tree.grants().chain(all) {
         let mut rights = match access {
             Access::None | Access::Read => READ,
@@ -104,10 +105,10 @@ pub fn for_delegate<'a>(
         allow(file.as_fd(), rights).context("cannot add a Landlock rule")?;
     }
     // A rule cannot name files that come and go. Landlock shuts other processes' private ones anyway.
-    allow(policy.tree.proc().place.as_fd(), AccessFs::ReadFile.into())?;
+    allow(policy.tree.proc().file.as_fd(), AccessFs::ReadFile.into())?;
     for &node in policy.terminals.iter().flatten() {
         allow(
-            policy.tree.node(node).place.as_fd(),
+            policy.tree.node(node).file.as_fd(),
             WRITE | AccessFs::ReadFile,
         )?;
     }
@@ -140,8 +141,9 @@ fn rights_held(file: &OwnedFd) -> Option<BitFlags<AccessFs>> {
 }
 
 /// Puts the calling thread, and all that it starts, into a domain. It takes no lock.
-pub fn enter(ruleset: BorrowedFd) -> rustix::io::Result<()> {
+pub fn restrict_self(ruleset: BorrowedFd) -> rustix::io::Result<()> {
     rustix::thread::set_no_new_privs(true)?;
-    // SAFETY: the call takes no pointer.
-    unsafe { sys::call(libc::SYS_landlock_restrict_self, [sys::fd(ruleset), 0]) }.map(drop)
+    // SAFETY: the call takes no pointer, and the borrow keeps the descriptor open.
+    checked(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) })
+        .map(drop)
 }

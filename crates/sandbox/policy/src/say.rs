@@ -49,7 +49,8 @@ pub fn cause(error: impl Into<io::Error>) -> String {
 }
 
 pub fn signal_name(signal: i32) -> String {
-    // SAFETY: it gives a string that lasts until this thread's next call.
+    // SAFETY: strsignal never gives null, and its string lasts until this thread's next call,
+    // by which time it has been copied.
     let name = unsafe { CStr::from_ptr(libc::strsignal(signal)) };
     format!("signal {signal} ({})", name.to_string_lossy())
 }

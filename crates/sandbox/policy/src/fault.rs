@@ -37,3 +37,11 @@ pub fn corrupt<T>(what: &'static str, value: impl Into<u64>) -> Result<T> {
     let value = value.into();
     Err(Corrupt { what, value }.into())
 }
+
+/// The result of a C library call that gives a negative number and sets `errno` when it fails.
+pub fn checked<T: Default + PartialOrd>(result: T) -> Result<T, Errno> {
+    match result < T::default() {
+        true => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
+        false => Ok(result),
+    }
+}

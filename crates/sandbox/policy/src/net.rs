@@ -6,11 +6,11 @@ use std::sync::Mutex;
 
 use rustix::io::Errno;
 
-use super::learn::Use;
-use super::{Policy, hints};
 use crate::Grants;
 use crate::fault::{Result, fail};
-use crate::sys::lock;
+use crate::learn::Use;
+use crate::lock;
+use crate::{Policy, hints};
 
 /// At least this many of the latest senders can be answered.
 const SENDERS: usize = 4096;
@@ -20,7 +20,7 @@ pub struct Network {
     pub listen: Vec<SocketAddr>,
     pub connect: Vec<SocketAddr>,
     /// Who has sent a datagram to a served address: the latest, and those before.
-    pub(super) heard: Mutex<[HashSet<SocketAddr>; 2]>,
+    pub(crate) senders: Mutex<[HashSet<SocketAddr>; 2]>,
 }
 
 /// An IPv4 address is the same in its IPv6 form.
@@ -70,20 +70,20 @@ impl Network {
             all: grants.net,
             listen: grants.listen.iter().map(canonical).collect(),
             connect: grants.connect.iter().map(canonical).collect(),
-            heard: Mutex::default(),
+            senders: Mutex::default(),
         }
     }
 
-    pub fn hear(&self, sender: SocketAddr) {
-        let [latest, earlier] = &mut *lock(&self.heard);
+    pub fn record_sender(&self, sender: SocketAddr) {
+        let [latest, earlier] = &mut *lock(&self.senders);
         if latest.len() == SENDERS {
             *earlier = std::mem::take(latest);
         }
         latest.insert(sender);
     }
 
-    pub fn has_heard(&self, sender: &SocketAddr) -> bool {
-        lock(&self.heard).iter().any(|set| set.contains(sender))
+    pub fn is_recent_sender(&self, sender: &SocketAddr) -> bool {
+        lock(&self.senders).iter().any(|set| set.contains(sender))
     }
 
     pub fn may_serve(&self, address: &SocketAddr) -> bool {

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use rustix::io::Errno;
 
 use crate::fault::Fault;
-use crate::keeper::shelf::Shelf;
+use crate::registry::Table;
 use crate::say::say;
 
 /// The most hints in a run.
@@ -15,7 +15,7 @@ const MAX_HINTS: usize = 20;
 pub fn deny(action: &str, subject: &str, flag: &str) -> Fault {
     let mut key = DefaultHasher::new();
     subject.hash(&mut key);
-    match Shelf::Hints.put(&key.finish().to_ne_bytes(), &[], None) {
+    match Table::Hints.put(&key.finish().to_ne_bytes(), &[], None) {
         Ok(Some(..MAX_HINTS)) => say(format_args!(
             "denied {action} {subject}; allow it with {flag}"
         )),

@@ -8,7 +8,7 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::{Builder, NamedTempFile};
 
-use crate::quoted;
+use super::quoted;
 
 /// A name that is free for a new manifest.
 pub struct Draft {
@@ -24,7 +24,7 @@ impl Draft {
             "{} exists, and --learn replaces nothing; to add to it, pass it as --manifest and learn into another file",
             quoted(file)
         );
-        let place = || {
+        let locate = || {
             let file = path::absolute(file)?;
             let (folder, name) = (file.parent().zip(file.file_name()))
                 .ok_or(io::Error::from(io::ErrorKind::IsADirectory))?;
@@ -33,7 +33,7 @@ impl Draft {
             let file = folder.join(name);
             io::Result::Ok(Self { folder, file })
         };
-        place().with_context(|| format!("cannot write {}", quoted(file)))
+        locate().with_context(|| format!("cannot write {}", quoted(file)))
     }
 
     /// The real path of its folder.

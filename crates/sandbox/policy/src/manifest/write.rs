@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use toml_writer::{ToTomlKey, ToTomlValue, TomlKeyBuilder, TomlStringBuilder};
 
-use crate::{Endpoint, Manifest, Size, VERSION, quoted};
+use super::{Endpoint, Manifest, Size, VERSION, quoted};
 
 /// A comment for the line of a path.
 pub type Remarks = BTreeMap<PathBuf, String>;
@@ -121,7 +121,7 @@ pub fn write(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> (String, 
         to.paths("pin", &enclave.pin),
         (enclave.size).map(|bytes| format!("size = \"{}\"", Size(bytes))),
         (enclave.vprocs).map(|count| format!("vprocs = {count}")),
-        words("signals", &crate::signal_names(enclave.signals)),
+        words("signals", &super::signal_names(enclave.signals)),
         words("insecure", &enclave.weaknesses()),
     ];
     to.section("enclave", enclave);

@@ -3,16 +3,16 @@
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 
-use super::defaults::{PROC, PROC_SELF};
-use super::place::{Access, Meta, Place, Storage};
-use super::portrait::Subject;
-use super::view::View;
+use super::View;
+use super::proc_self::ProcSelfFile;
 use super::walk::{Entry, Found, Last, first_name};
+use crate::defaults::{PROC, PROC_SELF};
 use crate::fault::{Result, fail};
-use crate::sys::{self, lock};
+use crate::fs::file::{Access, FileRef, Meta, Storage};
+use crate::lock;
 
-/// How a stretch of a walk ends.
-pub enum Turn {
+/// How a walk up to the next link ends.
+pub enum Progress {
     End(Entry),
     /// Go on with this path.
     Link(Vec<u8>),
@@ -29,14 +29,19 @@ fn leads_to(list: &[&str], path: &str) -> bool {
 
 impl View {
     /// Resolves `path` from a folder of a proc file system.
-    pub(super) fn walk_proc(&self, folder: &Place, mut path: &[u8], last: Last) -> Result<Turn> {
-        let proc = &self.policy.tree.proc().place;
+    pub(super) fn walk_proc(
+        &self,
+        folder: &FileRef,
+        mut path: &[u8],
+        last: Last,
+    ) -> Result<Progress> {
+        let proc = &self.policy.tree.proc().file;
         if folder.node != proc.node {
             return fail(Errno::ACCESS);
         }
         let pid = self
             .ids
-            .shown(sys::int(std::process::id().into()))
+            .shown(rustix::process::getpid().as_raw_nonzero().get())
             .to_string();
         let is_own = |name: &str| ["self", "thread-self", &pid].contains(&name);
         let follows = last == Last::Follow || path.ends_with(b"/");
@@ -46,7 +51,7 @@ impl View {
             match name {
                 b"" => break,
                 b"." => {}
-                b".." if names.pop().is_none() => return Ok(Turn::Link([b"/", rest].concat())),
+                b".." if names.pop().is_none() => return Ok(Progress::Link([b"/", rest].concat())),
                 b".." => {}
                 _ => names.push(std::str::from_utf8(name).map_err(|_| Errno::NOENT)?),
             }
@@ -60,7 +65,7 @@ impl View {
             [process, "exe"] if is_own(process) => {
                 let program = lock(&self.image).program.clone();
                 if follows {
-                    return Ok(Turn::Link([&program, path].concat()));
+                    return Ok(Progress::Link([&program, path].concat()));
                 }
                 (own(&["exe"]), false, true, Some(program))
             }
@@ -86,24 +91,24 @@ impl View {
         };
         let meta = Meta::of(&fd)?;
         // A folder counts as readable so that it can be examined, but `Open` lists none in /proc.
-        let place = if names.is_empty() {
+        let file = if names.is_empty() {
             proc.clone()
         } else {
-            Place::new(fd, Access::Read, Storage::Proc)
+            FileRef::new(fd, Access::Read, Storage::Proc)
         };
-        let portrait = match names[..] {
-            [process, file] if is_own(process) => Subject::named(file),
+        let synthetic = match names[..] {
+            [process, file] if is_own(process) => ProcSelfFile::named(file),
             _ => None,
         };
-        Ok(Turn::End(Entry {
+        Ok(Progress::End(Entry {
             folder: proc.clone(),
             name: b".".into(),
             slash: false,
             found: Some(Found {
-                place,
+                file,
                 meta,
                 text,
-                portrait,
+                synthetic,
             }),
         }))
     }

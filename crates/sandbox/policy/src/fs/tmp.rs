@@ -11,8 +11,8 @@ use anyhow::{Result, anyhow};
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, chmod, openat, renameat, unlinkat};
 use rustix::io::Errno;
 
-use super::place::pin;
-use super::view::path_through;
+use super::file::open_path;
+use super::file::proc_fd_path;
 use crate::say::{cause, quoted, say};
 
 /// The folders that each run has its own of.
@@ -104,8 +104,8 @@ fn remove(folder: &OwnedFd, name: &CStr) -> rustix::io::Result<bool> {
     match removed {
         Ok(()) | Err(Errno::NOENT) => Ok(true),
         Err(Errno::NOTEMPTY | Errno::EXIST) => {
-            let (full, _) = pin(folder, name.to_bytes())?;
-            chmod(path_through(&full), Mode::RWXU).map(|()| false)
+            let (full, _) = open_path(folder, name.to_bytes())?;
+            chmod(proc_fd_path(&full), Mode::RWXU).map(|()| false)
         }
         Err(error) => Err(error),
     }

@@ -8,16 +8,15 @@ use anyhow::{Result, anyhow};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 
-use super::place::{Identity, Meta, Place};
+use super::file::proc_fd_path;
+use super::file::{FileRef, Identity, Meta};
 use super::tree::Tree;
-use super::view::path_through;
-use super::walk::Found;
-use crate::keeper::shelf::{Shelf, key_of};
+use crate::registry::{Table, key_of};
 use crate::say::{cause, quoted};
 
 /// A granted socket. It goes by name, since a server makes it anew at each start.
 pub struct Named {
-    pub folder: Place,
+    pub folder: FileRef,
     folder_id: Identity,
     name: Vec<u8>,
 }
@@ -37,7 +36,7 @@ impl Named {
         };
         let folder = tree.insert(folder)?;
         Ok(Self {
-            folder: tree.place(folder),
+            folder: tree.file(folder),
             folder_id: tree.node(folder).meta.id,
             name: name.as_bytes().into(),
         })
@@ -65,7 +64,7 @@ impl UnixSockets {
     }
 
     /// Whether this entry is granted.
-    pub fn names(&self, folder: &Place, name: &[u8]) -> bool {
+    pub fn names(&self, folder: &FileRef, name: &[u8]) -> bool {
         let is_here = |named: &Named| Meta::of(folder).is_ok_and(|meta| meta.id == named.folder_id);
         self.named
             .iter()
@@ -73,19 +72,19 @@ impl UnixSockets {
     }
 
     /// Notes a socket file that the program made, with the kernel's address and its own.
-    pub fn adopt(&self, meta: &Meta, host_address: &[u8], address: &[u8]) {
+    pub fn register(&self, meta: &Meta, host_address: &[u8], address: &[u8]) {
         // Without a keeper the run is about to end.
-        _ = Shelf::Sockets.put(&key_of(meta), &[], None);
-        _ = Shelf::Addresses.put(host_address, address, None);
+        _ = Table::Sockets.put(&key_of(meta), &[], None);
+        _ = Table::Addresses.put(host_address, address, None);
     }
 
     pub fn is_own(&self, file: &Meta) -> bool {
-        file.kind == rustix::fs::FileType::Socket && Shelf::Sockets.get(&key_of(file)).is_some()
+        file.kind == rustix::fs::FileType::Socket && Table::Sockets.get(&key_of(file)).is_some()
     }
 
     /// Whether someone else has this socket open. Connecting a datagram socket
     /// finds that out without their noticing.
-    pub fn is_the_hosts(&self, socket: &Found) -> bool {
+    pub fn is_the_hosts(&self, socket: &FileRef, meta: &Meta) -> bool {
         let probe = || {
             let probe = socket_with(
                 AddressFamily::UNIX,
@@ -93,14 +92,14 @@ impl UnixSockets {
                 SocketFlags::CLOEXEC,
                 None,
             )?;
-            connect(probe, &SocketAddrUnix::new(path_through(&socket.place))?)
+            connect(probe, &SocketAddrUnix::new(proc_fd_path(socket))?)
         };
-        !self.is_own(&socket.meta) && probe() != Err(Errno::CONNREFUSED)
+        !self.is_own(meta) && probe() != Err(Errno::CONNREFUSED)
     }
 
     /// The address that the program bound, given the kernel's.
-    pub fn disguise(&self, host_address: &[u8]) -> Option<Vec<u8>> {
+    pub fn program_address(&self, host_address: &[u8]) -> Option<Vec<u8>> {
         let is_ours = host_address[2..].starts_with(b"/proc/self/fd/");
-        Some(is_ours.then(|| Shelf::Addresses.get(host_address))??.0)
+        Some(is_ours.then(|| Table::Addresses.get(host_address))??.0)
     }
 }

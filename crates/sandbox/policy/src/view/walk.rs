@@ -9,16 +9,16 @@ use std::borrow::Cow;
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, openat2, readlinkat};
 use rustix::io::Errno;
 
-use super::place::{Access, Meta, Place, Storage, pin};
-use super::portrait::Subject;
-use super::procfs::Turn;
-use super::terminals;
-use super::tree::{MAX_LINKS, Node, ROOT};
-use super::view::View;
+use super::View;
+use super::proc_self::ProcSelfFile;
+use super::procfs::Progress;
 use crate::fault::{Fault, Result, fail};
+use crate::fs::file::{Access, FileRef, Meta, Storage, open_path};
+use crate::fs::terminals;
+use crate::fs::tree::{MAX_LINKS, Node, ROOT};
 
 /// Has the kernel refuse all that could change the access on the way down from a folder.
-pub const PLAINLY: ResolveFlags = ResolveFlags::BENEATH
+pub const SAME_ACCESS: ResolveFlags = ResolveFlags::BENEATH
     .union(ResolveFlags::NO_SYMLINKS)
     .union(ResolveFlags::NO_XDEV);
 
@@ -34,17 +34,17 @@ pub enum Last {
 
 /// A file that exists.
 pub struct Found {
-    pub place: Place,
+    pub file: FileRef,
     pub meta: Meta,
     /// A link's text, where it is not the host's.
     pub text: Option<Vec<u8>>,
     /// Set if it is not to be read as it is.
-    pub portrait: Option<Subject>,
+    pub synthetic: Option<ProcSelfFile>,
 }
 
 /// Where a path ends. Nothing has been checked against the policy yet.
 pub struct Entry {
-    pub folder: Place,
+    pub folder: FileRef,
     /// One name, which may be `.` or `..`.
     pub name: Vec<u8>,
     /// Whether a slash follows it.
@@ -65,26 +65,26 @@ impl Entry {
 }
 
 impl Found {
-    pub fn new(place: Place, meta: Meta) -> Self {
+    pub fn new(file: FileRef, meta: Meta) -> Self {
         Self {
-            place,
+            file,
             meta,
             text: None,
-            portrait: None,
+            synthetic: None,
         }
     }
 
     pub fn link_text(self) -> Result<Vec<u8>> {
         match self.text {
             Some(text) => Ok(text),
-            None => Ok(readlinkat(&self.place, c"", Vec::new())?.into_bytes()),
+            None => Ok(readlinkat(&self.file, c"", Vec::new())?.into_bytes()),
         }
     }
 }
 
 impl From<&Node> for Found {
     fn from(node: &Node) -> Self {
-        Self::new(node.place.clone(), node.meta)
+        Self::new(node.file.clone(), node.meta)
     }
 }
 
@@ -108,43 +108,43 @@ fn leading_folders(path: &[u8]) -> Option<(&[u8], &[u8])> {
     (!goes_up).then_some((folders, &path[cut..]))
 }
 
-/// Sends a call to a worker if the place may make it wait.
-pub fn mind_remote(place: &Place, patient: bool) -> Result<()> {
-    if place.storage == Storage::Remote && !patient {
+/// Sends a call to a worker if the file may make it wait.
+pub fn defer_if_remote(file: &FileRef, may_block: bool) -> Result<()> {
+    if file.storage == Storage::Remote && !may_block {
         return Err(Fault::Blocks);
     }
     Ok(())
 }
 
 impl View {
-    /// Resolves a path that is not empty. Unless `patient`, it stays off remote file systems.
+    /// Resolves a path that is not empty. Unless `may_block`, it stays off remote file systems.
     pub fn resolve(
         &self,
-        mut folder: Place,
+        mut folder: FileRef,
         path: &[u8],
         last: Last,
-        patient: bool,
+        may_block: bool,
     ) -> Result<Entry> {
         let mut path = Cow::Borrowed(path);
         for _ in 0..=MAX_LINKS {
             if path.starts_with(b"/") {
-                folder = self.policy.tree.place(ROOT);
+                folder = self.policy.tree.file(ROOT);
             }
-            match self.walk_to_link(&mut folder, &path, last, patient)? {
-                Turn::End(entry) => return Ok(entry),
-                Turn::Link(rest) => path = Cow::Owned(rest),
+            match self.walk_to_link(&mut folder, &path, last, may_block)? {
+                Progress::End(entry) => return Ok(entry),
+                Progress::Link(rest) => path = Cow::Owned(rest),
             }
         }
         fail(Errno::LOOP)
     }
 
     /// Where a path leaves the tree, if that is a local folder that may be read, and the rest
-    /// of the path. Whatever that leads to [`PLAINLY`] has the folder's access.
+    /// of the path. Whatever that leads to [`SAME_ACCESS`] has the folder's access.
     pub fn readable_start<'a>(
         &'a self,
-        mut folder: &'a Place,
+        mut folder: &'a FileRef,
         mut path: &'a [u8],
-    ) -> Option<(&'a Place, &'a [u8])> {
+    ) -> Option<(&'a FileRef, &'a [u8])> {
         let tree = &self.policy.tree;
         loop {
             let (name, rest) = first_name(path);
@@ -152,7 +152,7 @@ impl View {
                 (_, b"" | b"..") => return None,
                 (_, b".") => {}
                 (Some(Some(child)), _) if tree.node(child).meta.is_dir() => {
-                    folder = &tree.node(child).place;
+                    folder = &tree.node(child).file;
                 }
                 (Some(Some(_)), _) => return None,
                 _ => {
@@ -171,13 +171,13 @@ impl View {
     /// Moves `folder` along the path, up to its end or the first link to follow.
     fn walk_to_link(
         &self,
-        folder: &mut Place,
+        folder: &mut FileRef,
         mut path: &[u8],
         last: Last,
-        patient: bool,
-    ) -> Result<Turn> {
+        may_block: bool,
+    ) -> Result<Progress> {
         let tree = &self.policy.tree;
-        let mut may_leap = true;
+        let mut may_batch = true;
         loop {
             if folder.storage == Storage::Proc {
                 return self.walk_proc(folder, path, last);
@@ -202,77 +202,80 @@ impl View {
                         *folder = real.clone();
                     }
                 }
-                mind_remote(folder, patient)?;
+                defer_if_remote(folder, may_block)?;
                 if let Some((folders, rest)) =
-                    leading_folders(path).filter(|_| may_leap && hidden.is_none())
+                    leading_folders(path).filter(|_| may_batch && hidden.is_none())
                 {
-                    may_leap = false;
-                    if let Some(reached) = leap(folder, folders)? {
+                    may_batch = false;
+                    if let Some(reached) = open_folders(folder, folders)? {
                         (*folder, path) = (reached, rest);
                         continue;
                     }
                 }
-                self.step(folder, name, patient)?
+                self.step(folder, name, may_block)?
             };
 
             let slash = !rest.is_empty();
             let follows = !is_last || last == Last::Follow || (last == Last::Keep && slash);
             match found {
                 Some(link) if link.meta.kind == FileType::Symlink && follows => {
-                    mind_remote(&link.place, patient)?;
+                    defer_if_remote(&link.file, may_block)?;
                     self.check_link_owner(folder, &link)?;
-                    if self.policy.lessons.is_some() {
-                        _ = self.need_visible(&link.place);
+                    if self.policy.recorder.is_some() {
+                        _ = self.need_visible(&link.file);
                     }
-                    return Ok(Turn::Link([&link.link_text()?, rest].concat()));
+                    return Ok(Progress::Link([&link.link_text()?, rest].concat()));
                 }
                 Some(file) if slash && !file.meta.is_dir() && !(is_last && last == Last::Entry) => {
                     return fail(Errno::NOTDIR);
                 }
                 found if is_last => {
-                    mind_remote(found.as_ref().map_or(folder, |found| &found.place), patient)?;
-                    return Ok(Turn::End(Entry {
+                    defer_if_remote(
+                        found.as_ref().map_or(folder, |found| &found.file),
+                        may_block,
+                    )?;
+                    return Ok(Progress::End(Entry {
                         folder: folder.clone(),
                         name: name.into(),
                         slash,
                         found,
                     }));
                 }
-                Some(next) => (*folder, path) = (next.place, rest),
+                Some(next) => (*folder, path) = (next.file, rest),
                 None => return Err(self.missing(folder, name, "--ro")),
             }
         }
     }
 
     /// One step that the tree does not know.
-    fn step(&self, folder: &Place, name: &[u8], patient: bool) -> Result<Option<Found>> {
-        let (fd, meta) = match pin(folder, name) {
+    fn step(&self, folder: &FileRef, name: &[u8], may_block: bool) -> Result<Option<Found>> {
+        let (fd, meta) = match open_path(folder, name) {
             Err(Errno::NOENT) => return Ok(None),
             result => result?,
         };
         let (tree, goes_up) = (&self.policy.tree, name == b"..");
-        let mut place = folder.child(fd);
+        let mut file = folder.child(fd);
         if goes_up {
             if let Some(node) = tree.find(meta.id) {
                 return Ok(Some(node.into()));
             }
             // Someone may have moved the folder out of its grant.
-            place.access = tree.access_above(&place.fd, meta.id);
+            file.access = tree.access_above(&file.fd, meta.id);
         }
         if goes_up || meta.is_mount {
-            place.storage = self.policy.mounts.storage(&place, meta.id, patient)?;
+            file.storage = self.policy.mounts.storage(&file, meta.id, may_block)?;
         }
-        if place.storage == Storage::Proc {
-            place.access = Access::None;
+        if file.storage == Storage::Proc {
+            file.access = Access::None;
         }
         if meta.kind == FileType::CharacterDevice && terminals::is_own(&meta) {
-            place.access = place.access.max(Access::Device);
+            file.access = file.access.max(Access::Device);
         }
-        Ok(Some(Found::new(place, meta)))
+        Ok(Some(Found::new(file, meta)))
     }
 
     /// Linux's `protected_symlinks`: a stranger's link in a folder like /tmp may be a trap.
-    fn check_link_owner(&self, folder: &Place, link: &Found) -> Result<()> {
+    fn check_link_owner(&self, folder: &FileRef, link: &Found) -> Result<()> {
         if link.meta.owner != rustix::process::geteuid().as_raw() {
             let folder = Meta::of(folder)?;
             if folder.mode.contains(Mode::SVTX | Mode::WOTH) && folder.owner != link.meta.owner {
@@ -284,9 +287,9 @@ impl View {
 }
 
 /// Many steps down in one call, unless a link or a mount is among them.
-fn leap(folder: &Place, folders: &[u8]) -> Result<Option<Place>> {
+fn open_folders(folder: &FileRef, folders: &[u8]) -> Result<Option<FileRef>> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    match openat2(folder, folders, flags, Mode::empty(), PLAINLY) {
+    match openat2(folder, folders, flags, Mode::empty(), SAME_ACCESS) {
         Ok(fd) => Ok(Some(folder.child(fd))),
         Err(error @ (Errno::NOENT | Errno::NOTDIR)) => fail(error),
         Err(_) => Ok(None),

@@ -1,7 +1,11 @@
 //! The file system as one of the program's processes sees it.
 
+pub mod proc_self;
+mod procfs;
+pub mod walk;
+
 use std::ffi::OsStr;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -10,12 +14,12 @@ use rustix::fs::{Mode, OFlags, openat, readlinkat};
 use rustix::io::Errno;
 use rustix::path::DecInt;
 
-use super::learn::Use;
-use super::place::{Access, Meta, Place, Storage, pin};
-use super::{Policy, defaults, hints};
-use crate::caller::Ids;
 use crate::fault::{Fault, Result};
+use crate::fs::file::{Access, FileRef, Meta, Storage, open_path};
+use crate::ids::Ids;
+use crate::learn::Use;
 use crate::say::{quoted, shell_word};
+use crate::{Policy, defaults, hints};
 
 /// What a process runs.
 #[derive(Clone)]
@@ -30,7 +34,7 @@ pub struct Image {
 
 pub struct View {
     pub policy: Arc<Policy>,
-    pub cwd: Mutex<Place>,
+    pub cwd: Mutex<FileRef>,
     /// The delegate's /proc/self/fd, through which calls that take only paths act on a descriptor.
     pub descriptors: OwnedFd,
     pub image: Mutex<Image>,
@@ -39,15 +43,10 @@ pub struct View {
     pub sandbox_pid: i32,
 }
 
-/// A path that leads to a descriptor's file, whatever has become of its names.
-pub fn path_through(file: impl AsFd) -> String {
-    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
-}
-
 impl View {
     pub fn new(
         policy: Arc<Policy>,
-        cwd: Place,
+        cwd: FileRef,
         image: Image,
         ids: Ids,
         sandbox_pid: i32,
@@ -55,7 +54,7 @@ impl View {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         Ok(Self {
             cwd: Mutex::new(cwd),
-            descriptors: openat(&policy.tree.proc().place, "self/fd", flags, Mode::empty())?,
+            descriptors: openat(&policy.tree.proc().file, "self/fd", flags, Mode::empty())?,
             image: Mutex::new(image),
             ids,
             sandbox_pid,
@@ -76,18 +75,18 @@ impl View {
     /// Where a file is now. This is for showing: no decision rests on it.
     pub fn path_of(&self, file: impl AsFd) -> rustix::io::Result<Vec<u8>> {
         let path = readlinkat(&self.descriptors, DecInt::from_fd(file), Vec::new())?;
-        Ok(self.policy.tree.disguise(path.into_bytes()))
+        Ok(self.policy.tree.program_path(path.into_bytes()))
     }
 
     /// The path of a file, or of the entry `name` of a folder, and the one that `flag`
     /// would take. `None` if no flag is to be suggested for it.
-    fn remedy(&self, place: &Place, name: Option<&[u8]>, flag: &str) -> Option<[PathBuf; 2]> {
-        let path = PathBuf::from(OsStr::from_bytes(&self.path_of(place).ok()?));
+    fn suggestion(&self, file: &FileRef, name: Option<&[u8]>, flag: &str) -> Option<[PathBuf; 2]> {
+        let path = PathBuf::from(OsStr::from_bytes(&self.path_of(file).ok()?));
         let subject = name.map_or_else(|| path.clone(), |name| path.join(OsStr::from_bytes(name)));
         let is_probe = defaults::PROBES
             .iter()
             .any(|probe| subject.starts_with(probe));
-        if is_probe || place.storage == Storage::Proc || !path.is_absolute() {
+        if is_probe || file.storage == Storage::Proc || !path.is_absolute() {
             return None;
         }
         // A socket is granted by its own name, any other entry through its folder.
@@ -99,8 +98,8 @@ impl View {
         Some([subject, granted])
     }
 
-    fn hint(&self, action: &str, place: &Place, name: Option<&[u8]>, flag: &str) -> Fault {
-        let Some([subject, granted]) = self.remedy(place, name, flag) else {
+    fn hint(&self, action: &str, file: &FileRef, name: Option<&[u8]>, flag: &str) -> Fault {
+        let Some([subject, granted]) = self.suggestion(file, name, flag) else {
             return Errno::ACCESS.into();
         };
         let flag = format!("{flag} {}", shell_word(granted.as_os_str().as_bytes()));
@@ -113,49 +112,49 @@ impl View {
     }
 
     /// Denies a file, or the entry `name` of a folder, with a hint. A run that learns allows it.
-    pub fn deny(&self, action: &str, place: &Place, name: Option<&[u8]>, what: Use) -> Result<()> {
+    pub fn deny(&self, action: &str, file: &FileRef, name: Option<&[u8]>, what: Use) -> Result<()> {
         let flag = match what {
             Use::Write => "--rw",
             Use::Unix => "--unix",
             _ => "--ro",
         };
-        let remedy = self
+        let suggestion = self
             .policy
-            .lessons
+            .recorder
             .as_ref()
-            .and_then(|_| self.remedy(place, name, flag));
-        match remedy {
+            .and_then(|_| self.suggestion(file, name, flag));
+        match suggestion {
             Some([_, path]) if self.policy.learns(what, path.as_os_str().as_bytes()) => Ok(()),
-            _ => Err(self.hint(action, place, name, flag)),
+            _ => Err(self.hint(action, file, name, flag)),
         }
     }
 
     /// Gives `ENOENT`, with a hint if the entry is one that a private folder hides.
-    pub fn missing(&self, folder: &Place, name: &[u8], flag: &str) -> Fault {
+    pub fn missing(&self, folder: &FileRef, name: &[u8], flag: &str) -> Fault {
         let real = self.policy.tree.hidden_by(folder);
-        if let Some((real, Ok((hidden, _)))) = real.map(|real| (real, pin(real, name))) {
+        if let Some((real, Ok((hidden, _)))) = real.map(|real| (real, open_path(real, name))) {
             self.hint("seeing the host's", &real.child(hidden), None, flag);
         }
         Errno::NOENT.into()
     }
 
     /// Checks that a file may be examined.
-    pub fn need_visible(&self, place: &Place) -> Result<()> {
-        if place.is_visible() {
+    pub fn need_visible(&self, file: &FileRef) -> Result<()> {
+        if file.is_visible() {
             return Ok(());
         }
-        let is_folder = Meta::of(place).is_ok_and(|meta| meta.is_dir());
+        let is_folder = Meta::of(file).is_ok_and(|meta| meta.is_dir());
         let what = if is_folder { Use::Examined } else { Use::Read };
-        self.deny("reading", place, None, what)
+        self.deny("reading", file, None, what)
     }
 
-    pub fn need(&self, place: &Place, access: Access) -> Result<()> {
+    pub fn need(&self, file: &FileRef, access: Access) -> Result<()> {
         let (action, what) = match access {
-            _ if place.access >= access => return Ok(()),
+            _ if file.access >= access => return Ok(()),
             Access::None | Access::Read => ("reading", Use::Read),
             Access::Device => ("writing", Use::Write),
             Access::Write => ("changing", Use::Write),
         };
-        self.deny(action, place, None, what)
+        self.deny(action, file, None, what)
     }
 }

@@ -1,7 +1,7 @@
 //! A descriptor together with what the policy says of it.
 
 use std::collections::HashSet;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use rustix::fs::{
@@ -10,7 +10,7 @@ use rustix::fs::{
 use rustix::io::Result;
 
 use crate::fault::{self, Fault};
-use crate::sys::lock;
+use crate::lock;
 
 /// What may be done to a file, or to all that is in a folder. Each level includes the lower ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,20 +54,25 @@ impl Storage {
 
 /// Remembers which mounts are not remote, as asking one that is can wait.
 #[derive(Default)]
-pub struct Mounts(pub(super) Mutex<HashSet<(u64, u64)>>);
+pub struct Mounts(pub(crate) Mutex<HashSet<(u64, u64)>>);
 
 impl Mounts {
     const REMEMBERED: usize = 4096;
 
-    pub fn storage(&self, file: impl AsFd, id: Identity, patient: bool) -> fault::Result<Storage> {
+    pub fn storage(
+        &self,
+        file: impl AsFd,
+        id: Identity,
+        may_block: bool,
+    ) -> fault::Result<Storage> {
         let mount = (id.mount, id.device);
-        if !patient && !lock(&self.0).contains(&mount) {
+        if !may_block && !lock(&self.0).contains(&mount) {
             return Err(Fault::Blocks);
         }
         let storage = Storage::of(file)?;
-        let mut prompt = lock(&self.0);
-        if storage != Storage::Remote && prompt.len() < Self::REMEMBERED {
-            prompt.insert(mount);
+        let mut known = lock(&self.0);
+        if storage != Storage::Remote && known.len() < Self::REMEMBERED {
+            known.insert(mount);
         }
         Ok(storage)
     }
@@ -88,7 +93,7 @@ pub struct Meta {
     pub owner: u32,
     pub mode: Mode,
     /// Tells apart files that had the same inode number in turn.
-    pub born: (i64, u32),
+    pub birth_time: (i64, u32),
     pub is_mount: bool,
     /// A device's major number.
     pub major: u32,
@@ -114,7 +119,7 @@ impl Meta {
             },
             owner: stat.stx_uid,
             mode: Mode::from_raw_mode(stat.stx_mode.into()),
-            born: (stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec),
+            birth_time: (stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec),
             is_mount: stat
                 .stx_attributes
                 .contains(rustix::fs::StatxAttributes::MOUNT_ROOT),
@@ -133,7 +138,7 @@ impl Meta {
             },
             owner: status.st_uid,
             mode: Mode::from_raw_mode(status.st_mode),
-            born: (0, 0),
+            birth_time: (0, 0),
             is_mount: false,
             major: 0,
         }
@@ -144,8 +149,13 @@ impl Meta {
     }
 }
 
+/// A path that leads to a descriptor's file, whatever has become of its names.
+pub fn proc_fd_path(file: impl AsFd) -> String {
+    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
+}
+
 /// Takes hold of one name in a folder, without opening or following it.
-pub fn pin(folder: impl AsFd, name: &[u8]) -> Result<(OwnedFd, Meta)> {
+pub fn open_path(folder: impl AsFd, name: &[u8]) -> Result<(OwnedFd, Meta)> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let fd = openat(folder, name, flags, Mode::empty())?;
     let meta = Meta::of(&fd)?;
@@ -153,7 +163,7 @@ pub fn pin(folder: impl AsFd, name: &[u8]) -> Result<(OwnedFd, Meta)> {
 }
 
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct FileRef {
     pub fd: Arc<OwnedFd>,
     pub access: Access,
     pub storage: Storage,
@@ -161,8 +171,8 @@ pub struct Place {
     pub node: Option<usize>,
 }
 
-impl Place {
-    /// Something that has no place in the tree.
+impl FileRef {
+    /// Something that is not in the tree.
     pub fn new(fd: OwnedFd, access: Access, storage: Storage) -> Self {
         Self {
             fd: Arc::new(fd),
@@ -183,7 +193,7 @@ impl Place {
     }
 }
 
-impl AsFd for Place {
+impl AsFd for FileRef {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()

@@ -1,0 +1,64 @@
+//! What a run may reach and take, once flags and manifests have been read.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::env;
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+/// What the program may reach beyond the default policy.
+#[derive(Clone, Debug, Default)]
+pub struct Grants {
+    /// Files and folders to read.
+    pub read: Vec<PathBuf>,
+    /// Files and folders to read and change.
+    pub write: Vec<PathBuf>,
+    /// All TCP and UDP traffic.
+    pub net: bool,
+    /// Addresses to serve on. Port 0 is any port.
+    pub listen: Vec<SocketAddr>,
+    /// Addresses to connect or send to. Port 0 is any port.
+    pub connect: Vec<SocketAddr>,
+    /// Unix sockets, by path or as `@name`.
+    pub unix: Vec<PathBuf>,
+}
+
+/// How much the program may take. `None` leaves only the host's own limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Limits {
+    /// Bytes of private writable memory in each process, as `RLIMIT_DATA` counts them.
+    pub memory: Option<u64>,
+    /// Processes at a time, with the first.
+    pub processes: Option<u32>,
+    /// Descriptors in each process.
+    pub descriptors: Option<u32>,
+}
+
+/// What a trusted run used beyond its grants and the default policy. Paths are absolute.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Used {
+    /// Folders that it only examined or entered.
+    pub examined: BTreeSet<PathBuf>,
+    /// Files that it read or examined, and folders that it opened.
+    pub read: BTreeSet<PathBuf>,
+    /// Files that it changed, and folders in which it made, moved or removed a name.
+    pub write: BTreeSet<PathBuf>,
+    /// Addresses that it served on.
+    pub listen: BTreeSet<SocketAddr>,
+    /// Addresses that it connected or sent to.
+    pub connect: BTreeSet<SocketAddr>,
+    /// Unix sockets, by path or as `@name`.
+    pub unix: BTreeSet<PathBuf>,
+}
+
+/// The caller's `PATH`, `HOME`, `TERM` and locale.
+pub fn default_environment() -> BTreeMap<OsString, OsString> {
+    env::vars_os()
+        .filter(|(name, _)| {
+            let name = name.as_bytes();
+            matches!(name, b"PATH" | b"HOME" | b"TERM" | b"LANG" | b"LANGUAGE")
+                || name.starts_with(b"LC_")
+        })
+        .collect()
+}

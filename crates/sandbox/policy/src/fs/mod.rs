@@ -1,0 +1,7 @@
+//! The files that a run is granted, held open from its start, and the folders that it has its own of.
+
+pub mod file;
+pub mod terminals;
+pub mod tmp;
+pub mod tree;
+pub mod unix;

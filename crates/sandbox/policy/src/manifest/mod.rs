@@ -1,0 +1,93 @@
+//! What a run may reach and take, as a TOML file. `docs/manifest.md` describes the format.
+//!
+//! A new key or section is a field of [`Manifest`], a row of the table in `read.rs` and a
+//! line in `write.rs`. It needs no new [`VERSION`], because older readers refuse what they
+//! do not know. Only a change in the meaning of an existing key does.
+
+mod document;
+mod draft;
+mod enclave;
+mod learn;
+mod read;
+mod values;
+mod write;
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::{Grants, Limits, quoted};
+
+pub use document::Mistake;
+pub use draft::Draft;
+pub use enclave::{Enclave, signal_names};
+pub use learn::Learnt;
+pub use values::{Endpoint, Size};
+
+/// The newest format.
+pub const VERSION: u32 = 1;
+
+/// A run's policy, from a file, from flags, or from both.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Manifest {
+    /// Files and folders to read.
+    pub ro: Vec<PathBuf>,
+    /// Files and folders to read and change.
+    pub rw: Vec<PathBuf>,
+    /// All TCP and UDP traffic.
+    pub net: bool,
+    /// Addresses to serve on.
+    pub listen: Vec<Endpoint>,
+    /// Addresses to connect or send to.
+    pub connect: Vec<Endpoint>,
+    /// Unix sockets, by path or as `@name`.
+    pub unix: Vec<PathBuf>,
+    /// Variables with their values. One without a value is passed on from the caller.
+    pub environment: BTreeMap<OsString, Option<OsString>>,
+    /// How much the program may take.
+    pub limits: Limits,
+    /// What the SGX back ends sign and run.
+    pub enclave: Enclave,
+}
+
+impl Manifest {
+    /// What it grants. This looks up host names.
+    pub fn grants(&self) -> Result<Grants> {
+        let resolve = |endpoints: &[Endpoint]| -> Result<Vec<SocketAddr>> {
+            let lists: Result<Vec<_>> = endpoints.iter().map(Endpoint::resolve).collect();
+            Ok(lists?.concat())
+        };
+        Ok(Grants {
+            read: self.ro.clone(),
+            write: self.rw.clone(),
+            net: self.net,
+            listen: resolve(&self.listen)?,
+            connect: resolve(&self.connect)?,
+            unix: self.unix.clone(),
+        })
+    }
+
+    /// The variables that it sets, and those that it passes on and the caller has.
+    pub fn variables(&self) -> impl Iterator<Item = (OsString, OsString)> {
+        self.environment.iter().filter_map(|(name, value)| {
+            Some((name.clone(), value.clone().or_else(|| env::var_os(name))?))
+        })
+    }
+
+    /// Whether the program could change this file, which exists.
+    pub fn lets_change(&self, file: &Path) -> bool {
+        let mut grants = self.rw.iter().filter_map(|path| path.canonicalize().ok());
+        file.canonicalize()
+            .is_ok_and(|file| grants.any(|grant| file.starts_with(grant)))
+    }
+}
+
+/// Whether a Unix socket's name is `@name`, and no path.
+fn is_abstract(socket: &Path) -> bool {
+    socket.as_os_str().as_encoded_bytes().starts_with(b"@")
+}
