@@ -3,6 +3,7 @@
 use std::{fs, io};
 
 use anyhow::{Context, Result};
+use limen_bpf::{bpf, command};
 
 const DEBUG: &str = "/sys/kernel/debug";
 const INJECTORS: [&str; 2] = ["failslab", "fail_page_alloc"];
@@ -48,10 +49,10 @@ pub fn inject_failures() -> io::Result<()> {
 }
 
 /// Counts the BPF objects that a `BPF_*_GET_NEXT_ID` command lists.
-fn count_ids(command: i64) -> u64 {
+fn count_ids(command: u32) -> u64 {
     let (mut attr, mut count) = ([0_u32; 3], 0);
     // SAFETY: the command reads `start_id` and writes `next_id`, the first two of these words.
-    while unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut attr, size_of_val(&attr)) } == 0 {
+    while unsafe { bpf(command, &mut attr) }.is_ok() {
         (attr[0], count) = (attr[1], count + 1);
     }
     count
@@ -76,8 +77,8 @@ impl Resources {
         // A kernel thread or a zombie has no program.
         let has_program = |entry: &fs::DirEntry| entry.path().join("exe").read_link().is_ok();
         Ok(Self {
-            programs: count_ids(11),
-            maps: count_ids(12),
+            programs: count_ids(command::PROG_GET_NEXT_ID),
+            maps: count_ids(command::MAP_GET_NEXT_ID),
             pinned_pages: pins("nr_foll_pin_acquired ")? - pins("nr_foll_pin_released ")?,
             processes: fs::read_dir("/proc")?.flatten().filter(has_program).count(),
         })

@@ -17,7 +17,10 @@ fn literal(text: &str) -> String {
 /// The program's name in the kernel, which has room for 15 characters: the start of the
 /// routine's, then a checksum (FNV-1a) that tells builds apart. It is no defence.
 fn tag(name: &str, image: &Image) -> String {
-    let code = image.insns.iter().flat_map(|insn| insn.0);
+    let code = image
+        .insns
+        .iter()
+        .flat_map(|insn| insn.to_bits().to_le_bytes());
     let names = image
         .kfuncs
         .iter()
@@ -42,7 +45,7 @@ pub fn header(name: &str, image: &Image) -> String {
     let insns = image
         .insns
         .iter()
-        .map(|insn| format!("{:#x}", u64::from_le_bytes(insn.0)));
+        .map(|insn| format!("{:#x}", insn.to_bits()));
     // One more byte, as C has no empty arrays.
     let constants = image.constants.iter().chain(&[0]).map(u8::to_string);
     let lines = image.lines.iter().map(|line| {

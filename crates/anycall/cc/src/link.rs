@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use limen_bpf::Insn;
 use object::read::elf::{ElfFile64, ElfSection64, ElfSymbol64};
 use object::{
     Endianness, Object, ObjectSection, ObjectSymbol, RelocationTarget, SectionIndex, SectionKind,
@@ -34,30 +35,11 @@ const GPL_COMPATIBLE: [&str; 6] = [
 /// `LIMEN_SLOT_SIZE`
 const SLOT_SIZE: usize = 1024;
 
-const OP_CALL: u8 = 0x85;
-const PSEUDO_CALL: u8 = 1;
 const PSEUDO_MAP_VALUE: u8 = 2;
 const PSEUDO_KFUNC_CALL: u8 = 2;
 
-/// One BPF instruction: opcode, registers, offset, immediate.
-#[derive(Clone, Copy)]
-pub struct Insn(pub [u8; 8]);
-
-impl Insn {
-    fn immediate(self) -> i32 {
-        let [_, _, _, _, bytes @ ..] = self.0;
-        i32::from_le_bytes(bytes)
-    }
-
-    fn set_immediate(&mut self, value: i64) -> Result<()> {
-        let value = i32::try_from(value).context("the routine is too large")?;
-        self.0[4..].copy_from_slice(&value.to_le_bytes());
-        Ok(())
-    }
-
-    fn set_source(&mut self, register: u8) {
-        self.0[1] = self.0[1] & 0xf | (register << 4);
-    }
+fn immediate(value: i64) -> Result<i32> {
+    value.try_into().context("the routine is too large")
 }
 
 /// A routine's BPF form.
@@ -143,8 +125,8 @@ pub fn link(object: &[u8], source: &Path) -> Result<Image> {
 /// A call that can lead back to itself. The verifier would not say where it is.
 fn recursive_call(insns: &[Insn]) -> Option<usize> {
     let calls: Vec<_> = (insns.iter().enumerate())
-        .filter(|(_, insn)| insn.0[0] == OP_CALL && insn.0[1] >> 4 == PSEUDO_CALL)
-        .map(|(at, insn)| (at, (at + 1).wrapping_add_signed(insn.immediate() as isize)))
+        .filter(|(_, insn)| insn.is_local_call())
+        .map(|(at, insn)| (at, (at + 1).wrapping_add_signed(insn.imm as isize)))
         .collect();
     let function_of = |at| {
         calls
@@ -196,7 +178,9 @@ impl<'a> Linker<'a> {
         }
         let start = self.image.insns.len();
         for bytes in section.data()?.chunks_exact(8) {
-            self.image.insns.push(Insn(bytes.try_into()?));
+            self.image
+                .insns
+                .push(Insn::from_bits(u64::from_le_bytes(bytes.try_into()?)));
         }
         let lines = self.lines.remove(section.name()?).unwrap_or_default();
         self.image.lines.extend(lines.into_iter().map(|line| Line {
@@ -226,7 +210,7 @@ impl<'a> Linker<'a> {
 
     fn relocate(&mut self, at: usize, symbol: &Symbol<'a>) -> Result<()> {
         let mut insn = self.image.insns[at];
-        let is_call = insn.0[0] == OP_CALL;
+        let is_call = insn.code == Insn::CALL;
         let name = symbol.name()?;
         let Some(index) = symbol.section_index() else {
             ensure!(
@@ -239,12 +223,11 @@ impl<'a> Linker<'a> {
         let address = i64::try_from(symbol.address())?;
 
         if is_call {
-            let target = i64::try_from(self.place_code(section)?)?
-                + address / 8
-                + i64::from(insn.immediate());
-            insn.set_immediate(target - i64::try_from(at)?)?;
+            let target =
+                i64::try_from(self.place_code(section)?)? + address / 8 + i64::from(insn.imm);
+            insn.imm = immediate(target - i64::try_from(at)?)?;
         } else {
-            let offset = address + i64::from(insn.immediate());
+            let offset = address + i64::from(insn.imm);
             match section.kind() {
                 SectionKind::ReadOnlyData | SectionKind::ReadOnlyString => {}
                 SectionKind::Text => {
@@ -257,9 +240,9 @@ impl<'a> Linker<'a> {
                 ),
             }
             let start = i64::try_from(self.place_constants(&section)?)?;
-            insn.set_source(PSEUDO_MAP_VALUE);
-            insn.set_immediate(0)?;
-            self.image.insns[at + 1].set_immediate(start + offset)?;
+            insn.set_src(PSEUDO_MAP_VALUE);
+            insn.imm = 0;
+            self.image.insns[at + 1].imm = immediate(start + offset)?;
         }
         self.image.insns[at] = insn;
         Ok(())
@@ -301,7 +284,8 @@ impl<'a> Linker<'a> {
                 image.kfuncs.push(name.into());
                 image.kfuncs.len() - 1
             });
-        image.insns[at].set_source(PSEUDO_KFUNC_CALL);
-        image.insns[at].set_immediate(index.try_into()?)
+        image.insns[at].set_src(PSEUDO_KFUNC_CALL);
+        image.insns[at].imm = index.try_into()?;
+        Ok(())
     }
 }

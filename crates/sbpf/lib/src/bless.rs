@@ -5,10 +5,12 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::path::Path;
 
+use limen_bpf::{address, bpf};
+
 use crate::fork::{Fd, NoFork};
 use crate::region::Shape;
 use crate::signing::signature_path;
-use crate::sys::{self, LoadAttr, address};
+use crate::sys::{self, LoadAttr};
 use crate::verify::{self, Fds, PROGRAM, REGION_MAP};
 use crate::vm::Loaded;
 use crate::{Error, Insn, Kind, Result, btf};
@@ -55,11 +57,11 @@ fn sealed(bytes: &[u8]) -> io::Result<File> {
     if fd < 0 {
         return Err(io::Error::last_os_error());
     }
-    // SAFETY: the descriptor is new.
+    // SAFETY: memfd_create() succeeded, as just checked, and nothing else owns its descriptor.
     let mut file = unsafe { File::from_raw_fd(fd) };
     file.write_all(bytes)?;
     let seals = libc::F_SEAL_WRITE | libc::F_SEAL_GROW | libc::F_SEAL_SHRINK;
-    // SAFETY: this takes no memory.
+    // SAFETY: F_ADD_SEALS takes an integer, and `file` keeps `fd` open.
     if unsafe { libc::fcntl(fd, libc::F_ADD_SEALS, seals) } != 0 {
         return Err(io::Error::last_os_error());
     }
@@ -128,7 +130,7 @@ pub fn bless(library: &Path, shape: Shape, insns: &[Insn], io_map: RawFd) -> Res
 /// Succeeds if this kernel would consider blessing for this process.
 pub fn blessing_support() -> Result<()> {
     // SAFETY: it has no pointers. The kernel looks at the capability, and then refuses the size.
-    match unsafe { sys::bpf(btf::commands()?.bless, &mut Attr::default()) } {
+    match unsafe { bpf(btf::commands()?.bless, &mut Attr::default()) } {
         Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Err(btf::no_blessing()),
         Err(error) if error.raw_os_error() != Some(libc::EINVAL) => {
             Err(Error::bpf("cannot bless", &error))

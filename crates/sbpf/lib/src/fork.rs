@@ -12,8 +12,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockW
 use crate::{Error, Kind, Result};
 
 /// Read-locked while descriptors and mappings come and go, and write-locked across a fork.
-static GATE: RwLock<()> = RwLock::new(());
-/// Only locked under `GATE`.
+static FORK_LOCK: RwLock<()> = RwLock::new(());
+/// Only locked under `FORK_LOCK`.
 static OPEN: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
 /// Changes only in a new child, which has one thread, so it needs no ordering.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
@@ -28,7 +28,7 @@ fn open() -> MutexGuard<'static, Vec<RawFd>> {
 
 extern "C" fn before() {
     let held = FORKING.try_with(Cell::take).ok().flatten();
-    let guard = held.unwrap_or_else(|| GATE.write().unwrap_or_else(PoisonError::into_inner));
+    let guard = held.unwrap_or_else(|| FORK_LOCK.write().unwrap_or_else(PoisonError::into_inner));
     // A thread that forks while its locals are being destroyed goes without the lock.
     let _ = FORKING.try_with(|forking| forking.set(Some(guard)));
 }
@@ -62,7 +62,7 @@ impl NoFork {
             // Whoever sees this also sees the handlers.
             HANDLED.store(true, Ordering::Release);
         }
-        Self(GATE.read().unwrap_or_else(PoisonError::into_inner))
+        Self(FORK_LOCK.read().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Takes over a descriptor that was made under this guard.
@@ -110,7 +110,7 @@ impl Drop for Fd {
         if self.1.is_current() {
             let _guard = NoFork::new();
             open().retain(|&fd| fd != self.0);
-            // SAFETY: it is ours.
+            // SAFETY: this `Fd` owns it, and `is_current` shows that no fork handler has closed it.
             unsafe { libc::close(self.0) };
         }
     }

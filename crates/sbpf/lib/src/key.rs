@@ -21,7 +21,7 @@ impl Key {
         // A lock could be held at a fork, so threads race instead. This publishes no memory.
         static NUMBER: AtomicI32 = AtomicI32::new(UNTRIED);
         if NUMBER.load(Relaxed) == UNTRIED {
-            // SAFETY: this takes no memory.
+            // SAFETY: pkey_alloc() takes two integers, and changes only the rights of the new key.
             let ours = unsafe { libc::syscall(libc::SYS_pkey_alloc, 0, PKEY_DISABLE_ACCESS) };
             let ours = i32::try_from(ours).unwrap_or(-1);
             let race = NUMBER.compare_exchange(UNTRIED, ours, Relaxed, Relaxed);

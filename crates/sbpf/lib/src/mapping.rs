@@ -20,14 +20,14 @@ pub struct Mapping {
     generation: Generation,
 }
 
-// SAFETY: it is an address. Whoever follows it answers for that.
+// SAFETY: a mapping belongs to the process, so any thread may use or unmap it.
 unsafe impl Send for Mapping {}
-// SAFETY: as above.
+// SAFETY: `&Mapping` only hands out a raw pointer, and never accesses the memory.
 unsafe impl Sync for Mapping {}
 
 fn random_address() -> Result<*mut c_void> {
     let mut random = 0_usize;
-    // SAFETY: the buffer has that size.
+    // SAFETY: the buffer is `random`, and the length is its size.
     while unsafe { libc::getrandom((&raw mut random).cast(), size_of::<usize>(), 0) } < 0 {
         if io::Error::last_os_error().kind() != io::ErrorKind::Interrupted {
             return Err(Error::last_os("cannot get a random address"));
@@ -86,7 +86,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         if self.generation.is_current() {
-            // SAFETY: the mapping is ours.
+            // SAFETY: `new` mapped this range, and `is_current` shows that it did so in this process.
             unsafe { libc::munmap(self.start.cast(), self.len) };
         }
     }

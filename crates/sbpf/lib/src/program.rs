@@ -22,14 +22,14 @@ pub struct Program {
 }
 
 /// A program on its way to the verifier.
-struct Draft {
+struct Unverified {
     insns: Vec<Insn>,
     with_caller: Vec<Insn>,
     io_size: usize,
     io_map: Option<Fd>,
 }
 
-impl Draft {
+impl Unverified {
     fn new(shape: Shape, code: &Code, io_size: usize) -> Result<Self> {
         let io_shape = (io_size > 0).then(|| Shape::of(Layout::Bytes(io_size)));
         let io_shape = io_shape.transpose().map_err(|_| {
@@ -91,23 +91,28 @@ impl Program {
         if let (Vm::BuiltIn, true) = (vm, shape.slots) {
             return Err(Error::new(Kind::Invalid, "slots take a blessed VM"));
         }
-        let draft = Draft::new(shape, code, io_size)?;
+        let unverified = Unverified::new(shape, code, io_size)?;
         match vm {
             Vm::BuiltIn => {
                 let map = shape.create("sbpf_region")?;
-                draft.verify(Arc::new(Region::new(map, None, shape, Loaded::built_in())?))
+                unverified.verify(Arc::new(Region::new(map, None, shape, Loaded::built_in())?))
             }
             Vm::Blessed(library) => {
-                let given = bless::bless(library, shape, &draft.with_caller, draft.raw_io_map()?)?;
+                let given = bless::bless(
+                    library,
+                    shape,
+                    &unverified.with_caller,
+                    unverified.raw_io_map()?,
+                )?;
                 let region = Region::new(given.map, Some(given.handle), shape, given.vm)?;
-                draft.compile(Arc::new(region), given.program)
+                unverified.compile(Arc::new(region), given.program)
             }
         }
     }
 
     /// Verifies another program against `region`, for the same VM.
     pub fn load(region: &Arc<Region>, code: &Code, io_size: usize) -> Result<Self> {
-        Draft::new(region.shape, code, io_size)?.verify(Arc::clone(region))
+        Unverified::new(region.shape, code, io_size)?.verify(Arc::clone(region))
     }
 
     /// The region that it runs on.
@@ -136,7 +141,7 @@ impl Program {
             0 => ptr::null_mut(),
             _ => io.as_mut_ptr(),
         };
-        // SAFETY: the window is this thread's, and `io` is long enough.
+        // SAFETY: `window` gives this thread's, and `check` compared `io` with the declared size.
         Ok(unsafe { self.enter(self.region.window()?, io) })
     }
 
@@ -157,17 +162,17 @@ impl Program {
         self.check(io)?;
         let (fd, mut context) = (self.fd.get()?, [0; 2]);
         context[ENTRY_INDEX] = self.region.entry()?.into();
-        let turn = self.io.as_ref();
-        let turn = turn.map(|io| io.lock().unwrap_or_else(PoisonError::into_inner));
-        let (ours, theirs) = (io.as_mut_ptr(), turn.as_ref().map(|io| io.start()));
+        let guard = self.io.as_ref();
+        let guard = guard.map(|io| io.lock().unwrap_or_else(PoisonError::into_inner));
+        let (ours, theirs) = (io.as_mut_ptr(), guard.as_ref().map(|io| io.start()));
 
         if let Some(theirs) = theirs {
-            // SAFETY: both have `io_size` bytes, and the lock makes the mapping ours.
+            // SAFETY: `check` found `io_size` bytes in `io`, the mapping has as many, and it is locked.
             unsafe { theirs.copy_from_nonoverlapping(ours, self.io_size) };
         }
         sys::run(fd, &mut context).map_err(|error| Error::bpf("cannot run the program", &error))?;
         if let Some(theirs) = theirs {
-            // SAFETY: as above.
+            // SAFETY: the same two ranges of `io_size` bytes, and the lock is still held.
             unsafe { ours.copy_from_nonoverlapping(theirs, self.io_size) };
         }
         Ok(context[RESULT])

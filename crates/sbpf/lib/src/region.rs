@@ -124,7 +124,7 @@ impl Region {
 
     /// The array map, for other BPF programs, as with libbpf's `bpf_map__reuse_fd()`.
     pub fn map(&self) -> Result<BorrowedFd<'_>> {
-        // SAFETY: it stays open in this process while we live.
+        // SAFETY: `get` fails in a forked child. Otherwise only dropping `self.map` closes it.
         Ok(unsafe { BorrowedFd::borrow_raw(self.map.get()?) })
     }
 
@@ -182,8 +182,8 @@ impl Region {
 
     fn ask_for_slots(&self, flags: i32) -> Result<usize> {
         let handle = self.handle.as_ref().ok_or_else(btf::no_blessing)?.get()?;
-        // SAFETY: this has no pointers.
-        match unsafe { sys::bpf(btf::commands()?.claim, &mut [handle, flags]) } {
+        // SAFETY: BPF_SBPF_CLAIM's attributes are these two numbers, and neither is a pointer.
+        match unsafe { limen_bpf::bpf(btf::commands()?.claim, &mut [handle, flags]) } {
             Ok(index) => Ok(index.unsigned_abs() as usize),
             Err(error) if error.raw_os_error() == Some(libc::ENOSPC) => Err(Error::new(
                 Kind::NoSlots,

@@ -3,32 +3,15 @@
 use std::io;
 use std::os::fd::RawFd;
 
-use crate::Insn;
-
-const MAP_CREATE: u32 = 0;
-const MAP_LOOKUP_ELEM: u32 = 1;
-const MAP_UPDATE_ELEM: u32 = 2;
-const PROG_LOAD: u32 = 5;
-const PROG_RUN: u32 = 10;
-const OBJ_GET_INFO_BY_FD: u32 = 15;
+use limen_bpf::command::{
+    MAP_CREATE, MAP_LOOKUP_ELEM, MAP_UPDATE_ELEM, OBJ_GET_INFO_BY_FD, PROG_LOAD, PROG_RUN,
+};
+use limen_bpf::{Insn, address, bpf};
 
 const MAP_TYPE_ARRAY: u32 = 2;
 const F_MMAPABLE: u32 = 1 << 10;
 const PROG_TYPE_SYSCALL: u32 = 31;
 const F_SLEEPABLE: u32 = 1 << 4;
-
-/// # Safety
-///
-/// `attr` must be the start of `command`'s part of `union bpf_attr`, without padding, and the
-/// memory that it points to must be as the command needs.
-pub unsafe fn bpf<T>(command: u32, attr: &mut T) -> io::Result<RawFd> {
-    // SAFETY: the caller's promise.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *attr, size_of::<T>()) };
-    RawFd::try_from(result)
-        .ok()
-        .filter(|&result| result >= 0)
-        .ok_or_else(io::Error::last_os_error)
-}
 
 /// A command that runs the verifier, which gives up with `EAGAIN` at any pending signal.
 ///
@@ -39,7 +22,7 @@ pub unsafe fn bpf_verifying<T>(command: u32, attr: &mut T) -> io::Result<RawFd> 
     /// A stop cannot be blocked.
     const RETRIES: usize = 8;
     let was_stopped = |result: &io::Result<RawFd>| matches!(result, Err(error) if error.kind() == io::ErrorKind::WouldBlock);
-    // SAFETY: zeros are a valid set of signals; the rest is the caller's promise.
+    // SAFETY: zeros are a valid `sigset_t`, and `attr` meets `bpf`'s contract, which is ours too.
     unsafe {
         let [mut all, mut old]: [libc::sigset_t; 2] = std::mem::zeroed();
         libc::sigfillset(&raw mut all);
@@ -55,10 +38,6 @@ pub unsafe fn bpf_verifying<T>(command: u32, attr: &mut T) -> io::Result<RawFd> 
     }
 }
 
-pub fn address<T: ?Sized>(pointer: *const T) -> u64 {
-    pointer.cast::<u8>().expose_provenance() as u64
-}
-
 fn name(text: &str) -> [u8; 16] {
     let mut name = [0; 16];
     name[..text.len()].copy_from_slice(text.as_bytes());
@@ -69,7 +48,7 @@ pub fn create_array(label: &str, value_size: u32, entries: u32) -> io::Result<Ra
     #[repr(C)]
     struct Attr([u32; 7], [u8; 16]);
     let fields = [MAP_TYPE_ARRAY, 4, value_size, entries, F_MMAPABLE, 0, 0];
-    // SAFETY: this has no pointers.
+    // SAFETY: `Attr` is BPF_MAP_CREATE's fields up to the name, and none is a pointer.
     unsafe { bpf(MAP_CREATE, &mut Attr(fields, name(label))) }
 }
 
@@ -82,7 +61,7 @@ unsafe fn element(command: u32, map: RawFd, index: u32, value: *const u8) -> io:
         address(&raw const index),
         address(value),
     ];
-    // SAFETY: the key of an array has four bytes, and the caller vouches for the value.
+    // SAFETY: the key of an array has four bytes, and our contract sizes the value.
     unsafe { bpf(command, &mut attr) }.map(drop)
 }
 
@@ -90,7 +69,7 @@ unsafe fn element(command: u32, map: RawFd, index: u32, value: *const u8) -> io:
 ///
 /// `value` must have the size of the map's values.
 pub unsafe fn lookup(map: RawFd, index: u32, value: &mut [u8]) -> io::Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `value` is borrowed mutably, and our contract gives it the map's value size.
     unsafe { element(MAP_LOOKUP_ELEM, map, index, value.as_mut_ptr()) }
 }
 
@@ -98,7 +77,7 @@ pub unsafe fn lookup(map: RawFd, index: u32, value: &mut [u8]) -> io::Result<()>
 ///
 /// As for [`lookup`].
 pub unsafe fn update(map: RawFd, index: u32, value: &[u8]) -> io::Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: an update only reads `value`, and our contract gives it the map's value size.
     unsafe { element(MAP_UPDATE_ELEM, map, index, value.as_ptr()) }
 }
 
@@ -144,7 +123,7 @@ impl LoadAttr {
     ///
     /// What this was made from must still be there.
     pub unsafe fn load(&mut self) -> io::Result<RawFd> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `new` paired each pointer with its length, and our contract keeps them alive.
         unsafe { bpf_verifying(PROG_LOAD, self) }
     }
 }
@@ -156,7 +135,7 @@ pub fn run(program: RawFd, context: &mut [u64; 2]) -> io::Result<()> {
     attr[0] = program.unsigned_abs().into();
     attr[5] = size_of_val(context) as u64;
     attr[6] = address(context.as_mut_ptr());
-    // SAFETY: the one pointer comes with its size.
+    // SAFETY: the one pointer is to `context`, and word 5 has its size.
     unsafe { bpf(PROG_RUN, &mut attr) }.map(drop)
 }
 
@@ -175,7 +154,7 @@ pub fn rewritten(program: RawFd) -> io::Result<Vec<Insn>> {
             fd | ((size_of_val(&info) as u64) << 32),
             address(info.as_mut_ptr()),
         ];
-        // SAFETY: both pointers come with their sizes.
+        // SAFETY: the pointers are to `info` and `insns`, each with its own `size_of_val`.
         unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut attr) }?;
         insns.resize(
             (info[2] >> 32) as usize / size_of::<Insn>(),

@@ -60,7 +60,7 @@ fn allows_stack(depth: i16) -> Result<bool> {
     // SAFETY: the instructions outlive the call, and refer to no map.
     match unsafe { LoadAttr::new(&insns, ptr::null(), &mut []).load() } {
         Ok(fd) => {
-            // SAFETY: the descriptor is new.
+            // SAFETY: the load has just returned this descriptor, and nothing else has it.
             unsafe { libc::close(fd) };
             Ok(true)
         }

@@ -100,7 +100,7 @@ pub struct Native {
 
 // SAFETY: the code never changes, and any thread may free it.
 unsafe impl Send for Native {}
-// SAFETY: as above.
+// SAFETY: the code is mapped read-only, and keeps its state on the stack of its caller.
 unsafe impl Sync for Native {}
 
 impl Drop for Native {

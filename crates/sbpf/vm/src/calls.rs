@@ -95,8 +95,8 @@ pub unsafe extern "C" fn dispatch(
 /// Both must have `len` bytes, unless that is zero.
 unsafe fn copy(to: *mut u8, from: *const u8, len: u64) {
     if len != 0 {
-        // SAFETY: the caller's promise. Nothing here looks at the bytes, which others may be
-        // changing.
+        // SAFETY: this function's contract makes both ranges valid for the length. Nothing here
+        // looks at the bytes, which others may be changing.
         unsafe { libc::memmove(to.cast(), from.cast(), address(len)) };
     }
 }

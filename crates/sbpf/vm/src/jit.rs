@@ -124,7 +124,7 @@ impl Compiled {
 
 impl Drop for Compiled {
     fn drop(&mut self) {
-        // SAFETY: the mapping is ours.
+        // SAFETY: `new` mapped exactly this range, and only this drop unmaps it.
         unsafe { libc::munmap(self.pages, self.len) };
     }
 }

@@ -6,14 +6,13 @@
 
 mod calls;
 mod check;
-mod insn;
 mod jit;
 
 use std::ffi::{c_int, c_void};
 use std::slice;
 
-pub use insn::Insn;
 pub use jit::Compiled;
+pub use limen_bpf::Insn;
 
 /// Generated code. The arguments arrive in r1 and r2, and the result is r0.
 pub type Entry = unsafe extern "C" fn(*mut u8, *mut u8) -> u64;
@@ -70,7 +69,7 @@ pub static LIMEN_SBPF_VM: Interface = Interface {
 };
 
 unsafe extern "C" fn compile(insns: *const Insn, count: usize, output: &mut Output) -> c_int {
-    // SAFETY: the caller passes that many instructions.
+    // SAFETY: `Interface::compile` requires `count` instructions at `insns`.
     match Compiled::new(unsafe { slice::from_raw_parts(insns, count) }) {
         Ok(code) => {
             output.entry = Some(code.entry());

@@ -4,10 +4,11 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use anyhow::{Result, ensure};
-use libbpf_sys::{bpf_line_info, bpf_prog_get_info_by_fd, bpf_prog_info};
+use libbpf_rs::Btf;
+use libbpf_rs::libbpf_sys::{bpf_line_info, bpf_prog_get_info_by_fd, bpf_prog_info};
+use limen_bpf::Insn;
 
-use crate::btf::Btf;
-use crate::{Barrier, Kind, Load, Source, Verdict};
+use crate::{Barrier, Kind, Load, Source, Verdict, btf};
 
 const NOSPEC_CODE: u8 = 0xc2;
 
@@ -87,9 +88,9 @@ fn info(fd: BorrowedFd, code: &mut [u64], lines: &mut [bpf_line_info]) -> Result
     Ok(info)
 }
 
-fn source(btf: Btf, lines: &[bpf_line_info], position: u32) -> Option<Source> {
+fn source(btf: &Btf, lines: &[bpf_line_info], position: u32) -> Option<Source> {
     let line = lines[..lines.partition_point(|line| line.insn_off <= position)].last()?;
-    let text = |offset| String::from_utf8_lossy(btf.string(offset)).trim().into();
+    let text = |offset| btf::string(btf, offset).trim().into();
     Some(Source {
         file: text(line.file_name_off),
         line: line.line_col >> 10,
@@ -97,17 +98,16 @@ fn source(btf: Btf, lines: &[bpf_line_info], position: u32) -> Option<Source> {
     })
 }
 
-fn barrier(position: u32, instruction: u64) -> Option<Barrier> {
-    let [code, _, low, high, index @ ..] = instruction.to_le_bytes();
-    if code != NOSPEC_CODE {
+fn barrier(position: u32, insn: Insn) -> Option<Barrier> {
+    if insn.code != NOSPEC_CODE {
         return None;
     }
-    let reason = u16::from_le_bytes([low, high]);
+    let reason = u16::from_le_bytes(insn.off.to_le_bytes());
     let known = REASONS.iter().find(|(value, ..)| *value == reason);
     Some(Barrier {
         position,
-        instruction: (reason != 0).then_some(u32::from_le_bytes(index)),
-        kind: match high {
+        instruction: (reason != 0).then_some(insn.imm.unsigned_abs()),
+        kind: match reason >> 8 {
             1 => Kind::Branch,
             2 => Kind::StoreBypass,
             _ => Kind::Unknown,
@@ -118,7 +118,7 @@ fn barrier(position: u32, instruction: u64) -> Option<Barrier> {
 }
 
 /// Describes a program that the kernel took. `btf` is its object's.
-pub fn inspect(program: BorrowedFd, btf: Option<Btf>, keep_code: bool) -> Result<Load> {
+pub fn inspect(program: BorrowedFd, btf: Option<&Btf>, keep_code: bool) -> Result<Load> {
     let sizes = info(program, &mut [], &mut [])?;
     let mut code = vec![0; sizes.xlated_prog_len as usize / 8];
     let mut lines = vec![bpf_line_info::default(); sizes.nr_line_info as usize];
@@ -129,7 +129,7 @@ pub fn inspect(program: BorrowedFd, btf: Option<Btf>, keep_code: bool) -> Result
     // Code that the compiler made up has line 0. It counts as part of the line before.
     lines.retain(|line| line.line_col >> 10 != 0);
     let barriers = (0..).zip(&code).filter_map(|(position, &instruction)| {
-        let mut barrier = barrier(position, instruction)?;
+        let mut barrier = barrier(position, Insn::from_bits(instruction))?;
         barrier.source = btf.and_then(|btf| source(btf, &lines, position));
         Some(barrier)
     });

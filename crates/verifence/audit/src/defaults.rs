@@ -1,93 +1,99 @@
 //! Chooses what an object leaves to its own loader.
 
-use libbpf_sys as sys;
+use anyhow::Result;
+use libbpf_rs::btf::types::{Func, FuncProto, Ptr};
+use libbpf_rs::{Btf, MapType, OpenMapMut, OpenProgram, ProgramType};
 
-use crate::bpf::{Map, Object, Program};
+use crate::bpf::{self, Object};
+use crate::btf;
 
 const PAGE: u32 = 4096;
 /// The kernel's `PERF_MAX_STACK_DEPTH` addresses.
 const STACK_BYTES: u32 = 127 * 8;
 
 /// As [`apply`] does, but keeps the sizes that the object chose, and leaves room for real stacks.
-pub fn fit_for_running(map: Map) {
-    map.keep_private();
-    if map.kind() == sys::BPF_MAP_TYPE_STACK_TRACE && map.value_size() == 0 {
-        map.set_value_size(STACK_BYTES);
-        map.set_entries(1024);
+pub fn fit_for_running(mut map: OpenMapMut) -> Result<()> {
+    bpf::unpin(&mut map);
+    if map.map_type() == MapType::StackTrace && map.value_size() == 0 {
+        map.set_value_size(STACK_BYTES)?;
+        map.set_max_entries(1024)?;
     }
+    Ok(())
 }
 
 /// The template in a map of maps stays as it is: libbpf 1.7 crashes when that is resized.
-fn fit_map(map: Map, assumed: &mut Vec<String>) {
-    map.keep_private();
-    match map.kind() {
+fn fit_map(mut map: OpenMapMut, assumed: &mut Vec<String>) -> Result<()> {
+    bpf::unpin(&mut map);
+    let name = map.name().to_string_lossy();
+    match map.map_type() {
         // The verifier does not look at the size of these, and large ones are slow to make.
-        sys::BPF_MAP_TYPE_RINGBUF | sys::BPF_MAP_TYPE_USER_RINGBUF => map.set_entries(PAGE),
-        sys::BPF_MAP_TYPE_HASH
-        | sys::BPF_MAP_TYPE_PERCPU_HASH
-        | sys::BPF_MAP_TYPE_LRU_HASH
-        | sys::BPF_MAP_TYPE_LRU_PERCPU_HASH
-        | sys::BPF_MAP_TYPE_HASH_OF_MAPS
-        | sys::BPF_MAP_TYPE_SOCKHASH
-        | sys::BPF_MAP_TYPE_QUEUE
-        | sys::BPF_MAP_TYPE_STACK
-        | sys::BPF_MAP_TYPE_STACK_TRACE => map.set_entries(1),
+        MapType::RingBuf | MapType::UserRingBuf => map.set_max_entries(PAGE)?,
+        MapType::Hash
+        | MapType::PercpuHash
+        | MapType::LruHash
+        | MapType::LruPercpuHash
+        | MapType::HashOfMaps
+        | MapType::Sockhash
+        | MapType::Queue
+        | MapType::Stack
+        | MapType::StackTrace => map.set_max_entries(1)?,
         // These have no size, or get one from libbpf.
-        sys::BPF_MAP_TYPE_PERF_EVENT_ARRAY
-        | sys::BPF_MAP_TYPE_SK_STORAGE
-        | sys::BPF_MAP_TYPE_INODE_STORAGE
-        | sys::BPF_MAP_TYPE_TASK_STORAGE
-        | sys::BPF_MAP_TYPE_CGRP_STORAGE
-        | sys::BPF_MAP_TYPE_CGROUP_STORAGE
-        | sys::BPF_MAP_TYPE_PERCPU_CGROUP_STORAGE => {}
-        _ if map.entries() == 0 => {
-            map.set_entries(1);
-            assumed.push(format!("map {} has 1 entry", map.name()));
+        MapType::PerfEventArray
+        | MapType::SkStorage
+        | MapType::InodeStorage
+        | MapType::TaskStorage
+        | MapType::CGrpStorage
+        | MapType::CgroupStorage
+        | MapType::PercpuCgroupStorage => {}
+        _ if map.max_entries() == 0 => {
+            map.set_max_entries(1)?;
+            assumed.push(format!("map {name} has 1 entry"));
         }
         _ => {}
     }
-    if map.kind() == sys::BPF_MAP_TYPE_STACK_TRACE && map.value_size() == 0 {
-        map.set_value_size(STACK_BYTES);
-        assumed.push(format!(
-            "map {} has values of {STACK_BYTES} bytes",
-            map.name()
-        ));
+    if map.map_type() == MapType::StackTrace && map.value_size() == 0 {
+        map.set_value_size(STACK_BYTES)?;
+        assumed.push(format!("map {name} has values of {STACK_BYTES} bytes"));
     }
+    Ok(())
 }
 
 /// The type that a program's context calls for, where its section names none.
-fn guess_kind(object: &Object, program: Program) -> Option<(sys::bpf_prog_type, &'static str)> {
-    let btf = object.btf()?;
-    let prototype = btf.find(sys::BTF_KIND_FUNC, &program.name())?.target()?;
-    let context = btf.resolve(*prototype.rest.get(1)?)?;
-    if context.kind != sys::BTF_KIND_PTR {
-        return None;
-    }
-    Some(match context.target()?.name() {
-        b"xdp_md" => (sys::BPF_PROG_TYPE_XDP, "xdp"),
-        b"__sk_buff" if program.section().starts_with("socket") => {
-            (sys::BPF_PROG_TYPE_SOCKET_FILTER, "socket")
+fn infer_type(btf: &Btf, program: &OpenProgram) -> Option<(ProgramType, &'static str)> {
+    let function = (btf.type_by_kind::<Func>()).find(|f| f.name() == Some(program.name()))?;
+    let prototype = FuncProto::try_from(function.next_type()?).ok()?;
+    let context = Ptr::try_from(btf::resolve(btf, prototype.get(0)?.ty)?).ok()?;
+    let context = btf::resolve(btf, context.next_type()?.type_id())?;
+    Some(match context.name()?.to_str()? {
+        "xdp_md" => (ProgramType::Xdp, "xdp"),
+        "__sk_buff" if program.section().to_str()?.starts_with("socket") => {
+            (ProgramType::SocketFilter, "socket")
         }
-        b"__sk_buff" => (sys::BPF_PROG_TYPE_SCHED_CLS, "tc"),
-        b"pt_regs" => (sys::BPF_PROG_TYPE_KPROBE, "kprobe"),
-        b"bpf_perf_event_data" => (sys::BPF_PROG_TYPE_PERF_EVENT, "perf_event"),
-        b"bpf_sock_ops" => (sys::BPF_PROG_TYPE_SOCK_OPS, "sockops"),
+        "__sk_buff" => (ProgramType::SchedCls, "tc"),
+        "pt_regs" => (ProgramType::Kprobe, "kprobe"),
+        "bpf_perf_event_data" => (ProgramType::PerfEvent, "perf_event"),
+        "bpf_sock_ops" => (ProgramType::SockOps, "sockops"),
         _ => return None,
     })
 }
 
 /// Makes the object loadable without its loader, and says what that took.
-pub fn apply(object: &Object) -> Vec<String> {
+pub fn apply(object: &mut Object) -> Result<Vec<String>> {
     let mut assumed = Vec::new();
-    for map in object.maps() {
-        fit_map(map, &mut assumed);
+    for map in object.maps_mut() {
+        fit_map(map, &mut assumed)?;
     }
-    let untyped = |program: &Program| program.kind() == sys::BPF_PROG_TYPE_UNSPEC;
-    for program in object.programs().filter(untyped) {
-        if let Some((kind, name)) = guess_kind(object, program) {
-            program.set_kind(kind);
-            assumed.push(format!("program {} is of type {name}", program.name()));
+    let infer = |program: OpenProgram| {
+        let untyped = matches!(program.prog_type(), ProgramType::Unspec);
+        infer_type(&object.btf().filter(|_| untyped)?, &program)
+    };
+    let inferred: Vec<_> = object.programs().map(infer).collect();
+    for (mut program, inferred) in object.programs_mut().zip(inferred) {
+        if let Some((kind, name)) = inferred {
+            program.set_prog_type(kind);
+            let program = program.name().to_string_lossy();
+            assumed.push(format!("program {program} is of type {name}"));
         }
     }
-    assumed
+    Ok(assumed)
 }

@@ -14,7 +14,7 @@ use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::wire::{self, Findings, Patient, Reply, Request};
+use crate::wire::{self, Findings, Reply, Request, TimedPipe};
 use crate::{Caps, Defences, Object, Report, Setting, elf, kernel};
 
 /// How much longer than one load a worker may be silent. It covers a guest's boot.
@@ -70,8 +70,8 @@ impl Default for Options {
 
 struct Worker {
     child: Child,
-    answers: BufReader<Patient<ChildStdout>>,
-    patience: Duration,
+    answers: BufReader<TimedPipe<ChildStdout>>,
+    idle_limit: Duration,
 }
 
 impl Worker {
@@ -86,11 +86,11 @@ impl Worker {
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = command.spawn()?;
         let answers = child.stdout.take().context("no pipe from the worker")?;
-        let patience = timeout.saturating_add(GRACE);
+        let idle_limit = timeout.saturating_add(GRACE);
         let mut worker = Self {
             child,
-            answers: BufReader::new(Patient(answers, patience)),
-            patience,
+            answers: BufReader::new(TimedPipe(answers, idle_limit)),
+            idle_limit,
         };
         let release = worker.receive()?;
         Ok((worker, release))
@@ -104,7 +104,7 @@ impl Worker {
                 Ok(_) if line.ends_with('\n') => return Ok(serde_json::from_str(&line)?),
                 Ok(_) => bail!("it ended with {}", self.child.wait()?),
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-                    bail!("it was silent for {:?}", self.patience)
+                    bail!("it was silent for {:?}", self.idle_limit)
                 }
                 Err(error) => return Err(error.into()),
             }
@@ -113,7 +113,7 @@ impl Worker {
 
     fn ask(&mut self, request: &Request, bytes: &[u8]) -> Result<Reply> {
         let pipe = self.child.stdin.as_ref().context("no pipe to the worker")?;
-        let mut pipe = Patient(pipe, self.patience);
+        let mut pipe = TimedPipe(pipe, self.idle_limit);
         // If the worker is gone or stuck, the wait for its answer says so.
         let _ = wire::send(&mut pipe, request).map(|()| pipe.write_all(bytes));
         self.receive()
@@ -136,7 +136,7 @@ impl Drop for Worker {
 }
 
 /// An object's identity, and what a worker found.
-type Examined = (Object, Result<Findings>);
+type Audited = (Object, Result<Findings>);
 
 /// What the threads of an audit share.
 struct Audit<'a> {
@@ -176,13 +176,13 @@ impl Audit<'_> {
         reply.map_err(Error::msg)
     }
 
-    fn file(&self, slot: &mut Option<Worker>, input: &Input) -> Vec<Examined> {
+    fn file(&self, slot: &mut Option<Worker>, input: &Input) -> Vec<Audited> {
         let identity = |name| Object {
             file: input.file.to_string_lossy().into(),
             name,
             ..Object::default()
         };
-        let examined = elf::read(&input.file).and_then(|bytes| {
+        let audited = elf::read(&input.file).and_then(|bytes| {
             let objects = elf::embedded(&bytes)?.into_iter().map(|(name, bytes)| {
                 let mut object = identity(name);
                 let findings = elf::digest(bytes).and_then(|digest| {
@@ -193,7 +193,7 @@ impl Audit<'_> {
             });
             Ok(objects.collect())
         });
-        examined.unwrap_or_else(|cause| vec![(identity(None), Err(cause))])
+        audited.unwrap_or_else(|cause| vec![(identity(None), Err(cause))])
     }
 }
 
@@ -229,17 +229,17 @@ pub fn audit(
             done.extend(audit.file(&mut slot, input).into_iter().map(|e| (index, e)));
         }
     };
-    let (mut examined, mut fault) = (Vec::new(), None);
+    let (mut audited, mut fault) = (Vec::new(), None);
     thread::scope(|scope| {
         let jobs = options.jobs.min(inputs.len()).max(1);
         for thread in (0..jobs).map(|_| scope.spawn(job)).collect::<Vec<_>>() {
             let (done, ended) = thread.join().unwrap_or_else(|panic| resume_unwind(panic));
-            examined.extend(done);
+            audited.extend(done);
             fault = fault.take().or(ended.err().map(|e| format!("{e:#}")));
         }
     });
-    examined.sort_by_key(|&(index, _)| index);
-    refuse_unused_settings(inputs, &mut examined);
+    audited.sort_by_key(|&(index, _)| index);
+    refuse_unused_settings(inputs, &mut audited);
 
     let kernel = audit.started.into_inner()?.and_then(Result::ok);
     let report = |(pass, &defences): (usize, &Defences)| Report {
@@ -248,19 +248,16 @@ pub fn audit(
         defences,
         caps: options.caps.map(|caps| caps.to_string()),
         fault: fault.clone(),
-        objects: (examined
-            .iter()
-            .map(|(_, examined)| conclude(examined, pass)))
-        .collect(),
+        objects: (audited.iter().map(|(_, audited)| conclude(audited, pass))).collect(),
     };
     Ok(defences.iter().enumerate().map(report).collect())
 }
 
 /// A misspelt setting would otherwise have the wrong program audited, and pass.
-fn refuse_unused_settings(inputs: &[Input], examined: &mut [(usize, Examined)]) {
-    let found = examined.iter().filter_map(|(_, (_, f))| f.as_ref().ok());
+fn refuse_unused_settings(inputs: &[Input], audited: &mut [(usize, Audited)]) {
+    let found = audited.iter().filter_map(|(_, (_, f))| f.as_ref().ok());
     let used: HashSet<_> = found.flat_map(|f| f.applied.iter().cloned()).collect();
-    for (index, (_, findings)) in examined {
+    for (index, (_, findings)) in audited {
         let unused = inputs[*index].set.iter().find(|set| !used.contains(set));
         if let (Some(setting), true) = (unused, findings.is_ok()) {
             let name = setting.variable();
@@ -269,7 +266,7 @@ fn refuse_unused_settings(inputs: &[Input], examined: &mut [(usize, Examined)]) 
     }
 }
 
-fn conclude((object, findings): &Examined, pass: usize) -> Object {
+fn conclude((object, findings): &Audited, pass: usize) -> Object {
     match findings {
         Ok(findings) => Object {
             assumed: findings.assumed.clone(),

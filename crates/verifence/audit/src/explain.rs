@@ -2,8 +2,15 @@
 
 use std::io;
 
-use crate::bpf::Failure;
 use crate::{Load, Verdict};
+
+/// A call of libbpf that failed.
+pub struct Failure {
+    pub errno: i32,
+    pub warnings: Vec<String>,
+    /// The verifier's, if it ran.
+    pub log: String,
+}
 
 /// What the verifier says when the kernel lacks something, or the attach point is no good.
 /// These say nothing about the program's safety.
@@ -29,7 +36,7 @@ const NOT_A_REFUSAL: &[&str] = &[
 const POISON: [&str; 3] = ["unknown#195896080", "unknown#2001", "unknown#2002"];
 
 /// libbpf's warnings that only repeat that something failed.
-const ECHOES: [&str; 7] = [
+const REDUNDANT: [&str; 7] = [
     "failed to load",
     "BPF program load failed",
     "failed to prepare load attributes",
@@ -50,8 +57,8 @@ fn errno_text(errno: i32) -> String {
 
 /// Why libbpf failed, in its own last words if it has any.
 pub fn cause(failure: &Failure) -> String {
-    let telling = |warning: &&String| !ECHOES.iter().any(|echo| warning.contains(echo));
-    let warnings: Vec<_> = failure.warnings.iter().filter(telling).cloned().collect();
+    let relevant = |warning: &&String| !REDUNDANT.iter().any(|text| warning.contains(text));
+    let warnings: Vec<_> = failure.warnings.iter().filter(relevant).cloned().collect();
     match &warnings[warnings.len().saturating_sub(2)..] {
         [] => errno_text(failure.errno),
         last => last.join("; "),
@@ -59,10 +66,10 @@ pub fn cause(failure: &Failure) -> String {
 }
 
 /// The name in the last warning that starts as `prog 'NAME'` or `map 'NAME'`.
-pub fn culprit<'a>(failure: &'a Failure, what: &str) -> Option<&'a str> {
+pub fn subject<'a>(failure: &'a Failure, what: &str) -> Option<&'a str> {
     let last = failure.warnings.iter().rev();
-    let mut telling = last.filter(|warning| !warning.contains("ulimit -l"));
-    let rest = telling.next()?.strip_prefix(what)?.strip_prefix(" '")?;
+    let mut relevant = last.filter(|warning| !warning.contains("ulimit -l"));
+    let rest = relevant.next()?.strip_prefix(what)?.strip_prefix(" '")?;
     Some(rest.split_once('\'')?.0)
 }
 
@@ -78,8 +85,8 @@ pub fn unresolved(failure: &Failure) -> Option<&str> {
     lines.next()
 }
 
-/// Judges a failed load of one program, from a log without the failing path.
-pub fn judge(failure: &Failure) -> Load {
+/// Classifies a failed load of one program, from a log without the failing path.
+pub fn classify(failure: &Failure) -> Load {
     let lines = failure.log.lines();
     let said: Vec<_> = (lines.clone())
         .take_while(|line| !line.starts_with("verification time "))

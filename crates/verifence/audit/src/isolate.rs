@@ -11,7 +11,7 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::wire::{self, Patient};
+use crate::wire::{self, TimedPipe};
 
 /// # Safety
 ///
@@ -37,7 +37,7 @@ pub unsafe fn isolate<T: Serialize + DeserializeOwned>(
     drop(to_parent);
 
     let mut answer = Vec::new();
-    let read = Patient(from_child, timeout).read_to_end(&mut answer);
+    let read = TimedPipe(from_child, timeout).read_to_end(&mut answer);
     if read.is_err() {
         // The verifier gives up when a signal is pending.
         process::kill_process(child, Signal::KILL)?;

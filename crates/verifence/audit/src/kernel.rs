@@ -6,11 +6,11 @@ use std::sync::OnceLock;
 use std::{io, ptr};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use libbpf_sys as sys;
+use libbpf_rs::btf::types::Enum;
+use libbpf_rs::{Btf, libbpf_sys as sys};
 use rustix::fs::{FlockOperation, flock};
 
-use crate::btf::Vmlinux;
-use crate::{Caps, Defences, bpf};
+use crate::{Caps, Defences, bpf, btf};
 
 const VERIFENCE: &str = "bpf_verifence";
 const FORCE: &str = "bpf_spec_force";
@@ -120,9 +120,9 @@ fn try_load(flags: u32) -> io::Result<()> {
 fn find_flag() -> Result<u32> {
     ensure!(value(VERIFENCE).is_some(), LACKING);
     bpf::capture_messages();
-    let vmlinux = Vmlinux::load()?;
-    let flags = (vmlinux.types()).find(sys::BTF_KIND_ENUM, "bpf_verifence_flags");
-    let flag = flags.and_then(|flags| flags.enumerator("BPF_F_VERIFENCE"));
+    let vmlinux = Btf::from_vmlinux().ok().context("this kernel has no BTF")?;
+    let flags = vmlinux.type_by_name::<Enum>("bpf_verifence_flags");
+    let flag = flags.and_then(|flags| btf::enumerator(*flags, "BPF_F_VERIFENCE"));
     let flag = flag.context("this kernel's BTF lacks BPF_F_VERIFENCE")?;
     let flag = flag.try_into()?;
     match try_load(flag) {

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result, bail};
 
-use crate::bpf::{LOG_STATS, Object};
+use crate::bpf::{self, LOG_STATS, Object};
 use crate::kernel::{self, Sysctls};
 use crate::{Defences, Verdict, defaults, explain};
 
@@ -19,12 +19,12 @@ impl<'a> Loaded<'a> {
             None => kernel::check_undefended().map(|()| (0, Sysctls::default()))?,
         };
         let mut object = Object::open(bytes)?;
-        object.maps().for_each(defaults::fit_for_running);
-        (object.programs()).for_each(|program| program.configure(flags, LOG_STATS));
+        object.maps_mut().try_for_each(defaults::fit_for_running)?;
+        object.configure(flags, LOG_STATS);
         let Err(failure) = object.load() else {
             return Ok(Ok(Self(object)));
         };
-        let load = explain::judge(&failure);
+        let load = explain::classify(&failure);
         let reason = load.reason.unwrap_or_default();
         if load.verdict != Verdict::Rejected {
             bail!("cannot load the object: {reason}");
@@ -35,6 +35,7 @@ impl<'a> Loaded<'a> {
     /// The program with this name.
     pub fn program(&self, name: &str) -> Result<BorrowedFd<'_>> {
         let program = self.0.programs().find(|program| program.name() == name);
-        (program.and_then(|program| program.fd())).with_context(|| format!("no program {name}"))
+        (program.and_then(|program| bpf::program_fd(&program)))
+            .with_context(|| format!("no program {name}"))
     }
 }

@@ -4,11 +4,15 @@ use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use libbpf_sys as sys;
+use libbpf_rs::Btf;
+use libbpf_rs::btf::BtfType;
+use libbpf_rs::btf::types::{
+    Array, Composite, DataSec, Enum, Enum64, Int, IntEncoding, MemberAttr,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::bpf::Object;
-use crate::btf::{Btf, Type};
+use crate::btf;
 
 /// How many anonymous structs and unions are searched for a field. BTF may have cycles.
 const MAX_ANONYMOUS: usize = 4096;
@@ -103,74 +107,89 @@ impl fmt::Display for Setting {
 /// A part of a data section.
 #[derive(Clone, Copy)]
 struct Place<'a> {
-    of: Type<'a>,
+    of: BtfType<'a>,
     bit: u128,
     /// That of a bit field, or else 0.
     width: u32,
 }
 
-fn evaluate(btf: Btf, of: Option<Type>, text: &str) -> Result<i128> {
-    (number(text).or_else(|| of?.enumerator(text)))
-        .or_else(|| btf.enumerator(text))
+fn evaluate(btf: &Btf, of: Option<BtfType>, text: &str) -> Result<i128> {
+    let mut enums = of.into_iter().chain(btf.type_by_kind::<BtfType>());
+    (number(text).or_else(|| enums.find_map(|of| btf::enumerator(of, text))))
         .with_context(|| format!("no enum in the object's BTF has {text}"))
 }
 
-fn field<'a>(btf: Btf<'a>, within: Place<'a>, name: &str) -> Option<Place<'a>> {
+fn field<'a>(btf: &'a Btf, within: Place<'a>, name: &str) -> Option<Place<'a>> {
     let mut pending = vec![within];
     for _ in 0..MAX_ANONYMOUS {
         let Place { of, bit, .. } = pending.pop()?;
-        if ![sys::BTF_KIND_STRUCT, sys::BTF_KIND_UNION].contains(&of.kind) {
+        let Ok(composite) = Composite::try_from(of) else {
             continue;
-        }
-        for member in of.rest.chunks(3) {
-            let width = if of.flag { member[2] >> 24 } else { 0 };
+        };
+        for member in composite.iter() {
+            let (offset, width) = match member.attr {
+                MemberAttr::Normal { offset } => (offset, 0),
+                MemberAttr::BitField { offset, size } => (offset, size.into()),
+            };
             let place = Place {
-                of: btf.resolve(member[1])?,
-                bit: bit + u128::from(member[2] - (width << 24)),
+                of: btf::resolve(btf, member.ty)?,
+                bit: bit + u128::from(offset),
                 width,
             };
-            match btf.string(member[0]) {
-                b"" => pending.push(place),
-                found if found == name.as_bytes() => return Some(place),
-                _ => {}
+            match member.name {
+                None => pending.push(place),
+                Some(found) if found == name => return Some(place),
+                Some(_) => {}
             }
         }
     }
     None
 }
 
-fn element<'a>(btf: Btf<'a>, array: Place<'a>, index: &str) -> Result<Place<'a>> {
-    let (sys::BTF_KIND_ARRAY, &[element, _, count]) = (array.of.kind, array.of.rest) else {
+fn element<'a>(btf: &'a Btf, within: Place<'a>, index: &str) -> Result<Place<'a>> {
+    let Ok(array) = Array::try_from(within.of) else {
         bail!("[{index}] follows what is not an array");
     };
-    let position = u32::try_from(evaluate(btf, None, index)?).ok();
+    let count = array.capacity();
+    let position = usize::try_from(evaluate(btf, None, index)?).ok();
     let position = (position.filter(|&position| position < count))
         .with_context(|| format!("[{index}] is outside an array of {count}"))?;
-    let of = btf.resolve(element).context("its type is damaged")?;
-    let size = of.size().context("its type is damaged")?;
+    let of = btf::resolve(btf, array.ty()).context("its type is damaged")?;
+    let size = btf::size(btf, array.ty()).context("its type is damaged")?;
     Ok(Place {
         of,
-        bit: array.bit + u128::from(position) * u128::from(size) * 8,
+        bit: within.bit + position as u128 * u128::from(size) * 8,
         width: 0,
     })
 }
 
 /// The variable's section and place.
-fn variable<'a>(btf: Btf<'a>, name: &str) -> Option<(&'a [u8], Place<'a>)> {
-    let holds_data = |section: &Type| {
+fn variable<'a>(btf: &'a Btf, name: &str) -> Option<(String, Place<'a>)> {
+    btf.type_by_kind::<DataSec>().find_map(|section| {
         let kinds = [".rodata", ".data", ".bss"];
-        (kinds.iter()).any(|kind| section.name().starts_with(kind.as_bytes()))
-    };
-    let mut sections = btf.all(sys::BTF_KIND_DATASEC).filter(holds_data);
-    sections.find_map(|section| {
-        let mut entries = section.rest.chunks(3);
-        let entry = entries.find(|e| btf.get(e[0]).is_some_and(|v| v.name() == name.as_bytes()))?;
+        let holds_data = |title: &&str| kinds.iter().any(|kind| title.starts_with(kind));
+        let title = section.name()?.to_str().filter(holds_data)?;
+        let is_it = |id| btf.type_by_id(id).is_some_and(|v| btf::is_named(&v, name));
+        let entry = section.iter().find(|entry| is_it(entry.ty))?;
         let place = Place {
-            of: btf.resolve(entry[0])?,
-            bit: u128::from(entry[1]) * 8,
+            of: btf::resolve(btf, entry.ty)?,
+            bit: u128::from(entry.offset) * 8,
             width: 0,
         };
-        Some((section.name(), place))
+        Some((title.into(), place))
+    })
+}
+
+/// How an integer, a bool or an enum holds its value.
+fn encoding(of: BtfType) -> Option<IntEncoding> {
+    if let Ok(int) = Int::try_from(of) {
+        return Some(int.encoding);
+    }
+    let narrow = Enum::try_from(of).map(|of| of.is_signed());
+    let signed = narrow.or_else(|of| Enum64::try_from(of).map(|of| of.is_signed()));
+    Some(match signed.ok()? {
+        true => IntEncoding::Signed,
+        false => IntEncoding::None,
     })
 }
 
@@ -180,7 +199,7 @@ impl Setting {
     }
 
     /// The first bit to write, how many, and their value.
-    fn bits<'a>(&self, btf: Btf<'a>, mut place: Place<'a>) -> Result<(u128, u32, i128)> {
+    fn bits<'a>(&self, btf: &'a Btf, mut place: Place<'a>) -> Result<(u128, u32, i128)> {
         for step in &self.steps {
             place = match step {
                 Step::Index(index) => element(btf, place, index)?,
@@ -190,18 +209,15 @@ impl Setting {
             };
         }
         let Place { of, bit, width } = place;
-        let encoding = match of.kind {
-            sys::BTF_KIND_INT => of.rest[0] >> 24,
-            sys::BTF_KIND_ENUM | sys::BTF_KIND_ENUM64 => u32::from(of.flag) * sys::BTF_INT_SIGNED,
-            _ => bail!("it is not an integer, a bool or an enum: name a field or an element"),
-        };
-        let width = match (width, of.size()) {
-            _ if encoding & sys::BTF_INT_BOOL != 0 => 1,
+        let encoding = encoding(of)
+            .context("it is not an integer, a bool or an enum: name a field or an element")?;
+        let width = match (width, btf::size(btf, of.type_id())) {
+            _ if matches!(encoding, IntEncoding::Bool) => 1,
             (0, Some(size @ 1..=8)) => u32::try_from(size)? * 8,
             (1..=64, _) => width,
             _ => bail!("it is wider than 64 bits"),
         };
-        let least = -i128::from(encoding & sys::BTF_INT_SIGNED != 0) << (width - 1);
+        let least = -i128::from(matches!(encoding, IntEncoding::Signed)) << (width - 1);
         let most = least + (1 << width) - 1;
         let value = evaluate(btf, Some(of), &self.value)?;
         ensure!(
@@ -216,11 +232,14 @@ impl Setting {
         let Some(btf) = object.btf() else {
             return Ok(false);
         };
-        let Some((section, place)) = variable(btf, &self.variable) else {
+        let Some((section, place)) = variable(&btf, &self.variable) else {
             return Ok(false);
         };
-        let ((first, width, value), section) = (self.bits(btf, place)?, section.to_vec());
-        let data = object.data(&section).context("its section has no data")?;
+        let (first, width, value) = self.bits(&btf, place)?;
+        drop(btf);
+        let data = object
+            .data(section.as_bytes())
+            .context("its section has no data")?;
         for (index, bit) in (0..width).zip(usize::try_from(first)?..) {
             let byte = data.get_mut(bit / 8).context("it is outside its section")?;
             *byte = *byte & !(1 << (bit % 8)) | (u8::from((value >> index) & 1 != 0) << (bit % 8));

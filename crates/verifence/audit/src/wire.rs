@@ -40,9 +40,9 @@ pub fn send(mut to: impl Write, message: &impl Serialize) -> Result<()> {
 }
 
 /// A pipe on which a read or a write fails with `TimedOut` when the other end is idle this long.
-pub struct Patient<T>(pub T, pub Duration);
+pub struct TimedPipe<T>(pub T, pub Duration);
 
-impl<T: AsFd> Patient<T> {
+impl<T: AsFd> TimedPipe<T> {
     fn wait(&self, event: PollFlags) -> io::Result<()> {
         let limit = Timespec::try_from(self.1).ok();
         match poll(&mut [PollFd::new(&self.0, event)], limit.as_ref())? {
@@ -52,14 +52,14 @@ impl<T: AsFd> Patient<T> {
     }
 }
 
-impl<T: AsFd> Read for Patient<T> {
+impl<T: AsFd> Read for TimedPipe<T> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.wait(PollFlags::IN)?;
         Ok(rustix::io::read(&self.0, buffer)?)
     }
 }
 
-impl<T: AsFd> Write for Patient<T> {
+impl<T: AsFd> Write for TimedPipe<T> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.wait(PollFlags::OUT)?;
         // A pipe that is ready takes this much without blocking.

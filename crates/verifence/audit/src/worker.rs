@@ -1,11 +1,12 @@
 //! Loads the objects that a driver sends into the running kernel.
 
+use std::ffi::OsStr;
 use std::io::{self, BufRead, Read, Write};
 use std::slice;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use crate::bpf::{LOG_PATH, LOG_STATS, Object};
+use crate::bpf::{self, LOG_PATH, LOG_STATS, Object};
 use crate::isolate::isolate;
 use crate::kernel::{self, Sysctls};
 use crate::wire::{self, Findings, Reply, Request};
@@ -25,7 +26,7 @@ pub unsafe fn serve() -> Result<()> {
         (&mut input)
             .take(request.size as u64)
             .read_to_end(&mut bytes)?;
-        let reply: Reply = examine(&request, bytes).map_err(|error| format!("{error:#}"));
+        let reply: Reply = audit_object(&request, bytes).map_err(|error| format!("{error:#}"));
         wire::send(io::stdout(), &reply)?;
         line.clear();
     }
@@ -52,7 +53,7 @@ impl Pass {
 }
 
 /// An object on its way through the passes. Programs go by their index in it.
-struct Examination<'a> {
+struct Session<'a> {
     request: &'a Request,
     bytes: &'a [u8],
     names: Vec<String>,
@@ -72,20 +73,22 @@ fn open<'a>(bytes: &'a [u8], set: &[Setting]) -> Result<(Object<'a>, Findings)> 
         }
     }
     let findings = Findings {
-        assumed: defaults::apply(&object),
+        assumed: defaults::apply(&mut object)?,
         applied,
         programs: Vec::new(),
     };
     Ok((object, findings))
 }
 
-fn examine(request: &Request, mut bytes: Vec<u8>) -> Result<Findings> {
+fn audit_object(request: &Request, mut bytes: Vec<u8>) -> Result<Findings> {
     let caps = request.options.caps;
     kernel::check_capabilities(caps)?;
     elf::drop_initial_entries(&mut bytes)?;
     let (object, mut findings) = open(&bytes, &request.set)?;
-    let (names, sections): (Vec<_>, Vec<_>) =
-        object.programs().map(|p| (p.name(), p.section())).unzip();
+    let text = |name: &OsStr| name.to_string_lossy().into_owned();
+    let (names, sections): (Vec<_>, Vec<_>) = (object.programs())
+        .map(|program| (text(program.name()), text(program.section())))
+        .unzip();
     let chosen: Vec<_> = (0..names.len())
         .filter(|&index| !request.options.skip.contains(&names[index]))
         .collect();
@@ -98,7 +101,7 @@ fn examine(request: &Request, mut bytes: Vec<u8>) -> Result<Findings> {
             loads: vec![None; names.len()],
         })
         .collect();
-    let mut examination = Examination {
+    let mut session = Session {
         request,
         bytes: &bytes,
         failing: vec![false; names.len()],
@@ -111,21 +114,21 @@ fn examine(request: &Request, mut bytes: Vec<u8>) -> Result<Findings> {
         for pass in &mut passes {
             let caps = pass.defences.map_or(undefended, |_| defended);
             for &index in &chosen {
-                examination.run(None, &[index], caps, slice::from_mut(pass));
+                session.run(None, &[index], caps, slice::from_mut(pass));
             }
         }
     } else if defended == undefended {
-        examination.run(Some(object), &chosen, defended, &mut passes);
+        session.run(Some(object), &chosen, defended, &mut passes);
     } else {
         // A map remembers its maker's capabilities.
         let (first, rest) = passes.split_at_mut(1);
-        examination.run(Some(object), &chosen, undefended, first);
-        examination.run(None, &chosen, defended, rest);
+        session.run(Some(object), &chosen, undefended, first);
+        session.run(None, &chosen, defended, rest);
     }
 
     for defended in &passes[1..] {
         let program = |&index: &usize| Program {
-            name: examination.names[index].clone(),
+            name: session.names[index].clone(),
             section: sections[index].clone(),
             undefended: passes[0].loads[index].clone().unwrap_or_default(),
             defended: defended.loads[index].clone().unwrap_or_default(),
@@ -135,13 +138,13 @@ fn examine(request: &Request, mut bytes: Vec<u8>) -> Result<Findings> {
     Ok(findings)
 }
 
-fn choose(object: &Object, programs: &[usize]) {
-    for (index, program) in object.programs().enumerate() {
-        program.choose(programs.binary_search(&index).is_ok());
+fn choose(object: &mut Object, programs: &[usize]) {
+    for (index, mut program) in object.programs_mut().enumerate() {
+        program.set_autoload(programs.binary_search(&index).is_ok());
     }
 }
 
-impl<'a> Examination<'a> {
+impl<'a> Session<'a> {
     /// Gives each of the programs a load in each of the passes.
     ///
     /// Preparing is what costs, as libbpf searches the kernel's types. So it is done once, and
@@ -166,10 +169,10 @@ impl<'a> Examination<'a> {
                     Some(object) => object,
                     None => open(self.bytes, &self.request.set)?.0,
                 };
-                choose(&object, &group);
-                for map in object.maps() {
-                    if left_out.iter().any(|(name, _)| *name == map.name()) {
-                        map.leave_out();
+                choose(&mut object, &group);
+                for mut map in object.maps_mut() {
+                    if left_out.iter().any(|(name, _)| map.name() == name.as_str()) {
+                        map.set_autocreate(false)?;
                     }
                 }
                 let _sysctls = (caps.are_unprivileged())
@@ -194,8 +197,8 @@ impl<'a> Examination<'a> {
             };
 
             let cause = explain::cause(&failure);
-            let map = explain::culprit(&failure, "map");
-            let program = explain::culprit(&failure, "prog").filter(|_| group.len() > 1);
+            let map = explain::subject(&failure, "map");
+            let program = explain::subject(&failure, "prog").filter(|_| group.len() > 1);
             if let Some(map) = map.filter(|map| left_out.iter().all(|(name, _)| name != map)) {
                 left_out.push((map.into(), cause));
                 groups.push(group);
@@ -230,10 +233,10 @@ impl<'a> Examination<'a> {
             heartbeat();
             let work = || {
                 choose(object, programs);
-                (object.programs()).for_each(|program| program.configure(flags, log_level));
+                object.configure(flags, log_level);
                 load(object, programs, caps, options.code)
             };
-            // SAFETY: only `serve` leads here, and its caller promised one thread.
+            // SAFETY: only `serve` leads here, and its contract is that there is one thread.
             let outcome = unsafe { isolate(options.timeout, work) };
             outcome.unwrap_or_else(|cause| Outcome::Failed(Load::error(cause)))
         };
@@ -291,14 +294,14 @@ fn load(object: &mut Object, programs: &[usize], caps: Caps, keep_code: bool) ->
             if what.is_some() || explain::is_poisoned(&failure) {
                 return Outcome::Unresolved(what.map(Into::into));
             }
-            return Outcome::Failed(explain::judge(&failure));
+            return Outcome::Failed(explain::classify(&failure));
         }
         Err(cause) => return Outcome::Failed(Load::error(cause)),
     }
     let all: Vec<_> = object.programs().collect();
     let inspect = |&index: &usize| {
-        let program = all[index].fd().context("libbpf did not load it");
-        let load = program.and_then(|fd| barriers::inspect(fd, object.btf(), keep_code));
+        let program = bpf::program_fd(&all[index]).context("libbpf did not load it");
+        let load = program.and_then(|fd| barriers::inspect(fd, object.btf().as_ref(), keep_code));
         load.unwrap_or_else(Load::error)
     };
     Outcome::Loaded(programs.iter().map(inspect).collect())

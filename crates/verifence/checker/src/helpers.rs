@@ -1,6 +1,6 @@
 //! What helpers demand of their arguments, and what they give back.
 
-use crate::machine::{Guess, Machine};
+use crate::machine::{Machine, Misprediction};
 use crate::program::{Helper, MapKind};
 use crate::report::{Fault, Stop};
 use crate::value::{Object, Tag, Value};
@@ -42,12 +42,12 @@ impl Machine<'_> {
             Helper::LoadXdpBytes => self.load_bytes(false)?,
             Helper::Random => Value::number(self.input.random.into()),
         };
-        self.cpu.come_back(result);
+        self.cpu.return_with(result);
         Ok(())
     }
 
     fn scalar(&self, register: usize) -> Result<u64, Fault> {
-        self.cpu.registers[register].reveal(self.program.perfmon)
+        self.cpu.registers[register].observe(self.program.perfmon)
     }
 
     /// The object that an argument points to the start of, or none if it is NULL.
@@ -101,7 +101,7 @@ impl Machine<'_> {
         };
         let perfmon = self.program.perfmon;
         let stale = |machine: &mut Self, value: Value| {
-            value.reveal(perfmon)?;
+            value.observe(perfmon)?;
             // Other numbers change nothing but the helper's result, which no path trusts.
             machine.end_path();
             Ok(())
@@ -109,7 +109,7 @@ impl Machine<'_> {
         let read = |(done, size)| {
             Ok(self
                 .read(buffer.object, buffer.start + done, size, &stale)?
-                .reveal(perfmon)?)
+                .observe(perfmon)?)
         };
         buffer.pieces().map(read).collect()
     }
@@ -117,7 +117,7 @@ impl Machine<'_> {
     fn lookup(&mut self, kind: Option<MapKind>, element: bool) -> Result<(), Stop> {
         let map = self.keyed_map(kind)?;
         let Some(key) = self.buffer(2, self.program.maps[usize::from(map)].key_size.into())? else {
-            self.cpu.come_back(Value::ABSENT);
+            self.cpu.return_with(Value::ABSENT);
             return Ok(());
         };
         let find = |machine: &mut Self, key| machine.find(map, key, element);
@@ -126,7 +126,7 @@ impl Machine<'_> {
     }
 
     fn find(&mut self, index: u16, key: Value, element: bool) -> Result<(), Stop> {
-        let key = key.reveal(self.program.perfmon)?;
+        let key = key.observe(self.program.perfmon)?;
         let map = &self.program.maps[usize::from(index)];
         let offset = if element { -i64::from(map.header) } else { 0 };
         let value = |entry| Value::pointer(Object::Value { map: index, entry }, offset);
@@ -138,13 +138,13 @@ impl Machine<'_> {
                 MapKind::Array if entry < map.allocated => value(entry),
                 _ => Value::pointer(Object::Map(index), -1),
             };
-            self.speculate(Guess::InsideHelper, &|machine| {
-                machine.cpu.come_back(result);
+            self.speculate(Misprediction::InsideHelper, &|machine| {
+                machine.cpu.return_with(result);
                 Ok(())
             })?;
         }
         self.cpu
-            .come_back(self.entry(index, key).map_or(Value::NULL, value));
+            .return_with(self.entry(index, key).map_or(Value::NULL, value));
         Ok(())
     }
 
@@ -200,7 +200,9 @@ impl Machine<'_> {
         let map = &self.program.maps[usize::from(self.map(2, &[MapKind::ProgArray])?)];
         if self.scalar(3)? as u32 >= map.allocated {
             // The JIT compares the index with the map's size, and does not mask it.
-            self.speculate(Guess::InsideHelper, &|_| Err(Fault::TailCallIndex.into()))?;
+            self.speculate(Misprediction::InsideHelper, &|_| {
+                Err(Fault::TailCallIndex.into())
+            })?;
         }
         Ok(Value::UNSET)
     }

@@ -82,7 +82,7 @@ pub struct Cpu {
 
 impl Cpu {
     /// What the return from any call does to the registers.
-    pub fn come_back(&mut self, result: Value) {
+    pub fn return_with(&mut self, result: Value) {
         self.registers[0] = result;
         self.registers[1..=5].fill(Value::UNSET);
         self.registers[usize::from(AX)] = Value::UNSET;
@@ -91,7 +91,7 @@ impl Cpu {
 
 /// How the CPU goes wrong.
 #[derive(Debug, Clone, Copy)]
-pub enum Guess {
+pub enum Misprediction {
     Branch,
     Bypass { store: usize },
     InsideHelper,
@@ -99,7 +99,7 @@ pub enum Guess {
 
 enum Event {
     Ran(usize),
-    Guessed(Guess),
+    Speculated(Misprediction),
 }
 
 pub struct Machine<'a> {
@@ -112,12 +112,12 @@ pub struct Machine<'a> {
     pub stack: Stack,
     pub heap: Heap,
     ops: &'a [Op],
-    /// How many guesses this path has.
+    /// How many mispredictions this path has.
     depth: u32,
     /// How many more instructions it may run.
     left: u32,
     trace: Vec<Event>,
-    /// For each state after a guess, the `depth` and `left` that it was explored with.
+    /// For each state after a misprediction, the `depth` and `left` that it was explored with.
     explored: HashMap<u64, (u32, u32), BuildHasherDefault<Fingerprint>>,
     report: &'a mut Report,
 }
@@ -127,7 +127,7 @@ impl Machine<'_> {
         self.depth > 0
     }
 
-    pub fn may_guess(&self) -> bool {
+    pub fn may_speculate(&self) -> bool {
         self.depth < self.bounds.depth
             && self.report.violations.len() < self.bounds.violations.max(1)
     }
@@ -148,10 +148,10 @@ impl Machine<'_> {
     /// Finishes the running instruction with `wrongly`, follows that path to its end, and undoes it.
     pub fn speculate(
         &mut self,
-        guess: Guess,
+        misprediction: Misprediction,
         wrongly: &dyn Fn(&mut Self) -> Result<(), Stop>,
     ) -> Result<(), Stop> {
-        if !self.may_guess() {
+        if !self.may_speculate() {
             return Ok(());
         }
         let saved = (self.cpu, self.at, self.depth, self.left);
@@ -160,7 +160,7 @@ impl Machine<'_> {
             self.left = self.bounds.window;
         }
         self.depth += 1;
-        self.trace.push(Event::Guessed(guess));
+        self.trace.push(Event::Speculated(misprediction));
         match wrongly(self).and_then(|()| self.run_speculative_path()) {
             Ok(()) => {}
             Err(Stop::Fault(fault)) => {
@@ -194,8 +194,8 @@ impl Machine<'_> {
     }
 
     fn run_speculative_path(&mut self) -> Result<(), Stop> {
-        // A path that can guess no more is cheaper to run again than to remember.
-        if self.may_guess() && self.left > 0 {
+        // A path that can speculate no further is cheaper to run again than to remember.
+        if self.may_speculate() && self.left > 0 {
             let mut state = self.stack.history;
             self.cpu.hash(&mut state);
             let now = (self.depth, self.left);
@@ -313,7 +313,7 @@ impl Machine<'_> {
                 } else {
                     (self.cpu.pc, to)
                 };
-                self.speculate(Guess::Branch, &|machine| {
+                self.speculate(Misprediction::Branch, &|machine| {
                     machine.cpu.pc = wrong;
                     Ok(())
                 })?;
@@ -336,13 +336,13 @@ impl Machine<'_> {
                 let Some(caller) = self.stack.caller(self.cpu.frame) else {
                     return Ok(false);
                 };
-                self.cpu.come_back(self.cpu.registers[0]);
+                self.cpu.return_with(self.cpu.registers[0]);
                 self.cpu.registers[6..10].copy_from_slice(&caller.saved);
                 self.cpu.pc = caller.pc;
                 self.use_frame(caller.frame);
             }
             Op::Barrier if self.speculating() => return Ok(false),
-            Op::Barrier => self.stack.settle(),
+            Op::Barrier => self.stack.commit(),
         }
         Ok(true)
     }
@@ -392,11 +392,13 @@ impl Machine<'_> {
         for event in &self.trace[real.saturating_sub(PRELUDE)..] {
             let _ = match *event {
                 Event::Ran(at) => writeln!(witness, "{at:5}: {}", self.ops[at]),
-                Event::Guessed(Guess::Branch) => writeln!(witness, "       is mispredicted"),
-                Event::Guessed(Guess::Bypass { store }) => {
+                Event::Speculated(Misprediction::Branch) => {
+                    writeln!(witness, "       is mispredicted")
+                }
+                Event::Speculated(Misprediction::Bypass { store }) => {
                     writeln!(witness, "       bypasses the store at {store}")
                 }
-                Event::Guessed(Guess::InsideHelper) => {
+                Event::Speculated(Misprediction::InsideHelper) => {
                     writeln!(witness, "       mispredicts its bounds check")
                 }
             };

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::insn::Place;
-use crate::machine::{Guess, Machine};
+use crate::machine::{Machine, Misprediction};
 use crate::program::{Field, Input, Map, MapKind, Program};
 use crate::report::{Fault, Stop};
 use crate::stack::Span;
@@ -132,9 +132,11 @@ impl Machine<'_> {
             return Ok(Value::number(self.heap.read(object, start, size)));
         };
         let span = Span { frame, start, size };
-        if self.may_guess() {
+        if self.may_speculate() {
             for (store, value) in self.stack.stale(span, self.bounds.stores) {
-                self.speculate(Guess::Bypass { store }, &|machine| stale(machine, value))?;
+                self.speculate(Misprediction::Bypass { store }, &|machine| {
+                    stale(machine, value)
+                })?;
             }
         }
         Ok(self.stack.load(span))
@@ -162,7 +164,7 @@ impl Machine<'_> {
             return Ok(());
         }
         // A later load could get it back as a number.
-        let bits = value.reveal(self.program.perfmon)?;
+        let bits = value.observe(self.program.perfmon)?;
         if !self.speculating() {
             self.heap.write(object, start, size, bits);
             self.forget_states();

@@ -170,7 +170,7 @@ impl Stack {
     }
 
     /// A barrier on the real path.
-    pub fn settle(&mut self) {
+    pub fn commit(&mut self) {
         self.stores.len().hash(&mut self.history);
         self.stores.clear();
     }

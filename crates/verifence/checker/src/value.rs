@@ -82,7 +82,7 @@ impl Value {
     }
 
     /// The bits, for a use that an attacker can observe.
-    pub fn reveal(self, perfmon: bool) -> Result<u64, Fault> {
+    pub fn observe(self, perfmon: bool) -> Result<u64, Fault> {
         match self.usable()?.tag.as_number(perfmon) {
             Tag::Secret => Err(Fault::PointerLeak),
             _ => Ok(self.bits),
@@ -212,8 +212,8 @@ pub fn compare(
             }
             _ => false,
         };
-    let left = extend(wide, left.reveal(perfmon || harmless)?);
-    let right = extend(wide, right.reveal(perfmon || harmless)?);
+    let left = extend(wide, left.observe(perfmon || harmless)?);
+    let right = extend(wide, right.observe(perfmon || harmless)?);
     // Sign extension keeps the unsigned order too.
     let unsigned = (left as u64).cmp(&(right as u64));
     Ok(match condition {

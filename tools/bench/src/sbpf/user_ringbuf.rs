@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::{io, ptr};
 
 use anyhow::{Context, Result, ensure};
-use limen_sbpf::Insn;
+use limen_bpf::{Insn, address, bpf, command};
 
 const PAGE: usize = 4096;
 const HEADER: usize = 8;
@@ -59,32 +59,17 @@ impl Mapped {
 
 impl Drop for Mapped {
     fn drop(&mut self) {
-        // SAFETY: the mapping is ours.
+        // SAFETY: `new` mapped exactly this range, and each reference into it borrows `self`.
         unsafe { libc::munmap(self.0.cast(), self.1) };
     }
 }
 
 /// # Safety
 ///
-/// The pointers among the words of `attr` must be as `command` needs them.
-unsafe fn bpf(command: i32, attr: &mut [u64]) -> io::Result<RawFd> {
-    // SAFETY: the caller's promise.
-    let result =
-        unsafe { libc::syscall(libc::SYS_bpf, command, attr.as_mut_ptr(), size_of_val(attr)) };
-    let result = RawFd::try_from(result).ok().filter(|&result| result >= 0);
-    result.ok_or_else(io::Error::last_os_error)
-}
-
-/// # Safety
-///
 /// As for [`bpf`], and the command must return a descriptor.
-unsafe fn create(command: i32, attr: &mut [u64]) -> io::Result<OwnedFd> {
-    // SAFETY: the caller's promise.
+unsafe fn create<T>(command: u32, attr: &mut T) -> io::Result<OwnedFd> {
+    // SAFETY: our contract includes `bpf`'s, and makes its result a new descriptor.
     unsafe { bpf(command, attr).map(|fd| OwnedFd::from_raw_fd(fd)) }
-}
-
-fn address<T>(items: &[T]) -> u64 {
-    items.as_ptr().expose_provenance() as u64
 }
 
 fn number(fd: &OwnedFd) -> u64 {
@@ -97,7 +82,12 @@ fn load_types() -> io::Result<OwnedFd> {
     let types = [1, 1 << 24, 4, 32, 0, 13 << 24, 1, 1, 12 << 24, 2];
     let btf = [&header[..], &types, &[u32::from_le_bytes(*b"\0f\0\0")]].concat();
     // SAFETY: BPF_BTF_LOAD gets the data with its size.
-    unsafe { create(18, &mut [address(&btf), 0, size_of_val(&btf[..]) as u64]) }
+    unsafe {
+        create(
+            command::BTF_LOAD,
+            &mut [address(btf.as_ptr()), 0, size_of_val(&btf[..]) as u64],
+        )
+    }
 }
 
 /// The consumer, and where its callback starts. Each record has `ints` ints.
@@ -143,7 +133,7 @@ pub struct UserRingbuf {
 impl UserRingbuf {
     pub fn new(capacity: usize, ints: u16, wakeups: Wakeups) -> Result<Self> {
         // SAFETY: BPF_MAP_CREATE gets a type and a size, and no pointers.
-        let map = unsafe { create(0, &mut [31, (capacity as u64) << 32]) }
+        let map = unsafe { create(command::MAP_CREATE, &mut [31, (capacity as u64) << 32]) }
             .context("cannot make a user ring buffer, which takes Linux 6.1")?;
         let types = load_types().context("cannot load the baseline's types")?;
         let (insns, callback) = consumer(map.as_raw_fd(), ints.try_into()?, wakeups);
@@ -152,14 +142,15 @@ impl UserRingbuf {
         // A sleepable program of type syscall, as SBPF's are.
         let mut attr = [0; 12];
         attr[0] = 31 | ((insns.len() as u64) << 32);
-        attr[1] = address(&insns);
+        attr[1] = address(insns.as_ptr());
         attr[2] = address(b"Dual MIT/GPL\0");
         attr[5] = 1 << 4 << 32;
         attr[9] = number(&types) | (8 << 32);
-        attr[10] = address(&functions);
+        attr[10] = address(functions.as_ptr());
         attr[11] = 2;
         // SAFETY: BPF_PROG_LOAD gets a C string, and two arrays with their counts.
-        let program = unsafe { create(5, &mut attr) }.context("cannot load the baseline")?;
+        let program =
+            unsafe { create(command::PROG_LOAD, &mut attr) }.context("cannot load the baseline")?;
         Ok(Self {
             consumer: Mapped::new(map.as_raw_fd(), 0, PAGE, false)?,
             producer: Mapped::new(map.as_raw_fd(), PAGE.try_into()?, PAGE + 2 * capacity, true)?,
@@ -204,7 +195,7 @@ impl UserRingbuf {
     pub fn drain(&self) -> Result<u64> {
         let mut attr = [number(&self.program)];
         // SAFETY: BPF_PROG_RUN gets no pointers, and puts the result in the word's upper half.
-        unsafe { bpf(10, &mut attr) }.context("cannot run the baseline")?;
+        unsafe { bpf(command::PROG_RUN, &mut attr) }.context("cannot run the baseline")?;
         Ok(attr[0] >> 32)
     }
 }

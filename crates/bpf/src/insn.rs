@@ -45,6 +45,23 @@ impl Insn {
         whole.then(|| chunks.map(insn).collect())
     }
 
+    /// Decodes one instruction from its eight bytes, read as a little-endian number.
+    pub const fn from_bits(bits: u64) -> Self {
+        let [code, regs, low, high, imm @ ..] = bits.to_le_bytes();
+        Self {
+            code,
+            regs,
+            off: i16::from_le_bytes([low, high]),
+            imm: i32::from_le_bytes(imm),
+        }
+    }
+
+    /// The inverse of [`Insn::from_bits`].
+    pub const fn to_bits(self) -> u64 {
+        let ([low, high], [a, b, c, d]) = (self.off.to_le_bytes(), self.imm.to_le_bytes());
+        u64::from_le_bytes([self.code, self.regs, low, high, a, b, c, d])
+    }
+
     /// The destination register.
     pub const fn dst(self) -> u8 {
         self.regs & 15
@@ -53,6 +70,11 @@ impl Insn {
     /// The source register.
     pub const fn src(self) -> u8 {
         self.regs >> 4
+    }
+
+    /// Replaces the source register.
+    pub const fn set_src(&mut self, src: u8) {
+        self.regs = (src << 4) | self.dst();
     }
 
     /// Whether this calls another function of the same program.
