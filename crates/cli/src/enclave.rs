@@ -6,18 +6,18 @@ use std::path::Path;
 use anyhow::{Result, anyhow, ensure};
 use limen_host::Sandbox;
 use limen_policy::{Manifest, Size, quoted};
-use limen_sgx::{Cpu, Drill, IMAGE, Key, Layout, Options, Signed, Terms};
+use limen_sgx::{Cpu, IMAGE, InjectedFault, Key, Layout, Options, Signed, Terms};
 
-const DRILLS: [(&str, Drill); 9] = [
-    ("dirty-state", Drill::DirtyState),
-    ("storm", Drill::Storm),
-    ("forged-fault", Drill::ForgedFault),
-    ("late-entry", Drill::LateEntry),
-    ("region-inside", Drill::RegionInside),
-    ("clock-back", Drill::ClockBack),
-    ("stolen-pages", Drill::StolenPages),
-    ("false-reply", Drill::FalseReply),
-    ("shared-tcs", Drill::SharedTcs),
+const FAULTS: [(&str, InjectedFault); 9] = [
+    ("dirty-state", InjectedFault::DirtyState),
+    ("storm", InjectedFault::Storm),
+    ("forged-fault", InjectedFault::ForgedFault),
+    ("late-entry", InjectedFault::LateEntry),
+    ("region-inside", InjectedFault::RegionInside),
+    ("clock-back", InjectedFault::ClockBack),
+    ("stolen-pages", InjectedFault::StolenPages),
+    ("false-reply", InjectedFault::FalseReply),
+    ("shared-tcs", InjectedFault::SharedTcs),
 ];
 
 #[derive(clap::Args)]
@@ -30,19 +30,19 @@ pub struct Args {
     #[arg(long)]
     exit_per_call: bool,
     /// For tests: have the enclave's host misbehave
-    #[arg(long, hide = true, value_parser = drill)]
-    drill: Option<Drill>,
+    #[arg(long, hide = true, value_parser = fault)]
+    inject_fault: Option<InjectedFault>,
 }
 
-fn drill(name: &str) -> Result<Drill, &'static str> {
-    let found = DRILLS.iter().find(|it| it.0 == name);
-    found.map(|it| it.1).ok_or("no such drill")
+fn fault(name: &str) -> Result<InjectedFault, &'static str> {
+    let found = FAULTS.iter().find(|it| it.0 == name);
+    found.map(|it| it.1).ok_or("no such fault")
 }
 
 impl Args {
     /// Whether any is given.
     pub fn any(&self) -> bool {
-        self.enclave_size.is_some() || self.exit_per_call || self.drill.is_some()
+        self.enclave_size.is_some() || self.exit_per_call || self.inject_fault.is_some()
     }
 }
 
@@ -143,7 +143,7 @@ pub fn enclose(
     let options = Options {
         cpu,
         exit_per_call: args.exit_per_call,
-        drill: args.drill.unwrap_or_default(),
+        inject_fault: args.inject_fault.unwrap_or_default(),
     };
     limen_sgx::load(&layout, &signature, options, sandbox)?;
     let emulator =

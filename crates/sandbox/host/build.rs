@@ -1,7 +1,5 @@
 //! Builds the library OS's image, and the delegate's routine.
 
-mod freestanding;
-
 use std::env;
 use std::path::PathBuf;
 
@@ -15,8 +13,8 @@ fn main() -> Result<()> {
     match env::var_os("LIMEN_LIBOS_IMAGE").map(PathBuf::from) {
         Some(ready) => {
             println!("cargo::rerun-if-changed={}", ready.display());
-            freestanding::install(&ready, "image")
+            limen_image_build::install(&ready, "image")
         }
-        None => freestanding::build("libos", "limen-libos", "image", "image"),
+        None => limen_image_build::build("libos", "limen-libos", "image", "image"),
     }
 }

@@ -20,9 +20,16 @@ fn is_stopped(options: &[&str], why: &str) {
     assert!(!outcome.text().contains("handler"), "{outcome}");
 }
 
-/// The cases of a topic that the process back end has too, under a drill.
-fn is_unharmed(drill: &str, topic: &str, cases: &[&str]) {
-    let place = inside(&["--drill", drill, "--vprocs", "2", "--enclave-size", "64M"]);
+/// The cases of a topic that the process back end has too, under an injected fault.
+fn is_unharmed(fault: &str, topic: &str, cases: &[&str]) {
+    let place = inside(&[
+        "--inject-fault",
+        fault,
+        "--vprocs",
+        "2",
+        "--enclave-size",
+        "64M",
+    ]);
     for case in cases {
         let outcome = |place| run(&mut Role::new(place, topic, case).command);
         let native = outcome(&Place::Linux).exits(0);
@@ -54,39 +61,45 @@ fn time_never_goes_back() {
 #[test]
 fn an_exception_on_the_hosts_word_is_refused() {
     is_stopped(
-        &["--drill", "forged-fault"],
+        &["--inject-fault", "forged-fault"],
         "an exception that the CPU does not",
     );
 }
 
 #[test]
 fn a_stolen_page_is_no_fault_of_the_programs() {
-    is_stopped(&["--drill", "stolen-pages"], "taken a page away");
+    is_stopped(&["--inject-fault", "stolen-pages"], "taken a page away");
 }
 
 #[test]
 fn a_false_reply_ends_the_run() {
     is_stopped(
-        &["--drill", "false-reply", "--exit-per-call"],
+        &["--inject-fault", "false-reply", "--exit-per-call"],
         "broke the protocol",
     );
 }
 
 #[test]
 fn shared_memory_inside_the_enclave_is_refused() {
-    is_stopped(&["--drill", "region-inside"], "refused to be entered");
+    is_stopped(
+        &["--inject-fault", "region-inside"],
+        "refused to be entered",
+    );
 }
 
 #[test]
 fn an_entry_after_the_end_is_refused() {
-    let outcome = play(&inside(&["--drill", "late-entry"]), "clean");
+    let outcome = play(&inside(&["--inject-fault", "late-entry"]), "clean");
     outcome.exits(125).complains(&["refused to be entered"]);
 }
 
 /// Which check it meets first depends on where the other thread is.
 #[test]
 fn two_threads_cannot_share_a_tcs() {
-    let outcome = play(&inside(&["--drill", "shared-tcs", "--vprocs", "2"]), "wary");
+    let outcome = play(
+        &inside(&["--inject-fault", "shared-tcs", "--vprocs", "2"]),
+        "wary",
+    );
     assert!(matches!(outcome.status, Some(125..=127)), "{outcome}");
     assert!(
         !outcome.stderr.is_empty() && !outcome.text().contains("handler"),

@@ -22,6 +22,7 @@ pub mod log;
 pub mod patience;
 pub mod plan;
 pub mod queue;
+pub mod seccomp;
 pub mod stream;
 pub mod words;
 

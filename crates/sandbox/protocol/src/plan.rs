@@ -19,8 +19,8 @@ pub struct Header {
     pub emulated: u64,
     /// Not zero: ask for an exit at each delegated call.
     pub exit_per_call: u64,
-    /// A [`Drill`].
-    pub drill: u64,
+    /// An [`InjectedFault`].
+    pub inject_fault: u64,
 }
 
 /// Pages that are alike.
@@ -50,7 +50,7 @@ pub enum Kind {
 
 /// A way for the runner to misbehave, with which tests try an enclave's defences.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Drill {
+pub enum InjectedFault {
     /// It behaves.
     #[default]
     None,

@@ -14,15 +14,15 @@ use limen_protocol::enclave::tcs::*;
 use limen_protocol::enclave::vector::*;
 use limen_protocol::enclave::{PAGE, Ssa, XFRM};
 use limen_protocol::layout::MAX_VPROCS;
-use limen_protocol::plan::{Drill, Kind};
+use limen_protocol::plan::{InjectedFault, Kind};
 use linux_raw_sys::general::{PROT_WRITE, SIGSYS};
 use syscalls::Sysno;
 
-use crate::runtime::{give_up, must};
+use crate::runtime::{call_or_exit, fatal};
 use crate::signals::Context;
 use crate::start::{files, plan, segments};
 use crate::thread::limen_enclu_instruction;
-use crate::{drill, forbidden};
+use crate::{forbidden, inject};
 
 const ENCLU: [u8; 3] = [0x0f, 0x01, 0xd7];
 /// CF, PF, AF, ZF, SF, OF and RF, which an asynchronous exit clears.
@@ -46,7 +46,7 @@ struct Tcs {
     depth: AtomicU64,
 }
 
-// SAFETY: it is all integers.
+// SAFETY: each field is an atomic integer or flag, for which zero is a value.
 static ALL: [Tcs; MAX_VPROCS] = unsafe { core::mem::zeroed() };
 /// The enclave's state components, and where their XSAVE area ends.
 static FEATURES: AtomicU64 = AtomicU64::new(0);
@@ -67,17 +67,17 @@ pub fn init() {
         let (to, len) = (tcs.words.as_ptr() as usize, size_of_val(&tcs.words));
         let arguments = [files()[1], to, len, segment.start as usize];
         // SAFETY: it fills the words, which are atomics.
-        unsafe { must(Sysno::pread64, arguments) };
+        unsafe { call_or_exit(Sysno::pread64, arguments) };
         tcs.address.store(segment.start, Relaxed);
     }
     let features = limen_protocol::split(forbidden::cpuid(1, 0)[1]).0;
     for (bit, name) in [(27, "XSAVE"), (30, "RDRAND")] {
         if (features >> bit) & 1 == 0 {
-            give_up(format_args!("the library OS needs a CPU with {name}"));
+            fatal(format_args!("the library OS needs a CPU with {name}"));
         }
     }
     let enabled: u32;
-    // SAFETY: XSAVE is on.
+    // SAFETY: the loop above ended the run unless CPUID has OSXSAVE.
     unsafe { asm!("xgetbv", in("ecx") 0, out("eax") enabled, out("edx") _, options(nostack)) };
     FEATURES.store((enabled & XFRM).into(), Relaxed);
     for component in (2..8).filter(|component| ((enabled & XFRM) >> component) & 1 != 0) {
@@ -89,13 +89,13 @@ pub fn init() {
 /// Ends the run for an entry that faults.
 pub fn refuse(leaf: u64, why: &str) -> ! {
     let name = if leaf == ERESUME { "ERESUME" } else { "EENTER" };
-    give_up(format_args!("{name} failed: {why}"))
+    fatal(format_args!("{name} failed: {why}"))
 }
 
 /// Sets the FS and GS bases, and gives the old ones. A return from a signal keeps them.
 fn swap_bases([fs, gs]: [u64; 2]) -> [u64; 2] {
     let (old_fs, old_gs);
-    // SAFETY: FSGSBASE is on, and the handler uses neither register.
+    // SAFETY: `describe` checked for FSGSBASE, and the handler uses neither register.
     unsafe {
         asm!(
             "rdfsbase {0}", "rdgsbase {1}", "wrfsbase {2}", "wrgsbase {3}",
@@ -138,7 +138,7 @@ impl Tcs {
     /// # Safety
     /// An entry must have checked this frame, and the caller must have the TCS.
     unsafe fn frame(&self, index: u64) -> &'static mut Ssa {
-        // SAFETY: it is a writable page, and the thread that uses it is stopped.
+        // SAFETY: `enter` checked that it is a writable page, and `busy` keeps other threads out.
         unsafe { &mut *(self.frame_address(index) as *mut Ssa) }
     }
 }
@@ -192,7 +192,7 @@ impl Cpu {
             && context.rax as u32 == EEXIT as u32
             && is_canonical(context.rbx);
         if exits {
-            if drill::is(Drill::DirtyState) {
+            if inject::is(InjectedFault::DirtyState) {
                 check_scrubbed(context);
             }
             (context.rip, context.rcx) = (context.rbx, self.aep.get());
@@ -229,7 +229,7 @@ impl Cpu {
         });
         let is_page = at % PAGE as u64 == 0;
         require(is_page && is_writable, "the SSA frame is no writable page")?;
-        // SAFETY: it was just checked, and the TCS is ours.
+        // SAFETY: `is_page` and `is_writable` hold, and the swap of `busy` took the TCS.
         let ssa = unsafe { tcs.frame(index) };
 
         self.aep.set(context.rcx);
@@ -240,10 +240,10 @@ impl Cpu {
             [tcs.word(OFSBASE), tcs.word(OGSBASE)]
         } else {
             let held = word(&ssa.extended, HEADER);
-            let is_sound = held & !FEATURES.load(Relaxed) == 0
+            let is_well_formed = held & !FEATURES.load(Relaxed) == 0
                 && ssa.extended[HEADER + 8..HEADER + 24] == [0; 16]
                 && ssa.extended[MXCSR + 2..MXCSR + 4] == [0; 2];
-            require(is_sound, "the SSA frame's XSAVE area is invalid")?;
+            require(is_well_formed, "the SSA frame's XSAVE area is invalid")?;
             require(is_canonical(ssa.rip), "the saved rip is not canonical")?;
             let area = extended(context);
             let end = area.len();
@@ -315,6 +315,6 @@ fn check_scrubbed(context: &mut Context) {
     let area = extended(context);
     let beyond_sse = word(area, HEADER) & FEATURES.load(Relaxed) & !3;
     if !general || beyond_sse != 0 || area[XMM..XMM + 256] != [0; 256] {
-        give_up(format_args!("the enclave left with data in its registers"));
+        fatal(format_args!("the enclave left with data in its registers"));
     }
 }

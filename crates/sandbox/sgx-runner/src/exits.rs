@@ -6,19 +6,19 @@ use core::sync::atomic::Ordering::Relaxed;
 use limen_protocol::bell::ASLEEP;
 use limen_protocol::enclave::Exit;
 use limen_protocol::layout::WAKE_FD;
-use limen_protocol::plan::Drill;
+use limen_protocol::plan::InjectedFault;
 use linux_raw_sys::general::*;
 use syscalls::Sysno;
 
-use crate::runtime::{call, exit, give_up};
+use crate::runtime::{call, exit, fatal};
 use crate::start::{HOST, plan};
-use crate::{drill, forbidden};
+use crate::{forbidden, inject};
 
 const SECOND: u64 = 1_000_000_000;
 /// Nanoseconds between readings of the clocks that keep step with the monotonic one.
-const OFFSETS_LAST: u64 = SECOND / 10;
-/// How often an awaited reply is looked for before each yield, and how many yields it gets.
-const LOOKS: u32 = 64;
+const OFFSETS_PERIOD: u64 = SECOND / 10;
+/// How often an awaited reply is polled for before each yield, and how many yields it gets.
+const POLLS: u32 = 64;
 const YIELDS: u32 = 64;
 
 /// Not through the vDSO: that reads the time stamp counter, which the emulator forbids.
@@ -30,7 +30,8 @@ fn clock(id: u32) -> u64 {
 }
 
 pub fn publish_time() {
-    HOST.now.store(drill::skew(clock(CLOCK_MONOTONIC)), Relaxed);
+    HOST.now
+        .store(inject::skew(clock(CLOCK_MONOTONIC)), Relaxed);
 }
 
 pub fn publish_offsets() {
@@ -48,7 +49,7 @@ pub fn publish_offsets() {
         let offset = clock(id).wrapping_sub(clock(CLOCK_MONOTONIC));
         HOST.offsets[id as usize].store(offset, Relaxed);
     }
-    DUE.store(HOST.now.load(Relaxed) + OFFSETS_LAST, Relaxed);
+    DUE.store(HOST.now.load(Relaxed) + OFFSETS_PERIOD, Relaxed);
 }
 
 fn yield_now() {
@@ -68,15 +69,15 @@ fn futex(word: u64, operation: u32, deadline: u64) {
 pub fn protect(start: u64, len: u64, protection: u64) -> bool {
     let inside = start.checked_add(len).is_some_and(|end| end <= plan().size);
     let arguments = [start, len, protection].map(|it| it as usize);
-    // SAFETY: no memory of ours is in the enclave.
+    // SAFETY: `inside` confines the range to the enclave, where no memory of ours lies.
     inside && unsafe { call(Sysno::mprotect, arguments) }.is_ok()
 }
 
 fn await_reply(word: &AtomicU64, value: u64) {
     for _ in 0..YIELDS {
-        for _ in 0..LOOKS {
+        for _ in 0..POLLS {
             if word.load(Relaxed) == value {
-                return drill::spoil_reply(word);
+                return inject::corrupt_reply(word);
             }
             core::hint::spin_loop();
         }
@@ -87,13 +88,14 @@ fn await_reply(word: &AtomicU64, value: u64) {
 /// Does what an exit asks, and gives the results.
 pub fn serve([number, first, second, third]: [u64; 4]) -> [u64; 2] {
     match Exit::ALL.get(number as usize) {
-        Some(Exit::End) if drill::is(Drill::LateEntry) || drill::is(Drill::Storm) => {}
+        Some(Exit::End)
+            if inject::is(InjectedFault::LateEntry) || inject::is(InjectedFault::Storm) => {}
         Some(Exit::End) => exit(first as usize),
         // A tick, or another thread, got in between the end and the exit that tells of it.
-        Some(Exit::Refused) if first != 0 && !drill::is(Drill::LateEntry) => {
+        Some(Exit::Refused) if first != 0 && !inject::is(InjectedFault::LateEntry) => {
             exit(first as usize - 1)
         }
-        Some(Exit::Refused) => give_up(format_args!("the enclave refused to be entered")),
+        Some(Exit::Refused) => fatal(format_args!("the enclave refused to be entered")),
         Some(Exit::Yield) => {
             let [start, before] = [(); 2].map(|()| clock(CLOCK_MONOTONIC));
             yield_now();
@@ -118,9 +120,10 @@ pub fn serve([number, first, second, third]: [u64; 4]) -> [u64; 2] {
         Some(Exit::Time) => {}
         Some(Exit::CpuTime) => return [clock(CLOCK_PROCESS_CPUTIME_ID), 0],
         Some(Exit::Cpuid) => return forbidden::cpuid(first as u32, second as u32),
-        // SAFETY: the enclave can read and write all our memory anyway.
+        // SAFETY: the address is not checked, as the enclave can write all our memory anyway.
+        // Such a write is contained by the filter, and a bad address ends the run in `on_signal`.
         Some(Exit::Await) => await_reply(unsafe { &*(first as *const AtomicU64) }, second),
-        Some(Exit::Handled) | None => give_up(format_args!("the enclave left for no known reason")),
+        Some(Exit::Handled) | None => fatal(format_args!("the enclave left for no known reason")),
     }
     [0; 2]
 }

@@ -3,65 +3,52 @@
 //! addresses, which is how the emulator learns of them.
 
 use limen_protocol::layout::WAKE_FD;
+use limen_protocol::seccomp::Condition::{AtLeast, Below, OneOf};
+use limen_protocol::seccomp::Operand::{InstructionPointer, Low};
+use limen_protocol::seccomp::{Action, Condition, Filter, Instruction, Rule};
 use linux_raw_sys::general::*;
 use linux_raw_sys::ptrace::*;
 use syscalls::Sysno;
 
 use crate::forbidden::ARCH_SET_CPUID;
-use crate::runtime::must;
+use crate::runtime::call_or_exit;
 
-/// The high half of an address above any enclave.
-const ABOVE: u32 = 1 << 8;
+/// An address above any enclave.
+const ABOVE: u64 = 1 << 40;
 
-/// A call, an argument's index, and the range of its low 32 bits.
-const ALLOWED: &[(Sysno, u32, u32, u32)] = &[
-    (Sysno::rt_sigreturn, 0, 0, u32::MAX),
-    (Sysno::clock_gettime, 0, 0, CLOCK_TAI),
-    (Sysno::sched_yield, 0, 0, u32::MAX),
-    (Sysno::futex, 1, FUTEX_WAIT_BITSET, FUTEX_WAKE_BITSET),
-    (Sysno::restart_syscall, 0, 0, u32::MAX),
-    (Sysno::write, 0, WAKE_FD as u32, WAKE_FD as u32),
-    (Sysno::mprotect, 0, 0, u32::MAX),
-    (Sysno::arch_prctl, 0, ARCH_SET_CPUID, ARCH_SET_CPUID),
-    (Sysno::exit_group, 0, 0, u32::MAX),
+const fn allow(call: Sysno, conditions: &'static [Condition<'static>]) -> Rule<'static> {
+    Rule::allow(call as u32, conditions)
+}
+
+const ALLOWED: &[Rule<'static>] = &[
+    allow(Sysno::rt_sigreturn, &[]),
+    allow(Sysno::clock_gettime, &[Below(Low(0), CLOCK_TAI as u64 + 1)]),
+    allow(Sysno::sched_yield, &[]),
+    allow(
+        Sysno::futex,
+        &[OneOf(Low(1), &[FUTEX_WAIT_BITSET, FUTEX_WAKE_BITSET])],
+    ),
+    allow(Sysno::restart_syscall, &[]),
+    allow(Sysno::write, &[OneOf(Low(0), &[WAKE_FD as u32])]),
+    allow(Sysno::mprotect, &[]),
+    allow(Sysno::arch_prctl, &[OneOf(Low(0), &[ARCH_SET_CPUID])]),
+    allow(Sysno::exit_group, &[]),
 ];
 
 /// Puts all threads of the process under the filter.
 pub fn install() {
-    let step = |code: u32, k, jt, jf| sock_filter {
-        code: code as u16,
-        jt,
-        jf,
-        k,
+    let filter = Filter {
+        required: &[AtLeast(InstructionPointer, ABOVE)],
+        rules: ALLOWED,
+        otherwise: Action::Trap,
     };
-    // Offsets are those of `struct seccomp_data`.
-    let load = |offset| step(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
-    let jump = |test, value, yes, no| step(BPF_JMP | test | BPF_K, value, yes, no);
-    let [trap, allow] =
-        [SECCOMP_RET_TRAP, SECCOMP_RET_ALLOW].map(|k| step(BPF_RET | BPF_K, k, 0, 0));
-
-    let mut program = [[trap; 6]; ALLOWED.len() + 2];
-    program[0] = [
-        load(4),
-        jump(BPF_JEQ, AUDIT_ARCH_X86_64, 0, 2),
-        load(12),
-        jump(BPF_JGE, ABOVE, 1, 0),
-        trap,
-        load(0),
-    ];
-    for (row, &(call, argument, least, most)) in program[1..].iter_mut().zip(ALLOWED) {
-        *row = [
-            jump(BPF_JEQ, call as u32, 0, 5),
-            load(16 + 8 * argument),
-            jump(BPF_JGE, least, 0, 2),
-            jump(BPF_JGT, most, 1, 0),
-            allow,
-            trap,
-        ];
-    }
-    let header = [program.as_flattened().len(), program.as_ptr() as usize];
+    let mut buffer = [Instruction::default(); 128];
+    let program = filter.assemble(&mut buffer);
     let flags = SECCOMP_FILTER_FLAG_TSYNC | SECCOMP_FILTER_FLAG_TSYNC_ESRCH;
-    let (mode, header) = (SECCOMP_SET_MODE_FILTER as usize, header.as_ptr() as usize);
-    // SAFETY: `header` is a `struct sock_fprog` for `program`, and both are only read.
-    unsafe { must(Sysno::seccomp, [mode, flags as usize, header]) };
+    let (mode, program) = (
+        SECCOMP_SET_MODE_FILTER as usize,
+        &raw const program as usize,
+    );
+    // SAFETY: `program` is a `struct sock_fprog` that borrows `buffer`, and both are only read.
+    unsafe { call_or_exit(Sysno::seccomp, [mode, flags as usize, program]) };
 }

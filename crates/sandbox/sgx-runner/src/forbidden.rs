@@ -10,7 +10,7 @@ use linux_raw_sys::prctl::{PR_SET_TSC, PR_TSC_SIGSEGV};
 use syscalls::Sysno;
 
 use crate::exits::protect;
-use crate::runtime::{call, must};
+use crate::runtime::{call, call_or_exit};
 use crate::start::plan;
 
 pub const ARCH_SET_CPUID: u32 = 0x1012;
@@ -26,7 +26,7 @@ fn allow_cpuid(allowed: bool) -> bool {
 /// Makes RDTSC fault in this thread, and CPUID if the CPU can.
 pub fn forbid() {
     // SAFETY: it touches no memory.
-    unsafe { must(Sysno::prctl, [PR_SET_TSC as usize, PR_TSC_SIGSEGV as usize]) };
+    unsafe { call_or_exit(Sysno::prctl, [PR_SET_TSC as usize, PR_TSC_SIGSEGV as usize]) };
     CPUID_FAULTS.store(allow_cpuid(false), Relaxed);
 }
 
@@ -43,7 +43,7 @@ pub fn cpuid(leaf: u32, subleaf: u32) -> [u64; 2] {
 
 /// A byte of an instruction that the CPU has fetched.
 pub fn code(address: u64) -> u8 {
-    // SAFETY: the enclave's code is readable.
+    // SAFETY: the CPU fetched from this page, and the enclave maps no code without PROT_READ.
     unsafe { (address as *const u8).read_volatile() }
 }
 

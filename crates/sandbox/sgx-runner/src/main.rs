@@ -13,11 +13,11 @@
     reason = "Linux's ABI narrows and reinterprets registers"
 )]
 
-mod drill;
 mod emulator;
 mod exits;
 mod filter;
 mod forbidden;
+mod inject;
 mod runtime;
 mod signals;
 mod start;

@@ -51,10 +51,10 @@ global_asm!(
 /// Makes a system call.
 ///
 /// # Safety
-/// Whatever it does to memory must be sound.
+/// It must touch only memory that the caller may, in the way that the caller may.
 pub unsafe fn call<const N: usize>(number: Sysno, arguments: [usize; N]) -> Result<usize, Errno> {
     let [a, b, c, d, e, f] = core::array::from_fn(|n| arguments.get(n).copied().unwrap_or(0));
-    // SAFETY: the caller's.
+    // SAFETY: the caller vouches for what the call does to memory.
     Errno::from_ret(unsafe { syscalls::raw::syscall6(number, a, b, c, d, e, f) })
 }
 
@@ -62,11 +62,11 @@ pub unsafe fn call<const N: usize>(number: Sysno, arguments: [usize; N]) -> Resu
 ///
 /// # Safety
 /// As for [`call`].
-pub unsafe fn must<const N: usize>(number: Sysno, arguments: [usize; N]) -> usize {
-    // SAFETY: the caller's.
+pub unsafe fn call_or_exit<const N: usize>(number: Sysno, arguments: [usize; N]) -> usize {
+    // SAFETY: the caller vouches for what the call does to memory.
     unsafe { call(number, arguments) }.unwrap_or_else(|errno| {
         let (name, errno) = (number.name(), errno.name().unwrap_or("an error"));
-        give_up(format_args!("the enclave's runner got {errno} from {name}"))
+        fatal(format_args!("the enclave's runner got {errno} from {name}"))
     })
 }
 
@@ -78,12 +78,12 @@ pub fn exit(status: usize) -> ! {
 }
 
 /// Ends the run, and leaves the reason for the delegate to print.
-pub fn give_up(why: fmt::Arguments<'_>) -> ! {
+pub fn fatal(why: fmt::Arguments<'_>) -> ! {
     leave_last_words(start::region(), why);
     exit(OWN_FAILURE)
 }
 
 #[panic_handler]
 fn panic(info: &core::panic::PanicInfo<'_>) -> ! {
-    give_up(format_args!("the enclave's runner {info}"))
+    fatal(format_args!("the enclave's runner {info}"))
 }

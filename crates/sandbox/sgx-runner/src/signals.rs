@@ -9,7 +9,7 @@ use linux_raw_sys::general::*;
 use syscalls::Sysno;
 
 use crate::emulator;
-use crate::runtime::{give_up, must};
+use crate::runtime::{call_or_exit, fatal};
 use crate::start::{plan, region};
 use crate::thread::{Thread, limen_aep, limen_enclu_instruction};
 
@@ -70,7 +70,7 @@ pub fn install() {
     for signal in (1..=64).filter(|signal| ![SIGKILL, SIGSTOP, SIGCONT].contains(signal)) {
         let arguments = [signal as usize, action.as_ptr() as usize, 0, 8];
         // SAFETY: it reads a `struct sigaction`.
-        unsafe { must(Sysno::rt_sigaction, arguments) };
+        unsafe { call_or_exit(Sysno::rt_sigaction, arguments) };
     }
 }
 
@@ -93,6 +93,6 @@ extern "C" fn on_signal(signal: u32, &[_, _, code]: &[i32; 3], context: &mut Con
     } else if context.rip == &raw const limen_enclu_instruction as u64 {
         emulator::refuse(context.rax, "the CPU raised an exception");
     } else {
-        give_up(format_args!("signal {signal} in the enclave's runner"));
+        fatal(format_args!("signal {signal} in the enclave's runner"));
     }
 }

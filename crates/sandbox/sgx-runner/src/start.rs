@@ -7,14 +7,14 @@ use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use limen_protocol::enclave::{HEAP, Host};
 use limen_protocol::layout::{self, LEND_FD, REGION_FD, Region, Setting};
-use limen_protocol::plan::{Drill, Header, Kind, MAX_SEGMENTS, Segment};
+use limen_protocol::plan::{Header, InjectedFault, Kind, MAX_SEGMENTS, Segment};
 use linux_raw_sys::auxvec::AT_HWCAP2;
 use linux_raw_sys::general::*;
 use syscalls::Sysno;
 
-use crate::runtime::{OWN_FAILURE, call, exit, give_up, must};
+use crate::runtime::{OWN_FAILURE, call, call_or_exit, exit, fatal};
 use crate::thread::{self, Thread};
-use crate::{drill, emulator, filter, signals};
+use crate::{emulator, filter, inject, signals};
 
 const READ_WRITE: usize = (PROT_READ | PROT_WRITE) as usize;
 const FRESH: u32 = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -24,9 +24,9 @@ const MAX_GROUPS: usize = 65536;
 #[repr(C)]
 struct Plan(Header, [Segment; MAX_SEGMENTS]);
 
-// SAFETY: it is all words.
+// SAFETY: each field is an integer, for which zero is a value.
 static mut PLAN: Plan = unsafe { core::mem::zeroed() };
-// SAFETY: as above.
+// SAFETY: each field is an atomic integer, for which zero is a value.
 pub static HOST: Host = unsafe { core::mem::zeroed() };
 static REGION: AtomicUsize = AtomicUsize::new(0);
 /// How many threads are ready for the filter, and whether it is on.
@@ -39,7 +39,7 @@ pub fn plan() -> Header {
 }
 
 pub fn segments(kind: Kind) -> impl Iterator<Item = Segment> {
-    // SAFETY: as in `plan`.
+    // SAFETY: only `start` writes `PLAN`, before it calls this or starts a thread.
     let all = (0..MAX_SEGMENTS).map(|index| unsafe { PLAN.1[index] });
     all.take_while(|it| it.len != 0)
         .filter(move |it| it.kind == kind as u64)
@@ -59,16 +59,16 @@ pub fn files() -> [usize; 2] {
 /// New zeroed memory.
 pub fn allocate(len: usize) -> usize {
     // SAFETY: without MAP_FIXED it replaces nothing.
-    unsafe { must(Sysno::mmap, [0, len, READ_WRITE, FRESH as usize]) }
+    unsafe { call_or_exit(Sysno::mmap, [0, len, READ_WRITE, FRESH as usize]) }
 }
 
 fn map_enclave() {
     let (emulated, fd) = (plan().emulated != 0, files()[1]);
     let flags = (FRESH | MAP_FIXED_NOREPLACE) as usize;
-    // SAFETY: it replaces nothing.
+    // SAFETY: MAP_FIXED_NOREPLACE replaces nothing.
     let reserved = unsafe { call(Sysno::mmap, [HEAP, plan().size as usize - HEAP, 0, flags]) };
     if reserved != Ok(HEAP) {
-        give_up(format_args!(
+        fatal(format_args!(
             "cannot have the enclave's addresses: see ulimit -v, and vm.mmap_min_addr, which must be at most {HEAP}"
         ));
     }
@@ -81,7 +81,7 @@ fn map_enclave() {
         };
         let flags = (sharing | MAP_FIXED) as usize;
         // SAFETY: the range is in the reservation above.
-        unsafe { must(Sysno::mmap, [start, len, protection, flags, fd, offset]) };
+        unsafe { call_or_exit(Sysno::mmap, [start, len, protection, flags, fd, offset]) };
     };
     segments(Kind::Measured).for_each(|it| map(it, it.protection as usize));
     if emulated {
@@ -125,19 +125,19 @@ unsafe fn describe(stack: *const usize) {
         let has =
             |&[key, value]: &[usize; 2]| key == AT_HWCAP2 as usize && value & HWCAP2_FSGSBASE != 0;
         if !core::slice::from_raw_parts(vector, count).iter().any(has) {
-            give_up(format_args!("the library OS needs a CPU with FSGSBASE"));
+            fatal(format_args!("the library OS needs a CPU with FSGSBASE"));
         }
 
         let (groups, mask) = (allocate(4 * MAX_GROUPS), allocate(1024));
-        let count = must(Sysno::getgroups, [MAX_GROUPS, groups]);
+        let count = call_or_exit(Sysno::getgroups, [MAX_GROUPS, groups]);
         set(&HOST.groups, groups, 4 * count);
-        let len = must(Sysno::sched_getaffinity, [0, 1024, mask]);
+        let len = call_or_exit(Sysno::sched_getaffinity, [0, 1024, mask]);
         set(&HOST.affinity, mask, len);
-        must(Sysno::uname, [HOST.uname.as_ptr() as usize]);
+        call_or_exit(Sysno::uname, [HOST.uname.as_ptr() as usize]);
         for (resource, limit) in HOST.limits.iter().enumerate() {
-            must(Sysno::prlimit64, [0, resource, 0, limit.as_ptr() as usize]);
+            call_or_exit(Sysno::prlimit64, [0, resource, 0, limit.as_ptr() as usize]);
         }
-        let priority = must(Sysno::getpriority, []);
+        let priority = call_or_exit(Sysno::getpriority, []);
         HOST.priority.store(priority as u64, Relaxed);
     }
     HOST.region.store(REGION.load(Relaxed) as u64, Relaxed);
@@ -151,8 +151,8 @@ fn wait_until(condition: impl Fn() -> bool) {
     }
 }
 
-extern "C" fn further_thread(thread: &'static Thread) -> ! {
-    thread.adopt();
+extern "C" fn secondary_thread(thread: &'static Thread) -> ! {
+    thread.attach();
     // Release: the filter comes after the calls above.
     READY.fetch_add(1, Release);
     // Acquire pairs with the release in `start`.
@@ -172,7 +172,7 @@ fn spawn(thread: &'static Thread) {
             "mov rdi, r9",
             "call {body}",
             "2:",
-            body = sym further_thread,
+            body = sym secondary_thread,
             inout("rax") Sysno::clone as usize => result,
             in("rdi") flags as usize, in("r9") thread,
             in("rsi") allocate(thread::STACK) + thread::STACK,
@@ -180,7 +180,7 @@ fn spawn(thread: &'static Thread) {
         );
     }
     if result < 0 {
-        give_up(format_args!("cannot start a thread for the enclave"));
+        fatal(format_args!("cannot start a thread for the enclave"));
     }
 }
 
@@ -195,20 +195,20 @@ pub unsafe extern "C" fn start(stack: *const usize) -> ! {
         exit(OWN_FAILURE);
     };
     REGION.store(start, Relaxed);
-    // SAFETY: any bytes are a plan, and nobody reads it yet. The rest is the caller's.
+    // SAFETY: any bytes are a plan, and nobody reads it yet. The caller vouches for `stack`.
     unsafe {
         let to = &raw mut PLAN as usize;
-        must(Sysno::pread64, [files()[0], to, size_of::<Plan>()]);
+        call_or_exit(Sysno::pread64, [files()[0], to, size_of::<Plan>()]);
         describe(stack);
     }
     map_enclave();
-    drill::prepare();
+    inject::prepare();
     if plan().emulated != 0 {
         emulator::init();
     }
     for fd in [[REGION_FD, LEND_FD].map(|fd| fd as usize), files()].as_flattened() {
         // SAFETY: it touches no memory.
-        unsafe { must(Sysno::close, [*fd]) };
+        unsafe { call_or_exit(Sysno::close, [*fd]) };
     }
     signals::install();
 
@@ -218,12 +218,12 @@ pub unsafe extern "C" fn start(stack: *const usize) -> ! {
     let mut others = 0;
     for tcs in all {
         others += 1;
-        let shares = drill::is(Drill::SharedTcs);
+        let shares = inject::is(InjectedFault::SharedTcs);
         spawn(Thread::new(others, if shares { first } else { tcs }));
     }
     let thread = Thread::new(0, first);
-    thread.adopt();
-    // Acquire pairs with the release in `further_thread`.
+    thread.attach();
+    // Acquire pairs with the release in `secondary_thread`.
     wait_until(|| READY.load(Acquire) == others);
     filter::install();
     // Release: no thread enters the enclave before the filter is on.

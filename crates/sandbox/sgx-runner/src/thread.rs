@@ -11,13 +11,13 @@ use core::sync::atomic::Ordering::Relaxed;
 use limen_protocol::enclave::leaf::{EENTER, ERESUME};
 use limen_protocol::enclave::{Exit, FAULT, TICK};
 use limen_protocol::layout::Counter;
-use limen_protocol::plan::Drill;
+use limen_protocol::plan::InjectedFault;
 use linux_raw_sys::general::*;
 use syscalls::Sysno;
 
-use crate::runtime::{give_up, must};
+use crate::runtime::{call_or_exit, fatal};
 use crate::start::{HOST, allocate, plan, region};
-use crate::{drill, emulator, exits, forbidden, signals};
+use crate::{emulator, exits, forbidden, inject, signals};
 
 /// The size of a thread's stack, and of the one for its signals.
 pub const STACK: usize = 64 << 10;
@@ -97,9 +97,9 @@ impl Thread {
     }
 
     /// Gives the calling thread its signal stack and its timer.
-    pub fn adopt(&'static self) {
-        let (clock, period) = if drill::is(Drill::Storm) {
-            (CLOCK_MONOTONIC, drill::STORM_PERIOD_NS)
+    pub fn attach(&'static self) {
+        let (clock, period) = if inject::is(InjectedFault::Storm) {
+            (CLOCK_MONOTONIC, inject::STORM_PERIOD_NS)
         } else {
             (CLOCK_THREAD_CPUTIME_ID, PERIOD_NS)
         };
@@ -108,17 +108,17 @@ impl Thread {
             [0, period, 0, period],
         );
         let (mut event, mut timer) = ([0u32; 16], 0u32);
-        // SAFETY: `start` checked for FSGSBASE. Each call gets the structure that it
+        // SAFETY: `describe` checked for FSGSBASE. Each call gets the structure that it
         // expects: `stack_t`, `struct sigevent` and `struct itimerspec`.
         unsafe {
             asm!("wrgsbase {}", in(reg) self, options(nostack));
-            must(Sysno::sigaltstack, [stack.as_ptr() as usize]);
-            let id = must(Sysno::gettid, []) as u32;
+            call_or_exit(Sysno::sigaltstack, [stack.as_ptr() as usize]);
+            let id = call_or_exit(Sysno::gettid, []) as u32;
             event[2..5].copy_from_slice(&[signals::TIMER, SIGEV_THREAD_ID, id]);
             let (event, id) = (event.as_ptr() as usize, &raw mut timer as usize);
-            must(Sysno::timer_create, [clock as usize, event, id]);
+            call_or_exit(Sysno::timer_create, [clock as usize, event, id]);
             let period = period.as_ptr() as usize;
-            must(Sysno::timer_settime, [timer as usize, 0, period]);
+            call_or_exit(Sysno::timer_settime, [timer as usize, 0, period]);
         }
         if plan().emulated != 0 {
             forbidden::forbid();
@@ -132,7 +132,7 @@ impl Thread {
     /// One stay in the enclave. Gives its words, unless the exit was asynchronous.
     fn enclu(&self, leaf: u64, mut words: [u64; 4]) -> Option<[u64; 4]> {
         exits::publish_time();
-        let flags = drill::soil();
+        let flags = inject::dirty_state();
         // SAFETY: the stub restores all that the ABI preserves, but for the control
         // words of the FPU, and we compute no floats.
         unsafe { limen_enclu(&mut words, leaf, self.tcs, flags) }.then_some(words)
@@ -144,13 +144,13 @@ impl Thread {
         // With both frames in use, the only way is back in.
         while left.is_none() {
             if self.pending.load(Relaxed) & FAULT != 0 {
-                give_up(format_args!("the enclave's exception handler faulted"));
+                fatal(format_args!("the enclave's exception handler faulted"));
             }
             left = self.enclu(ERESUME, [0; 4]);
         }
         if let Some(words) = left.filter(|words| words[0] != Exit::Handled as u64) {
             exits::serve(words);
-            give_up(format_args!("the enclave's exception handler made a call"));
+            fatal(format_args!("the enclave's exception handler made a call"));
         }
     }
 
@@ -174,7 +174,7 @@ impl Thread {
                 exits::publish_offsets();
             }
             if why != 0 {
-                drill::interrupt(why, |why| self.enter_nested(why));
+                inject::interrupt(why, |why| self.enter_nested(why));
             }
             left = self.enclu(ERESUME, [0; 4]);
         }

@@ -51,7 +51,7 @@ pub fn enabled_components() -> u64 {
     if !is_x86_feature_detected!("xsave") {
         return 3;
     }
-    // SAFETY: XSAVE is on.
+    // SAFETY: the check above found XSAVE enabled.
     unsafe { _xgetbv(0) & u64::from(XFRM) }
 }
 
@@ -64,9 +64,9 @@ impl Device {
 
     /// # Safety
     /// `argument` must be the request's structure, with valid addresses in it.
-    unsafe fn ask<T>(&self, request: u64, argument: &mut T) -> io::Result<()> {
+    unsafe fn ioctl<T>(&self, request: u64, argument: &mut T) -> io::Result<()> {
         loop {
-            // SAFETY: the caller's.
+            // SAFETY: the caller vouches that `argument` is this request's structure.
             if unsafe { libc::ioctl(self.0.as_raw_fd(), request, ptr::from_mut(argument)) } == 0 {
                 return Ok(());
             }
@@ -89,7 +89,7 @@ impl Driver for Device {
 
     fn create(&mut self, secs: &Secs) -> Result<()> {
         // SAFETY: the structure is the address of a SECS.
-        unsafe { self.ask(CREATE, &mut ptr::from_ref(secs)) }
+        unsafe { self.ioctl(CREATE, &mut ptr::from_ref(secs)) }
             .context("ECREATE failed; the CPU may not take so large an enclave")
     }
 
@@ -111,7 +111,7 @@ impl Driver for Device {
                 count: 0,
             };
             // SAFETY: it names the pages and the SECINFO, both borrowed here.
-            unsafe { self.ask(ADD_PAGES, &mut request) }.context("EADD failed")?;
+            unsafe { self.ioctl(ADD_PAGES, &mut request) }.context("EADD failed")?;
             offset += request.count;
             pages = &pages[limen_protocol::size(request.count) / PAGE..];
         }
@@ -120,7 +120,7 @@ impl Driver for Device {
 
     fn init(self, signature: &Sigstruct) -> Result<OwnedFd> {
         // SAFETY: the structure is the address of a SIGSTRUCT.
-        unsafe { self.ask(INIT, &mut ptr::from_ref(signature)) }
+        unsafe { self.ioctl(INIT, &mut ptr::from_ref(signature)) }
             .context("EINIT failed; --backend sgx-emu says what is wrong with a signature")?;
         Ok(self.0.into())
     }

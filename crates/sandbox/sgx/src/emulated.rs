@@ -41,14 +41,14 @@ fn block(name: &str, operands: &[&[u8]]) -> [u8; 64] {
 fn check_tcs(page: &Page, size: u64) -> Result<()> {
     let tcs = Tcs::try_copy_from(&page.0).context("a TCS is one page")?;
     let is_page = |offset: u64| offset % PAGE as u64 == 0 && offset < size;
-    let is_sound = [tcs.ossa, tcs.ofsbasgx, tcs.ogsbasgx]
+    let is_well_formed = [tcs.ossa, tcs.ofsbasgx, tcs.ogsbasgx]
         .into_iter()
         .all(is_page)
         && tcs.oentry < size
         && (tcs._reserved1, tcs._reserved2, tcs.cssa) == (0, 0, 0)
         && tcs.flags.is_empty()
         && tcs._reserved3.iter().all(|&byte| byte == 0);
-    ensure!(is_sound, "EADD failed: a TCS is malformed");
+    ensure!(is_well_formed, "EADD failed: a TCS is malformed");
     Ok(())
 }
 
@@ -71,13 +71,13 @@ impl Driver for Emulated {
 
     fn create(&mut self, secs: &Secs) -> Result<()> {
         let attributes = secs.attributes;
-        let is_sound = secs.size.is_power_of_two()
+        let is_well_formed = secs.size.is_power_of_two()
             && secs.baseaddr % secs.size == 0
             && secs.ssaframesize > 0
             && attributes.flags - AttributesFlags::DEBUG == AttributesFlags::MODE64BIT
             && attributes.xfrm & 3 == 3;
         ensure!(
-            is_sound && self.secs.is_none(),
+            is_well_formed && self.secs.is_none(),
             "ECREATE failed: the SECS is malformed"
         );
         let operands = [

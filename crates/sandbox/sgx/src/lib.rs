@@ -15,13 +15,13 @@ mod terms;
 
 pub use device::{DEVICE, open_device};
 pub use layout::Layout;
-pub use limen_protocol::plan::Drill;
+pub use limen_protocol::plan::InjectedFault;
 pub use load::{Cpu, Options, load};
 pub use signature::{Key, mrsigner, sign};
 pub use signed::{Signed, sign_manifest};
 pub use terms::Terms;
 
-/// The trusted half as an enclave: the same bytes run on SGX and under the emulator.
+/// The library OS as an enclave: the same bytes run on SGX and under the emulator.
 pub static IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/image"));
 /// The sandbox process around it, a static executable.
 static RUNNER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/runner"));

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use limen_host::Sandbox;
 use limen_protocol::enclave::PAGE;
-use limen_protocol::plan::{Drill, Kind};
+use limen_protocol::plan::{InjectedFault, Kind};
 use rustix::fs::{MemfdFlags, memfd_create};
 use sgx_isa::{Attributes, Miscselect, Secinfo, SecinfoFlags, Secs, Sigstruct};
 
@@ -55,7 +55,7 @@ pub struct Options {
     /// Leave the enclave for each delegated call, and buffer nothing.
     pub exit_per_call: bool,
     /// How the runner misbehaves, for a test.
-    pub drill: Drill,
+    pub inject_fault: InjectedFault,
 }
 
 pub fn build(mut driver: impl Driver, layout: &Layout, signature: &Sigstruct) -> Result<OwnedFd> {
@@ -100,7 +100,7 @@ fn plan(layout: &Layout, options: Options) -> Result<OwnedFd> {
         layout.size,
         is_emulated.into(),
         options.exit_per_call.into(),
-        options.drill as u64,
+        options.inject_fault as u64,
     ];
     // `SecinfoFlags` has R, W and X where `PROT_*` has them.
     let access = SecinfoFlags::R | SecinfoFlags::W | SecinfoFlags::X;

@@ -156,11 +156,11 @@ pub fn verify(it: &Sigstruct) -> Result<()> {
         .iter()
         .chain(&it._reserved3)
         .chain(&it._reserved4);
-    let is_sound = (it.header, it.header2) == (SIGSTRUCT_HEADER1, SIGSTRUCT_HEADER2)
+    let is_well_formed = (it.header, it.header2) == (SIGSTRUCT_HEADER1, SIGSTRUCT_HEADER2)
         && matches!(it.vendor, 0 | 0x8086)
         && it.exponent == 3
         && reserved.into_iter().all(|&byte| byte == 0);
-    ensure!(is_sound, "the SIGSTRUCT is malformed");
+    ensure!(is_well_formed, "the SIGSTRUCT is malformed");
     let [modulus, root, q1, q2] =
         [it.modulus, it.signature, it.q1, it.q2].map(|it| BigUint::from_bytes_le(&it));
     let is_valid = modulus.bits() == BITS

@@ -6,8 +6,8 @@ use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
 use limen_protocol::layout::{MAX_VPROCS, MAX_WATCHERS};
+use limen_protocol::seccomp::{Action, Filter, Instruction, Rule};
 use rustix::io::Result;
 use rustix::pipe::{PipeFlags, pipe_with};
 
@@ -41,20 +41,17 @@ impl Switch {
 
 /// Has each `clone` of this process and its offspring wait for a [`Gate`]. It takes no lock.
 pub fn install_gate() -> Result<OwnedFd> {
-    let step = |code: u32, k, jf| sock_filter {
-        code: u16::try_from(code).unwrap_or_default(),
-        jt: 0,
-        jf,
-        k,
+    let filter = Filter {
+        required: &[],
+        rules: &[Rule {
+            call: syscalls::Sysno::clone as u32,
+            conditions: &[],
+            action: Action::Notify,
+        }],
+        otherwise: Action::Allow,
     };
-    let mut steps = [
-        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_JMP | BPF_JEQ, CLONE, 1),
-        step(BPF_RET, libc::SECCOMP_RET_USER_NOTIF, 0),
-        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-    ];
-    let (len, filter) = (4, steps.as_mut_ptr());
-    let program = sock_fprog { len, filter };
+    let mut buffer = [Instruction::default(); 8];
+    let program = filter.assemble(&mut buffer);
     let (mode, flags) = (
         libc::SECCOMP_SET_MODE_FILTER.into(),
         libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
@@ -62,9 +59,6 @@ pub fn install_gate() -> Result<OwnedFd> {
     // SAFETY: it reads the program, and gives a descriptor.
     unsafe { sys::open(libc::SYS_seccomp, [mode, flags, input(&program)]) }
 }
-
-/// The number of the system call.
-const CLONE: u32 = 56;
 
 /// Keeps the sandboxes, and the threads of each, within the limit on processes.
 pub struct Gate {

@@ -8,6 +8,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
+/// Every CPU with SGX has these. Without the flags, the ciphers would ask CPUID, which is the host's word.
+const ENCLAVE_FLAGS: &str = "-C target-feature=+aes,+pclmulqdq";
 
 /// What the outer build passes down that is not meant for a freestanding image.
 fn is_outer(variable: &str) -> bool {
@@ -58,6 +60,9 @@ pub fn build(folder: &str, package: &str, feature: &str, name: &str) -> Result<(
         if name.to_str().is_some_and(is_outer) {
             cargo.env_remove(name);
         }
+    }
+    if folder.ends_with("enclave") {
+        cargo.env("RUSTFLAGS", ENCLAVE_FLAGS);
     }
     let status = cargo.status().context("cannot run cargo")?;
     ensure!(status.success(), "cannot build {package}");
