@@ -1,15 +1,13 @@
 //! Registers, and switching between stacks.
 //!
-//! The trusted half uses no register beyond SSE2's. So an entry saves only
+//! The library OS uses no register beyond SSE2's. So an entry saves only
 //! those, in a [`Frame`], and the program's other state stays in the CPU until
 //! another thread needs it. Then it goes into an [`Extended`].
 
 use core::arch::{asm, global_asm};
 use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-use crate::platform::IS_ENCLAVE;
-#[cfg(feature = "enclave")]
-use crate::platform::enclave::cpuid;
+use crate::platform::{EXTRA_COMPONENTS, cpuid};
 use crate::user::Plain;
 
 /// The general registers, in the order of Linux's `struct sigcontext`.
@@ -57,7 +55,7 @@ pub struct Context {
     pub mask: u64,
 }
 
-// SAFETY: it is all words.
+// SAFETY: its fields are all words, so it has no padding and any bits are a value.
 unsafe impl Plain for Context {}
 
 /// What a context says about the exception behind it.
@@ -72,7 +70,7 @@ pub struct Fault {
 
 const SSE: u32 = 1 << 1;
 /// x87, SSE, AVX, AVX-512 and APX. AMX needs a permission that is never given.
-const SUPPORTED: u32 = limen_protocol::enclave::XFRM | if IS_ENCLAVE { 0 } else { 1 << 19 };
+const SUPPORTED: u32 = limen_protocol::enclave::XFRM | EXTRA_COMPONENTS;
 const WORDS: usize = 2688 / 8;
 const MXCSR: usize = 3;
 const XMM: usize = 20;
@@ -90,14 +88,6 @@ fn xgetbv(register: u32) -> u32 {
     // SAFETY: `init` checked that the register exists.
     unsafe { asm!("xgetbv", in("ecx") register, out("eax") low, out("edx") _, options(nostack)) };
     low
-}
-
-#[cfg(not(feature = "enclave"))]
-#[allow(unused_unsafe, reason = "newer compilers know that it is safe")]
-fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
-    // SAFETY: every x86-64 CPU has the instruction.
-    let found = unsafe { core::arch::x86_64::__cpuid_count(leaf, subleaf) };
-    [found.eax, found.ebx, found.ecx, found.edx]
 }
 
 /// Looks at the CPU, and names what it lacks.
@@ -129,7 +119,7 @@ fn in_use() -> u32 {
 #[derive(Clone, Copy)]
 pub struct Extended([u64; WORDS]);
 
-// SAFETY: it is all words.
+// SAFETY: its fields are all words, so it has no padding and any bits are a value.
 unsafe impl Plain for Extended {}
 
 impl Extended {
@@ -228,7 +218,7 @@ pub fn fs_base() -> usize {
 /// Sets it, to a canonical address.
 #[inline]
 pub fn set_fs_base(base: usize) {
-    // SAFETY: as above; the trusted half has no thread-local data of its own.
+    // SAFETY: the platform starts only where FSGSBASE is on, and the library OS has no thread-local data of its own.
     unsafe { asm!("wrfsbase {}", in(reg) base, options(nostack, preserves_flags)) };
 }
 

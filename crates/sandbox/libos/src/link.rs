@@ -1,4 +1,4 @@
-//! The trusted half's end of everything shared: delegated calls, the
+//! The library OS's end of everything shared: delegated calls, the
 //! write-behind log and virtual interrupts.
 
 use alloc::vec::Vec;
@@ -13,9 +13,9 @@ use limen_protocol::deed::{Deed, Encoded};
 use limen_protocol::layout::{BUFFER, Counter, MAX_DELEGATES, MAX_VPROCS, SLOTS, Setting};
 use limen_protocol::{Corrupt, bitmap, contract, log, queue};
 
-use crate::kernel::{self, Booted};
+use crate::lock::{self, Booted, Constant};
 use crate::platform::{self, region};
-use crate::runtime::{OWN_FAILURE, give_up};
+use crate::runtime::{OWN_FAILURE, fatal};
 use crate::task::thread::{self, Thread};
 use crate::task::wait::Queue;
 use crate::task::{sched, shared, signal};
@@ -36,12 +36,8 @@ pub struct Settings {
 }
 
 /// One of the launcher's settings. Read it once.
-#[allow(clippy::let_and_return, reason = "an enclave has a step between")]
 pub fn setting(setting: Setting) -> u64 {
-    let value = region().setting(setting).load(Relaxed);
-    #[cfg(feature = "enclave")]
-    let value = platform::enclave::terms::vet(setting, value);
-    value
+    platform::vet(setting, region().setting(setting).load(Relaxed))
 }
 
 enum State {
@@ -51,7 +47,6 @@ enum State {
 }
 
 struct Link {
-    settings: Settings,
     delegates: usize,
     notices: RefCell<queue::Consumer<'static>>,
     requests: RefCell<Vec<queue::Producer<'static>>>,
@@ -61,15 +56,16 @@ struct Link {
     free: RefCell<Vec<u32>>,
     want_slot: Queue,
     /// The log has a record that delegate 0 was not woken for.
-    owes_ring: Cell<bool>,
-    /// Counts acts that may have made one of our own handles ready.
-    acts: Cell<u64>,
+    owes_wakeup: Cell<bool>,
+    /// Counts effects that may have made one of our own handles ready.
+    effects: Cell<u64>,
     /// Counts those that were delegated calls.
     changes: Cell<u64>,
-    /// How many acts the interrupt lines are known to reflect.
+    /// How many effects the interrupt lines are known to reflect.
     synced: Cell<u64>,
 }
 
+static SETTINGS: Constant<Settings> = Constant::new();
 static LINK: Booted<Link> = Booted::new();
 /// It changes only while there is one thread.
 static PID: AtomicU32 = AtomicU32::new(0);
@@ -77,14 +73,14 @@ static PID: AtomicU32 = AtomicU32::new(0);
 pub fn init() {
     let count = |which, most| limen_protocol::size(setting(which)).clamp(1, most);
     PID.store(count(Setting::Pid, PID_LIMIT as usize - 1) as u32, Relaxed);
+    SETTINGS.set(Settings {
+        vprocs: count(Setting::Vprocs, MAX_VPROCS),
+        trace: setting(Setting::Trace) != 0,
+        write_through: setting(Setting::WriteThrough) != 0,
+        limits_files: setting(Setting::LimitsFiles) != 0,
+        limits_memory: setting(Setting::LimitsMemory) != 0,
+    });
     LINK.set(Link {
-        settings: Settings {
-            vprocs: count(Setting::Vprocs, MAX_VPROCS),
-            trace: setting(Setting::Trace) != 0,
-            write_through: setting(Setting::WriteThrough) != 0,
-            limits_files: setting(Setting::LimitsFiles) != 0,
-            limits_memory: setting(Setting::LimitsMemory) != 0,
-        },
         delegates: count(Setting::Delegates, MAX_DELEGATES),
         requests: RefCell::default(),
         replies: RefCell::default(),
@@ -93,8 +89,8 @@ pub fn init() {
         slots: RefCell::default(),
         free: RefCell::default(),
         want_slot: Queue::default(),
-        owes_ring: Cell::new(false),
-        acts: Cell::new(0),
+        owes_wakeup: Cell::new(false),
+        effects: Cell::new(0),
         changes: Cell::new(0),
         synced: Cell::new(0),
     });
@@ -128,14 +124,14 @@ pub fn pid() -> u32 {
 
 #[inline]
 pub fn settings() -> &'static Settings {
-    &LINK.settings
+    &SETTINGS
 }
 
 /// Ends the run if the delegate broke the protocol.
 #[inline]
-pub fn sound<T>(result: core::result::Result<T, Corrupt>) -> T {
+pub fn checked<T>(result: core::result::Result<T, Corrupt>) -> T {
     result.unwrap_or_else(|corrupt| {
-        give_up(
+        fatal(
             OWN_FAILURE,
             format_args!("the delegate broke the protocol: {corrupt}"),
         )
@@ -152,12 +148,12 @@ fn ring(delegate: usize) {
 #[inline]
 fn send(delegate: usize, request: &Request) {
     // A slot has at most a request and its cancellation in a queue, which holds that many.
-    if !sound(LINK.requests.borrow_mut()[delegate].push(&request.encode())) {
+    if !checked(LINK.requests.borrow_mut()[delegate].push(&request.encode())) {
         let (what, value) = (
             "the slot of a reply to an unread request",
             request.slot.into(),
         );
-        sound(Err(Corrupt { what, value }))
+        checked(Err(Corrupt { what, value }))
     }
     ring(delegate);
 }
@@ -182,7 +178,7 @@ impl Slot {
                 LINK.slots.borrow_mut().push(State::Idle);
                 break count;
             }
-            LINK.want_slot.wait_firmly();
+            LINK.want_slot.wait_uninterruptibly();
         };
         Self {
             id,
@@ -234,16 +230,12 @@ impl Slot {
         send(delegate, &request);
         local.count(Counter::Delegated);
 
-        #[cfg(feature = "enclave")]
-        if platform::enclave::exits_per_call() {
-            let (word, number) = LINK.replies.borrow()[delegate].awaited();
-            kernel::unlocked(|| platform::enclave::await_reply(word, number));
+        let (word, number) = LINK.replies.borrow()[delegate].awaited();
+        if platform::await_reply(word, number) {
             poll();
-        }
-        if sched::may_spin() && !is_answered(slot) {
-            let (word, number) = LINK.replies.borrow()[delegate].awaited();
+        } else if sched::may_spin() {
             let answer = self.bytes(0, SMALL_ANSWER);
-            kernel::unlocked(|| {
+            lock::unlocked(|| {
                 for _ in (0..LOOKS).take_while(|_| word.load(Relaxed) != number) {
                     core::hint::spin_loop();
                 }
@@ -267,11 +259,11 @@ impl Slot {
             sched::block();
         };
         if !matches!(op, Op::Sync | Op::Poll | Op::Stat | Op::Statx) {
-            note_act();
+            note_effect();
             LINK.changes.set(LINK.changes.get() + 1);
         }
         self.extra = reply.extra;
-        match sound(contract::check(&request, cancelled, &reply)) {
+        match checked(contract::check(&request, cancelled, &reply)) {
             Ok(value) => Ok(value as usize),
             Err(errno) => Err(match Errno::new(errno.into()) {
                 Errno::EINTR => Errno::ERESTARTSYS,
@@ -289,12 +281,6 @@ impl Drop for Slot {
     }
 }
 
-/// Only an enclave that has left for a call can have its reply before it looks.
-#[inline]
-fn is_answered(slot: u32) -> bool {
-    platform::IS_ENCLAVE && matches!(LINK.slots.borrow()[slot as usize], State::Answered(_))
-}
-
 /// A call without bytes.
 pub fn call(op: Op, handle: u32, arguments: &[usize]) -> Result {
     Slot::take().call(op, handle, arguments)
@@ -302,8 +288,8 @@ pub fn call(op: Op, handle: u32, arguments: &[usize]) -> Result {
 
 /// Notes that the program did something whose effect it may look for.
 #[inline]
-pub fn note_act() {
-    LINK.acts.set(LINK.acts.get() + 1);
+pub fn note_effect() {
+    LINK.effects.set(LINK.effects.get() + 1);
 }
 
 /// How many delegated calls that can change something have been answered.
@@ -314,16 +300,16 @@ pub fn changes() -> u64 {
 
 /// Waits until the host has all that was written, and we have all that it knows.
 pub fn sync() {
-    let acts = LINK.acts.get();
+    let effects = LINK.effects.get();
     let _ = call(Op::Sync, 0, &[]);
-    LINK.synced.set(LINK.synced.get().max(acts));
+    LINK.synced.set(LINK.synced.get().max(effects));
     poll();
 }
 
-/// Syncs if the program could otherwise miss the effect of its own acts, and says if it did.
+/// Syncs if the program could otherwise miss the effect of its own effects, and says if it did.
 #[inline]
 pub fn catch_up() -> bool {
-    let behind = LINK.synced.get() != LINK.acts.get();
+    let behind = LINK.synced.get() != LINK.effects.get();
     if behind {
         sync()
     } else {
@@ -336,7 +322,7 @@ pub fn catch_up() -> bool {
 #[inline]
 pub fn make_room(len: usize) -> Bytes<'static> {
     loop {
-        if let Some(place) = sound(LINK.log.borrow_mut().reserve(len)) {
+        if let Some(place) = checked(LINK.log.borrow_mut().reserve(len)) {
             return region().log_bytes().slice(place);
         }
         sync();
@@ -346,10 +332,10 @@ pub fn make_room(len: usize) -> Bytes<'static> {
 /// Adds a record to the log. It waits only as [`make_room`] does.
 #[inline]
 pub fn append(handle: u32, len: usize, fill: impl FnOnce(Bytes<'_>) -> Result<()>) -> Result<()> {
-    append_quietly(handle, len, fill).map(|()| hurry())
+    append_quietly(handle, len, fill).map(|()| flush_log())
 }
 
-/// As [`append`], but a delegate that sleeps is woken only by [`hurry`] or the next [`poll`].
+/// As [`append`], but a delegate that sleeps is woken only by [`flush_log`] or the next [`poll`].
 /// That comes before any wait, and with each tick.
 #[inline]
 pub fn append_quietly(
@@ -359,21 +345,21 @@ pub fn append_quietly(
 ) -> Result<()> {
     fill(make_room(len))?;
     LINK.log.borrow_mut().commit(handle, len);
-    LINK.owes_ring.set(true);
+    LINK.owes_wakeup.set(true);
     Ok(())
 }
 
 /// Sees to it that the delegate takes what is in the log.
 #[inline]
-pub fn hurry() {
-    if LINK.owes_ring.take() {
+pub fn flush_log() {
+    if LINK.owes_wakeup.take() {
         ring(0);
     }
 }
 
 /// Adds a deed to the log, as [`append_quietly`] does.
 #[inline]
-pub fn leave(deed: Deed) {
+pub fn append_call(deed: Deed) {
     let _ = append_quietly(log::DEED, size_of::<Encoded>(), |place| {
         place.write(0, deed.encode().as_flattened());
         Ok(())
@@ -405,7 +391,7 @@ fn take_reply(replies: &mut queue::Consumer<'static>) -> bool {
     let mut slots = LINK.slots.borrow_mut();
     let Some(state @ &mut State::Asked(caller)) = slots.get_mut(reply.slot as usize) else {
         let (what, value) = ("the slot of a call in flight", reply.slot.into());
-        return sound(Err(Corrupt { what, value }));
+        return checked(Err(Corrupt { what, value }));
     };
     *state = State::Answered(reply);
     sched::wake(caller);
@@ -415,7 +401,7 @@ fn take_reply(replies: &mut queue::Consumer<'static>) -> bool {
 /// Takes replies and virtual interrupts, and wakes whom they concern.
 #[inline]
 pub fn poll() {
-    hurry();
+    flush_log();
     for replies in LINK.replies.borrow_mut().iter_mut() {
         while take_reply(replies) {}
     }
@@ -428,7 +414,7 @@ pub fn poll() {
 fn take_signals() {
     let next = || LINK.notices.borrow_mut().pop();
     while let Some([signal, code, from, value, ..]) = next() {
-        signal::from_kin(signal, code as i32, [from, value]);
+        signal::from_peer(signal, code as i32, [from, value]);
     }
     if region().signals().load(Relaxed) != 0 {
         bitmap::ones(region().signals().swap(0, Relaxed))
@@ -437,9 +423,9 @@ fn take_signals() {
 }
 
 /// Tells, without the lock, when [`poll`] has become worth calling.
-pub struct Lookout([Option<(&'static AtomicU64, u64)>; 1 + MAX_DELEGATES]);
+pub struct Poller([Option<(&'static AtomicU64, u64)>; 1 + MAX_DELEGATES]);
 
-impl Lookout {
+impl Poller {
     pub fn new() -> Self {
         let replies = LINK.replies.borrow();
         let notices = LINK.notices.borrow();
@@ -448,7 +434,7 @@ impl Lookout {
     }
 
     #[inline]
-    pub fn sees_news(&self) -> bool {
+    pub fn has_news(&self) -> bool {
         let mut awaited = self.0.iter().map_while(|entry| *entry);
         awaited.any(|(word, number)| word.load(Relaxed) == number)
             || region().events().is_raised()

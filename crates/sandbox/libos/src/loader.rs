@@ -13,11 +13,11 @@ use linux_raw_sys::general::*;
 use crate::cpu::{self, Frame};
 use crate::elf::{self, ET_EXEC, Layout, Malformed, Source, require};
 use crate::files::file::File;
-use crate::files::glance;
+use crate::files::open_status;
 use crate::kernel::BOOT;
 use crate::link::Slot;
-use crate::runtime::give_up;
-use crate::sys::paths::Place;
+use crate::runtime::fatal;
+use crate::sys::paths::PathRef;
 use crate::sys::{self, memory};
 use crate::task::handler::{self, USER_END};
 use crate::task::thread;
@@ -107,16 +107,16 @@ impl Source for Executable {
 
 impl Executable {
     fn named(path: &[u8]) -> Result<Self> {
-        Self::open(&Place::named(AT_FDCWD, path.to_vec(), true)?)
+        Self::open(&PathRef::named(AT_FDCWD, path.to_vec(), true)?)
     }
 
-    fn open(place: &Place) -> Result<Self> {
+    fn open(place: &PathRef) -> Result<Self> {
         let follow = if place.follow == 0 { 0 } else { O_NOFOLLOW };
         let file = place.open(O_RDONLY | O_NONBLOCK | follow, 0)?;
         if file.kind != Kind::File {
             return Err(Failure::Format(Errno::EACCES, "it is not a regular file"));
         }
-        let size = match glance::size(&file) {
+        let size = match open_status::size(&file) {
             Some(size) => size as usize,
             None => file.call(Op::Seek, &[0, SEEK_END as usize])?,
         };
@@ -279,7 +279,7 @@ fn build_stack(start: &Program, program: &Image, base: usize) -> Result<usize> {
 impl Program {
     /// Opens and checks all that it takes, with `current` naming any interpreter at hand.
     pub fn find(
-        place: &Place,
+        place: &PathRef,
         path: Vec<u8>,
         mut arguments: Vec<Vec<u8>>,
         environment: Vec<Vec<u8>>,
@@ -353,7 +353,7 @@ pub fn start_first(frame: &mut Frame) {
     let [arguments, environment] = [&BOOT.arguments, &BOOT.environment]
         .map(|texts| texts.iter().map(|it| it.to_vec()).collect());
     let start = || {
-        let place = Place::named(AT_FDCWD, path.clone(), true)?;
+        let place = PathRef::named(AT_FDCWD, path.clone(), true)?;
         Program::find(&place, path.clone(), arguments, environment, &mut current)?.start(frame)
     };
     start().unwrap_or_else(|failure| {
@@ -364,9 +364,9 @@ pub fn start_first(frame: &mut Frame) {
         };
         let [path, current] = [&path, &current].map(|it| String::from_utf8_lossy(it));
         if path == current {
-            give_up(status, format_args!("cannot run {path}: {why}"));
+            fatal(status, format_args!("cannot run {path}: {why}"));
         }
-        give_up(
+        fatal(
             status,
             format_args!("cannot run {path}: its interpreter {current}: {why}"),
         )

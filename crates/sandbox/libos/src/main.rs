@@ -1,8 +1,9 @@
-//! The trusted half of the library OS: it loads a Linux program into its own
+//! The library OS: it loads a Linux program into its own
 //! address space and serves the program's system calls.
 //!
 //! - [`platform`] is all that differs between back ends.
 //! - [`kernel`] is where the program comes in, by a call or an interrupt.
+//! - [`lock`] guards all state.
 //! - [`task`] has threads, their scheduler, timers and signals.
 //! - [`link`] talks to the delegate, and [`files`] builds descriptors on it.
 //! - [`sys`] has the system calls.
@@ -23,6 +24,7 @@ mod files;
 mod kernel;
 mod link;
 mod loader;
+mod lock;
 mod platform;
 mod rewrite;
 mod runtime;

@@ -23,7 +23,7 @@ use linux_raw_sys::general::*;
 use syscalls::Sysno;
 
 use crate::cpu::{Fault, Registers};
-use crate::kernel::Locked;
+use crate::lock::Locked;
 use crate::task::thread;
 use crate::trampoline::{
     AFTER, INVALID, JUMP, JUMP_LEN, Places, SLOT, assemble, distance, movable,
@@ -35,8 +35,6 @@ const HOT: u32 = 4;
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
 /// Places tried for a new page of trampolines, for each way to move instructions.
 const ATTEMPTS: usize = 48;
-/// How far above its site a trampoline may lie in an enclave, whose few addresses it would split.
-const ENCLAVE_REACH: usize = 128 << 20;
 const INVALID_OPCODE_FAULT: usize = 6;
 const PAGE_FAULT: usize = 14;
 const ON_FETCH: usize = 1 << 4;
@@ -88,7 +86,7 @@ impl Byte {
         let free = matches!(self, Self::Any);
         let wanted = move |&value: &u8| {
             if free {
-                value % 32 == 16 || (platform::IS_ENCLAVE && value == 0)
+                value % 32 == 16 || (platform::TRAMPOLINE_REACH.is_some() && value == 0)
             } else {
                 self.allows(value)
             }
@@ -105,15 +103,12 @@ impl Rewriter {
     }
 
     fn poke(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
-        #[cfg(feature = "enclave")]
-        let (address, bytes) = &platform::enclave::access::as_one_store(address, bytes)?;
-        #[cfg(feature = "enclave")]
-        let (address, bytes) = (*address, &bytes[..]);
+        let (address, bytes) = platform::as_one_store(address, bytes)?;
         let start = address & !(PAGE - 1);
         let len = address + bytes.len() - start;
         self.changes += 1;
         platform::protect(start, len, PROT_READ | PROT_WRITE)?;
-        let written = user::write_all(address, bytes);
+        let written = user::write_all(address, &bytes);
         platform::protect(start, len, PROT_READ | PROT_EXEC).expect("code cannot run again");
         written
     }
@@ -132,7 +127,7 @@ impl Rewriter {
                     .zip(&bytes[1..])
                     .all(|(it, &value)| it.allows(value))
             };
-            let is_near = !platform::IS_ENCLAVE || slot.wrapping_sub(from) < ENCLAVE_REACH;
+            let is_near = platform::TRAMPOLINE_REACH.is_none_or(|it| slot.wrapping_sub(from) < it);
             is_near && distance(from, slot).is_some_and(allowed) && fits(slot)
         };
         let free = |(&page, &taken): (&usize, &u64)| {

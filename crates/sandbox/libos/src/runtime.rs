@@ -10,14 +10,14 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use limen_protocol::image::leave_last_words;
 use talc::{OomHandler, Span, Talc};
 
-use crate::kernel::Locked;
+use crate::lock::Locked;
 use crate::{PAGE, platform};
 
 /// The status for a failure of the library OS itself.
 pub const OWN_FAILURE: i32 = 125;
 
 /// Ends the run, and leaves the reason for the delegate to print.
-pub fn give_up(status: i32, why: fmt::Arguments<'_>) -> ! {
+pub fn fatal(status: i32, why: fmt::Arguments<'_>) -> ! {
     static SAID: AtomicBool = AtomicBool::new(false);
     if !SAID.swap(true, Relaxed) {
         leave_last_words(platform::region(), why);
@@ -27,7 +27,7 @@ pub fn give_up(status: i32, why: fmt::Arguments<'_>) -> ! {
 
 #[panic_handler]
 fn panic(info: &core::panic::PanicInfo<'_>) -> ! {
-    give_up(OWN_FAILURE, format_args!("the trusted half {info}"))
+    fatal(OWN_FAILURE, format_args!("the library OS {info}"))
 }
 
 struct Grow;
@@ -36,10 +36,9 @@ impl OomHandler for Grow {
     fn handle_oom(talc: &mut Talc<Self>, layout: Layout) -> Result<(), ()> {
         let len = (layout.size() + layout.align() + PAGE).next_multiple_of(1 << 20);
         let Ok(start) = platform::map_private(len) else {
-            let why = "the trusted half is out of memory: see --max-memory, ulimit -v and the cgroup's limit";
-            #[cfg(feature = "enclave")]
-            let why = platform::enclave::memory::shortage().unwrap_or(why);
-            give_up(OWN_FAILURE, format_args!("{why}"));
+            let why = "the library OS is out of memory: see --max-memory, ulimit -v and the cgroup's limit";
+            let why = platform::shortage().unwrap_or(why);
+            fatal(OWN_FAILURE, format_args!("{why}"));
         };
         // SAFETY: the mapping is new, and is never removed.
         unsafe { talc.claim(Span::from_base_size(start as *mut u8, len)) }.map(drop)
@@ -49,7 +48,7 @@ impl OomHandler for Grow {
 #[global_allocator]
 static HEAP: Locked<Talc<Grow>> = Locked::new(Talc::new(Grow));
 
-// SAFETY: talc keeps the contract, and only the kernel lock's holder allocates.
+// SAFETY: talc keeps the contract, and `Locked` lets only the lock's holder reach it.
 unsafe impl GlobalAlloc for Locked<Talc<Grow>> {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's layout is not empty.

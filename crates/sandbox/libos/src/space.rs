@@ -5,7 +5,7 @@ use core::ops::Range;
 
 use linux_raw_sys::general::{MAP_PRIVATE, MAP_TYPE, MREMAP_DONTUNMAP};
 
-use crate::kernel::Locked;
+use crate::lock::Locked;
 use crate::{PAGE, Result, platform};
 
 /// Ends by starts. No two ranges touch.
@@ -86,10 +86,10 @@ pub fn withhold(start: usize, len: usize, is_withheld: bool) {
 /// Whether another process may have this memory too.
 #[inline]
 pub fn is_shared(address: usize) -> bool {
-    !platform::IS_ENCLAVE && SETS.borrow()[SHARED].contains(address)
+    platform::SHARES_MEMORY && SETS.borrow()[SHARED].contains(address)
 }
 
-/// In a child, before the trusted half can take the holes for itself.
+/// In a child, before the library OS can take the holes for itself.
 pub fn after_fork() {
     let withheld = core::mem::take(&mut SETS.borrow_mut()[WITHHELD]);
     for (start, end) in withheld.0 {

@@ -8,11 +8,8 @@ use core::mem::MaybeUninit;
 use limen_protocol::bytes::Bytes;
 use limen_protocol::call::PATH_MAX;
 
-#[cfg(feature = "enclave")]
-use crate::platform::enclave::access;
-#[cfg(feature = "enclave")]
-pub use crate::platform::enclave::access::{deliver, share};
-use crate::{Errno, PAGE, Result};
+pub use crate::platform::{deliver, share};
+use crate::{Errno, PAGE, Result, platform};
 
 unsafe extern "C" {
     fn limen_copy(to: usize, from: usize, len: usize) -> usize;
@@ -40,10 +37,9 @@ plain!(u8, u16, u32, i32, u64, i64, usize);
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 #[inline]
-fn copy(to: usize, from: usize, len: usize) -> Result<()> {
-    #[cfg(feature = "enclave")]
-    access::check_copy(to, from, len)?;
-    // SAFETY: a fault is caught. The program could aim at the trusted half's own
+pub fn copy(to: usize, from: usize, len: usize) -> Result<()> {
+    platform::check_copy(to, from, len)?;
+    // SAFETY: a fault is caught. The program could aim at the library OS's own
     // memory, but it can write there anyway: the two are one protection domain.
     if len == 0 || unsafe { limen_copy(to, from, len) } != 0 {
         Ok(())
@@ -91,27 +87,12 @@ pub fn write_all<T: Plain>(to: usize, values: &[T]) -> Result<()> {
     copy(to, values.as_ptr() as usize, size_of_val(values))
 }
 
-/// Fills shared bytes from the program's memory.
-#[cfg(not(feature = "enclave"))]
-#[inline]
-pub fn share(from: usize, to: Bytes<'_>) -> Result<()> {
-    copy(to.as_ptr() as usize, from, to.len())
-}
-
-/// Gives the program shared bytes whose every value is as good as another.
-#[cfg(not(feature = "enclave"))]
-#[inline]
-pub fn deliver(from: Bytes<'_>, to: usize) -> Result<()> {
-    copy(to, from.as_ptr() as usize, from.len())
-}
-
 /// Replaces an aligned word with what `change` makes of it, atomically, and gives the old value.
 pub fn update(word: usize, change: impl Fn(u32) -> u32) -> Result<u32> {
-    #[cfg(feature = "enclave")]
-    access::check_copy(word, word, 4)?;
+    platform::check_copy(word, word, 4)?;
     let mut old = read(word)?;
     loop {
-        // SAFETY: as in `copy`.
+        // SAFETY: a fault is caught or was ruled out by `check_copy`, as in `copy`.
         match unsafe { limen_exchange(word, old, change(old)) } {
             0 => return Err(Errno::EFAULT),
             seen if seen as u32 == old => return Ok(old),
@@ -228,7 +209,7 @@ impl Buffers {
     }
 
     /// Fills our own bytes from offset `at` on.
-    #[cfg(feature = "enclave")]
+    #[allow(dead_code, reason = "only an enclave's own files take bytes so")]
     pub fn load(&self, mut at: usize, mut to: &mut [u8]) -> Result<()> {
         for &[start, len] in core::iter::once(&self.first).chain(&self.rest) {
             let skipped = at.min(len);

@@ -10,6 +10,7 @@ use linux_raw_sys::general::*;
 
 use super::file::File;
 use super::ready::{self, ALWAYS};
+use super::virtual_file::VirtualFile;
 use crate::task::wait::Mutex;
 use crate::{Errno, Result};
 
@@ -45,7 +46,7 @@ impl Interest {
 
     pub fn notify(self: &Rc<Self>) {
         if let Some(set) = self.set.upgrade() {
-            if set.epoll.get().is_some_and(|epoll| self.list(epoll)) {
+            if set.epoll().is_some_and(|epoll| self.list(epoll)) {
                 set.notify();
             }
         }
@@ -53,7 +54,7 @@ impl Interest {
 
     pub fn withdraw(&self) {
         self.events.set(0);
-        if let Some(epoll) = self.set.upgrade().as_ref().and_then(|set| set.epoll.get()) {
+        if let Some(epoll) = self.set.upgrade().as_ref().and_then(|set| set.epoll()) {
             epoll.interests.borrow_mut().remove(&self.key);
             if self.is_listed.take() {
                 epoll
@@ -63,7 +64,8 @@ impl Interest {
             }
         }
         if let Some(file) = self.file.upgrade() {
-            file.interests
+            file.readiness
+                .interests
                 .borrow_mut()
                 .retain(|it| !core::ptr::eq(&**it, self));
         }
@@ -78,6 +80,20 @@ pub struct Epoll {
     scanning: Mutex,
 }
 
+impl VirtualFile for Epoll {
+    fn as_any(&self) -> &dyn core::any::Any {
+        self
+    }
+
+    fn events(&self, _: &File) -> u32 {
+        ready::only(ready::READABLE, self.is_ready())
+    }
+
+    fn copy_to(&self, copy: &Rc<File>) {
+        copy.make_virtual(Self::default());
+    }
+}
+
 impl Drop for Epoll {
     fn drop(&mut self) {
         self.interests.take().values().for_each(|it| it.withdraw());
@@ -86,7 +102,7 @@ impl Drop for Epoll {
 
 /// How many sets deep `file` goes, or `ELOOP` if `forbidden` is among them.
 fn depth(file: &File, forbidden: &File) -> Result {
-    let Some(epoll) = file.epoll.get() else {
+    let Some(epoll) = file.epoll() else {
         return Ok(0);
     };
     if core::ptr::eq(file, forbidden) {
@@ -99,7 +115,7 @@ fn depth(file: &File, forbidden: &File) -> Result {
 
 /// How many sets are above `file`.
 fn height(file: &File) -> usize {
-    let interests = file.interests.borrow();
+    let interests = file.readiness.interests.borrow();
     let outer = interests.iter().filter_map(|it| it.set.upgrade());
     outer.map(|set| 1 + height(&set)).max().unwrap_or(0)
 }
@@ -116,7 +132,7 @@ pub fn control(
     if !file.is_pollable() {
         return Err(Errno::EPERM);
     }
-    let epoll = set.epoll.get().filter(|_| !Rc::ptr_eq(set, file));
+    let epoll = set.epoll().filter(|_| !Rc::ptr_eq(set, file));
     let epoll = epoll.ok_or(Errno::EINVAL)?;
     if operation == EPOLL_CTL_ADD {
         file.watch()?;
@@ -136,7 +152,7 @@ pub fn control(
             interest
         }
         (EPOLL_CTL_ADD, None) => {
-            if file.epoll.get().is_some() && height(set) + 1 + depth(file, set)? > MAX_NESTING {
+            if file.epoll().is_some() && height(set) + 1 + depth(file, set)? > MAX_NESTING {
                 return Err(Errno::ELOOP);
             }
             let interest = Rc::new(Interest {
@@ -148,7 +164,7 @@ pub fn control(
                 is_listed: Cell::new(false),
             });
             epoll.interests.borrow_mut().insert(key, interest.clone());
-            file.interests.borrow_mut().push(interest.clone());
+            file.readiness.interests.borrow_mut().push(interest.clone());
             interest
         }
         _ => return Err(Errno::EINVAL),
@@ -161,8 +177,8 @@ pub fn control(
 
 impl Epoll {
     /// In a child: gives `set` these interests, in the files' copies.
-    pub fn copy_to(&self, set: &Rc<File>, copy: impl Fn(&File) -> Option<Rc<File>>) {
-        let epoll = set.epoll.get_or_init(Self::default);
+    pub fn copy_interests(&self, set: &Rc<File>, copy: impl Fn(&File) -> Option<Rc<File>>) {
+        let Some(epoll) = set.epoll() else { return };
         for old in self.interests.borrow().values() {
             let Some(file) = old.file.upgrade().and_then(|file| copy(&file)) else {
                 continue;
@@ -180,7 +196,7 @@ impl Epoll {
                 .interests
                 .borrow_mut()
                 .insert(old.key, interest.clone());
-            file.interests.borrow_mut().push(interest);
+            file.readiness.interests.borrow_mut().push(interest);
         }
     }
 

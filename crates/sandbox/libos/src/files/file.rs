@@ -1,5 +1,6 @@
 //! An open file: a handle of the delegate, and what we keep about it.
 
+use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
@@ -13,13 +14,13 @@ use linux_raw_sys::general::*;
 
 use super::epoll::{Epoll, Interest};
 use super::inode::Inode;
-use super::listing::Listing;
-use crate::kernel::Locked;
+use super::virtual_file::VirtualFile;
 use crate::link::{self, Slot};
+use crate::lock::Locked;
 use crate::platform::region;
 use crate::task::signal::{self, Info};
 use crate::task::timer::NEVER;
-use crate::task::wait::{Mutex, Queue, Ticket};
+use crate::task::wait::{Mutex, Queue, WaitToken};
 use crate::task::{time, wait};
 use crate::{Errno, Result};
 
@@ -69,7 +70,7 @@ impl Drop for Handle {
 
 /// Which way data goes.
 #[derive(Clone, Copy)]
-pub enum Way {
+pub enum Direction {
     In,
     Out,
 }
@@ -85,6 +86,55 @@ pub enum Owner {
     Others,
 }
 
+/// Who waits for a file.
+#[derive(Default)]
+pub struct Readiness {
+    /// Whether the delegate raises its line.
+    pub is_watched: Cell<bool>,
+    /// `F_SETOWN` has named this process.
+    pub is_owned: Cell<bool>,
+    pub waiters: Queue,
+    pub interests: RefCell<Vec<Rc<Interest>>>,
+}
+
+/// The bytes that the delegate reads ahead in a regular file or a socket.
+#[derive(Default)]
+pub struct ReadAhead {
+    /// Present while that goes on.
+    pub ring: RefCell<Option<Drainer<'static>>>,
+    /// Reads in a row with no seek; for a socket, those that found nothing.
+    pub streak: Cell<u32>,
+}
+
+pub struct Regular {
+    pub inode: Rc<Inode>,
+    pub ahead: ReadAhead,
+}
+
+#[derive(Default)]
+pub struct Socket {
+    pub ahead: ReadAhead,
+    /// Held while its buffering starts or ends.
+    pub starting: Mutex,
+    /// It has an option that buffers would defeat.
+    pub is_unbufferable: Cell<bool>,
+    /// It has been buffered, or never may be.
+    pub is_decided: Cell<bool>,
+    /// Bytes written behind, modulo 2³².
+    pub written: Cell<u32>,
+    /// `TCP_CORK` was last set, so its bytes are not urgent.
+    pub is_corked: Cell<bool>,
+    /// By [`Direction`], or 0.
+    pub timeouts: [Cell<u64>; 2],
+}
+
+/// What only one kind of file has.
+enum Body {
+    Regular(Regular),
+    Socket(Socket),
+    Other,
+}
+
 pub struct File {
     pub handle: u32,
     pub kind: Kind,
@@ -93,71 +143,72 @@ pub struct File {
     pub owner: Cell<Owner>,
     /// The delegate has its flags, for all who have it.
     pub shares_flags: Cell<bool>,
-    /// Held while a socket's buffering starts or ends.
-    pub starting: Mutex,
-    /// A socket with an option that buffers would defeat.
-    pub is_unbufferable: Cell<bool>,
-    /// For a regular file.
-    pub inode: Option<Rc<Inode>>,
-    pub epoll: OnceCell<Epoll>,
-    /// `F_SETOWN` has named this process.
-    pub is_owned: Cell<bool>,
-    /// For a signalfd: its signals.
-    pub signals: Cell<Option<u64>>,
-    /// What an enclave serves in place of the host's file.
-    #[cfg(feature = "enclave")]
-    pub inside: OnceCell<crate::platform::enclave::inside::Inside>,
-    /// For a folder that we list: which, and the number of its next entry.
-    pub listing: Cell<Option<(Listing, usize)>>,
-    /// The bytes read ahead, while that goes on.
-    pub ring: RefCell<Option<Drainer<'static>>>,
-    /// For a socket: bytes written behind, modulo 2³².
-    pub written: Cell<u32>,
-    /// For a socket: `TCP_CORK` was last set, so its bytes are in no hurry.
-    pub is_corked: Cell<bool>,
-    /// Reads in a row with no seek; for a socket, those that found nothing.
-    pub streak: Cell<u32>,
-    /// A socket that has been buffered, or never may be.
-    pub is_decided: Cell<bool>,
-    /// A socket's timeouts by [`Way`], or 0.
-    pub timeouts: [Cell<u64>; 2],
-    /// Whether the delegate raises its line.
-    pub is_watched: Cell<bool>,
-    pub waiters: Queue,
-    pub interests: RefCell<Vec<Rc<Interest>>>,
+    pub readiness: Readiness,
+    body: Body,
+    pub(super) contents: OnceCell<Box<dyn VirtualFile>>,
 }
 
 impl File {
     fn blank(handle: u32, kind: Kind, flags: u32, inode: (u64, u64), owner: Owner) -> Self {
+        let body = match kind {
+            Kind::File => Body::Regular(Regular {
+                inode: Inode::get(inode),
+                ahead: ReadAhead::default(),
+            }),
+            Kind::ByteSocket | Kind::MessageSocket | Kind::Tcp => Body::Socket(Socket::default()),
+            Kind::Plain | Kind::Pollable => Body::Other,
+        };
         Self {
             handle,
             kind,
             flags: Cell::new(flags),
             owner: Cell::new(owner),
             shares_flags: Cell::new(false),
-            starting: Mutex::default(),
-            is_unbufferable: Cell::new(false),
-            inode: (kind == Kind::File).then(|| Inode::get(inode)),
-            epoll: OnceCell::new(),
-            is_owned: Cell::new(false),
-            signals: Cell::new(None),
-            #[cfg(feature = "enclave")]
-            inside: OnceCell::new(),
-            listing: Cell::new(None),
-            ring: RefCell::new(None),
-            written: Cell::new(0),
-            is_corked: Cell::new(false),
-            streak: Cell::new(0),
-            is_decided: Cell::new(false),
-            timeouts: Default::default(),
-            is_watched: Cell::new(false),
-            waiters: Queue::default(),
-            interests: RefCell::default(),
+            readiness: Readiness::default(),
+            body,
+            contents: OnceCell::new(),
         }
     }
 
+    /// For a regular file.
+    #[inline]
+    pub fn inode(&self) -> Option<&Rc<Inode>> {
+        match &self.body {
+            Body::Regular(regular) => Some(&regular.inode),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn socket(&self) -> Result<&Socket> {
+        match &self.body {
+            Body::Socket(socket) => Ok(socket),
+            _ => Err(Errno::ENOTSOCK),
+        }
+    }
+
+    #[inline]
+    pub fn ahead(&self) -> Option<&ReadAhead> {
+        match &self.body {
+            Body::Regular(Regular { ahead, .. }) | Body::Socket(Socket { ahead, .. }) => {
+                Some(ahead)
+            }
+            Body::Other => None,
+        }
+    }
+
+    #[inline]
+    pub fn reads_ahead(&self) -> bool {
+        self.ahead().is_some_and(|it| it.ring.borrow().is_some())
+    }
+
+    #[inline]
+    pub fn epoll(&self) -> Option<&Epoll> {
+        self.downcast()
+    }
+
     fn with(handle: Handle, description: [u64; 4], owner: Owner) -> Rc<Self> {
-        let it = link::sound(Description::decode(description));
+        let it = link::checked(Description::decode(description));
         let handle = core::mem::ManuallyDrop::new(handle).0;
         let file = Rc::new(Self::blank(handle, it.kind, it.flags, it.inode, owner));
         file.shares_flags
@@ -180,7 +231,7 @@ impl File {
 
     /// What a child has in its place, but for an epoll set's interests.
     pub fn for_child(&self) -> Rc<Self> {
-        let inode = self.inode.as_ref().map_or((0, 0), |inode| inode.key);
+        let inode = self.inode().map_or((0, 0), |inode| inode.key);
         let mut file = Self::blank(
             self.handle,
             self.kind,
@@ -188,13 +239,12 @@ impl File {
             inode,
             Owner::Others,
         );
-        (file.shares_flags, file.timeouts) = (self.shares_flags.clone(), self.timeouts.clone());
-        file.is_watched.set(self.epoll.get().is_some());
-        file.listing.set(self.listing.get());
+        file.shares_flags = self.shares_flags.clone();
+        if let (Body::Socket(new), Ok(old)) = (&mut file.body, self.socket()) {
+            new.timeouts = old.timeouts.clone();
+        }
         let file = Rc::new(file);
-        self.signals
-            .get()
-            .inspect(|&signals| super::signalfd::set(&file, signals));
+        self.as_virtual().inspect(|it| it.copy_to(&file));
         file
     }
 
@@ -205,19 +255,7 @@ impl File {
 
     #[inline]
     pub fn is_socket(&self) -> bool {
-        matches!(
-            self.kind,
-            Kind::ByteSocket | Kind::MessageSocket | Kind::Tcp
-        )
-    }
-
-    /// Whether its contents are an enclave's, so that the host's file is only a shell.
-    #[inline]
-    pub fn is_inside(&self) -> bool {
-        #[cfg(feature = "enclave")]
-        return self.inside.get().is_some();
-        #[cfg(not(feature = "enclave"))]
-        false
+        self.socket().is_ok()
     }
 
     /// Whether it can fail to be ready.
@@ -228,10 +266,10 @@ impl File {
 
     /// Fails unless it was opened for data to go this way.
     #[inline]
-    pub fn check(&self, way: Way) -> Result<()> {
+    pub fn check(&self, way: Direction) -> Result<()> {
         let only = [O_RDONLY, O_WRONLY][way as usize];
         let mode = self.flags.get() & (O_ACCMODE | O_PATH);
-        if self.epoll.get().is_some() {
+        if self.epoll().is_some() {
             Err(Errno::EINVAL)
         } else if mode == only || mode == O_RDWR {
             Ok(())
@@ -245,18 +283,18 @@ impl File {
         self.handle < STREAMS
             && self.flags.get() & (O_DSYNC | O_DIRECT) == 0
             && !link::settings().write_through
-            && self.inode.as_ref().is_none_or(|inode| inode.may_buffer())
+            && self.inode().is_none_or(|inode| inode.may_buffer())
     }
 
     /// Whether it is a local regular file, open for reading, that a [`Deed`] may name.
     #[inline]
     pub fn suits_deeds(&self) -> bool {
         self.handle < STREAMS
-            && !self.is_inside()
+            && self.as_virtual().is_none()
             && self.flags.get() & O_ACCMODE == O_RDONLY
             && self.owner.get() == Owner::Us
             && !link::settings().write_through
-            && self.inode.as_ref().is_some_and(|it| !it.has_had_lock.get())
+            && self.inode().is_some_and(|it| !it.has_had_lock.get())
             && self.status().flags & OUTPUT_ENDED == 0
     }
 
@@ -288,24 +326,28 @@ impl File {
 
     /// Has the delegate raise the handle's line from now on.
     pub fn watch(&self) -> Result<()> {
-        if !self.is_watched.get() {
+        if !self.readiness.is_watched.get() {
             self.call(Op::Watch, &[])?;
-            self.is_watched.set(true);
+            self.readiness.is_watched.set(true);
         }
         Ok(())
     }
 
     /// Tells all who wait for it that its readiness may have changed.
     pub fn notify(&self) {
-        self.waiters.wake();
-        self.interests.borrow().iter().for_each(Interest::notify);
+        self.readiness.waiters.wake();
+        self.readiness
+            .interests
+            .borrow()
+            .iter()
+            .for_each(Interest::notify);
     }
 
     /// Repeats an attempt for as long as it gives `EAGAIN`, if the file blocks.
     #[inline]
-    pub fn persist<T>(
+    pub fn block_on<T>(
         &self,
-        way: Way,
+        way: Direction,
         may_wait: bool,
         mut attempt: impl FnMut() -> Result<T>,
     ) -> Result<T> {
@@ -313,15 +355,17 @@ impl File {
         if !may_wait || never_waits || !self.is_pollable() {
             return attempt();
         }
-        let timeout = self.timeouts[way as usize].get();
+        let timeout = self
+            .socket()
+            .map_or(0, |it| it.timeouts[way as usize].get());
         let deadline = if timeout == 0 {
             NEVER
         } else {
             time::after(timeout)
         };
         loop {
-            let (ticket, was_watched) = (Ticket::take(), self.is_watched.get());
-            self.waiters.join();
+            let (token, was_watched) = (WaitToken::take(), self.readiness.is_watched.get());
+            self.readiness.waiters.join();
             match attempt() {
                 Err(Errno::EAGAIN) if self.current_flags() & O_NONBLOCK != 0 => {
                     return Err(Errno::EAGAIN);
@@ -333,7 +377,7 @@ impl File {
                 }
                 done => return done,
             }
-            ticket.wait(deadline).map_err(|errno| match errno {
+            token.wait(deadline).map_err(|errno| match errno {
                 Errno::ETIMEDOUT => Errno::EAGAIN,
                 _ if timeout != 0 => wait::never_restart(errno),
                 _ => errno,
@@ -344,8 +388,12 @@ impl File {
 
 impl Drop for File {
     fn drop(&mut self) {
-        crate::sys::memory::end_loan(Some(self.handle));
-        self.interests.take().iter().for_each(|it| it.withdraw());
+        crate::platform::end_loan(Some(self.handle));
+        self.readiness
+            .interests
+            .take()
+            .iter()
+            .for_each(|it| it.withdraw());
         let mut all = ALL.borrow_mut();
         all.files[self.handle as usize] = Weak::new();
         all.dropped.push(Handle(self.handle));
@@ -362,16 +410,15 @@ pub fn close(file: Rc<File>, is_heard: bool) -> Result {
         drop(file);
         let _number = ALL.borrow_mut().dropped.pop();
         if is_behind {
-            link::leave(Deed::Close { file: handle });
-            link::note_act();
+            link::append_call(Deed::Close { file: handle });
+            link::note_effect();
             return Ok(0);
         }
         return link::call(Op::Close, handle, &[(!is_heard).into()]);
     }
     let is_open = file.flags.get() & O_PATH == 0;
     if file
-        .inode
-        .as_ref()
+        .inode()
         .is_some_and(|inode| is_open && inode.is_locked.take())
     {
         // A `struct flock` for the whole file.
@@ -417,7 +464,7 @@ pub fn interrupt(handle: u32) {
     if let Some(file) = file {
         file.notify();
         // An edge is not always news, so this must never be what ends the program.
-        let is_async = file.is_owned.get() && file.flags.get() & FASYNC != 0;
+        let is_async = file.readiness.is_owned.get() && file.flags.get() & FASYNC != 0;
         if is_async && signal::action(SIGIO).handler != signal::DEFAULT {
             let _ = signal::send(Info::new(SIGIO, SI_KERNEL as i32, [0, 0]), None);
         }

@@ -9,7 +9,7 @@ use core::cell::{Cell, RefCell};
 use limen_protocol::call::Op;
 
 use super::file::File;
-use crate::kernel::Locked;
+use crate::lock::Locked;
 use crate::task::wait::{Guard, Mutex};
 
 /// How many locked or mapped files are remembered. Past that, no file opened later is buffered.
@@ -74,8 +74,9 @@ impl Inode {
 
     /// Puts the host's offset back where the program has it. The caller has the mutex.
     pub fn stop_reading_ahead(&self, file: &File) {
-        file.streak.set(0);
-        if file.ring.take().is_some() {
+        let Some(ahead) = file.ahead() else { return };
+        ahead.streak.set(0);
+        if ahead.ring.take().is_some() {
             let others =
                 |it: &Weak<File>| it.strong_count() > 0 && !core::ptr::eq(it.as_ptr(), file);
             self.readers.borrow_mut().retain(others);
@@ -120,17 +121,17 @@ impl File {
     /// As [`Inode::change`], if it is a regular file.
     #[inline]
     pub fn change(&self) -> Option<Guard<'_>> {
-        self.inode.as_deref().map(Inode::change)
+        self.inode().map(|it| it.change())
     }
 
     /// Call before asking for a lock on it.
     pub fn prepare_lock(&self) {
-        self.inode.iter().for_each(|it| it.has_had_lock.set(true));
+        self.inode().inspect(|it| it.has_had_lock.set(true));
         self.expose();
     }
 
     /// As [`Inode::expose`], if it is a regular file.
     pub fn expose(&self) {
-        self.inode.as_deref().map(Inode::expose);
+        self.inode().inspect(|it| it.expose());
     }
 }

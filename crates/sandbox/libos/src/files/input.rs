@@ -10,7 +10,7 @@ use limen_protocol::stream::{Drainer, INPUT_ENDED};
 use linux_raw_sys::general::SEEK_CUR;
 use linux_raw_sys::net::*;
 
-use super::file::{File, Handle, Owner, Way};
+use super::file::{Direction, File, Handle, Owner, ReadAhead};
 use super::inode::Inode;
 use crate::platform::region;
 use crate::user::Buffers;
@@ -54,20 +54,20 @@ impl File {
     #[inline]
     pub fn unread(&self) -> usize {
         let unread =
-            |ring: &Drainer<'_>| link::sound(ring.unread()).iter().map(|it| it.len()).sum();
-        self.ring.borrow().as_ref().map_or(0, unread)
+            |ring: &Drainer<'_>| link::checked(ring.unread()).iter().map(|it| it.len()).sum();
+        (self.ahead()).map_or(0, |it| it.ring.borrow().as_ref().map_or(0, unread))
     }
 
     /// Gives bytes from the ring, `EAGAIN` if there are none yet, and `None` if there never will be.
     #[inline]
     fn take(&self, to: &Buffers, at: usize, flags: u32) -> Result<Option<usize>> {
-        let mut ring = self.ring.borrow_mut();
-        let Some(ring) = ring.as_mut() else {
+        let mut ring = self.ahead().map(|it| it.ring.borrow_mut());
+        let Some(ring) = ring.as_mut().and_then(|it| it.as_mut()) else {
             return Ok(None);
         };
         // The flag first: the last bytes come before it.
         let ended = self.status().flags & INPUT_ENDED != 0;
-        let (spans, mut count) = (link::sound(ring.unread()), 0);
+        let (spans, mut count) = (link::checked(ring.unread()), 0);
         if spans[0].is_empty() {
             return if ended { Ok(None) } else { Err(Errno::EAGAIN) };
         }
@@ -88,24 +88,27 @@ impl File {
         Ok(Some(count))
     }
 
-    fn read_ahead(&self, capacity: usize) -> bool {
+    fn read_ahead(&self, ahead: &ReadAhead, capacity: usize) -> bool {
         let ring = Drainer::new(region().stream(self.handle), capacity as u32);
         let started = self.call(Op::Stream, &[capacity]).is_ok();
-        self.ring.replace(started.then_some(ring));
+        ahead.ring.replace(started.then_some(ring));
         started
     }
 
     /// Starts buffering a TCP socket that has shown itself connected.
     #[inline]
     pub fn consider_buffering(&self) {
-        if self.kind == Kind::Tcp && !self.is_decided.replace(true) && self.may_buffer() {
-            let _starting = self.starting.lock();
+        let Ok(socket) = self.socket() else { return };
+        if self.kind == Kind::Tcp && !socket.is_decided.replace(true) && self.may_buffer() {
+            let _starting = socket.starting.lock();
             if self.owner.get() != Owner::Us {
                 return;
             }
             // Other threads find no ring meanwhile, and the delegate tells them EAGAIN.
-            let started = self.read_ahead(RING);
-            self.is_watched.set(self.is_watched.get() || started);
+            let started = self.read_ahead(&socket.ahead, RING);
+            self.readiness
+                .is_watched
+                .set(self.readiness.is_watched.get() || started);
             self.notify();
         }
     }
@@ -126,12 +129,12 @@ impl File {
         delivered.map(|()| (count, count == len))
     }
 
-    fn read_regular(self: &Rc<Self>, inode: &Inode, to: &Buffers) -> Result {
+    fn read_regular(self: &Rc<Self>, inode: &Inode, ahead: &ReadAhead, to: &Buffers) -> Result {
         let _offset = inode.mutex.lock();
-        self.streak.set(self.streak.get().saturating_add(1));
-        if self.streak.get() == SEQUENTIAL && self.owner.get() == Owner::Us && self.may_buffer() {
+        ahead.streak.set(ahead.streak.get().saturating_add(1));
+        if ahead.streak.get() == SEQUENTIAL && self.owner.get() == Owner::Us && self.may_buffer() {
             let capacity = (8 * to.len()).next_power_of_two().clamp(RING, BUFFER);
-            if self.read_ahead(capacity) {
+            if self.read_ahead(ahead, capacity) {
                 inode.readers.borrow_mut().push(Rc::downgrade(self));
             }
         }
@@ -139,13 +142,13 @@ impl File {
             loop {
                 match self.take(to, done, 0) {
                     Ok(Some(count)) => return Ok((count, true)),
-                    Err(Errno::EAGAIN) => self.waiters.wait_firmly(),
+                    Err(Errno::EAGAIN) => self.readiness.waiters.wait_uninterruptibly(),
                     Err(errno) => return Err(errno),
                     Ok(None) => break,
                 }
             }
             // The end of a file is never cached: it may have grown.
-            if self.ring.borrow().is_some() {
+            if self.reads_ahead() {
                 inode.stop_reading_ahead(self);
             }
             self.read_once(to, done, HERE)
@@ -155,25 +158,23 @@ impl File {
     /// `read`, or `pread` with an offset other than [`HERE`].
     #[inline]
     pub fn read(self: &Rc<Self>, to: &Buffers, offset: u64) -> Result {
-        self.check(Way::In)?;
-        #[cfg(feature = "enclave")]
-        if let Some(inside) = self.inside.get() {
-            return inside.read(self, to, offset);
+        self.check(Direction::In)?;
+        if let Some(contents) = self.as_virtual() {
+            return contents.read(self, to, offset);
         }
         if offset != HERE {
             return gather(to.len(), |done| {
                 self.read_once(to, done, offset + done as u64)
             });
         }
-        match &self.inode {
+        match self.inode().zip(self.ahead()) {
             _ if to.len() == 0 && self.kind != Kind::Plain && self.kind != Kind::Pollable => Ok(0),
-            Some(inode) => self.read_regular(inode, to),
-            None if self.signals.get().is_some() => self.read_signals(to),
+            Some((inode, ahead)) => self.read_regular(inode, ahead, to),
             None if self.is_socket() => self.receive(to, 0, 0).map(|received| received.len),
             None => gather(to.len(), |done| {
                 to.probe()?;
                 let (count, all) =
-                    self.persist(Way::In, true, || self.read_once(to, done, HERE))?;
+                    self.block_on(Direction::In, true, || self.read_once(to, done, HERE))?;
                 Ok((count, all && !self.is_pollable()))
             }),
         }
@@ -183,7 +184,7 @@ impl File {
         if flags & (MSG_OOB | MSG_ERRQUEUE) == 0 {
             match self.take(to, at, flags) {
                 Ok(Some(count)) => {
-                    self.streak.set(0);
+                    self.socket()?.ahead.streak.set(0);
                     return Ok(count);
                 }
                 Ok(None) => {}
@@ -251,11 +252,11 @@ impl File {
         };
         received.len = gather(to.len(), |done| {
             let mut attempt = || self.receive_once(to, done, flags, &mut received);
-            let count = match self.persist(Way::In, may_wait, &mut attempt) {
+            let count = match self.block_on(Direction::In, may_wait, &mut attempt) {
                 // An empty ring is the truth unless the program has sent itself something,
                 // or polls so hard that the delegate may have had no chance.
-                Err(Errno::EAGAIN) if self.ring.borrow().is_some() => {
-                    if !link::catch_up() && self.streak.replace(1) > 0 {
+                Err(Errno::EAGAIN) if self.reads_ahead() => {
+                    if !link::catch_up() && self.socket()?.ahead.streak.replace(1) > 0 {
                         link::sync();
                     }
                     attempt()

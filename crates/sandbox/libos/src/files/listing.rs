@@ -1,13 +1,17 @@
-//! The folders of /proc/self whose entries only the trusted half knows.
+//! The folders of /proc/self whose entries only the library OS knows.
 
 use alloc::format;
+use alloc::rc::Rc;
 use alloc::vec::Vec;
+use core::cell::Cell;
 
-use linux_raw_sys::general::{DT_DIR, DT_LNK};
+use linux_raw_sys::general::{DT_DIR, DT_LNK, SEEK_CUR};
 
+use super::file::File;
 use super::table;
+use super::virtual_file::VirtualFile;
 use crate::task::thread;
-use crate::{Errno, Result, link};
+use crate::{Errno, Result, link, user};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Listing {
@@ -71,5 +75,36 @@ impl Listing {
             records.resize(start + len, 0);
         }
         Ok(records)
+    }
+}
+
+/// One of them, open, and the number of its next entry.
+pub struct OpenListing(pub Listing, pub Cell<usize>);
+
+impl VirtualFile for OpenListing {
+    fn as_any(&self) -> &dyn core::any::Any {
+        self
+    }
+
+    fn read(&self, _: &File, _: &user::Buffers, _: u64) -> Result {
+        Err(Errno::EISDIR)
+    }
+
+    fn seek(&self, offset: i64, whence: u32) -> Result {
+        let from = if whence == SEEK_CUR { self.1.get() } else { 0 };
+        let to = from.checked_add_signed(offset as isize);
+        to.inspect(|&to| self.1.set(to)).ok_or(Errno::EINVAL)
+    }
+
+    fn list(&self, to: usize, len: usize) -> Result {
+        let mut next = self.1.get();
+        let records = self.0.read(&mut next, len)?;
+        user::write_all(to, &records)?;
+        self.1.set(next);
+        Ok(records.len())
+    }
+
+    fn copy_to(&self, copy: &Rc<File>) {
+        copy.make_virtual(Self(self.0, self.1.clone()));
     }
 }

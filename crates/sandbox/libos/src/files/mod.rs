@@ -2,12 +2,13 @@
 
 pub mod epoll;
 pub mod file;
-pub mod glance;
 pub mod inode;
 pub mod input;
 pub mod listing;
+pub mod open_status;
 pub mod output;
 pub mod ready;
 pub mod sharing;
 pub mod signalfd;
 pub mod table;
+pub mod virtual_file;

@@ -9,10 +9,10 @@ use limen_protocol::stream::{OUTPUT_ENDED, WINDOW};
 use linux_raw_sys::general::{SI_USER, SIGPIPE};
 use linux_raw_sys::net::*;
 
-use super::file::{File, Way};
-use super::glance;
+use super::file::{Direction, File};
 use super::input::gather;
-use crate::kernel::Locked;
+use super::open_status;
+use crate::lock::Locked;
 use crate::task::signal::{self, Info};
 use crate::task::thread;
 use crate::user::Buffers;
@@ -38,11 +38,12 @@ impl File {
     /// How many bytes a socket can take behind, or `None` if it is not written behind.
     #[inline]
     pub fn credit(&self) -> Option<u32> {
-        let status = self.ring.borrow().is_some().then(|| self.status());
+        let socket = self.socket().ok()?;
+        let status = self.reads_ahead().then(|| self.status());
         let status = status.filter(|status| status.flags & OUTPUT_ENDED == 0)?;
-        let credit = WINDOW.checked_sub(self.written.get().wrapping_sub(status.retired));
+        let credit = WINDOW.checked_sub(socket.written.get().wrapping_sub(status.retired));
         let (what, value) = ("a stream's count of bytes sent", status.retired.into());
-        Some(link::sound(credit.ok_or(Corrupt { what, value })))
+        Some(link::checked(credit.ok_or(Corrupt { what, value })))
     }
 
     #[inline]
@@ -63,10 +64,9 @@ impl File {
     /// `write`, or `pwrite` with an offset other than [`HERE`].
     #[inline]
     pub fn write(&self, from: &Buffers, offset: u64) -> Result {
-        self.check(Way::Out)?;
-        #[cfg(feature = "enclave")]
-        if let Some(inside) = self.inside.get() {
-            return inside.write(self, from, offset);
+        self.check(Direction::Out)?;
+        if let Some(contents) = self.as_virtual() {
+            return contents.write(self, from, offset);
         }
         if self.is_socket() && offset == HERE {
             return self.send(from, 0, &[], &[]);
@@ -77,7 +77,8 @@ impl File {
             if offset != HERE {
                 self.write_once(from, done, offset + done as u64)
             } else if self.kind != Kind::File {
-                let written = self.persist(Way::Out, true, || self.write_once(from, done, HERE));
+                let written =
+                    self.block_on(Direction::Out, true, || self.write_once(from, done, HERE));
                 raise_on_broken_pipe(written.map(|(count, _)| count)).map(|count| (count, true))
             } else if len > 0 && self.is_written_behind() {
                 link::append(self.handle, len, |place| from.share(done, place))
@@ -110,12 +111,13 @@ impl File {
     /// Call after each record for the socket.
     #[inline]
     fn use_credit(&self, len: u32) {
-        if !self.is_corked.get() {
-            link::hurry();
+        let Ok(socket) = self.socket() else { return };
+        if !socket.is_corked.get() {
+            link::flush_log();
         }
-        self.written.set(self.written.get().wrapping_add(len));
+        socket.written.set(socket.written.get().wrapping_add(len));
         if *HAS_CONNECTED.borrow() {
-            link::note_act();
+            link::note_effect();
         }
     }
 
@@ -128,10 +130,10 @@ impl File {
             && self.credit().is_some_and(fits)
             && from.suits_deeds()
             && from.may_buffer()
-            && glance::size(from).is_some_and(is_there);
+            && open_status::size(from).is_some_and(is_there);
         if is_behind {
             let (socket, file, len) = (self.handle, from.handle, len as u32);
-            link::leave(Deed::SendFile {
+            link::append_call(Deed::SendFile {
                 socket,
                 file,
                 offset,
@@ -146,9 +148,9 @@ impl File {
     pub fn cork_behind(&self, is_on: bool) -> bool {
         link::make_room(size_of::<Encoded>());
         let (socket, is_behind) = (self.handle, self.credit().is_some());
-        self.is_corked.set(is_behind && is_on);
+        let _ = (self.socket()).map(|it| it.is_corked.set(is_behind && is_on));
         if is_behind {
-            link::leave(Deed::Cork { socket, is_on });
+            link::append_call(Deed::Cork { socket, is_on });
             self.use_credit(0);
         }
         is_behind
@@ -196,7 +198,7 @@ impl File {
         let sent = gather(from.len(), |done| {
             let control = if done == 0 { control } else { &[] };
             let attempt = || self.send_once(from, done, flags, address, control);
-            let count = self.persist(Way::Out, flags & MSG_DONTWAIT == 0, attempt)?;
+            let count = self.block_on(Direction::Out, flags & MSG_DONTWAIT == 0, attempt)?;
             Ok((count, self.kind != Kind::MessageSocket))
         });
         if flags & MSG_NOSIGNAL == 0 && self.kind != Kind::MessageSocket {

@@ -11,8 +11,8 @@ use linux_raw_sys::general::*;
 
 use super::file::File;
 use crate::link::{self, Slot};
-use crate::task::wait::{self, Ticket};
-use crate::task::{signal, time};
+use crate::task::time;
+use crate::task::wait::{self, WaitToken};
 use crate::{Errno, Result};
 
 pub const READABLE: u32 = POLLIN | POLLRDNORM;
@@ -21,25 +21,18 @@ pub const WRITABLE: u32 = POLLOUT | POLLWRNORM;
 pub const ALWAYS: u32 = POLLERR | POLLHUP;
 const ALL: u32 = READABLE | WRITABLE | ALWAYS | POLLPRI | POLLRDBAND | POLLWRBAND | POLLRDHUP;
 
-fn only(mask: u32, condition: bool) -> u32 {
+pub fn only(mask: u32, condition: bool) -> u32 {
     if condition { mask } else { 0 }
 }
 
 /// A file's events, if the host need not be asked.
 #[inline]
 fn known(file: &File) -> Option<u32> {
-    if let Some(epoll) = file.epoll.get() {
-        return Some(only(READABLE, epoll.is_ready()));
-    }
-    if let Some(signals) = file.signals.get() {
-        return Some(only(POLLIN, signal::pending() & signals != 0));
-    }
     if file.flags.get() & O_PATH != 0 {
         return Some(POLLNVAL);
     }
-    #[cfg(feature = "enclave")]
-    if let Some(inside) = file.inside.get() {
-        return Some(inside.events(file));
+    if let Some(contents) = file.as_virtual() {
+        return Some(contents.events(file));
     }
     if file.kind == Kind::File {
         return Some(READABLE | WRITABLE);
@@ -86,9 +79,9 @@ pub fn events(files: &[Rc<File>]) -> Vec<u32> {
 pub fn wait_for(files: &[Rc<File>], deadline: u64, mut look: impl FnMut() -> Result) -> Result {
     let mut is_current = link::catch_up();
     loop {
-        let ticket = Ticket::take();
-        files.iter().for_each(|file| file.waiters.join());
-        let needs_watch = |file: &&Rc<File>| file.is_pollable() && !file.is_watched.get();
+        let token = WaitToken::take();
+        files.iter().for_each(|file| file.readiness.waiters.join());
+        let needs_watch = |file: &&Rc<File>| file.is_pollable() && !file.readiness.is_watched.get();
         let unwatched: Vec<_> = files.iter().filter(needs_watch).collect();
         match look()? {
             0 => {}
@@ -101,7 +94,7 @@ pub fn wait_for(files: &[Rc<File>], deadline: u64, mut look: impl FnMut() -> Res
         } else if !unwatched.is_empty() && !time::has_passed(deadline) {
             unwatched.iter().try_for_each(|file| file.watch())?;
         } else {
-            match ticket.wait(deadline) {
+            match token.wait(deadline) {
                 Ok(()) if !time::has_passed(deadline) => {}
                 Ok(()) => return look(),
                 Err(Errno::ETIMEDOUT) => return Ok(0),

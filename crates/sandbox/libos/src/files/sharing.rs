@@ -10,7 +10,7 @@ use linux_raw_sys::general::{O_APPEND, O_DIRECT, O_NOATIME, O_NONBLOCK, O_PATH};
 
 use super::file::{self, File, Owner};
 use super::{inode, signalfd, table};
-use crate::kernel::Booted;
+use crate::lock::Booted;
 use crate::task::wait::Mutex;
 use crate::{Result, link};
 
@@ -26,15 +26,17 @@ impl File {
         if self.owner.get() != Owner::Us {
             return Ok(());
         }
-        let _starting = self.starting.lock();
+        let socket = self.socket().ok();
+        let _starting = socket.map(|it| it.starting.lock());
         self.owner.set(Owner::Lent);
-        self.is_corked.set(false);
-        if let Some(inode) = &self.inode {
+        socket.inspect(|it| it.is_corked.set(false));
+        if let Some(inode) = self.inode() {
             let _offset = inode.mutex.lock();
             inode.stop_reading_ahead(self);
-        } else if let Some(ring) = self.ring.take() {
+        } else if let Some((socket, ring)) = socket.and_then(|it| Some((it, it.ahead.ring.take()?)))
+        {
             self.call(Op::Share, &[]).inspect_err(|_| {
-                self.ring.replace(Some(ring));
+                socket.ahead.ring.replace(Some(ring));
                 self.owner.set(Owner::Us);
                 self.notify();
             })?;
@@ -86,7 +88,7 @@ pub fn reclaim() {
     if link::call(Op::Relative, 0, &[Relative::Heir as usize]) == Ok(0) {
         for file in table::files().into_iter().filter(is_worth) {
             file.owner.set(Owner::Us);
-            file.is_decided.set(file.is_unbufferable.get());
+            let _ = (file.socket()).map(|it| it.is_decided.set(it.is_unbufferable.get()));
         }
     }
 }
@@ -109,8 +111,8 @@ pub fn after_fork(files: Vec<Rc<File>>, extra: Option<&Rc<File>>) -> Option<Rc<F
         .map(|file| (file.handle, file))
         .collect::<BTreeMap<_, _>>()
     {
-        if let Some(epoll) = set.epoll.get() {
-            epoll.copy_to(&copies[&handle], copy);
+        if let Some(epoll) = set.epoll() {
+            epoll.copy_interests(&copies[&handle], copy);
         }
     }
     table::after_fork(copy);

@@ -1,14 +1,18 @@
-//! Reading signals from a descriptor. They never leave the trusted half.
+//! Reading signals from a descriptor. They never leave the library OS.
 
 use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
+use core::cell::Cell;
 
+use limen_protocol::call::HERE;
 use limen_protocol::{join, split};
-use linux_raw_sys::general::{SI_TIMER, SIGCHLD};
+use linux_raw_sys::general::{POLLIN, SI_TIMER, SIGCHLD};
 
-use super::file::{File, Way};
+use super::file::{Direction, File};
 use super::input::gather;
-use crate::kernel::Locked;
+use super::ready;
+use super::virtual_file::VirtualFile;
+use crate::lock::Locked;
 use crate::task::signal::{self, Info};
 use crate::user::Buffers;
 use crate::{Errno, Result};
@@ -18,14 +22,19 @@ const RECORD: usize = 128;
 
 static ALL: Locked<Vec<Weak<File>>> = Locked::new(Vec::new());
 
+/// The signals that a signalfd gives.
+pub struct Signalfd(Cell<u64>);
+
 /// Makes an idle file a signalfd, or changes its signals.
 pub fn set(file: &Rc<File>, signals: u64) {
-    if file.signals.replace(Some(signals)).is_none() {
+    if let Some(Signalfd(old)) = file.downcast() {
+        old.set(signals);
+    } else {
+        file.make_virtual(Signalfd(Cell::new(signals)));
         let mut all = ALL.borrow_mut();
         all.retain(|file| file.strong_count() > 0);
         all.push(Rc::downgrade(file));
     }
-    file.is_watched.set(true);
     file.notify();
 }
 
@@ -61,14 +70,30 @@ fn record(info: Info) -> [u64; RECORD / 8] {
     words
 }
 
-impl File {
-    pub(super) fn read_signals(&self, to: &Buffers) -> Result {
+impl VirtualFile for Signalfd {
+    fn as_any(&self) -> &dyn core::any::Any {
+        self
+    }
+
+    fn events(&self, _: &File) -> u32 {
+        ready::only(POLLIN, signal::pending() & self.0.get() != 0)
+    }
+
+    fn copy_to(&self, copy: &Rc<File>) {
+        set(copy, self.0.get());
+    }
+
+    fn read(&self, file: &File, to: &Buffers, offset: u64) -> Result {
+        if offset != HERE {
+            return Err(Errno::ESPIPE);
+        }
         if to.len() < RECORD {
             return Err(Errno::EINVAL);
         }
         gather(to.len() / RECORD * RECORD, |done| {
-            let take = || signal::take(self.signals.get().unwrap_or(0)).ok_or(Errno::EAGAIN);
-            let record = record(self.persist(Way::In, done == 0, take)?).map(u64::to_ne_bytes);
+            let take = || signal::take(self.0.get()).ok_or(Errno::EAGAIN);
+            let record =
+                record(file.block_on(Direction::In, done == 0, take)?).map(u64::to_ne_bytes);
             to.store(record.as_flattened(), done)
                 .map(|()| (RECORD, true))
         })

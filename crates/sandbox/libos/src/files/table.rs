@@ -6,8 +6,8 @@ use alloc::vec::Vec;
 use limen_protocol::call::Op;
 
 use super::file::{File, Handle};
-use crate::kernel::Locked;
 use crate::link::Slot;
+use crate::lock::Locked;
 use crate::{Errno, Result, sys};
 
 enum Entry {

@@ -27,7 +27,7 @@ pub struct Local {
     pub frame: Cell<*mut Frame>,
     pub index: usize,
     pub vproc: Cell<Option<&'static Vproc>>,
-    /// The timer ticked while the trusted half ran.
+    /// The timer ticked while the library OS ran.
     pub ticked: AtomicBool,
     pub(super) own: super::back_end::Own,
 }
@@ -43,8 +43,7 @@ impl Local {
     /// Counts a system call of the program's.
     #[inline]
     pub fn count_call(&self, number: usize) {
-        #[cfg(feature = "enclave")]
-        if !super::enclave::terms::is_debug() {
+        if !super::is_debug() {
             return;
         }
         self.count(Counter::Syscalls);
@@ -52,6 +51,22 @@ impl Local {
             word.store(word.load(Relaxed) | (1 << (number % 64)), Relaxed);
         }
     }
+}
+
+/// This virtual processor's number.
+#[inline]
+pub fn vproc_index() -> usize {
+    let index: usize;
+    // SAFETY: each virtual processor points GS at its `Local` before it runs any other code.
+    unsafe {
+        asm!(
+            "mov {}, gs:[{at}]",
+            out(reg) index,
+            at = const core::mem::offset_of!(Local, index),
+            options(nostack, preserves_flags, readonly),
+        );
+    }
+    index
 }
 
 /// This virtual processor's data. A thread that blocks may wake on another one.

@@ -1,4 +1,4 @@
-//! What a back end gives the trusted half: the functions exported here.
+//! What a back end gives the library OS: the functions exported here.
 //!
 //! A back end maps the shared region, calls [`kernel::boot`](crate::kernel::boot)
 //! and runs the virtual processors. It brings the program's calls to
@@ -6,7 +6,7 @@
 //! [`kernel::on_interrupt`](crate::kernel::on_interrupt).
 
 #[cfg(feature = "enclave")]
-pub mod enclave;
+mod enclave;
 mod frames;
 mod local;
 #[cfg(not(feature = "enclave"))]
@@ -15,23 +15,21 @@ mod process;
 use alloc::vec::Vec;
 
 pub use self::back_end::{
-    WATCHERS_HAVE_NEWS, Watcher, advise, cancel_fork, clock, cycles, exit, fork, map, map_private,
-    pin, protect, remap, residency, seal, sleep, start_vproc, unmap, unpin, wake, wake_delegate,
-    wake_shared, write_back, yield_now,
+    EXTRA_COMPONENTS, SHARES_MEMORY, TRAMPOLINE_REACH, WATCHERS_HAVE_NEWS, Watcher, admits_signal,
+    adopt_eventfd, adopt_pipe, advise, as_one_store, await_reply, break_start, cancel_fork,
+    catch_up_with_time, check_copy, check_mappable, clock, cpuid, cycles, deliver, end_loan, exit,
+    first_stack_limit, fork, is_debug, last_yield, map, map_file, map_private, open, patience, pin,
+    protect, remap, residency, seal, share, shortage, sleep, slow_memory_call, start_vproc,
+    true_size, unmap, unpin, vet, wake, wake_delegate, wake_shared, write_back, yield_now,
 };
 #[cfg(feature = "enclave")]
 use self::enclave as back_end;
 pub use self::frames::{call_entry, first_resume};
-pub use self::local::{local, region};
+pub use self::local::{local, region, vproc_index};
 #[cfg(not(feature = "enclave"))]
 use self::process as back_end;
-#[cfg(not(feature = "enclave"))]
-pub use self::process::{end_loan, map_lent, take_loan};
 use crate::cpu::Fault;
 use crate::task::signal::Info;
-
-/// Whether this is the image for SGX. Where an enclave needs other code, that is in `enclave`.
-pub const IS_ENCLAVE: bool = cfg!(feature = "enclave");
 
 /// Why the program was stopped at an instruction that is not a rewritten call.
 #[derive(Clone, Copy)]
@@ -74,7 +72,7 @@ impl Boot {
 /// A word to sleep on.
 #[derive(Clone, Copy)]
 pub enum Futex<'a> {
-    /// The trusted half's own.
+    /// The library OS's own.
     Private(&'a core::sync::atomic::AtomicU64),
     /// In the shared region.
     Shared(&'a core::sync::atomic::AtomicU64),

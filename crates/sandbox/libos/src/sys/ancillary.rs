@@ -22,7 +22,7 @@ pub fn outgoing(from: usize, len: usize) -> Result<(Vec<u8>, Vec<Rc<File>>)> {
         for number in control::numbers(data).filter(|_| kind == RIGHTS) {
             let file = table::get(i32::from_ne_bytes(*number))?;
             // These are kept here, and would not arrive.
-            if file.epoll.get().is_some() || file.signals.get().is_some() || file.is_inside() {
+            if file.as_virtual().is_some() {
                 return Err(Errno::EOPNOTSUPP);
             }
             let _sharing = sharing::LOCK.lock();

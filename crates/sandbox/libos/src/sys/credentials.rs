@@ -7,8 +7,9 @@ use linux_raw_sys::auxvec::{AT_EGID, AT_EUID, AT_GID, AT_UID};
 use linux_raw_sys::general::NGROUPS_MAX;
 use syscalls::Sysno;
 
-use crate::kernel::{BOOT, Locked};
+use crate::kernel::BOOT;
 use crate::link::Slot;
+use crate::lock::Locked;
 use crate::{Errno, Result, user};
 
 pub const USER: usize = 0;

@@ -11,9 +11,7 @@ use crate::files::file::{self, File, Handle};
 use crate::files::inode;
 use crate::files::table::{self, Reservation};
 use crate::link::{self, Slot};
-#[cfg(feature = "enclave")]
-use crate::platform::enclave::inside;
-use crate::{Errno, Result, user};
+use crate::{Errno, Result, platform, user};
 
 const CLOSE_RANGE_UNSHARE: u32 = 2;
 const CLOSE_RANGE_CLOEXEC: u32 = 4;
@@ -39,7 +37,7 @@ pub fn open_pair(flags: u32, op: Op, arguments: &[usize]) -> Result<[Rc<File>; 2
         0,
         &[&handles.each_ref().map(Handle::argument), arguments].concat(),
     )?;
-    let mut second = link::sound(Description::decode(slot.extra));
+    let mut second = link::checked(Description::decode(slot.extra));
     if op == Op::Pipe {
         second.flags = second.flags & !O_ACCMODE | O_WRONLY;
     }
@@ -48,9 +46,8 @@ pub fn open_pair(flags: u32, op: Op, arguments: &[usize]) -> Result<[Rc<File>; 2
         File::new(first, slot.extra, flags),
         File::new(other, second.encode(), flags),
     ];
-    #[cfg(feature = "enclave")]
     if op == Op::Pipe {
-        inside::keep_pipe(&files, flags)?;
+        platform::adopt_pipe(&files, flags)?;
     }
     Ok(files)
 }
@@ -76,9 +73,8 @@ pub fn pipe(to: usize, flags: u32) -> Result {
 pub fn eventfd(count: u32, flags: u32) -> Result {
     let make =
         |slot: &mut Slot, new| slot.call(Op::Eventfd, 0, &[new, count as usize, flags as usize]);
-    let (fd, _file) = create(flags, make)?;
-    #[cfg(feature = "enclave")]
-    inside::keep_counter(&_file, count, flags);
+    let (fd, file) = create(flags, make)?;
+    platform::adopt_eventfd(&file, count, flags);
     Ok(fd)
 }
 
@@ -143,7 +139,7 @@ fn lock(file: &File, command: u32, argument: usize) -> Result {
     let mut slot = Slot::take().interruptible(true);
     user::share(argument, slot.bytes(0, size))?;
     slot.call(Op::Lock, file.handle, &[command as usize])?;
-    match (command, &file.inode) {
+    match (command, file.inode()) {
         (F_GETLK | F_OFD_GETLK, _) => user::deliver(slot.bytes(0, size), argument)?,
         (F_SETLK | F_SETLKW, Some(inode)) => inode.is_locked.set(true),
         _ => {}
@@ -187,11 +183,14 @@ fn set_nonblocking(file: &File, on: bool) -> Result {
 
 pub fn fcntl(fd: i32, command: u32, argument: usize) -> Result {
     let (file, value) = (table::get(fd)?, argument as u32);
-    #[cfg(feature = "enclave")]
-    if let (F_GETPIPE_SZ | F_SETPIPE_SZ, Some(inside)) = (command, file.inside.get()) {
-        return inside.resize((command == F_SETPIPE_SZ).then_some(value));
+    if let (F_GETPIPE_SZ | F_SETPIPE_SZ, Some(contents)) = (command, file.as_virtual()) {
+        return contents.pipe_size((command == F_SETPIPE_SZ).then_some(value));
     }
-    let owner = if file.is_owned.get() { link::pid() } else { 0 };
+    let owner = if file.readiness.is_owned.get() {
+        link::pid()
+    } else {
+        0
+    };
     match command {
         F_DUPFD | F_DUPFD_CLOEXEC if value as usize >= descriptor_limit() => Err(Errno::EINVAL),
         F_DUPFD | F_DUPFD_CLOEXEC => duplicate(fd, value as usize, command == F_DUPFD_CLOEXEC),
@@ -209,7 +208,7 @@ pub fn fcntl(fd: i32, command: u32, argument: usize) -> Result {
         F_GETOWN_EX => user::write(argument, [F_OWNER_PID, owner]).map(|()| 0),
         F_SETOWN if value != 0 && value != link::pid() => Err(Errno::EPERM),
         F_SETOWN => {
-            file.is_owned.set(value != 0);
+            file.readiness.is_owned.set(value != 0);
             Ok(0)
         }
         F_SETSIG | F_GETSIG | F_SETOWN_EX | F_SETLEASE | F_GETLEASE | F_NOTIFY => {
@@ -242,18 +241,18 @@ pub fn ioctl(fd: i32, request: u32, argument: usize) -> Result {
             let open = |slot: &mut Slot, new| slot.call(Op::Peer, file.handle, &[new, argument]);
             return Ok(create(argument as u32, open)?.0);
         }
-        #[cfg(feature = "enclave")]
-        FIONREAD if file.is_inside() => {
-            return user::write(argument, inside::unread(&file)?).map(|()| 0);
+        FIONREAD => {
+            if let Some(contents) = file.as_virtual() {
+                return user::write(argument, contents.unread()?).map(|()| 0);
+            }
         }
-        FIONREAD => {}
         // C libraries ask every file whether it is a terminal.
         _ if file.kind == Kind::File => return Err(Errno::ENOTTY),
         _ => {}
     }
     let (takes, gives) = ioctl_sizes(request.into()).ok_or(Errno::ENOTTY)?;
     let _offset = file.change();
-    if file.ring.borrow().is_some() {
+    if file.reads_ahead() {
         link::sync();
     }
     // Counted before the host is asked, so that no byte counts twice.

@@ -4,7 +4,7 @@ use limen_protocol::call::Op;
 use linux_raw_sys::general::{AT_FDCWD, O_CLOEXEC, O_NONBLOCK};
 
 use super::descriptors::create;
-use super::paths::Place;
+use super::paths::PathRef;
 use crate::files::{signalfd, table};
 use crate::link::Slot;
 use crate::task::signal::UNBLOCKABLE;
@@ -47,7 +47,9 @@ pub fn signalfd(fd: i32, set: usize, size: usize, flags: u32) -> Result {
     // An idle eventfd gives it a handle, for `fstat` and the like.
     let (fd, file) = match fd {
         -1 => create(flags, |slot, new| slot.call(Op::Eventfd, 0, &[new]))?,
-        _ if table::get(fd)?.signals.get().is_none() => return Err(Errno::EINVAL),
+        _ if table::get(fd)?.downcast::<signalfd::Signalfd>().is_none() => {
+            return Err(Errno::EINVAL);
+        }
         _ => (fd as usize, table::get(fd)?),
     };
     signalfd::set(&file, signals);
@@ -60,7 +62,7 @@ pub fn inotify_init(flags: u32) -> Result {
 
 pub fn inotify_add_watch(fd: i32, path: usize, mask: u32) -> Result {
     let group = table::get(fd)?;
-    Place::at(AT_FDCWD, path, 0)?.call(Op::AddWatch, &[group.handle as usize, mask as usize])
+    PathRef::at(AT_FDCWD, path, 0)?.call(Op::AddWatch, &[group.handle as usize, mask as usize])
 }
 
 pub fn inotify_rm_watch(fd: i32, watch: usize) -> Result {

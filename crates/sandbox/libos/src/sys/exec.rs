@@ -1,11 +1,11 @@
-//! `execve`. The process stays, with its delegate and its trusted half: only the program changes.
+//! `execve`. The process stays, with its delegate and its library OS: only the program changes.
 
 use alloc::format;
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::{AT_FDCWD, SIGSEGV};
 
-use super::paths::Place;
+use super::paths::PathRef;
 use super::{credentials, descriptors, fork, memory, processes, stack_limit};
 use crate::cpu::{self, Extended, Frame};
 use crate::files::{file, table};
@@ -44,7 +44,7 @@ pub fn execveat(
     [arguments, environment]: [usize; 2],
     flags: u32,
 ) -> Result {
-    let (place, path) = (Place::at(dir, path, flags)?, user::path(path)?);
+    let (place, path) = (PathRef::at(dir, path, flags)?, user::path(path)?);
     let path = match &path[..] {
         [b'/', ..] => path,
         _ if dir == AT_FDCWD => path,
@@ -65,7 +65,7 @@ pub fn execveat(
     let me = thread::current();
     futex::abandon_all(me);
     me.futex.reset();
-    thread::lead();
+    thread::become_leader();
     for fd in (0..table::size() as i32).filter(|&fd| table::close_on_exec(fd, None) == Ok(true)) {
         let _ = descriptors::close_range(fd as u32, fd as u32, 0);
     }

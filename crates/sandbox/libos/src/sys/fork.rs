@@ -10,13 +10,13 @@ use limen_protocol::call::{HERE, Op};
 use linux_raw_sys::general::O_NONBLOCK;
 
 use super::descriptors::open_pair;
-use super::memory::{LENDING, end_loan};
+use super::memory::LENDING;
 use super::processes;
 use crate::files::file::{self, File};
 use crate::files::{sharing, table};
-use crate::kernel::Locked;
 use crate::link::{self, Slot};
-use crate::task::wait::Ticket;
+use crate::lock::Locked;
+use crate::task::wait::WaitToken;
 use crate::task::{sched, shared, signal, thread, timer};
 use crate::user::{self, Buffers};
 use crate::{Errno, PAGE, Result, platform, space};
@@ -37,7 +37,7 @@ fn stack_above(pointer: usize) -> Vec<u8> {
 /// Gives the child's pid, and in the child 0 and its copy of `extra`.
 fn split(extra: Option<&Rc<File>>) -> Result<(usize, Option<Rc<File>>)> {
     let (_sharing, _lending) = (sharing::LOCK.lock(), LENDING.lock());
-    end_loan(None);
+    platform::end_loan(None);
     sharing::share_all().map_err(|_| Errno::EAGAIN)?;
     link::call(Op::Prepare, 0, &[]).map_err(|_| Errno::EAGAIN)?;
     // Other threads may have opened more. Nothing waits between this and the copy.
@@ -59,7 +59,7 @@ fn split(extra: Option<&Rc<File>>) -> Result<(usize, Option<Rc<File>>)> {
         core::mem::forget(PARENT.take());
         let extra = sharing::after_fork(files, extra);
         link::after_fork();
-        thread::lead();
+        thread::become_leader();
         return Ok((0, extra));
     };
     let len = files.iter().map(|file| file.handle as usize / 8 + 1).max();
@@ -73,8 +73,8 @@ fn split(extra: Option<&Rc<File>>) -> Result<(usize, Option<Rc<File>>)> {
 }
 
 fn is_possible() -> Result<()> {
-    if platform::IS_ENCLAVE {
-        super::remark(format_args!(
+    if !platform::SHARES_MEMORY {
+        super::warn(format_args!(
             "an enclave cannot fork, so that fails with ENOSYS; --backend process can"
         ));
         return Err(Errno::ENOSYS);
@@ -101,7 +101,7 @@ pub fn vfork(pointer: usize) -> Result {
     }
     let _ = file::close(writer, true);
     let mut after = alloc::vec![0; before.len()];
-    let len = read_firmly(&reader, &mut after);
+    let len = read_uninterruptibly(&reader, &mut after);
     for (at, (old, new)) in before.iter().zip(&after[..len]).enumerate() {
         if old != new {
             let _ = user::write(pointer + at, *new);
@@ -111,17 +111,17 @@ pub fn vfork(pointer: usize) -> Result {
 }
 
 /// Reads to the end of a pipe, whatever handlers are due.
-fn read_firmly(pipe: &Rc<File>, to: &mut [u8]) -> usize {
+fn read_uninterruptibly(pipe: &Rc<File>, to: &mut [u8]) -> usize {
     let (mut len, _) = (0, pipe.watch());
-    while !signal::is_doomed() {
-        let ticket = Ticket::take();
-        pipe.waiters.join();
+    while !signal::must_exit() {
+        let token = WaitToken::take();
+        pipe.readiness.waiters.join();
         let (mut spare, rest) = ([0], &mut to[len..]);
         let rest = if rest.is_empty() { &mut spare } else { rest };
         let room = Buffers::one(rest.as_mut_ptr() as usize, rest.len());
         match room.and_then(|room| pipe.read(&room, HERE)) {
             Ok(count @ 1..) => len = (len + count).min(to.len()),
-            Err(Errno::EAGAIN) => ticket.wait_firmly(),
+            Err(Errno::EAGAIN) => token.wait_uninterruptibly(),
             _ => break,
         }
     }

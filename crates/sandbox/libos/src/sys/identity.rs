@@ -6,8 +6,9 @@ use linux_raw_sys::general::*;
 use linux_raw_sys::prctl::*;
 
 use super::unsupported;
-use crate::kernel::{BOOT, Locked};
+use crate::kernel::BOOT;
 use crate::link::{self, Slot};
+use crate::lock::Locked;
 use crate::task::thread::{self, Thread};
 use crate::{Errno, Result, cpu, user};
 
@@ -44,16 +45,12 @@ fn check_own(process: i32) -> Result<()> {
 }
 
 pub fn stack_limit() -> u64 {
-    // There the limit is lowered for the sake of further threads, and the first has Linux's usual.
-    if crate::platform::IS_ENCLAVE {
-        return 8 << 20;
-    }
-    LIMITS.borrow()[RLIMIT_STACK as usize][0]
+    crate::platform::first_stack_limit(LIMITS.borrow()[RLIMIT_STACK as usize][0])
 }
 
 fn name_descriptor_limit() {
     if link::settings().limits_files {
-        super::remark(format_args!(
+        super::warn(format_args!(
             "refused more descriptors; raise --max-descriptors (limits.descriptors in a manifest)"
         ));
     }

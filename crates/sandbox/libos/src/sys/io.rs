@@ -7,13 +7,13 @@ use limen_protocol::contract;
 use limen_protocol::layout::BUFFER;
 use linux_raw_sys::general::*;
 
-use crate::files::file::{File, Way};
+use crate::files::file::{Direction, File};
 use crate::files::input::gather;
 use crate::files::output::raise_on_broken_pipe;
 use crate::files::{sharing, table};
 use crate::link::{self, Slot};
 use crate::task::timer::NEVER;
-use crate::task::wait::Ticket;
+use crate::task::wait::WaitToken;
 use crate::user::{self, Buffers};
 use crate::{Errno, Result};
 
@@ -56,19 +56,10 @@ pub fn writev(fd: i32, parts: usize, count: usize, at: Option<i64>, flags: u32) 
 }
 
 fn seek(file: &File, offset: i64, whence: u32) -> Result {
-    if let Some((listing, next)) = file.listing.get() {
-        let from = if whence == SEEK_CUR { next } else { 0 };
-        let to = from
-            .checked_add_signed(offset as isize)
-            .ok_or(Errno::EINVAL)?;
-        file.listing.set(Some((listing, to)));
-        return Ok(to);
+    if let Some(contents) = file.as_virtual() {
+        return contents.seek(offset, whence);
     }
-    #[cfg(feature = "enclave")]
-    if let Some(inside) = file.inside.get() {
-        return inside.seek(offset, whence);
-    }
-    let _offset = file.inode.as_ref().map(|inode| {
+    let _offset = file.inode().map(|inode| {
         let guard = inode.mutex.lock();
         inode.stop_reading_ahead(file);
         guard
@@ -82,15 +73,12 @@ pub fn lseek(fd: i32, offset: i64, whence: u32) -> Result {
 
 pub fn getdents64(fd: i32, to: usize, len: u32) -> Result {
     let (file, mut slot) = (table::get(fd)?, Slot::take());
-    if let Some((listing, mut next)) = file.listing.get() {
-        let records = listing.read(&mut next, len as usize)?;
-        user::write_all(to, &records)?;
-        file.listing.set(Some((listing, next)));
-        return Ok(records.len());
+    if let Some(contents) = file.as_virtual() {
+        return contents.list(to, len as usize);
     }
     let len = slot.call(Op::Dirents, file.handle, &[BUFFER.min(len as usize)])?;
     let records = slot.get(len);
-    link::sound(contract::check_dirents(&records));
+    link::checked(contract::check_dirents(&records));
     user::write_all(to, &records).map(|()| len)
 }
 
@@ -100,8 +88,8 @@ fn copy(from: &Rc<File>, from_at: usize, to: &File, to_at: usize, len: usize) ->
         offset(user::read_optional(from_at)?)?,
         offset(user::read_optional(to_at)?)?,
     );
-    from.check(Way::In)?;
-    to.check(Way::Out)?;
+    from.check(Direction::In)?;
+    to.check(Direction::Out)?;
     let len = Buffers::one(0, len).map_err(|_| Errno::EINVAL)?.len();
     if source != HERE && to.send_file_behind(from, source, len) {
         return user::write(from_at, source + len as u64).map(|()| len);
@@ -159,9 +147,9 @@ pub fn splice(fds: [i32; 2], at: [usize; 2], len: usize, flags: u32, is_tee: boo
         offset(user::read_optional(at[0])?)?,
         offset(user::read_optional(at[1])?)?,
     ];
-    if from.is_inside() || to.is_inside() {
-        super::remark(format_args!(
-            "an enclave cannot splice its own pipes, so that fails with EINVAL"
+    if from.as_virtual().is_some() || to.as_virtual().is_some() {
+        super::warn(format_args!(
+            "the library OS cannot splice its own files, such as an enclave's pipes, so that fails with EINVAL"
         ));
         return Err(Errno::EINVAL);
     }
@@ -180,8 +168,11 @@ pub fn splice(fds: [i32; 2], at: [usize; 2], len: usize, flags: u32, is_tee: boo
     ];
     let pollable = || files.iter().filter(|file| file.is_pollable());
     let count = loop {
-        let (ticket, are_watched) = (Ticket::take(), pollable().all(|file| file.is_watched.get()));
-        pollable().for_each(|file| file.waiters.join());
+        let (token, are_watched) = (
+            WaitToken::take(),
+            pollable().all(|file| file.readiness.is_watched.get()),
+        );
+        pollable().for_each(|file| file.readiness.waiters.join());
         let changing = from.change().or_else(|| to.change());
         let moved = Slot::take()
             .interruptible(true)
@@ -191,7 +182,7 @@ pub fn splice(fds: [i32; 2], at: [usize; 2], len: usize, flags: u32, is_tee: boo
         if moved != Err(Errno::EAGAIN) || flags & SPLICE_F_NONBLOCK != 0 || !blocks() {
             break raise_on_broken_pipe(moved)?;
         } else if are_watched {
-            ticket.wait(NEVER)?;
+            token.wait(NEVER)?;
         }
         pollable().try_for_each(|file| file.watch())?;
     };
@@ -204,7 +195,7 @@ pub fn vmsplice(fd: i32, parts: usize, count: usize) -> Result {
     let (pipe, parts) = (table::get(fd)?, Buffers::many(parts, count)?);
     pipe.call(Op::Fcntl, &[F_GETPIPE_SZ as usize])
         .map_err(|_| Errno::EBADF)?;
-    match pipe.check(Way::Out) {
+    match pipe.check(Direction::Out) {
         Ok(()) => pipe.write(&parts, HERE),
         Err(_) => pipe.read(&parts, HERE),
     }

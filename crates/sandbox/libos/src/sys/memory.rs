@@ -9,21 +9,16 @@ use linux_raw_sys::general::*;
 use crate::files::file::File;
 use crate::files::output::HAS_SHARED_MAPPING;
 use crate::files::table;
-use crate::kernel::{self, Booted, Locked};
 use crate::link::Slot;
+use crate::lock::{self, Booted, Locked};
 use crate::task::wait::Mutex;
 use crate::{Errno, PAGE, Result, link, platform, rewrite, space};
 
-/// Where the heap of `brk` starts, before a random number of pages is added.
-#[cfg(not(feature = "enclave"))]
-const HEAP: usize = 0x5600_0000_0000;
 /// The device number of /dev/zero.
 const ZERO: u64 = (1 << 8) | 5;
 
 /// Held from asking for a descriptor to mapping it, so that none is mistaken for another.
 pub static LENDING: Booted<Mutex> = Booted::new();
-/// The handle whose descriptor we have. A loader maps a file several times in a row.
-static LOAN: Locked<Option<u32>> = Locked::new(None);
 /// The heap's start and end.
 static BREAK: Locked<Range<usize>> = Locked::new(0..0);
 
@@ -42,12 +37,11 @@ pub fn after_exec() {
 
 /// Names the user's limit, the first time that it may be why a call has failed.
 pub fn limited(result: Result) -> Result {
-    #[cfg(feature = "enclave")]
-    if let Some(why) = platform::enclave::memory::shortage().filter(|_| result.is_err()) {
-        super::remark(format_args!("{why}"));
+    if let Some(why) = platform::shortage().filter(|_| result.is_err()) {
+        super::warn(format_args!("{why}"));
     }
     if result == Err(Errno::ENOMEM) && link::settings().limits_memory {
-        super::remark(format_args!(
+        super::warn(format_args!(
             "refused more memory; raise --max-memory (limits.memory in a manifest)"
         ));
     }
@@ -55,15 +49,12 @@ pub fn limited(result: Result) -> Result {
 }
 
 fn new_heap() {
-    #[cfg(feature = "enclave")]
-    let start = platform::enclave::memory::break_start();
-    #[cfg(not(feature = "enclave"))]
-    let start = HEAP + (crate::cpu::random() as usize & 0xfff_ffff) * PAGE;
+    let start = platform::break_start();
     BREAK.replace(start..start);
 }
 
 /// Tells the rewriter that a range is about to change, if it is a valid one.
-fn touch(start: usize, len: usize) {
+pub fn touch(start: usize, len: usize) {
     let end = len
         .checked_next_multiple_of(PAGE)
         .and_then(|len| start.checked_add(len));
@@ -73,51 +64,13 @@ fn touch(start: usize, len: usize) {
 }
 
 /// Makes a mapping. One that is filled at once takes long, so other processors go on meanwhile.
-fn populating(len: usize, flags: u32, map: impl FnOnce() -> Result) -> Result {
-    let mapped = if platform::IS_ENCLAVE || flags & (MAP_POPULATE | MAP_LOCKED) == 0 {
+pub fn populating(len: usize, flags: u32, map: impl FnOnce() -> Result + Send) -> Result {
+    let mapped = if flags & (MAP_POPULATE | MAP_LOCKED) == 0 {
         map()
     } else {
-        kernel::unlocked(map)
+        platform::slow_memory_call(map)
     };
     limited(mapped.inspect(|&start| space::note(start, len, flags)))
-}
-
-/// Closes the lent descriptor if it is that handle's, or with `None` whosever it is.
-#[inline]
-pub fn end_loan(handle: Option<u32>) {
-    let is_meant = |lent: &mut u32| handle.is_none_or(|handle| handle == *lent);
-    if LOAN.borrow_mut().take_if(is_meant).is_some() {
-        #[cfg(not(feature = "enclave"))]
-        platform::end_loan();
-    }
-}
-
-#[cfg(not(feature = "enclave"))]
-fn lend_and_map(
-    start: usize,
-    len: usize,
-    protection: u32,
-    flags: u32,
-    file: &File,
-    offset: usize,
-) -> Result {
-    file.expose();
-    if flags & MAP_TYPE != MAP_PRIVATE && file.flags.get() & O_ACCMODE == O_RDWR {
-        HAS_SHARED_MAPPING.replace(true);
-    }
-    let _lending = LENDING.lock();
-    if *LOAN.borrow() != Some(file.handle) {
-        end_loan(None);
-        file.call(Op::Lend, &[])?;
-        platform::take_loan()?;
-        LOAN.replace(Some(file.handle));
-    }
-    if flags & MAP_FIXED != 0 {
-        touch(start, len);
-    }
-    populating(len, flags, || {
-        platform::map_lent(start, len, protection, flags, offset)
-    })
 }
 
 pub fn map_file(
@@ -128,10 +81,7 @@ pub fn map_file(
     file: &Rc<File>,
     offset: usize,
 ) -> Result {
-    #[cfg(not(feature = "enclave"))]
-    let start = lend_and_map(start, len, protection, flags, file, offset)?;
-    #[cfg(feature = "enclave")]
-    let start = platform::enclave::mapping::copy_file(start, len, protection, flags, file, offset)?;
+    let start = platform::map_file(start, len, protection, flags, file, offset)?;
     if protection == PROT_READ | PROT_EXEC && flags & MAP_TYPE == MAP_PRIVATE {
         rewrite::add_code(start..start + len.next_multiple_of(PAGE));
     }
@@ -163,8 +113,7 @@ pub fn mmap(
             return Err(Errno::EBADF);
         }
         // Or the host could pass a library of its own off as /dev/zero.
-        #[cfg(feature = "enclave")]
-        platform::enclave::mapping::check_pinned(&file)?;
+        platform::check_mappable(&file)?;
         if file.kind == Kind::File {
             return map_file(start, len, protection, flags, &file, offset);
         }
@@ -175,7 +124,7 @@ pub fn mmap(
     if flags & MAP_FIXED != 0 {
         touch(start, len);
     }
-    if flags & MAP_TYPE != MAP_PRIVATE && !platform::IS_ENCLAVE {
+    if flags & MAP_TYPE != MAP_PRIVATE && platform::SHARES_MEMORY {
         HAS_SHARED_MAPPING.replace(true);
     }
     populating(len, flags, || platform::map(start, len, protection, flags))
@@ -208,14 +157,11 @@ pub fn madvise(start: usize, len: usize, advice: u32) -> Result {
         let withhold = |_: &usize| space::withhold(start, len, advice == MADV_DONTFORK);
         return platform::advise(start, len, advice).inspect(withhold);
     }
-    if platform::IS_ENCLAVE {
-        return platform::advise(start, len, advice);
-    }
-    kernel::unlocked(|| platform::advise(start, len, advice))
+    platform::slow_memory_call(|| platform::advise(start, len, advice))
 }
 
 pub fn msync(start: usize, len: usize, flags: u32) -> Result {
-    kernel::unlocked(|| platform::write_back(start, len, flags))
+    lock::unlocked(|| platform::write_back(start, len, flags))
 }
 
 /// Moves the heap's end if it can, and gives where it is.

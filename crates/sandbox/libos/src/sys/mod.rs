@@ -32,7 +32,7 @@ pub use self::identity::{descriptor_limit, out_of_descriptors, set_name, stack_l
 pub use self::processes::is_first;
 pub use self::trace::signal_name;
 use crate::cpu::Frame;
-use crate::kernel::Locked;
+use crate::lock::Locked;
 use crate::task::{handler, time};
 use crate::{Errno, Result, link};
 
@@ -79,7 +79,7 @@ pub fn describe(errno: Errno) -> &'static str {
 
 /// Tells the user something, once.
 #[cold]
-pub fn remark(what: fmt::Arguments<'_>) {
+pub fn warn(what: fmt::Arguments<'_>) {
     static SAID: Locked<BTreeSet<String>> = Locked::new(BTreeSet::new());
     if SAID.borrow().len() < MAX_NAMED && SAID.borrow_mut().insert(alloc::fmt::format(what)) {
         link::say(REMARK, what);
@@ -88,7 +88,7 @@ pub fn remark(what: fmt::Arguments<'_>) {
 
 /// Names something that is not supported, once, and gives `ENOSYS`.
 pub fn unsupported(what: fmt::Arguments<'_>) -> Errno {
-    remark(format_args!(
+    warn(format_args!(
         "{what} is not supported, and fails with ENOSYS"
     ));
     Errno::ENOSYS

@@ -3,22 +3,21 @@
 use alloc::format;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
+use core::mem::offset_of;
 
 use limen_protocol::call::{CWD, Op};
 use linux_raw_sys::general::*;
 
 use crate::files::file::{File, Handle};
-use crate::files::glance::{self, Status};
 use crate::files::inode;
-use crate::files::listing::Listing;
+use crate::files::listing::{Listing, OpenListing};
+use crate::files::open_status::{self, Status};
 use crate::files::table::{self, Reservation};
 use crate::link::{self, Slot};
-#[cfg(feature = "enclave")]
-use crate::platform::enclave::opening;
-use crate::{Errno, Result, user};
+use crate::{Errno, Result, platform, user};
 
 /// A path and where it starts; or, with no path, an open file.
-pub struct Place {
+pub struct PathRef {
     start: Option<Rc<File>>,
     path: Vec<u8>,
     /// `AT_SYMLINK_NOFOLLOW`, or 0.
@@ -48,7 +47,7 @@ fn through_descriptor(path: &[u8]) -> Option<(i32, &[u8])> {
     Some((core::str::from_utf8(number).ok()?.parse().ok()?, rest))
 }
 
-impl Place {
+impl PathRef {
     /// An open file, `O_PATH` or not.
     #[inline]
     pub fn of(fd: i32) -> Result<Self> {
@@ -70,7 +69,7 @@ impl Place {
 
     pub fn named(dir: i32, mut path: Vec<u8>, follows: bool) -> Result<Self> {
         let in_descriptors =
-            |dir: Rc<File>| matches!(dir.listing.get(), Some((Listing::Descriptors, _)));
+            |dir: Rc<File>| matches!(dir.downcast(), Some(OpenListing(Listing::Descriptors, _)));
         if path.first().is_some_and(u8::is_ascii_digit) && table::get(dir).is_ok_and(in_descriptors)
         {
             path.splice(..0, *b"/dev/fd/");
@@ -146,9 +145,11 @@ impl Place {
         let mut slot = Slot::take();
         self.call_in(&mut slot, op, rest)?;
         user::deliver(slot.bytes(0, size_of::<T>()), to)?;
-        #[cfg(feature = "enclave")]
-        if let Some(file) = self.start.as_ref().filter(|_| self.path.is_empty()) {
-            opening::correct_size(file, op, to)?;
+        let file = self.start.as_deref().filter(|_| self.path.is_empty());
+        match (op, file.and_then(platform::true_size)) {
+            (Op::Stat, Some(size)) => user::write(to + offset_of!(stat, st_size), size)?,
+            (Op::Statx, Some(size)) => user::write(to + offset_of!(statx, stx_size), size)?,
+            _ => {}
         }
         Ok(0)
     }
@@ -163,19 +164,15 @@ impl Place {
     #[inline]
     fn stat(&self, to: usize) -> Result {
         let file = self.start.as_deref().filter(|_| self.path.is_empty());
-        match file.and_then(glance::status) {
+        match file.and_then(open_status::status) {
             Some(status) => user::write_all(to, &status).map(|()| 0),
             None => self.fetch::<stat>(Op::Stat, &[self.follow as usize], to),
         }
     }
 
     pub fn open(&self, flags: u32, mode: u32) -> Result<Rc<File>> {
-        #[cfg(feature = "enclave")]
-        return opening::open(self.start.as_ref(), &self.path, flags, || {
-            self.open_on_host(flags, mode)
-        });
-        #[cfg(not(feature = "enclave"))]
-        self.open_on_host(flags, mode)
+        let on_host = || self.open_on_host(flags, mode);
+        platform::open(self.start.as_ref(), &self.path, flags, on_host)
     }
 
     fn open_on_host(&self, flags: u32, mode: u32) -> Result<Rc<File>> {
@@ -200,12 +197,12 @@ impl Place {
         );
         if given == status.len() {
             slot.bytes(0, given).read(0, &mut status);
-            glance::keep(&file, status, changes);
+            open_status::keep(&file, status, changes);
         }
         drop(slot);
         if let Some(listing) = self.listing {
             file.flags.set(O_DIRECTORY);
-            file.listing.set(Some((listing, 0)));
+            file.make_virtual(OpenListing(listing, 0.into()));
         }
         if flags & O_TRUNC != 0 {
             file.change();
@@ -215,34 +212,34 @@ impl Place {
 }
 
 pub fn open(dir: i32, path: usize, flags: u32, mode: u32) -> Result {
-    let place = Place::at(dir, path, 0)?;
+    let place = PathRef::at(dir, path, 0)?;
     let fd = Reservation::lowest()?;
     Ok(fd.open(place.open(flags, mode & 0o7777)?, flags & O_CLOEXEC != 0))
 }
 
 #[inline]
 pub fn fstat(fd: i32, to: usize) -> Result {
-    Place::of(fd)?.stat(to)
+    PathRef::of(fd)?.stat(to)
 }
 
 #[inline]
 pub fn stat(dir: i32, path: usize, to: usize, flags: u32) -> Result {
-    let place = Place::at(dir, path, flags & !(AT_NO_AUTOMOUNT | AT_STATX_SYNC_TYPE))?;
+    let place = PathRef::at(dir, path, flags & !(AT_NO_AUTOMOUNT | AT_STATX_SYNC_TYPE))?;
     place.stat(to)
 }
 
 pub fn statx(dir: i32, path: usize, flags: u32, mask: u32, to: usize) -> Result {
-    let place = Place::at(dir, path, flags & !(AT_NO_AUTOMOUNT | AT_STATX_SYNC_TYPE))?;
+    let place = PathRef::at(dir, path, flags & !(AT_NO_AUTOMOUNT | AT_STATX_SYNC_TYPE))?;
     let flags = place.follow | flags & AT_STATX_SYNC_TYPE;
     place.fetch::<statx>(Op::Statx, &[flags as usize, mask as usize], to)
 }
 
-pub fn statfs(place: Place, to: usize) -> Result {
+pub fn statfs(place: PathRef, to: usize) -> Result {
     place.fetch::<statfs>(Op::Statfs, &[], to)
 }
 
 pub fn access(dir: i32, path: usize, mode: u32, flags: u32) -> Result {
-    let place = Place::at(dir, path, flags & !AT_EACCESS)?;
+    let place = PathRef::at(dir, path, flags & !AT_EACCESS)?;
     place.call(
         Op::Access,
         &[(place.follow | flags & AT_EACCESS) as usize, mode as usize],
@@ -255,7 +252,7 @@ pub fn readlink(dir: i32, path: usize, to: usize, len: i32) -> Result {
         .filter(|&len| len > 0)
         .ok_or(Errno::EINVAL)?;
     let (len, is_named) = (len.min(PATH_MAX as usize), user::read::<u8>(path)? != 0);
-    let place = Place::at(dir, path, if dir == AT_FDCWD { 0 } else { AT_EMPTY_PATH })?;
+    let place = PathRef::at(dir, path, if dir == AT_FDCWD { 0 } else { AT_EMPTY_PATH })?;
     let mut slot = Slot::take();
     let len = if is_named && place.path.is_empty() {
         slot.call(Op::PathOf, place.handle(), &[len])?
@@ -266,18 +263,18 @@ pub fn readlink(dir: i32, path: usize, to: usize, len: i32) -> Result {
 }
 
 pub fn make(op: Op, dir: i32, path: usize, mode: u16) -> Result {
-    Place::entry(dir, path)?.call(op, &[mode.into()])
+    PathRef::entry(dir, path)?.call(op, &[mode.into()])
 }
 
 pub fn unlink(dir: i32, path: usize, flags: u32) -> Result {
     if flags & !AT_REMOVEDIR != 0 {
         return Err(Errno::EINVAL);
     }
-    Place::entry(dir, path)?.call(Op::Unlink, &[flags as usize])
+    PathRef::entry(dir, path)?.call(Op::Unlink, &[flags as usize])
 }
 
 pub fn rename(from: i32, old: usize, to: i32, new: usize, flags: u32) -> Result {
-    let (old, new) = (Place::entry(from, old)?, Place::entry(to, new)?);
+    let (old, new) = (PathRef::entry(from, old)?, PathRef::entry(to, new)?);
     old.call_with(
         Op::Rename,
         &new.path,
@@ -290,8 +287,8 @@ pub fn link(from: i32, old: usize, to: i32, new: usize, flags: u32) -> Result {
         return Err(Errno::EINVAL);
     }
     let (old, new) = (
-        Place::at(from, old, flags & AT_EMPTY_PATH)?,
-        Place::entry(to, new)?,
+        PathRef::at(from, old, flags & AT_EMPTY_PATH)?,
+        PathRef::entry(to, new)?,
     );
     let rest = [new.handle(), flags & AT_SYMLINK_FOLLOW].map(|word| word as usize);
     old.call_with(Op::Link, &new.path, &rest)
@@ -301,14 +298,14 @@ pub fn symlink(text: usize, dir: i32, path: usize) -> Result {
     let text = Some(user::path(text)?)
         .filter(|text| !text.is_empty())
         .ok_or(Errno::ENOENT)?;
-    Place::entry(dir, path)?.call_with(Op::Symlink, &text, &[])
+    PathRef::entry(dir, path)?.call_with(Op::Symlink, &text, &[])
 }
 
-pub fn chmod(place: Place, mode: u16) -> Result {
+pub fn chmod(place: PathRef, mode: u16) -> Result {
     place.call(Op::Chmod, &[place.follow as usize, mode.into()])
 }
 
-pub fn chown(place: Place, uid: u32, gid: u32) -> Result {
+pub fn chown(place: PathRef, uid: u32, gid: u32) -> Result {
     place.call(
         Op::Chown,
         &[place.follow, uid, gid].map(|word| word as usize),
@@ -317,9 +314,9 @@ pub fn chown(place: Place, uid: u32, gid: u32) -> Result {
 
 fn set_times(dir: i32, path: usize, flags: u32, times: Option<[[i64; 2]; 2]>) -> Result {
     let place = if path == 0 && dir != AT_FDCWD {
-        Place::opened(dir)?
+        PathRef::opened(dir)?
     } else {
-        Place::at(dir, path, flags)?
+        PathRef::at(dir, path, flags)?
     };
     let [[a, b], [c, d]] = times.unwrap_or([[0, UTIME_NOW.into()]; 2]);
     place.call(
@@ -360,7 +357,7 @@ pub fn utime(path: usize, times: usize) -> Result {
 }
 
 pub fn truncate(path: usize, len: usize) -> Result {
-    Place::at(AT_FDCWD, path, 0)?.call(Op::Truncate, &[len])?;
+    PathRef::at(AT_FDCWD, path, 0)?.call(Op::Truncate, &[len])?;
     inode::change_all();
     Ok(0)
 }

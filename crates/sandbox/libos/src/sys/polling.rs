@@ -136,8 +136,7 @@ pub fn epoll_create(size: i32, flags: u32) -> Result {
     }
     // The set lives here. An idle eventfd gives it a handle, for `fstat` and the like.
     let (fd, file) = create(flags, |slot, new| slot.call(Op::Eventfd, 0, &[new]))?;
-    file.epoll.get_or_init(Epoll::default);
-    file.is_watched.set(true);
+    file.make_virtual(Epoll::default());
     Ok(fd)
 }
 
@@ -164,7 +163,7 @@ fn epoll_until(set: i32, to: usize, most: i32, deadline: u64) -> Result {
         .filter(|&most| most > 0)
         .ok_or(Errno::EINVAL)?;
     let set = [table::get(set)?];
-    let epoll = set[0].epoll.get().ok_or(Errno::EINVAL)?;
+    let epoll = set[0].epoll().ok_or(Errno::EINVAL)?;
     let report = |index: usize, events, data| {
         let (low, high) = limen_protocol::split(data);
         user::write::<Event>(

@@ -8,11 +8,11 @@ use limen_protocol::{join, split};
 use linux_raw_sys::general::*;
 
 use crate::files::{inode, sharing};
-use crate::kernel::Locked;
 use crate::link::{self, Slot};
+use crate::lock::Locked;
 use crate::task::signal::{self, IGNORE, Info};
 use crate::task::timer::NEVER;
-use crate::task::wait::{Queue, Ticket};
+use crate::task::wait::{Queue, WaitToken};
 use crate::task::{futex, thread, time};
 use crate::{Errno, Result, platform, user};
 
@@ -92,14 +92,14 @@ pub fn store_usage(to: usize, [used, resident]: [u64; 2]) -> Result<()> {
 /// Gives what `SIGCHLD` would say of the child.
 fn wait(kind: u32, id: i32, options: u32, usage_at: usize) -> Result<Option<Info>> {
     let (pid, [change, owner, used, _]) = loop {
-        let (ticket, mut slot) = (Ticket::take(), Slot::take());
+        let (token, mut slot) = (WaitToken::take(), Slot::take());
         WAITERS.borrow().join();
         match slot.call(Op::Wait, 0, &[kind as usize, id as usize, options as usize])? {
             0 if options & WNOHANG != 0 => return Ok(None),
             0 => drop(slot),
             pid => break (pid as u32, slot.extra),
         }
-        ticket.wait(NEVER)?;
+        token.wait(NEVER)?;
     };
     let ((code, status), (user, resident)) = (split(change), split(owner));
     CHILDREN

@@ -10,7 +10,7 @@ use linux_raw_sys::net::*;
 
 use super::ancillary;
 use super::descriptors::{create, create_pair};
-use crate::files::file::{File, Handle, Way};
+use crate::files::file::{Direction, File, Handle};
 use crate::files::output::HAS_CONNECTED;
 use crate::files::table::{self, Reservation};
 use crate::link::Slot;
@@ -83,7 +83,7 @@ pub fn connect(fd: i32, address: usize, len: i32) -> Result {
     }
     // What to say if the call may not wait, or not that long.
     let mut unfinished = None;
-    let outcome = socket.persist(Way::Out, true, || {
+    let outcome = socket.block_on(Direction::Out, true, || {
         loop {
             match call_with_address(&socket, Op::Connect, &address) {
                 Err(errno @ (Errno::EINPROGRESS | Errno::EALREADY)) => {
@@ -110,16 +110,17 @@ pub fn accept(fd: i32, address: usize, len_at: usize, flags: u32) -> Result {
         return Err(Errno::EINVAL);
     }
     let (listener, fd) = (socket_of(fd)?, Reservation::lowest()?);
-    let (socket, peer) = listener.persist(Way::In, true, || {
+    let (socket, peer) = listener.block_on(Direction::In, true, || {
         let (handle, mut slot) = (Handle::take()?, listener.slot());
         let len = slot.call(Op::Accept, listener.handle, &[handle.argument()])?;
         Ok((File::new(handle, slot.extra, flags), slot.get(len)))
     })?;
-    for (own, inherited) in socket.timeouts.iter().zip(&listener.timeouts) {
+    let (new, old) = (socket.socket()?, listener.socket()?);
+    for (own, inherited) in new.timeouts.iter().zip(&old.timeouts) {
         own.set(inherited.get());
     }
-    socket.is_unbufferable.set(listener.is_unbufferable.get());
-    socket.is_decided.set(listener.is_unbufferable.get());
+    new.is_unbufferable.set(old.is_unbufferable.get());
+    new.is_decided.set(old.is_unbufferable.get());
     if address != 0 {
         store_address(&peer, address, len_at)?;
     }
@@ -157,18 +158,18 @@ pub fn setsockopt(fd: i32, level: i32, name: i32, from: usize, len: i32) -> Resu
         socket.handle,
         &[level as usize, name as usize, len],
     )?;
-    let timeout = |way: Way| {
+    let timeout = |way: Direction| {
         // Linux takes a negative timeout for the shortest.
         let length = time::from_timeval(user::read(from)?).unwrap_or(1);
-        socket.timeouts[way as usize].set(length);
+        socket.socket()?.timeouts[way as usize].set(length);
         Ok(0)
     };
     match (level as u32, name as u32) {
-        (SOL_SOCKET, SO_RCVTIMEO_OLD | SO_RCVTIMEO_NEW) => timeout(Way::In),
-        (SOL_SOCKET, SO_SNDTIMEO_OLD | SO_SNDTIMEO_NEW) => timeout(Way::Out),
+        (SOL_SOCKET, SO_RCVTIMEO_OLD | SO_RCVTIMEO_NEW) => timeout(Direction::In),
+        (SOL_SOCKET, SO_SNDTIMEO_OLD | SO_SNDTIMEO_NEW) => timeout(Direction::Out),
         (SOL_SOCKET, SO_RCVLOWAT) => {
-            socket.is_decided.set(true);
-            socket.is_unbufferable.set(true);
+            socket.socket()?.is_decided.set(true);
+            socket.socket()?.is_unbufferable.set(true);
             Ok(0)
         }
         _ => Ok(0),

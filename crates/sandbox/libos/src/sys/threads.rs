@@ -144,7 +144,7 @@ pub fn get_robust_list(tid: i32, head: usize, size: usize) -> Result {
     user::write(size, size_of::<robust_list_head>()).map(|()| 0)
 }
 
-/// GS is the trusted half's, so its codes are as invalid as unknown ones.
+/// GS is the library OS's, so its codes are as invalid as unknown ones.
 pub fn arch_prctl(code: u32, address: usize) -> Result {
     match code {
         ARCH_SET_FS if address >= USER_END => return Err(Errno::EPERM),
@@ -158,7 +158,7 @@ pub fn arch_prctl(code: u32, address: usize) -> Result {
 pub fn sched_yield() -> Result {
     // The thread may be waiting for one on a processor that the host has put aside.
     if !sched::yield_turn() && link::settings().vprocs > 1 {
-        crate::kernel::unlocked(platform::yield_now);
+        crate::lock::unlocked(platform::yield_now);
     }
     Ok(0)
 }

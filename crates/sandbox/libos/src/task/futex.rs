@@ -8,7 +8,7 @@ use linux_raw_sys::general::*;
 
 use super::thread::{self, Thread};
 use super::{sched, shared, time, timer, wait};
-use crate::kernel::Locked;
+use crate::lock::Locked;
 use crate::{Errno, Result, platform, space, sys, user};
 
 const BUCKETS: usize = 1024;

@@ -151,7 +151,7 @@ pub fn fault(frame: &mut Frame, info: Info, details: Fault) {
 
 /// The next signal that has a handler.
 fn next() -> Option<Info> {
-    (signal::take_defaults() && !signal::is_doomed()).then(|| signal::take(!signal::blocked()))?
+    (signal::take_defaults() && !signal::must_exit()).then(|| signal::take(!signal::blocked()))?
 }
 
 /// Enters the handlers of all due signals.
@@ -161,7 +161,7 @@ pub fn deliver(frame: &mut Frame) {
         while let Some(info) = next() {
             run(frame, info, Fault::default());
         }
-        if signal::is_doomed() {
+        if signal::must_exit() {
             thread::exit(0);
         }
     }

@@ -1,4 +1,4 @@
-//! What a processor does without a thread: linger, then sleep.
+//! What a processor does without a thread: poll briefly, then sleep.
 //!
 //! A processor that is awake looks for news from the delegate by itself. So a
 //! sleeper takes the shared bell only if nobody else is looking, and the rest
@@ -15,8 +15,9 @@ use limen_protocol::patience::{Patience, Step};
 use super::sched::{VPROCS, Vproc};
 use super::time::now;
 use super::timer;
-use crate::kernel::{self, BOOT, Locked};
-use crate::link::{self, Lookout};
+use crate::kernel::BOOT;
+use crate::link::{self, Poller};
+use crate::lock::{self, Locked};
 use crate::platform::{self, Futex, region};
 
 /// Looks between two readings of the clock.
@@ -26,44 +27,42 @@ const LOOKS: u32 = 32;
 static BELL_HOLDER: Locked<Option<u64>> = Locked::new(None);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Posture {
+enum State {
     /// Its thread starts when the program first has a second one.
-    Unborn,
+    Unstarted,
     Awake,
     Asleep,
     AsleepOnBell,
 }
 
-pub struct Rest {
-    posture: Cell<Posture>,
+pub struct Idle {
+    state: Cell<State>,
     /// [`ASLEEP`] while the processor waits, until someone has work for it.
     word: AtomicU64,
     patience: Cell<Patience>,
 }
 
-impl Rest {
+impl Idle {
     pub fn new() -> Self {
         let cpus: u32 = BOOT.affinity.iter().map(|byte| byte.count_ones()).sum();
-        let patience = Patience::new(cpus as usize);
-        #[cfg(feature = "enclave")]
-        let patience = patience.in_enclave();
+        let patience = platform::patience(cpus as usize);
         Self {
-            posture: Cell::new(Posture::Unborn),
+            state: Cell::new(State::Unstarted),
             word: AtomicU64::new(0),
             patience: Cell::new(patience),
         }
     }
 
     #[inline]
-    pub fn is_born(&self) -> bool {
-        self.posture.get() != Posture::Unborn
+    pub fn is_started(&self) -> bool {
+        self.state.get() != State::Unstarted
     }
 
-    pub fn set_born(&self, is_born: bool) {
-        self.posture.set(if is_born {
-            Posture::Awake
+    pub fn set_started(&self, is_started: bool) {
+        self.state.set(if is_started {
+            State::Awake
         } else {
-            Posture::Unborn
+            State::Unstarted
         });
         self.word.store(0, Relaxed);
     }
@@ -74,15 +73,15 @@ impl Rest {
     }
 
     /// Ends the processor's wait, if it waits.
-    pub fn rouse(&self) {
+    pub fn wake(&self) {
         // The lock, which it takes next, orders all else.
         if self.word.swap(0, Relaxed) == 0 {
             return;
         }
-        match self.posture.get() {
-            Posture::Unborn | Posture::Awake => {}
-            Posture::Asleep => platform::wake(Futex::Private(&self.word)),
-            Posture::AsleepOnBell => {
+        match self.state.get() {
+            State::Unstarted | State::Awake => {}
+            State::Asleep => platform::wake(Futex::Private(&self.word)),
+            State::AsleepOnBell => {
                 let bell = region().trusted_bell();
                 bell.get_up();
                 platform::wake(Futex::Shared(bell.0));
@@ -91,13 +90,13 @@ impl Rest {
     }
 
     /// Spins or yields in a wait that began at `since`. False once it is time to sleep.
-    pub fn linger(&self, since: u64) -> bool {
-        let (lookout, deadline, word) = (Lookout::new(), timer::next_deadline(), &self.word);
-        let news = || lookout.sees_news() || word.load(Relaxed) == 0;
+    pub fn poll_briefly(&self, since: u64) -> bool {
+        let (poller, deadline, word) = (Poller::new(), timer::next_deadline(), &self.word);
+        let news = || poller.has_news() || word.load(Relaxed) == 0;
         let mut patience = self.patience.get();
         patience.is_apart = link::setting(Setting::Apart) != 0;
         word.store(ASLEEP.into(), Relaxed);
-        let found = kernel::unlocked(|| {
+        let found = lock::unlocked(|| {
             let mut time = now();
             while !news() && time < deadline {
                 let step = patience.step(since, time);
@@ -110,8 +109,7 @@ impl Rest {
                 }
                 let before = core::mem::replace(&mut time, now());
                 if step == Step::Yield {
-                    #[cfg(feature = "enclave")]
-                    let before = before.max(time.saturating_sub(platform::enclave::last_yield()));
+                    let before = before.max(time.saturating_sub(platform::last_yield()));
                     patience.yielded(before, time);
                 }
             }
@@ -127,9 +125,9 @@ pub fn after_fork() {
     BELL_HOLDER.replace(None);
 }
 
-fn someone_else_looks(here: &Vproc) -> bool {
+fn someone_else_polls(here: &Vproc) -> bool {
     let looks =
-        |vproc: &Vproc| vproc.rest.posture.get() == Posture::Awake && !vproc.engrossed.get();
+        |vproc: &Vproc| vproc.idle.state.get() == State::Awake && !vproc.is_compute_bound.get();
     VPROCS
         .iter()
         .any(|vproc| !core::ptr::eq(vproc, here) && looks(vproc))
@@ -137,46 +135,44 @@ fn someone_else_looks(here: &Vproc) -> bool {
 
 /// Sleeps until there may be something to do.
 pub fn sleep(here: &Vproc) {
-    let (rest, deadline) = (&here.rest, timer::next_deadline());
+    let (idle, deadline) = (&here.idle, timer::next_deadline());
     let holder = *BELL_HOLDER.borrow();
-    rest.word.store(ASLEEP.into(), Relaxed);
-    if holder.is_some() || someone_else_looks(here) {
+    idle.word.store(ASLEEP.into(), Relaxed);
+    if holder.is_some() || someone_else_polls(here) {
         let deadline = holder
             .is_some_and(|wakes| deadline < wakes)
             .then_some(deadline);
-        rest.posture.set(Posture::Asleep);
-        kernel::unlocked(|| platform::sleep(Futex::Private(&rest.word), deadline));
+        idle.state.set(State::Asleep);
+        let word = Futex::Private(&idle.word);
+        lock::unlocked(|| platform::sleep(word, deadline));
     } else {
         let bell = region().trusted_bell();
         bell.lie_down();
-        if !Lookout::new().sees_news() {
+        if !Poller::new().has_news() {
             BELL_HOLDER.replace(Some(deadline));
-            rest.posture.set(Posture::AsleepOnBell);
+            idle.state.set(State::AsleepOnBell);
             let deadline = Some(deadline).filter(|&deadline| deadline != timer::NEVER);
-            kernel::unlocked(|| platform::sleep(Futex::Shared(bell.0), deadline));
+            lock::unlocked(|| platform::sleep(Futex::Shared(bell.0), deadline));
             BELL_HOLDER.replace(None);
         }
         bell.get_up();
     }
-    rest.posture.set(Posture::Awake);
-    rest.word.store(0, Relaxed);
+    idle.state.set(State::Awake);
+    idle.word.store(0, Relaxed);
 }
 
-/// For an engrossed processor: has a sleeper, if there is one, take the bell and the timers.
-pub fn post_lookout() {
+/// For a compute-bound processor: has a sleeper, if there is one, take the bell and the timers.
+pub fn wake_poller() {
     let stale = BELL_HOLDER
         .borrow()
         .map(|wakes| timer::next_deadline() < wakes);
     let wanted = match stale {
         Some(false) => return,
-        Some(true) => Posture::AsleepOnBell,
-        None if someone_else_looks(super::sched::this_vproc()) => return,
-        None => Posture::Asleep,
+        Some(true) => State::AsleepOnBell,
+        None if someone_else_polls(super::sched::this_vproc()) => return,
+        None => State::Asleep,
     };
-    if let Some(sleeper) = VPROCS
-        .iter()
-        .find(|vproc| vproc.rest.posture.get() == wanted)
-    {
-        sleeper.rest.rouse();
+    if let Some(sleeper) = VPROCS.iter().find(|vproc| vproc.idle.state.get() == wanted) {
+        sleeper.idle.wake();
     }
 }

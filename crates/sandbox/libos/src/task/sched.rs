@@ -8,10 +8,10 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
-use super::idle::{self, Rest};
+use super::idle::{self, Idle};
 use super::thread::{self, State, Thread};
 use super::timer;
-use crate::kernel::{self, Booted};
+use crate::lock::{self, Booted};
 use crate::{cpu, link, platform};
 
 /// Cycles of running that pay for waking another processor.
@@ -28,8 +28,8 @@ pub struct Vproc {
     /// The cycle at which the current thread was switched in.
     since: Cell<u64>,
     /// The current thread has outrun a turn, so only ticks make this processor look for news.
-    pub(super) engrossed: Cell<bool>,
-    pub(super) rest: Rest,
+    pub(super) is_compute_bound: Cell<bool>,
+    pub(super) idle: Idle,
 }
 
 pub(super) static VPROCS: Booted<Vec<Vproc>> = Booted::new();
@@ -40,18 +40,18 @@ pub fn init() {
         queue: RefCell::default(),
         idle_stack_pointer: Cell::new(0),
         since: Cell::new(0),
-        engrossed: Cell::new(false),
-        rest: Rest::new(),
+        is_compute_bound: Cell::new(false),
+        idle: Idle::new(),
     };
     VPROCS.set((0..link::settings().vprocs).map(vproc).collect());
-    VPROCS[0].rest.set_born(true);
+    VPROCS[0].idle.set_started(true);
 }
 
 /// Starts the processors that do not run yet. The program can do without any that fails.
 pub fn start_all() {
     for (index, vproc) in VPROCS.iter().enumerate() {
-        if !vproc.rest.is_born() {
-            vproc.rest.set_born(platform::start_vproc(index).is_ok());
+        if !vproc.idle.is_started() {
+            vproc.idle.set_started(platform::start_vproc(index).is_ok());
         }
     }
 }
@@ -62,8 +62,8 @@ pub fn after_fork() {
         vproc.queue.borrow_mut().clear();
         if !core::ptr::eq(vproc, this_vproc()) {
             vproc.current.set(None);
-            vproc.engrossed.set(false);
-            vproc.rest.set_born(false);
+            vproc.is_compute_bound.set(false);
+            vproc.idle.set_started(false);
         }
     }
     this_vproc().since.set(platform::cycles());
@@ -83,7 +83,7 @@ impl Vproc {
 
     /// Threads that run or wait here.
     fn load(&self) -> usize {
-        if !self.rest.is_born() {
+        if !self.idle.is_started() {
             return isize::MAX as usize;
         }
         self.queue.borrow().len() + usize::from(self.current.get().is_some())
@@ -91,7 +91,7 @@ impl Vproc {
 
     fn give(&self, thread: &'static Thread) {
         self.queue.borrow_mut().push_back(thread);
-        self.rest.rouse();
+        self.idle.wake();
     }
 
     /// Takes over the registers for `thread`, and gives where its stack was left.
@@ -137,7 +137,8 @@ pub fn wake(thread: &'static Thread) {
             .filter(|it| it.state.get() == State::Runnable);
         let ahead = running.or(here.queue.borrow().front().copied());
         let long = |it: &Thread| it.burst.get() > LONG;
-        let worth = ahead.is_some_and(|ahead| long(ahead) || long(thread) || here.engrossed.get());
+        let worth =
+            ahead.is_some_and(|ahead| long(ahead) || long(thread) || here.is_compute_bound.get());
         // A thread that is being woken on its way to blocking has not left its stack yet.
         let own = here
             .current
@@ -158,7 +159,7 @@ pub fn wake(thread: &'static Thread) {
 pub fn may_spin() -> bool {
     let here = this_vproc();
     let queue = here.queue.borrow();
-    here.rest.spins() && queue.front().is_none_or(|next| next.burst.get() > TURN)
+    here.idle.spins() && queue.front().is_none_or(|next| next.burst.get() > TURN)
 }
 
 /// Runs whoever is next here. The current thread goes on when its turn comes again.
@@ -172,7 +173,7 @@ fn switch() {
     if next.is_some_and(|next| core::ptr::eq(next, me)) {
         return;
     }
-    here.engrossed.set(false);
+    here.is_compute_bound.set(false);
     me.fs_base.set(cpu::fs_base());
     me.extended.borrow_mut().save();
     here.current.set(None);
@@ -204,7 +205,7 @@ pub fn yield_turn() -> bool {
 }
 
 /// Leaves the current thread for good.
-pub fn vanish() -> ! {
+pub fn exit() -> ! {
     thread::current().state.set(State::Ended);
     switch();
     unreachable!("an ended thread ran")
@@ -215,13 +216,13 @@ pub fn vanish() -> ! {
 pub fn tick() {
     let here = this_vproc();
     let had_turn = here.burst() > TURN;
-    here.engrossed.set(had_turn);
+    here.is_compute_bound.set(had_turn);
     link::poll();
     timer::expire();
     timer::expire_cpu_timers();
     rebalance(here);
     if had_turn {
-        idle::post_lookout();
+        idle::wake_poller();
         yield_turn();
     }
 }
@@ -234,7 +235,7 @@ fn rebalance(here: &Vproc) {
         }
         // Threads that take turns quickly are cheaper together, unless they are many.
         let mut queue = here.queue.borrow_mut();
-        let crowded = here.engrossed.get() || queue.len() > 2;
+        let crowded = here.is_compute_bound.get() || queue.len() > 2;
         let worth = |thread: &&Thread| crowded || thread.burst.get() > LONG;
         match queue
             .iter()
@@ -258,7 +259,7 @@ fn steal() -> Option<&'static Thread> {
 
 /// A virtual processor's life, on the host thread's own stack.
 pub fn run_vproc() -> ! {
-    kernel::lock();
+    lock::acquire();
     let local = platform::local();
     let here = &VPROCS[local.index];
     local.vproc.set(Some(here));
@@ -270,10 +271,10 @@ pub fn run_vproc() -> ! {
         let own = here.queue.borrow_mut().pop_front();
         if let Some(thread) = own.or_else(steal) {
             let to = here.adopt(thread, platform::cycles());
-            // SAFETY: as in `switch`.
+            // SAFETY: `adopt` gave the stack of a thread from a queue, on which nobody runs.
             unsafe { cpu::switch(here.idle_stack_pointer.as_ptr(), to) };
             idle_since = Some(super::time::now());
-        } else if !idle_since.is_some_and(|since| here.rest.linger(since)) {
+        } else if !idle_since.is_some_and(|since| here.idle.poll_briefly(since)) {
             idle_since = None;
             idle::sleep(here);
         }

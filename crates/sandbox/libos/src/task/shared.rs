@@ -5,14 +5,14 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use limen_protocol::layout::MAX_WATCHERS;
 
-use super::wait::{self, Queue, Ticket};
+use super::wait::{self, Queue, WaitToken};
 use super::{time, timer};
-use crate::kernel::Locked;
+use crate::lock::Locked;
 use crate::platform::{WATCHERS_HAVE_NEWS, Watcher};
 use crate::{Errno, Result};
 
 /// Without a watcher, a wait ends after so many nanoseconds as if it had been woken.
-const GLANCE: u64 = 1_000_000;
+const POLL_PERIOD: u64 = 1_000_000;
 
 /// The idle watchers, and how many there are in all.
 static POOL: Locked<(Vec<&'static Watcher>, usize)> = Locked::new((Vec::new(), 0));
@@ -35,7 +35,7 @@ pub fn poll() {
     }
 }
 
-fn hire() -> Option<&'static Watcher> {
+fn take_watcher() -> Option<&'static Watcher> {
     let (idle, count) = &mut *POOL.borrow_mut();
     let start = || {
         (*count < MAX_WATCHERS)
@@ -48,9 +48,9 @@ fn hire() -> Option<&'static Watcher> {
 
 /// The caller has found `expected` in the word.
 pub fn wait(word: usize, expected: u32, deadline: u64) -> Result {
-    let outcome = match hire() {
+    let outcome = match take_watcher() {
         Some(watcher) => watch(watcher, word, expected, deadline),
-        None => match wait::pause(deadline.min(time::after(GLANCE))) {
+        None => match wait::pause(deadline.min(time::after(POLL_PERIOD))) {
             Err(Errno::ETIMEDOUT) if !time::has_passed(deadline) => Ok(0),
             outcome => outcome.map(|()| 0),
         },
@@ -65,13 +65,13 @@ fn watch(watcher: &'static Watcher, word: usize, expected: u32, deadline: u64) -
     watcher.watch(word, expected);
     let mut failure = None;
     let was_woken = loop {
-        let ticket = Ticket::take();
+        let token = WaitToken::take();
         WAITERS.borrow().join();
         match watcher.outcome() {
             Some(was_woken) => break was_woken,
             // A wake-up that it has taken meanwhile must not be lost.
-            None if failure.is_some() => ticket.wait_firmly(),
-            None => failure = ticket.wait(deadline).err().inspect(|_| watcher.cancel()),
+            None if failure.is_some() => token.wait_uninterruptibly(),
+            None => failure = token.wait(deadline).err().inspect(|_| watcher.cancel()),
         }
     };
     POOL.borrow_mut().0.push(watcher);

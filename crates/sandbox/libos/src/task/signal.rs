@@ -9,8 +9,8 @@ use linux_raw_sys::general::*;
 
 use super::sched;
 use super::thread::{self, Thread};
-use crate::kernel::Locked;
-use crate::runtime::give_up;
+use crate::lock::Locked;
+use crate::runtime::fatal;
 use crate::user::Plain;
 use crate::{Errno, Result, link, platform, sys, user};
 
@@ -76,7 +76,7 @@ pub struct Action {
     pub mask: u64,
 }
 
-// SAFETY: it is all words.
+// SAFETY: its fields are all words, so it has no padding and any bits are a value.
 unsafe impl Plain for Action {}
 
 #[derive(Default)]
@@ -168,6 +168,12 @@ fn is_ignored(signal: u32) -> bool {
     handler == IGNORE || (handler == DEFAULT && bit(signal) & HARMLESS != 0)
 }
 
+/// Whether its default action is to end the program, and the program does not ignore it.
+#[allow(dead_code, reason = "only an enclave asks")]
+pub fn can_end_program(signal: u32) -> bool {
+    bit(signal) & (HARMLESS | STOPPING) == 0 && !is_ignored(signal)
+}
+
 fn discard(signals: u64) {
     SHARED.borrow_mut().discard(signals);
     thread::find_by(|thread| {
@@ -192,7 +198,7 @@ pub fn die(signal: u32) -> ! {
     // A shell would say so too, but it sees only our exit status.
     if bit(signal) & (FAULTS | bit(SIGABRT) | bit(SIGKILL)) != 0 && sys::is_first() {
         let name = sys::signal_name(signal);
-        give_up(status, format_args!("the program was killed by {name}"));
+        fatal(status, format_args!("the program was killed by {name}"));
     }
     platform::exit(status)
 }
@@ -227,26 +233,10 @@ pub fn send(info: Info, to: Option<&'static Thread>) -> Result<()> {
     Ok(())
 }
 
-/// Whether the signed terms let the host send this signal. If not, no handler runs and no call
-/// is interrupted. But a signal that would end the run still does, as the host can do that anyway.
-#[cfg(feature = "enclave")]
-fn admit(signal: u32) -> bool {
-    let is_listed = platform::enclave::terms::config().signals & bit(signal) != 0;
-    if !is_listed && bit(signal) & (HARMLESS | STOPPING) == 0 && !is_ignored(signal) {
-        let name = sys::signal_name(signal);
-        give_up(
-            128 + signal as i32,
-            format_args!("{name} ends the run, since enclave.signals does not list it"),
-        );
-    }
-    is_listed
-}
-
 /// A signal that `limen run` got. The host cannot forge an exception, or one
 /// of the signals that C libraries send between threads.
 pub fn from_host(signal: u32) {
-    #[cfg(feature = "enclave")]
-    if !admit(signal) {
+    if !platform::admits_signal(signal) {
         return;
     }
     if signal == SIGCHLD {
@@ -260,10 +250,9 @@ pub fn from_host(signal: u32) {
 }
 
 /// A signal from another of the run's processes, or about a child. It is never an exception's.
-pub fn from_kin(signal: u64, code: i32, fields: [u64; 2]) {
+pub fn from_peer(signal: u64, code: i32, fields: [u64; 2]) {
     let signal = signal.min(65) as u32;
-    #[cfg(feature = "enclave")]
-    if !(1..=64).contains(&signal) || !admit(signal) {
+    if !(1..=64).contains(&signal) || !platform::admits_signal(signal) {
         return;
     }
     if signal == SIGCHLD {
@@ -280,7 +269,7 @@ pub fn from_kin(signal: u64, code: i32, fields: [u64; 2]) {
 }
 
 /// Has a thread end as soon as it can. No other `SIGKILL` is ever queued.
-pub fn doom(thread: &'static Thread) {
+pub fn kill_thread(thread: &'static Thread) {
     let _ = thread
         .signals
         .borrow_mut()
@@ -289,7 +278,7 @@ pub fn doom(thread: &'static Thread) {
     sched::wake(thread);
 }
 
-pub fn is_doomed() -> bool {
+pub fn must_exit() -> bool {
     pending() & bit(SIGKILL) != 0
 }
 
@@ -364,7 +353,7 @@ pub fn take(wanted: u64) -> Option<Info> {
 /// Acts on the due signals that have no handler, and says whether others are left.
 pub fn take_defaults() -> bool {
     loop {
-        if is_doomed() {
+        if must_exit() {
             return true;
         }
         let due = limen_protocol::bitmap::ones(pending() & !blocked());

@@ -13,8 +13,8 @@ use linux_raw_sys::general::PROT_NONE;
 use super::wait::Queue;
 use super::{futex, sched, signal};
 use crate::cpu::{Extended, Frame, SWITCH_WORDS};
-use crate::kernel::Locked;
-use crate::runtime::{OWN_FAILURE, give_up};
+use crate::lock::Locked;
+use crate::runtime::{OWN_FAILURE, fatal};
 use crate::{Errno, PAGE, Result, link, platform};
 
 /// Further threads are numbered from above Linux's largest process id.
@@ -177,7 +177,7 @@ pub fn after_fork() {
 }
 
 /// Gives the only thread the process's id.
-pub fn lead() {
+pub fn become_leader() {
     let (me, mut threads) = (current(), THREADS.borrow_mut());
     me.tid.set(link::pid());
     (threads.live, threads.next_tid) = ([(link::pid(), me)].into(), first_tid());
@@ -185,14 +185,14 @@ pub fn lead() {
 
 /// Has the other threads end, and waits for them. Fails if another has been quicker.
 pub fn end_others() -> Result<()> {
-    if signal::is_doomed() {
+    if signal::must_exit() {
         return Err(Errno::EINTR);
     }
     while count() > 1 {
         all()
             .into_iter()
             .filter(|it| !core::ptr::eq(*it, current()))
-            .for_each(signal::doom);
+            .for_each(signal::kill_thread);
         ENDED.borrow().join();
         sched::block();
     }
@@ -204,7 +204,7 @@ pub fn spawn_first() {
     let blocked = link::setting(limen_protocol::layout::Setting::Blocked);
     match create(&Frame::default(), blocked) {
         Ok(thread) => sched::start_first(thread),
-        Err(_) => give_up(OWN_FAILURE, format_args!("no memory for the first thread")),
+        Err(_) => fatal(OWN_FAILURE, format_args!("no memory for the first thread")),
     }
 }
 
@@ -225,5 +225,5 @@ pub fn exit(status: i32) -> ! {
     drop(threads);
     signal::pass_on();
     ENDED.borrow().wake();
-    sched::vanish()
+    sched::exit()
 }

@@ -3,13 +3,13 @@
 use linux_raw_sys::general::*;
 
 use super::{sched, thread};
-use crate::kernel::{Booted, Locked};
+use crate::lock::{Constant, Locked};
 use crate::{Errno, Result, link, platform, user};
 
 pub const SECOND: u64 = 1_000_000_000;
 
 /// The time and the cycle count at boot.
-static START: Booted<(u64, u64)> = Booted::new();
+static START: Constant<(u64, u64)> = Constant::new();
 
 /// The sum of what the threads' CPU clocks have shown.
 pub static CPU_TIME_GIVEN: Locked<u64> = Locked::new(0);
@@ -98,9 +98,8 @@ pub fn from_timeval(time: [i64; 2]) -> Result<u64> {
 /// The deadline after a wait of this length; 0, which has always passed, for no wait.
 #[inline]
 pub fn after(wait: u64) -> u64 {
-    #[cfg(feature = "enclave")]
     if wait != 0 {
-        platform::enclave::catch_up_with_time();
+        platform::catch_up_with_time();
     }
     if wait == 0 { 0 } else { now() + wait }
 }

@@ -7,7 +7,7 @@ use linux_raw_sys::general::{CLOCK_MONOTONIC, CLOCK_PROCESS_CPUTIME_ID};
 use super::signal::{self, Info};
 use super::thread::{self, Thread};
 use super::{sched, time};
-use crate::kernel::Locked;
+use crate::lock::Locked;
 use crate::platform;
 
 /// The deadline of a wait without one.

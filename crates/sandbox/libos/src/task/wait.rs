@@ -64,7 +64,7 @@ impl Queue {
     }
 
     /// Joins and blocks once, whatever signals come.
-    pub fn wait_firmly(&self) {
+    pub fn wait_uninterruptibly(&self) {
         self.join();
         sched::block();
     }
@@ -72,9 +72,9 @@ impl Queue {
 
 /// Remembers wake-ups that come while a thread tests its condition, which may
 /// itself block. Take it, join the queues, test, then wait.
-pub struct Ticket(u64);
+pub struct WaitToken(u64);
 
-impl Ticket {
+impl WaitToken {
     #[inline]
     pub fn take() -> Self {
         Self(thread::current().notices.get())
@@ -90,7 +90,7 @@ impl Ticket {
     }
 
     /// Blocks once, whatever signals are due, unless a queue has woken the thread.
-    pub fn wait_firmly(self) {
+    pub fn wait_uninterruptibly(self) {
         if thread::current().notices.get() == self.0 {
             sched::block();
         }
@@ -114,7 +114,7 @@ impl Mutex {
     #[inline]
     pub fn lock(&self) -> Guard<'_> {
         while self.held.replace(true) {
-            self.waiters.wait_firmly();
+            self.waiters.wait_uninterruptibly();
         }
         Guard(self)
     }

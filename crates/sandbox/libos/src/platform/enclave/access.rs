@@ -18,7 +18,7 @@ fn check(start: usize, len: usize, needed: u32) -> Result<()> {
         return Ok(());
     }
     let last = start.checked_add(len - 1).ok_or(Errno::EFAULT)?;
-    // The trusted half passes its own statics too.
+    // The library OS passes its own statics too.
     let is_own = start as u64 >= config().terms && (last as u64) < config().size;
     let allows = |page| protection(page * PAGE).is_some_and(|it| it & needed != 0);
     (is_own || (start / PAGE..=last / PAGE).all(allows))

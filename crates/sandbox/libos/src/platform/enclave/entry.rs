@@ -19,7 +19,7 @@ use crate::platform::local::{Local, local};
 
 /// What the code below keeps for a thread.
 #[repr(C)]
-pub struct Door {
+pub struct Gate {
     /// The state of the FPU and the vector registers during an exit.
     extended: Extended,
     /// The stack pointer during an exit, and otherwise 0.
@@ -31,7 +31,7 @@ pub struct Door {
     target: usize,
 }
 
-const DOOR: usize = offset_of!(Local, own) + offset_of!(Own, door);
+const DOOR: usize = offset_of!(Local, own) + offset_of!(Own, gate);
 const _: () = assert!(size_of::<Local>() <= PAGE);
 
 static INITIAL: Extended = Extended::initial();
@@ -127,11 +127,11 @@ global_asm!(
     "    popfq",
     "    mov rsp, [rsp + 120]",
     "    jmp qword ptr gs:[{target}]",
-    extended = const DOOR + offset_of!(Door, extended),
-    parked = const DOOR + offset_of!(Door, parked),
-    has_started = const DOOR + offset_of!(Door, has_started),
-    host = const DOOR + offset_of!(Door, host),
-    target = const DOOR + offset_of!(Door, target),
+    extended = const DOOR + offset_of!(Gate, extended),
+    parked = const DOOR + offset_of!(Gate, parked),
+    has_started = const DOOR + offset_of!(Gate, has_started),
+    host = const DOOR + offset_of!(Gate, host),
+    target = const DOOR + offset_of!(Gate, target),
     handler_stack = const area::TCS - area::HANDLER_STACK.end,
     stack = const area::TCS - area::STACK.end,
     page = const PAGE,
@@ -182,7 +182,7 @@ pub fn refuse() -> ! {
     limen_leave(Exit::Refused as u64, 0)
 }
 
-/// Ends the trusted half and the program. Every later entry is refused.
+/// Ends the library OS and the program. Every later entry is refused.
 pub fn exit(status: i32) -> ! {
     OUTCOME.store(u32::from(status as u8) + 1, Relaxed);
     // Release: an entry that sees the end must see the outcome, which it loads next.

@@ -1,7 +1,7 @@
 //! Asynchronous exits: preemption, faults, and the instructions that an enclave may not run.
 //!
 //! The nested entry does as little as it can. If the program was running, it moves the SSA's
-//! registers into the thread's frame, and puts the trusted half's there instead. So ERESUME
+//! registers into the thread's frame, and puts the library OS's there instead. So ERESUME
 //! arrives in the scheduler, which may go on with any thread.
 
 use alloc::collections::BTreeMap;
@@ -15,10 +15,11 @@ use linux_raw_sys::general::*;
 use super::entry::{leave, refuse};
 use super::{memory, terms};
 use crate::cpu::{Extended, Fault, Frame, Registers};
-use crate::kernel::{self, Locked};
+use crate::kernel;
+use crate::lock::{self, Locked};
 use crate::platform::Interrupt;
 use crate::platform::local::{REGION, local};
-use crate::runtime::{OWN_FAILURE, give_up};
+use crate::runtime::{OWN_FAILURE, fatal};
 use crate::task::signal::Info;
 
 const RESUME_FLAG: u64 = 1 << 16;
@@ -72,7 +73,7 @@ fn stop(why: core::fmt::Arguments<'_>) -> ! {
     if REGION.load(Relaxed).is_null() {
         refuse();
     }
-    give_up(OWN_FAILURE, why)
+    fatal(OWN_FAILURE, why)
 }
 
 /// The nested entry. It takes no lock, and makes no exit but its last.
@@ -92,7 +93,7 @@ pub fn look_at(ssa: &mut Ssa, why: u64) {
         if exception.is_real && (exception.is_claimed || exception.vector != PAGE_FAULT) {
             let (vector, offset) = (exception.vector, ssa.rip - image.start);
             stop(format_args!(
-                "exception {vector} in the trusted half at +{offset:#x}: the host may have taken a page away"
+                "exception {vector} in the library OS at +{offset:#x}: the host may have taken a page away"
             ));
         }
         return;
@@ -127,9 +128,9 @@ pub extern "C" fn on_interrupt(frame: &mut Frame) {
     let (exception, mut interrupt) = (local().own.exception.get(), Interrupt::Tick);
     if exception.is_real {
         // Under the lock, neither the page map nor a call site is in the midst of a change.
-        kernel::lock();
+        let held = lock::acquire();
         interrupt = explain(&mut frame.registers, exception).unwrap_or(interrupt);
-        kernel::unlock();
+        held.release();
     }
     kernel::on_interrupt(frame, interrupt);
 }

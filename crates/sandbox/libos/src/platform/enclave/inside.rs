@@ -10,9 +10,10 @@ use limen_protocol::call::{HERE, Kind};
 use linux_raw_sys::general::*;
 
 use super::pipe::End;
-use crate::files::file::{File, Way};
+use crate::files::file::{Direction, File};
 use crate::files::input::gather;
 use crate::files::ready::{READABLE, WRITABLE};
+use crate::files::virtual_file::VirtualFile;
 use crate::user::Buffers;
 use crate::{Errno, Result, cpu, link};
 
@@ -38,15 +39,14 @@ pub fn keep(file: &File, inside: Inside, flags: u32) {
     };
     if !is_fitting {
         let (what, value) = ("the kind of this file", file.kind as u64);
-        link::sound(Err(Corrupt { what, value }))
+        link::checked(Err(Corrupt { what, value }))
     }
     let others = file.flags.get() & !(O_ACCMODE | O_PATH);
     file.flags.set(others | flags & O_ACCMODE);
-    file.is_watched.set(true);
-    let _ = file.inside.set(inside);
+    file.make_virtual(inside);
 }
 
-pub fn keep_pipe([reader, writer]: &[Rc<File>; 2], flags: u32) -> Result<()> {
+pub fn adopt_pipe([reader, writer]: &[Rc<File>; 2], flags: u32) -> Result<()> {
     if flags & O_DIRECT != 0 {
         return Err(Errno::EINVAL);
     }
@@ -56,18 +56,9 @@ pub fn keep_pipe([reader, writer]: &[Rc<File>; 2], flags: u32) -> Result<()> {
     Ok(())
 }
 
-pub fn keep_counter(file: &File, count: u32, flags: u32) {
+pub fn adopt_eventfd(file: &File, count: u32, flags: u32) {
     let counter = Inside::Counter(Cell::new(count.into()), flags & EFD_SEMAPHORE != 0);
     keep(file, counter, O_RDWR);
-}
-
-/// `FIONREAD`.
-pub fn unread(file: &File) -> Result<i32> {
-    match file.inside.get() {
-        Some(Inside::Pinned(bytes, at)) => Ok((bytes.len() as u64).wrapping_sub(at.get()) as i32),
-        Some(Inside::Pipe(end)) => Ok(end.unread() as i32),
-        _ => Err(Errno::ENOTTY),
-    }
 }
 
 impl Inside {
@@ -80,8 +71,22 @@ impl Inside {
             Self::Pipe(end) => Ok(Self::Pipe(end.another(file))),
         }
     }
+}
 
-    pub fn read(&self, file: &File, to: &Buffers, offset: u64) -> Result {
+impl VirtualFile for Inside {
+    fn as_any(&self) -> &dyn core::any::Any {
+        self
+    }
+
+    fn unread(&self) -> Result<i32> {
+        match self {
+            Self::Pinned(bytes, at) => Ok((bytes.len() as u64).wrapping_sub(at.get()) as i32),
+            Self::Pipe(end) => Ok(end.unread() as i32),
+            _ => Err(Errno::ENOTTY),
+        }
+    }
+
+    fn read(&self, file: &File, to: &Buffers, offset: u64) -> Result {
         match self {
             Self::Pinned(bytes, own) => {
                 let at = if offset == HERE { own.get() } else { offset };
@@ -99,7 +104,7 @@ impl Inside {
             }),
             _ if offset != HERE => Err(Errno::ESPIPE),
             Self::Counter(..) if to.len() < 8 => Err(Errno::EINVAL),
-            Self::Counter(count, is_semaphore) => file.persist(Way::In, true, || {
+            Self::Counter(count, is_semaphore) => file.block_on(Direction::In, true, || {
                 let taken = match count.get() {
                     0 => return Err(Errno::EAGAIN),
                     _ if *is_semaphore => 1,
@@ -109,11 +114,11 @@ impl Inside {
                 file.notify();
                 to.store(&taken.to_ne_bytes(), 0).map(|()| 8)
             }),
-            Self::Pipe(end) => file.persist(Way::In, true, || end.read(to)),
+            Self::Pipe(end) => file.block_on(Direction::In, true, || end.read(to)),
         }
     }
 
-    pub fn write(&self, file: &File, from: &Buffers, offset: u64) -> Result {
+    fn write(&self, file: &File, from: &Buffers, offset: u64) -> Result {
         match self {
             Self::Pinned(..) => Err(Errno::EBADF),
             Self::Random => Ok(from.len()),
@@ -124,7 +129,7 @@ impl Inside {
                 from.load(0, &mut bytes)?;
                 let more = Some(u64::from_ne_bytes(bytes)).filter(|&it| it != u64::MAX);
                 let more = more.ok_or(Errno::EINVAL)?;
-                file.persist(Way::Out, true, || {
+                file.block_on(Direction::Out, true, || {
                     let sum = count.get().checked_add(more).filter(|&it| it != u64::MAX);
                     count.set(sum.ok_or(Errno::EAGAIN)?);
                     file.notify();
@@ -135,7 +140,7 @@ impl Inside {
         }
     }
 
-    pub fn events(&self, file: &File) -> u32 {
+    fn events(&self, file: &File) -> u32 {
         match self {
             Self::Pinned(..) | Self::Random => READABLE | WRITABLE,
             Self::Counter(count, _) => match count.get() {
@@ -147,7 +152,7 @@ impl Inside {
         }
     }
 
-    pub fn seek(&self, offset: i64, whence: u32) -> Result {
+    fn seek(&self, offset: i64, whence: u32) -> Result {
         let (size, own) = match self {
             Self::Pinned(bytes, own) => (bytes.len() as i64, own),
             Self::Random | Self::Counter(..) => return Ok(0),
@@ -165,8 +170,7 @@ impl Inside {
         Ok(own.get() as usize)
     }
 
-    /// Gives a pipe's capacity, after setting it if one is wanted.
-    pub fn resize(&self, wanted: Option<u32>) -> Result {
+    fn pipe_size(&self, wanted: Option<u32>) -> Result {
         match self {
             Self::Pipe(end) => end.resize(wanted),
             _ => Err(Errno::EBADF),

@@ -9,9 +9,9 @@ use linux_raw_sys::general::*;
 
 use super::inside::Inside;
 use super::{memory, terms};
-use crate::files::file::{File, Way};
+use crate::files::file::{Direction, File};
 use crate::link::Slot;
-use crate::sys::{self, remark};
+use crate::sys::{self, warn};
 use crate::user::Buffers;
 use crate::{Errno, PAGE, Result};
 
@@ -26,10 +26,10 @@ fn name(file: &File) -> String {
 
 /// A signed enclave maps nothing else. Even without `PROT_EXEC`, a library's relocations
 /// would give the host control.
-pub fn check_pinned(file: &File) -> Result<()> {
-    let is_pinned = matches!(file.inside.get(), Some(Inside::Pinned(..)));
+pub fn check_mappable(file: &File) -> Result<()> {
+    let is_pinned = matches!(file.downcast(), Some(Inside::Pinned(..)));
     if !is_pinned && !terms::allow(Config::UNPINNED) {
-        remark(format_args!(
+        warn(format_args!(
             "refused to map {}, which is not pinned; add it to enclave.pin and sign again",
             name(file)
         ));
@@ -38,7 +38,7 @@ pub fn check_pinned(file: &File) -> Result<()> {
     Ok(())
 }
 
-pub fn copy_file(
+pub fn map_file(
     start: usize,
     len: usize,
     protection: u32,
@@ -46,18 +46,18 @@ pub fn copy_file(
     file: &Rc<File>,
     offset: usize,
 ) -> Result {
-    file.check(Way::In).map_err(|_| Errno::EACCES)?;
+    file.check(Direction::In).map_err(|_| Errno::EACCES)?;
     if matches!(flags & MAP_TYPE, MAP_SHARED | MAP_SHARED_VALIDATE) {
         if protection & PROT_WRITE != 0 {
-            file.check(Way::Out).map_err(|_| Errno::EACCES)?;
+            file.check(Direction::Out).map_err(|_| Errno::EACCES)?;
         }
-        remark(format_args!(
+        warn(format_args!(
             "an enclave cannot share a mapping of {}, so that fails with ENODEV; --backend process can",
             name(file)
         ));
         return Err(Errno::ENODEV);
     }
-    check_pinned(file)?;
+    check_mappable(file)?;
     if offset > i64::MAX as usize {
         return Err(Errno::EOVERFLOW);
     }

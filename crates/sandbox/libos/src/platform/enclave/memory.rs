@@ -3,7 +3,7 @@
 //! the program may do with it. The host is asked to enforce that, but nothing relies on it.
 //!
 //! The program's mappings grow from the bottom, above room for a fixed program and for `brk`.
-//! The trusted half's own grow from the top. All changes are under the lock, and none allocates.
+//! The library OS's own grow from the top. All changes are under the lock, and none allocates.
 
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
@@ -14,7 +14,7 @@ use linux_raw_sys::general::*;
 
 use super::entry::leave;
 use super::terms::config;
-use crate::runtime::{OWN_FAILURE, give_up};
+use crate::runtime::{OWN_FAILURE, fatal};
 use crate::{Errno, PAGE, Result, user};
 
 // A page's byte.
@@ -67,7 +67,7 @@ pub fn init() {
     let first = config().heap_end as usize / PAGE;
     let own = first..first + first.div_ceil(PAGE);
     if ask_host(&own, READ_WRITE).is_err() {
-        give_up(
+        fatal(
             OWN_FAILURE,
             format_args!("the host refuses the enclave its memory"),
         );
@@ -221,7 +221,7 @@ pub fn map(start: usize, len: usize, protection: u32, flags: u32) -> Result {
     occupy(range, protection & u32::from(PROTECTION), marks)
 }
 
-/// New zeroed memory for the trusted half.
+/// New zeroed memory for the library OS.
 pub fn map_private(len: usize) -> Result {
     occupy(find_room(len.div_ceil(PAGE), true)?, READ_WRITE, 0)
 }

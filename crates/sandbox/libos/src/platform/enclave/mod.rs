@@ -1,19 +1,19 @@
-//! The SGX back end: the trusted half and the program in an enclave whose base is 0.
+//! The SGX back end: the library OS and the program in an enclave whose base is 0.
 //!
 //! The host decides when the enclave runs, and everything that it says may be a lie. What is
 //! believed is what the CPU has set, and the [`terms`] that were measured with the image.
 
-pub mod access;
+mod access;
 mod clock;
 mod entry;
 mod exceptions;
-pub mod inside;
-pub mod mapping;
-pub mod memory;
-pub mod opening;
+mod inside;
+mod mapping;
+mod memory;
+mod opening;
 mod pipe;
 mod start;
-pub mod terms;
+mod terms;
 
 use core::cell::Cell;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -22,23 +22,35 @@ use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
 use limen_protocol::bell::ASLEEP;
 use limen_protocol::enclave::{Exit, Host};
 use limen_protocol::layout::MAX_VPROCS;
+use limen_protocol::patience::Patience;
 
+pub use self::access::{as_one_store, check_copy, deliver, share};
 pub use self::clock::{catch_up_with_time, clock, cycles};
 pub use self::entry::exit;
 use self::entry::leave;
 pub use self::exceptions::cpuid;
 pub(super) use self::exceptions::on_interrupt;
+pub use self::inside::{adopt_eventfd, adopt_pipe};
+pub use self::mapping::{check_mappable, map_file};
 pub use self::memory::{
-    advise, map, map_private, pin, protect, remap, residency, unmap, unpin, write_back,
+    advise, break_start, map, map_private, pin, protect, remap, residency, shortage, unmap, unpin,
+    write_back,
 };
+pub use self::opening::{open, true_size};
 pub use self::start::start_vproc;
+pub use self::terms::{admits_signal, is_debug, vet};
 use super::{Futex, local, region};
-use crate::{Errno, Result};
+use crate::{Errno, Result, lock};
+
+pub const SHARES_MEMORY: bool = false;
+pub const EXTRA_COMPONENTS: u32 = 0;
+/// Trampolines further away would split the enclave's few addresses.
+pub const TRAMPOLINE_REACH: Option<usize> = Some(128 << 20);
 
 /// What only this back end keeps for each processor. It starts as zeroes.
 #[repr(C)]
 pub(super) struct Own {
-    door: entry::Door,
+    gate: entry::Gate,
     /// What the last nested entry found, for [`on_interrupt`].
     exception: Cell<exceptions::Exception>,
     /// Readings in a row that found the clock standing still.
@@ -118,16 +130,32 @@ pub fn wake_delegate(index: usize) {
     }
 }
 
-/// Whether the host wants the slow way, for comparison. It is as safe as the other.
+/// Waits outside for a reply, if the host wants that slow way for comparison. It is as safe as the other.
 #[inline]
-pub fn exits_per_call() -> bool {
-    host().exit_per_call.load(Relaxed) != 0
+pub fn await_reply(word: &AtomicU64, number: u64) -> bool {
+    let is_wanted = host().exit_per_call.load(Relaxed) != 0;
+    if is_wanted {
+        lock::unlocked(|| leave(Exit::Await, [word.as_ptr() as u64, number]));
+    }
+    is_wanted
 }
 
-/// Waits outside for a reply, as a call through an exit would.
-pub fn await_reply(word: &AtomicU64, number: u64) {
-    leave(Exit::Await, [word.as_ptr() as u64, number]);
+pub fn patience(cpus: usize) -> Patience {
+    Patience::new(cpus).in_enclave()
 }
+
+/// The page map changes only under the lock.
+pub fn slow_memory_call(call: impl FnOnce() -> Result + Send) -> Result {
+    call()
+}
+
+/// The limit is lowered for the sake of further threads, and the first has Linux's usual.
+pub fn first_stack_limit(_soft: u64) -> u64 {
+    8 << 20
+}
+
+/// No descriptor is ever lent to an enclave.
+pub fn end_loan(_handle: Option<u32>) {}
 
 // No other process has an enclave's memory. So there is no fork, and no futex is the host's.
 

@@ -4,7 +4,6 @@ use alloc::rc::Rc;
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::cell::Cell;
-use core::mem::offset_of;
 
 use limen_protocol::call::Op;
 use limen_protocol::enclave::Term;
@@ -14,9 +13,9 @@ use sha2::{Digest, Sha256};
 use super::inside::{self, Inside};
 use super::terms;
 use crate::files::file::File;
-use crate::runtime::{OWN_FAILURE, give_up};
-use crate::sys::{describe, remark};
-use crate::user::{self, Buffers};
+use crate::runtime::{OWN_FAILURE, fatal};
+use crate::sys::{describe, warn};
+use crate::user::Buffers;
 use crate::{Errno, Result};
 
 /// An absolute path without `.`, `..` and double slashes; nothing for a relative one.
@@ -47,7 +46,7 @@ fn load(file: &Rc<File>, path: &[u8], hash: &[u8]) -> Result<Rc<Vec<u8>>> {
     file.read(&Buffers::one(bytes.as_mut_ptr() as usize, bytes.len())?, 0)?;
     if Sha256::digest(&bytes)[..] != *hash {
         let path = String::from_utf8_lossy(path);
-        give_up(
+        fatal(
             OWN_FAILURE,
             format_args!("the pinned file {path} has changed since it was signed"),
         );
@@ -70,7 +69,7 @@ pub fn open(
         return on_host();
     }
     if let Some(inside) = start
-        .and_then(|it| it.inside.get())
+        .and_then(|it| it.downcast::<Inside>())
         .filter(|_| path.is_empty())
     {
         let file = on_host()?;
@@ -84,7 +83,7 @@ pub fn open(
     if let Some(pin) = terms::find(Term::Pin).find(|pin| pin[32..] == path) {
         if flags & (O_ACCMODE | O_TRUNC) != O_RDONLY {
             let path = String::from_utf8_lossy(&path);
-            remark(format_args!("refused to change the pinned file {path}"));
+            warn(format_args!("refused to change the pinned file {path}"));
             return Err(Errno::EROFS);
         }
         let loaded = on_host().and_then(|file| Ok((load(&file, &path, &pin[..32])?, file)));
@@ -92,7 +91,7 @@ pub fn open(
             // Or the host could make a program do without its configuration.
             if errno != Errno::ERESTARTSYS && flags & (O_DIRECTORY | O_NOFOLLOW | O_EXCL) == 0 {
                 let (path, why) = (String::from_utf8_lossy(&path), describe(errno));
-                give_up(
+                fatal(
                     OWN_FAILURE,
                     format_args!("cannot read the pinned file {path}: {why}"),
                 );
@@ -111,12 +110,10 @@ pub fn open(
     on_host()
 }
 
-/// Puts a pinned file's true size into what `op` has given the program at `to`.
-pub fn correct_size(file: &File, op: Op, to: usize) -> Result<()> {
-    let (at, size) = match (op, file.inside.get()) {
-        (Op::Stat, Some(Inside::Pinned(bytes, _))) => (offset_of!(stat, st_size), bytes.len()),
-        (Op::Statx, Some(Inside::Pinned(bytes, _))) => (offset_of!(statx, stx_size), bytes.len()),
-        _ => return Ok(()),
-    };
-    user::write(to + at, size)
+/// A pinned file's size is that of the bytes that were signed.
+pub fn true_size(file: &File) -> Option<usize> {
+    match file.downcast()? {
+        Inside::Pinned(bytes, _) => Some(bytes.len()),
+        _ => None,
+    }
 }

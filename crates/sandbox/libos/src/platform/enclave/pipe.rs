@@ -7,7 +7,7 @@ use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::{PIPE_BUF, POLLERR, POLLHUP};
 
-use crate::files::file::{File, Way};
+use crate::files::file::{Direction, File};
 use crate::files::input::gather;
 use crate::files::output::raise_on_broken_pipe;
 use crate::files::ready::{READABLE, WRITABLE};
@@ -46,13 +46,13 @@ impl End {
     }
 
     /// The open files through which data can go this way.
-    fn users(&self, way: Way) -> Vec<Rc<File>> {
+    fn users(&self, way: Direction) -> Vec<Rc<File>> {
         let files = self.0.files.borrow();
         let open = files.iter().filter_map(Weak::upgrade);
         open.filter(|file| file.check(way).is_ok()).collect()
     }
 
-    fn tell(&self, way: Way) {
+    fn tell(&self, way: Direction) {
         self.users(way).iter().for_each(|file| file.notify());
     }
 
@@ -68,7 +68,7 @@ impl End {
     pub fn read(&self, to: &Buffers) -> Result {
         let (count, was_full) = (self.unread().min(to.len()), self.room() < ATOMIC);
         if count == 0 {
-            let is_done = to.len() == 0 || self.users(Way::Out).is_empty();
+            let is_done = to.len() == 0 || self.users(Direction::Out).is_empty();
             return if is_done { Ok(0) } else { Err(Errno::EAGAIN) };
         }
         {
@@ -80,7 +80,7 @@ impl End {
             bytes.drain(..count);
         }
         if was_full {
-            self.tell(Way::Out);
+            self.tell(Direction::Out);
         }
         Ok(count)
     }
@@ -90,7 +90,7 @@ impl End {
             return Ok(0);
         }
         let attempt = |done: usize| {
-            if self.users(Way::In).is_empty() {
+            if self.users(Direction::In).is_empty() {
                 return raise_on_broken_pipe(Err(Errno::EPIPE));
             }
             if self.room() < (from.len() - done).min(ATOMIC) {
@@ -99,21 +99,21 @@ impl End {
             let mut piece = alloc::vec![0; self.room().min(from.len() - done)];
             from.load(done, &mut piece)?;
             self.0.bytes.borrow_mut().extend(&piece);
-            self.tell(Way::In);
+            self.tell(Direction::In);
             Ok(piece.len())
         };
         gather(from.len(), |done| {
-            Ok((file.persist(Way::Out, true, || attempt(done))?, true))
+            Ok((file.block_on(Direction::Out, true, || attempt(done))?, true))
         })
     }
 
     pub fn events(&self, file: &File) -> u32 {
-        let [reads, writes] = [Way::In, Way::Out].map(|way| file.check(way).is_ok());
+        let [reads, writes] = [Direction::In, Direction::Out].map(|way| file.check(way).is_ok());
         let all = [
             (READABLE, reads && self.unread() > 0),
-            (POLLHUP, reads && self.users(Way::Out).is_empty()),
+            (POLLHUP, reads && self.users(Direction::Out).is_empty()),
             (WRITABLE, writes && self.room() >= ATOMIC),
-            (POLLERR, writes && self.users(Way::In).is_empty()),
+            (POLLERR, writes && self.users(Direction::In).is_empty()),
         ];
         all.iter().filter(|it| it.1).map(|it| it.0).sum()
     }
@@ -126,7 +126,7 @@ impl End {
                 return Err(Errno::EBUSY);
             }
             self.0.capacity.set(size);
-            self.tell(Way::Out);
+            self.tell(Direction::Out);
         }
         Ok(self.0.capacity.get())
     }
@@ -134,7 +134,10 @@ impl End {
 
 impl Drop for End {
     fn drop(&mut self) {
-        for (gone, others) in [(Way::In, Way::Out), (Way::Out, Way::In)] {
+        for (gone, others) in [
+            (Direction::In, Direction::Out),
+            (Direction::Out, Direction::In),
+        ] {
             if self.users(gone).is_empty() {
                 self.tell(others);
             }

@@ -15,7 +15,7 @@ use super::terms::{self, config};
 use super::{HOST, host, memory, sleep, wake};
 use crate::platform::local::{Local, REGION};
 use crate::platform::{Boot, Futex};
-use crate::runtime::{OWN_FAILURE, give_up};
+use crate::runtime::{OWN_FAILURE, fatal};
 use crate::task::handler::USER_END;
 use crate::{Result, cpu, kernel, task};
 
@@ -27,7 +27,7 @@ const STACK: [u64; 2] = [256 << 10, 8 << 20];
 const STACKS: u64 = 2048;
 
 /// [`ASLEEP`] until a processor is wanted.
-static UNBORN: [AtomicU64; MAX_VPROCS] = [const { AtomicU64::new(ASLEEP as u64) }; MAX_VPROCS];
+static UNSTARTED: [AtomicU64; MAX_VPROCS] = [const { AtomicU64::new(ASLEEP as u64) }; MAX_VPROCS];
 
 /// Refuses to go on unless a range is aligned, and lies wholly outside the enclave.
 fn outside<T>(start: usize, len: usize, align: usize) -> *mut T {
@@ -112,20 +112,20 @@ pub fn start(host_address: usize, own_area: usize) -> ! {
         REGION.store(outside(region, layout::SIZE, PAGE), Relaxed);
         memory::init();
         if let Err(feature) = cpu::init() {
-            give_up(OWN_FAILURE, format_args!("an enclave needs {feature}"));
+            fatal(OWN_FAILURE, format_args!("an enclave needs {feature}"));
         }
         kernel::boot(gather());
     }
     // The lock, which it takes next, orders all else.
-    while index != 0 && UNBORN[index].load(Relaxed) != 0 {
-        sleep(Futex::Private(&UNBORN[index]), None);
+    while index != 0 && UNSTARTED[index].load(Relaxed) != 0 {
+        sleep(Futex::Private(&UNSTARTED[index]), None);
     }
     task::sched::run_vproc()
 }
 
 /// Starts a virtual processor that does not run yet.
 pub fn start_vproc(index: usize) -> Result<()> {
-    UNBORN[index].store(0, Relaxed);
-    wake(Futex::Private(&UNBORN[index]));
+    UNSTARTED[index].store(0, Relaxed);
+    wake(Futex::Private(&UNSTARTED[index]));
     Ok(())
 }

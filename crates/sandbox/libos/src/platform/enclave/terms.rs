@@ -3,6 +3,10 @@
 use limen_protocol::enclave::{Config, PAGE, Term};
 use limen_protocol::layout::Setting;
 
+use crate::runtime::fatal;
+use crate::sys;
+use crate::task::signal::{bit, can_end_program};
+
 unsafe extern "C" {
     safe static __ehdr_start: u8;
 }
@@ -42,4 +46,18 @@ pub fn vet(setting: Setting, value: u64) -> u64 {
         Setting::Ignored | Setting::Blocked => value & config().signals,
         _ => value,
     }
+}
+
+/// Whether the signed terms let the host send this signal. If not, no handler runs and no call
+/// is interrupted. But a signal that would end the run still does, as the host can do that anyway.
+pub fn admits_signal(signal: u32) -> bool {
+    let is_listed = config().signals & bit(signal) != 0;
+    if !is_listed && can_end_program(signal) {
+        let name = sys::signal_name(signal);
+        fatal(
+            128 + signal as i32,
+            format_args!("{name} ends the run, since enclave.signals does not list it"),
+        );
+    }
+    is_listed
 }

@@ -1,4 +1,4 @@
-//! The way into the trusted half by a signal: for a trapped call, a fault or the timer.
+//! The way into the library OS by a signal: for a trapped call, a fault or the timer.
 
 use core::arch::global_asm;
 use core::sync::atomic::Ordering::Relaxed;
@@ -12,7 +12,7 @@ use super::{clock, gate, local, region};
 use crate::cpu::{COMPONENTS, Context, Frame};
 use crate::kernel;
 use crate::platform::Interrupt;
-use crate::runtime::{OWN_FAILURE, give_up};
+use crate::runtime::{OWN_FAILURE, fatal};
 use crate::task::signal::{self, Info};
 
 /// The timer's signal.
@@ -99,15 +99,15 @@ pub extern "C" fn on_signal(signal: u32, info: &Info, context: &mut Context) {
         registers.rax = done.unwrap_or(usize::MAX);
     } else if signal == SIGSYS {
         let number = registers.rax;
-        give_up(
+        fatal(
             OWN_FAILURE,
-            format_args!("the filter refused system call {number} from the trusted half's code"),
+            format_args!("the filter refused system call {number} from the library OS's code"),
         );
     } else {
         let (offset, address) = (rip.wrapping_sub(image.start), context.fault.address);
-        give_up(
+        fatal(
             OWN_FAILURE,
-            format_args!("signal {signal} in the trusted half at +{offset:#x}, for {address:#x}"),
+            format_args!("signal {signal} in the library OS at +{offset:#x}, for {address:#x}"),
         );
     }
 }

@@ -25,7 +25,7 @@ global_asm!(
 unsafe extern "C" {
     /// The address that seccomp sees for a call through the gate.
     pub safe static limen_gate_return: u8;
-    /// Where a signal handler of the trusted half returns to.
+    /// Where a signal handler of the library OS returns to.
     pub safe static limen_signal_return: u8;
     /// Where a new thread starts.
     pub safe static limen_thread: u8;

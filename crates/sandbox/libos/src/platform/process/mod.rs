@@ -1,11 +1,13 @@
-//! The process back end: the trusted half in a process of its own, under a seccomp filter.
+//! The process back end: the library OS in a process of its own, under a seccomp filter.
 
 mod clock;
 mod entry;
+mod files;
 mod filter;
 mod fork;
 mod gate;
 mod start;
+mod trust;
 mod watcher;
 
 use core::cell::Cell;
@@ -18,12 +20,28 @@ use syscalls::Sysno;
 
 pub use self::clock::{clock, cycles};
 pub(super) use self::entry::on_interrupt;
+pub use self::files::{
+    adopt_eventfd, adopt_pipe, check_mappable, end_loan, map_file, open, true_size,
+};
 pub use self::fork::{cancel_fork, fork};
 pub use self::start::{seal, start_vproc};
+pub use self::trust::{
+    admits_signal, as_one_store, await_reply, catch_up_with_time, check_copy, deliver, is_debug,
+    last_yield, patience, share, vet,
+};
 pub use self::watcher::{WATCHERS_HAVE_NEWS, Watcher, wake_shared};
 use super::local::{Local, REGION, local, region};
 use super::{Futex, Interrupt};
-use crate::{Errno, Result};
+use crate::{Errno, PAGE, Result, lock};
+
+/// Whether other processes can have this one's memory. Without that there is no `fork`.
+pub const SHARES_MEMORY: bool = true;
+/// The XSAVE components beyond those that an enclave can have: APX's registers.
+pub const EXTRA_COMPONENTS: u32 = 1 << 19;
+/// How far above its site a trampoline may lie, if addresses are scarce.
+pub const TRAMPOLINE_REACH: Option<usize> = None;
+/// Where the heap of `brk` starts, before a random number of pages is added.
+const HEAP: usize = 0x5600_0000_0000;
 
 /// Where a lent descriptor arrives: the only free number below the others.
 const LENT_FD: usize = 0;
@@ -43,9 +61,37 @@ unsafe fn leave<const N: usize>(number: Sysno, arguments: [usize; N]) -> Result 
 
 /// A call that changes or examines the address space.
 fn memory_call<const N: usize>(number: Sysno, arguments: [usize; N]) -> Result {
-    // SAFETY: the trusted half passes ranges that it owns, or ones that the program
-    // named. A program that names the trusted half's memory breaks itself alone.
+    // SAFETY: the library OS passes ranges that it owns, or ones that the program
+    // named. A program that names the library OS's memory breaks itself alone.
     unsafe { leave(number, arguments) }
+}
+
+/// `cpuid`.
+#[allow(unused_unsafe, reason = "newer compilers know that it is safe")]
+pub fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
+    // SAFETY: every x86-64 CPU has the instruction.
+    let found = unsafe { core::arch::x86_64::__cpuid_count(leaf, subleaf) };
+    [found.eax, found.ebx, found.ecx, found.edx]
+}
+
+/// Runs a call on the address space that may take long, while other processors go on.
+pub fn slow_memory_call(call: impl FnOnce() -> Result + Send) -> Result {
+    lock::unlocked(call)
+}
+
+/// Where a new program's heap starts.
+pub fn break_start() -> usize {
+    HEAP + (crate::cpu::random() as usize & 0xfff_ffff) * PAGE
+}
+
+/// What to tell the user, if the back end knows why memory has run out.
+pub fn shortage() -> Option<&'static str> {
+    None
+}
+
+/// The size of the first thread's stack under this soft limit.
+pub fn first_stack_limit(soft: u64) -> u64 {
+    soft
 }
 
 /// `mmap` without a file.
@@ -91,25 +137,6 @@ fn borrow(numbers: &[usize]) -> Result<()> {
 fn give_back(fd: usize) {
     // SAFETY: it touches no memory.
     let _ = unsafe { leave(Sysno::close, [fd]) };
-}
-
-/// Takes the descriptor that the delegate has just lent. The last loan must have ended.
-pub fn take_loan() -> Result<()> {
-    borrow(&[LENT_FD])
-}
-
-/// Closes it.
-pub fn end_loan() {
-    give_back(LENT_FD);
-}
-
-/// `mmap` of the file that is on loan.
-pub fn map_lent(start: usize, len: usize, protection: u32, flags: u32, offset: usize) -> Result {
-    let (protection, flags) = (protection as usize, flags as usize);
-    memory_call(
-        Sysno::mmap,
-        [start, len, protection, flags, LENT_FD, offset],
-    )
 }
 
 /// `munmap`.
@@ -200,7 +227,7 @@ pub fn wake_delegate(index: usize) {
     }
 }
 
-/// Ends the trusted half and the program.
+/// Ends the library OS and the program.
 pub fn exit(status: i32) -> ! {
     loop {
         // SAFETY: it touches no memory.

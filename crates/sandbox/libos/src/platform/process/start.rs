@@ -1,5 +1,5 @@
 //! From `execve` to the filter. No code of the program runs before the filter
-//! is on, so only here may the trusted half make any system call.
+//! is on, so only here may the library OS make any system call.
 
 use alloc::vec::Vec;
 use core::arch::asm;
@@ -16,7 +16,7 @@ use syscalls::Sysno;
 use super::entry::{TICK, on_signal};
 use super::{Local, REGION, clock, filter, gate};
 use crate::platform::{Boot, Interrupt};
-use crate::runtime::{OWN_FAILURE, give_up};
+use crate::runtime::{OWN_FAILURE, fatal};
 use crate::{Errno, Result, cpu, kernel, task};
 
 /// Each stack of a virtual processor: the idle loop's, and the signal handler's.
@@ -27,7 +27,7 @@ const PERIOD_NS: usize = 1_000_000;
 const REGION_HINT: usize = 0x2aaa_0000_0000;
 const HWCAP2_FSGSBASE: usize = 2;
 
-/// How the trusted half clones a thread.
+/// How the library OS clones a thread.
 pub const THREAD: u32 =
     CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD | CLONE_SYSVSEM;
 
@@ -36,7 +36,7 @@ static STACKS: [AtomicUsize; MAX_VPROCS] = [const { AtomicUsize::new(0) }; MAX_V
 
 limen_protocol::entry_point!(start);
 
-/// A call without which the trusted half cannot start.
+/// A call without which the library OS cannot start.
 ///
 /// # Safety
 /// Whatever it does to memory must be sound.
@@ -47,7 +47,7 @@ unsafe fn must<const N: usize>(call: Sysno, arguments: [usize; N]) -> usize {
 
 fn cannot(what: &str, errno: Errno) -> ! {
     let why = crate::sys::describe(errno);
-    give_up(
+    fatal(
         OWN_FAILURE,
         format_args!("the sandbox cannot start: {what}: {why}"),
     )
@@ -242,7 +242,7 @@ unsafe extern "C" fn start(stack: *const usize) -> ! {
         |[key, value]: &[usize; 2]| *key == AT_HWCAP2 as usize && value & HWCAP2_FSGSBASE != 0;
     let fsgsbase = auxiliary.iter().any(has).then_some(()).ok_or("FSGSBASE");
     if let Err(feature) = fsgsbase.and_then(|()| cpu::init()) {
-        give_up(
+        fatal(
             OWN_FAILURE,
             format_args!("the library OS needs a CPU with {feature}"),
         );

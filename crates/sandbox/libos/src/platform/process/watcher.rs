@@ -40,7 +40,7 @@ impl Watcher {
         Ok(watcher)
     }
 
-    fn nudge(&self) {
+    fn wake(&self) {
         let arguments = [self.state.as_ptr() as usize, FUTEX_WAKE_PRIVATE as usize, 1];
         // SAFETY: the address only names the futex.
         let _ = unsafe { leave(Sysno::futex, arguments) };
@@ -52,7 +52,7 @@ impl Watcher {
         self.expected.store(expected, Relaxed);
         // Release: the watcher finds the two above.
         self.state.store(ASKED, Release);
-        self.nudge();
+        self.wake();
     }
 
     /// Hastens the outcome.
@@ -63,7 +63,7 @@ impl Watcher {
             .compare_exchange(ASKED, CANCELLED, Release, Relaxed)
             .is_ok()
         {
-            self.nudge();
+            self.wake();
         }
     }
 

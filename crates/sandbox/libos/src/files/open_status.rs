@@ -7,7 +7,7 @@ use core::mem::offset_of;
 use linux_raw_sys::general::stat;
 
 use super::file::File;
-use crate::kernel::Locked;
+use crate::lock::Locked;
 use crate::task::time;
 use crate::{link, sys};
 
@@ -17,7 +17,7 @@ const LIFE: u64 = 100_000;
 /// A `struct stat`.
 pub type Status = [u8; size_of::<stat>()];
 
-struct Glance {
+struct OpenStatus {
     handle: u32,
     status: Status,
     /// The counts of changes and of system calls, with the `open`.
@@ -26,11 +26,11 @@ struct Glance {
     expiry: u64,
 }
 
-static LATEST: Locked<Option<Glance>> = Locked::new(None);
+static LATEST: Locked<Option<OpenStatus>> = Locked::new(None);
 
 /// Keeps the status from a file's `Op::Open`, before which there had been that many changes.
 pub fn keep(file: &File, status: Status, changes: u64) {
-    LATEST.replace(Some(Glance {
+    LATEST.replace(Some(OpenStatus {
         handle: file.handle,
         status,
         changes: changes + 1,
@@ -41,15 +41,15 @@ pub fn keep(file: &File, status: Status, changes: u64) {
 
 /// Looks at it, unless it is old or the process may have changed the file since.
 #[inline]
-fn consult<T>(file: &File, look: impl FnOnce(&Glance) -> Option<T>) -> Option<T> {
+fn consult<T>(file: &File, look: impl FnOnce(&OpenStatus) -> Option<T>) -> Option<T> {
     let latest = LATEST.borrow();
-    let is_its = |it: &&Glance| {
-        it.handle == file.handle && it.changes == link::changes() && !file.is_inside()
+    let is_its = |it: &&OpenStatus| {
+        it.handle == file.handle && it.changes == link::changes() && file.as_virtual().is_none()
     };
-    let glance = latest.as_ref().filter(is_its)?;
+    let open_status = latest.as_ref().filter(is_its)?;
     // Writing behind through another descriptor is not counted.
-    let is_alone = Rc::strong_count(file.inode.as_ref()?) == 1;
-    (is_alone && !time::has_passed(glance.expiry)).then(|| look(glance))?
+    let is_alone = Rc::strong_count(file.inode()?) == 1;
+    (is_alone && !time::has_passed(open_status.expiry)).then(|| look(open_status))?
 }
 
 /// For the very next call only. Any other may have told the program of a change.
