@@ -1,4 +1,4 @@
-//! What the delegate owes the trusted half, seen from the trusted half's place.
+//! What the delegate owes the library OS, seen from the library OS's place.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Seek, Write};
@@ -6,7 +6,8 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use limen_protocol::call::{CWD, HERE, Op};
+use limen_protocol::call::{CWD, HERE};
+use limen_protocol::request::Op;
 use limen_protocol::stream::{Drainer, OUTPUT_ENDED, Status};
 use limen_test::place::ios;
 use limen_test::running::{Running, eventually, timeout};
@@ -60,7 +61,7 @@ fn a_file_that_has_shrunk_ends_the_connection_that_it_is_sent_on() {
     for (socket, offset, expected) in [(4, 0, "<ro"), (5, 2, "<"), (6, u64::MAX, "<")] {
         let (mut peer, mut received) = (connect(&mut forger, socket), String::new());
         forger.append(socket, b"<");
-        forger.leave(limen_protocol::deed::Deed::SendFile {
+        forger.append_command(limen_protocol::command::LogCommand::SendFile {
             socket,
             file: 3,
             offset,

@@ -5,7 +5,8 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Stdio;
 
 use libc::{CLONE_PARENT, CLONE_UNTRACED, EAGAIN, EINVAL, EPERM, ESRCH, SIGCHLD, SIGKILL};
-use limen_protocol::call::{Op, Relative};
+use limen_protocol::request::Op;
+use limen_protocol::request::ProcessQuery;
 use limen_test::running::{Running, eventually, run};
 use rustix::process::{Pid, Signal, geteuid, kill_process, kill_process_group};
 
@@ -55,7 +56,7 @@ fn no_request_names_a_process_outside() {
             assert_eq!(errno(Op::Kill, &[target, SIGKILL].map(word)), ESRCH);
         }
         assert_eq!(
-            errno(Op::Relative, &[Relative::Group as u64, word(pid)]),
+            errno(Op::QueryProcess, &[ProcessQuery::Group as u64, word(pid)]),
             ESRCH
         );
         assert_eq!(errno(Op::SetGroup, &[word(pid), 0]), ESRCH);
@@ -63,7 +64,7 @@ fn no_request_names_a_process_outside() {
     assert_eq!(errno(Op::SetGroup, &[0, word(stranger)]), EPERM);
     // A delegate is made only for a sandbox that is new.
     for pid in [stranger, number(sandbox), 0, -1] {
-        assert_eq!(errno(Op::Prepare, &[]), 0);
+        assert_eq!(errno(Op::PrepareFork, &[]), 0);
         assert_eq!(errno(Op::Fork, &[word(pid), 0]), EAGAIN);
     }
     assert_eq!(errno(Op::Kill, &[0, 65]), EINVAL);
@@ -85,7 +86,7 @@ fn a_thread_does_not_pass_for_a_new_sandbox() {
         let mut ids = threads.filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
         ids.find(|&id| id != sandbox)
     });
-    assert_eq!(forger.call(Op::Prepare, 0, &[]), 0);
+    assert_eq!(forger.call(Op::PrepareFork, 0, &[]), 0);
     let forked = forger.call(Op::Fork, 0, &[word(thread.unwrap()), 0]);
     assert_eq!(forked, -i64::from(EAGAIN));
     assert_eq!(forger.call(Op::Sync, 0, &[]), 0);

@@ -10,7 +10,8 @@ use std::time::Instant;
 use libc::{
     O_APPEND, O_CREAT, O_DIRECTORY, O_PATH, O_RDONLY, O_RDWR, O_TMPFILE, O_TRUNC, O_WRONLY,
 };
-use limen_protocol::call::{CWD, Op};
+use limen_protocol::call::CWD;
+use limen_protocol::request::Op;
 use limen_test::running::timeout;
 use rustix::fs::{RenameFlags, renameat_with};
 use rustix::io::Errno;

@@ -1,4 +1,4 @@
-//! The test in the trusted half's place.
+//! The test in the library OS's place.
 //!
 //! The run has an image that does nothing. The test takes that process's three
 //! descriptors, and so has all that a program has once it controls its trusted half.
@@ -9,11 +9,12 @@ use std::time::Instant;
 use std::{env, fs, ptr, thread};
 
 use clap::Parser;
-use limen_protocol::call::{Op, Reply, Request};
-use limen_protocol::deed::Deed;
-use limen_protocol::layout::{LEND_FD, REGION_FD, Region, SIZE, WAKE_FD};
-use limen_protocol::log::{DEED, Writer};
+use limen_protocol::call::{RawReply, RawRequest};
+use limen_protocol::command::LogCommand;
+use limen_protocol::layout::{PASS_FD, REGION_FD, Region, SIZE, WAKE_FD};
+use limen_protocol::log::{COMMAND, Writer};
 use limen_protocol::queue::{Consumer, Producer};
+use limen_protocol::request::Op;
 use limen_test::running::timeout;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
@@ -82,7 +83,7 @@ pub fn map(file: &OwnedFd) -> Region {
 
 pub struct Forger {
     pub region: Region,
-    pub lend: OwnedFd,
+    pub fd_receiver: OwnedFd,
     wake: OwnedFd,
     sandbox: OwnedFd,
     requests: Producer<'static>,
@@ -97,7 +98,7 @@ impl Forger {
         let region = map(&take(REGION_FD));
         Self {
             region,
-            lend: take(LEND_FD),
+            fd_receiver: take(PASS_FD),
             wake: take(WAKE_FD),
             sandbox,
             requests: Producer::new(region.requests(0)),
@@ -110,9 +111,9 @@ impl Forger {
         rustix::io::write(&self.wake, &1u64.to_ne_bytes()).unwrap();
     }
 
-    pub fn send(&mut self, request: &Request) {
+    pub fn send(&mut self, request: &RawRequest) {
         assert!(self.requests.push(&request.encode()).unwrap());
-        if self.region.delegate_bell(0).ring() {
+        if self.region.delegate_wakeup(0).needs_wakeup() {
             self.wake();
         }
     }
@@ -123,11 +124,11 @@ impl Forger {
     }
 
     /// The next reply, unless the delegate ends the run instead.
-    pub fn reply(&mut self) -> Option<Reply> {
+    pub fn reply(&mut self) -> Option<RawReply> {
         let start = Instant::now();
         loop {
             if let Some(message) = self.replies.pop() {
-                return Some(Reply::decode(message));
+                return Some(RawReply::decode(message));
             }
             if self.has_ended() {
                 return None;
@@ -140,7 +141,7 @@ impl Forger {
     /// Asks through a slot, without waiting.
     pub fn ask(&mut self, slot: u32, op: Op, handle: u32, args: &[u64]) {
         let args = std::array::from_fn(|index| args.get(index).copied().unwrap_or(0));
-        self.send(&Request {
+        self.send(&RawRequest {
             op,
             slot,
             handle,
@@ -164,8 +165,8 @@ impl Forger {
         self.log.commit(handle, bytes.len());
     }
 
-    pub fn leave(&mut self, deed: Deed) {
-        self.append(DEED, deed.encode().as_flattened());
+    pub fn append_command(&mut self, command: LogCommand) {
+        self.append(COMMAND, command.encode().as_flattened());
     }
 
     /// The run's status is then 137, unless it has failed.

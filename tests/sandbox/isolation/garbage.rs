@@ -5,11 +5,12 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
-use limen_protocol::call::{CWD, Op, Request};
-use limen_protocol::contract;
-use limen_protocol::deed::Deed;
+use limen_protocol::call::{CWD, RawRequest};
+use limen_protocol::command::LogCommand;
 use limen_protocol::layout::{BUFFER, Counter, HANDLES, STREAMS, TEXT};
-use limen_protocol::log::{DEED, REMARK, TRACE};
+use limen_protocol::log::{COMMAND, REMARK, TRACE};
+use limen_protocol::request::Op;
+use limen_protocol::request::accept_raw;
 use limen_test::place::ios;
 use limen_test::running::{Running, eventually};
 
@@ -93,7 +94,7 @@ fn number(rng: &mut Rng) -> u64 {
 }
 
 /// A request that is often nearly right. `fresh` is the first of two unused handles.
-fn invent(rng: &mut Rng, forger: &Forger, fresh: u64) -> Request {
+fn invent(rng: &mut Rng, forger: &Forger, fresh: u64) -> RawRequest {
     // These would stop or end the run, change its user, or flush the machine's disk.
     let ops = Op::ALL.iter().filter(|op| {
         !matches!(
@@ -118,7 +119,7 @@ fn invent(rng: &mut Rng, forger: &Forger, fresh: u64) -> Request {
         }
         Op::Open | Op::Memfd => args[1] = fresh,
         Op::Pipe | Op::SocketPair => args[..2].copy_from_slice(&[fresh, fresh + 1]),
-        Op::Eventfd | Op::Accept | Op::Timerfd | Op::Inotify | Op::Peer => args[0] = fresh,
+        Op::Eventfd | Op::Accept | Op::Timerfd | Op::Inotify | Op::OpenPeer => args[0] = fresh,
         Op::Socket => args[..3].copy_from_slice(&[fresh, rng.u64(1..3), rng.u64(1..3)]),
         Op::Fallocate => args[2] %= 1 << 16,
         _ => {}
@@ -128,7 +129,7 @@ fn invent(rng: &mut Rng, forger: &Forger, fresh: u64) -> Request {
         1..=4 if is_path_call => CWD,
         _ => limen_protocol::split(fresh.saturating_sub(rng.u64(..12)).max(3)).0,
     };
-    Request {
+    RawRequest {
         op,
         slot: 0,
         handle,
@@ -152,14 +153,14 @@ fn any_request_gets_a_reply_within_the_contract() {
             let reply = forger
                 .reply()
                 .unwrap_or_else(|| panic!("seed {seed}: {request:?} ends the run"));
-            let checked = contract::check(&request, true, &reply);
+            let checked = accept_raw(&request, true, &reply);
             assert!(checked.is_ok(), "seed {seed}: {request:?} gives {reply:?}");
             successes += u32::from(reply.result >= 0);
             match request.op {
                 _ if reply.result < 0 => {}
                 Op::Pipe | Op::SocketPair => fresh += 2,
                 Op::Open | Op::Memfd | Op::Eventfd | Op::Socket | Op::Accept => fresh += 1,
-                Op::Timerfd | Op::Inotify | Op::Peer => fresh += 1,
+                Op::Timerfd | Op::Inotify | Op::OpenPeer => fresh += 1,
                 _ => {}
             }
         }
@@ -192,7 +193,7 @@ fn garbage_in_the_region_ends_the_run_in_order() {
         }
         let mut text = [0; TEXT];
         rng.fill(&mut text);
-        region.last_words().write(0, &text);
+        region.exit_message().write(0, &text);
         let log = region.log();
         for _ in 0..rng.u8(1..8) {
             forger.append(
@@ -209,8 +210,8 @@ fn garbage_in_the_region_ends_the_run_in_order() {
             one(log.head),
             region.stream(3),
             region.stream(4),
-            one(region.trusted_bell().0),
-            one(region.delegate_bell(0).0),
+            one(region.libos_wakeup().0),
+            one(region.delegate_wakeup(0).0),
             one(region.counter(0, Counter::Traps)),
         ];
         for _ in 0..rng.u8(1..100) {
@@ -224,10 +225,10 @@ fn garbage_in_the_region_ends_the_run_in_order() {
             forger.wake();
         }
         // Let the delegate see all of it.
-        let bell = region.delegate_bell(0);
-        bell.get_up();
+        let wakeup = region.delegate_wakeup(0);
+        wakeup.finish_wait();
         forger.wake();
-        eventually(|| (forger.has_ended() || bell.0.load(Relaxed) != 0).then_some(())).unwrap();
+        eventually(|| (forger.has_ended() || wakeup.0.load(Relaxed) != 0).then_some(())).unwrap();
         noticed += u32::from(finish(running, &forger));
         assert_eq!(site.fingerprint(), before, "seed {seed}");
         assert!(site.is_cleaned_up());
@@ -240,17 +241,17 @@ fn a_broken_rule_is_named() {
     type Breach = fn(&mut Forger);
     let breaches: [(Breach, &str); 7] = [
         (
-            |forger| forger.append(DEED, b"short"),
-            "0x5 cannot be the size of a deed",
+            |forger| forger.append(COMMAND, b"short"),
+            "0x5 cannot be the size of a log command",
         ),
         (
-            |forger| forger.leave(Deed::Close { file: 1 }),
+            |forger| forger.append_command(LogCommand::Close { file: 1 }),
             "0x1 cannot be a file that is only read",
         ),
         (
             |forger| {
                 let (socket, is_on) = (u32::MAX, true);
-                forger.leave(Deed::Cork { socket, is_on })
+                forger.append_command(LogCommand::Cork { socket, is_on })
             },
             "0xffffffff cannot be a buffered socket",
         ),

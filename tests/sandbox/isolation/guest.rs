@@ -7,7 +7,8 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 use libc::*;
-use limen_protocol::call::{ADDRESS, CWD, HERE, Op};
+use limen_protocol::call::{ADDRESS, CWD, HERE};
+use limen_protocol::request::Op;
 use limen_test::place::ios;
 use limen_test::running::{Running, timeout};
 use rustix::io::{Errno, Result};

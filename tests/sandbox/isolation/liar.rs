@@ -11,11 +11,12 @@ use std::time::Instant;
 use std::{ptr, thread};
 
 use fastrand::Rng;
-use limen_protocol::call::{Op, Reply, Request};
-use limen_protocol::deed::{Deed, Encoded};
+use limen_protocol::call::{RawReply, RawRequest};
+use limen_protocol::command::{Encoded, LogCommand};
 use limen_protocol::layout::{Region, SIZE, Setting, TEXT};
-use limen_protocol::log::{DEED, Reader};
+use limen_protocol::log::{COMMAND, Reader};
 use limen_protocol::queue::{Consumer, Producer};
+use limen_protocol::request::Op;
 use limen_test::running::{Running, timeout};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
@@ -32,7 +33,7 @@ fn copy(from: Region, to: Region, slot: u32, len: usize) {
     to.slot(slot).write(0, &bytes);
 }
 
-fn spoil(rng: &mut Rng, region: Region, reply: &mut Reply) {
+fn spoil(rng: &mut Rng, region: Region, reply: &mut RawReply) {
     match rng.u8(..32) {
         0 => reply.result = rng.i64(..),
         1 => reply.slot = rng.u32(..8),
@@ -50,7 +51,7 @@ fn spoil(rng: &mut Rng, region: Region, reply: &mut Reply) {
     }
 }
 
-/// Runs the program with one reply in `odds` spoilt. Gives its status and the image's last words.
+/// Runs the program with one reply in `odds` spoilt. Gives its status and the image's exit message.
 fn deceive(site: &Site, seed: u64, odds: u32) -> (Option<i32>, String) {
     let wary = program("wary");
     let honest = Running::start(forger::command(site, &["--rw", ".", "--"]).arg(&wary));
@@ -73,7 +74,9 @@ fn deceive(site: &Site, seed: u64, odds: u32) -> (Option<i32>, String) {
     }
     let mut image = site.command(site.path("image"));
     image.arg0(&wary);
-    image.stdin(file).stderr(forger.lend.try_clone().unwrap());
+    image
+        .stdin(file)
+        .stderr(forger.fd_receiver.try_clone().unwrap());
     image.stdout(eventfd(0, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC).unwrap());
     // SAFETY: it makes one system call, as the launcher does. Without it only root gets a filter.
     unsafe { image.pre_exec(|| Ok(rustix::thread::set_no_new_privs(true)?)) };
@@ -88,22 +91,22 @@ fn deceive(site: &Site, seed: u64, odds: u32) -> (Option<i32>, String) {
     loop {
         assert!(began.elapsed() < timeout(), "seed {seed}: the image hangs");
         if let Some(message) = requests.pop() {
-            let request = Request::decode(message).unwrap();
+            let request = RawRequest::decode(message).unwrap();
             log.refresh().unwrap();
             while let Some(record) = log.pop().unwrap() {
-                let mut deed = Encoded::default();
-                if record.handle == DEED {
-                    let bytes = deed.as_flattened_mut();
+                let mut command = Encoded::default();
+                if record.handle == COMMAND {
+                    let bytes = command.as_flattened_mut();
                     region.log_bytes().read(record.bytes.start, bytes);
-                    if let Ok(Deed::Close { file }) = Deed::decode(deed) {
+                    if let Ok(LogCommand::Close { file }) = LogCommand::decode(command) {
                         forger.call(Op::Close, file, &[]);
                     }
                 }
             }
             log.release();
-            let mut reply = Reply {
+            let mut reply = RawReply {
                 slot: request.slot,
-                ..Reply::default()
+                ..RawReply::default()
             };
             if request.op == Op::Stream {
                 // Bytes of no meaning, and then the end of the input.
@@ -145,13 +148,13 @@ fn deceive(site: &Site, seed: u64, odds: u32) -> (Option<i32>, String) {
             }
             thread::sleep(idle.elapsed() / 4);
         }
-        let bell = region.trusted_bell();
-        if bell.ring() {
+        let wakeup = region.libos_wakeup();
+        if wakeup.needs_wakeup() {
             // SAFETY: the address only names the futex.
             unsafe {
                 libc::syscall(
                     libc::SYS_futex,
-                    ptr::from_ref(bell.0),
+                    ptr::from_ref(wakeup.0),
                     libc::FUTEX_WAKE,
                     i32::MAX,
                 )
@@ -160,7 +163,7 @@ fn deceive(site: &Site, seed: u64, odds: u32) -> (Option<i32>, String) {
     }
     forger.kill();
     let mut words = [0; TEXT];
-    region.last_words().read(0, &mut words);
+    region.exit_message().read(0, &mut words);
     (
         image.finish().status,
         String::from_utf8_lossy(&words)

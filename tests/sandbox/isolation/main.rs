@@ -1,5 +1,5 @@
 //! The sandbox holds: against a program that makes raw calls, against one that
-//! has taken over the trusted half, and when any of its processes dies.
+//! has taken over the library OS, and when any of its processes dies.
 //!
 //! Every file, listener, terminal and process that is aimed at is the test's own.
 

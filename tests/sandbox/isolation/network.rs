@@ -7,7 +7,8 @@ use std::os::unix::fs::symlink;
 use std::os::unix::net::{self, UnixDatagram, UnixListener, UnixStream};
 
 use libc::{AF_INET, AF_INET6, AF_UNIX, SOCK_DGRAM, SOCK_STREAM};
-use limen_protocol::call::{CWD, Op};
+use limen_protocol::call::CWD;
+use limen_protocol::request::Op;
 use limen_test::running::{eventually, timeout};
 use rustix::io::Errno;
 

@@ -8,7 +8,8 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::Ordering::Relaxed;
 
-use limen_protocol::call::{CWD, Op};
+use limen_protocol::call::CWD;
+use limen_protocol::request::Op;
 use limen_test::place::ios;
 use limen_test::running::{Running, eventually, run, timeout};
 use rustix::process::{Pid, Signal, geteuid, kill_process};
@@ -29,7 +30,7 @@ fn with_pending_write(site: &Site) -> (Running, Forger) {
     let mut forger = Forger::new(running.pid());
     forger.region.slot(0).write(0, b"rw/file");
     assert_eq!(forger.call(Op::Open, CWD, &[7, 3, word(libc::O_WRONLY)]), 0);
-    eventually(|| (forger.region.delegate_bell(0).0.load(Relaxed) != 0).then_some(())).unwrap();
+    eventually(|| (forger.region.delegate_wakeup(0).0.load(Relaxed) != 0).then_some(())).unwrap();
     forger.append(3, b"pending");
     (running, forger)
 }

@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use limen_protocol::call::{Op, Reply, Request};
+use limen_protocol::call::{RawReply, RawRequest};
 use limen_protocol::log::{Log, Reader, Writer};
+use limen_protocol::request::{Op, accept_raw};
 use limen_protocol::stream::{self, Drainer, Filler};
 use limen_protocol::{Corrupt, contract, control, layout, queue, split};
 
@@ -16,11 +17,11 @@ const CAPACITY: u32 = 128;
 
 fn call(mut input: Input) -> Result<(), Corrupt> {
     let message = [(); 7].map(|()| input.word());
-    let request = Request::decode(message)?;
+    let request = RawRequest::decode(message)?;
     assert!(request.encode() == message && request.slot < layout::SLOTS);
-    let reply = Reply::decode([(); 7].map(|()| input.word()));
-    assert_eq!(Reply::decode(reply.encode()), reply);
-    match contract::check(&request, input.byte() & 1 == 1, &reply)? {
+    let reply = RawReply::decode([(); 7].map(|()| input.word()));
+    assert_eq!(RawReply::decode(reply.encode()), reply);
+    match accept_raw(&request, input.byte() & 1 == 1, &reply)? {
         Err(errno) => assert!(reply.result < 0 && (1..128).contains(&errno)),
         Ok(count) => {
             assert_eq!(i64::try_from(count), Ok(reply.result));

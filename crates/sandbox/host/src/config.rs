@@ -48,7 +48,7 @@ pub struct Sandbox {
     pub write_through: bool,
     /// End stderr with a line of JSON that counts calls and crossings.
     pub stats: bool,
-    /// The trusted half. The policy's checks hold for any static executable here,
+    /// The library OS. The policy's checks hold for any static executable here,
     /// but only [`IMAGE`](crate::IMAGE) and the enclave's runner put themselves under a seccomp filter.
     pub image: &'static [u8],
     /// If the image is an enclave's runner: the descriptors of its plan and of the enclave.

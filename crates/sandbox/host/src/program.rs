@@ -27,7 +27,7 @@ fn executable(file: &Path) -> Result<PathBuf, Errno> {
     if !metadata.is_file() {
         return Err(Errno::ACCESS);
     }
-    // The trusted half loads it, so it must be readable too.
+    // The library OS loads it, so it must be readable too.
     accessat(
         CWD,
         file,

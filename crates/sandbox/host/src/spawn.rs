@@ -1,4 +1,4 @@
-//! Starting the sandbox: the trusted image with no privilege and three descriptors.
+//! Starting the sandbox: the library OS with no privilege and three descriptors.
 
 use std::convert::Infallible;
 use std::ffi::{CString, OsString, c_char, c_int, c_void};
@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::ptr;
 
 use anyhow::{Context, Result, anyhow};
-use limen_protocol::layout::{self, LEND_FD, REGION_FD, Region, WAKE_FD};
+use limen_protocol::layout::{self, PASS_FD, REGION_FD, Region, WAKE_FD};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::io::Errno;
@@ -17,7 +17,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
 use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, shutdown, socketpair};
 use rustix::process::{self, Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::keeper::leash::{Switch, install_gate};
+use crate::containment::{KillSwitch, install_gate};
 use crate::say::cause;
 use crate::sys::{self, fd, input, word};
 use crate::{Limits, Sandbox};
@@ -28,13 +28,13 @@ pub struct Channels {
     /// The region.
     pub file: OwnedFd,
     pub wake: OwnedFd,
-    pub lend: OwnedFd,
+    pub fd_sender: OwnedFd,
 }
 
 /// All that the sandbox needs to start.
 pub struct Launch {
     image: OwnedFd,
-    /// The other end of `lend`.
+    /// The other end of `fd_sender`.
     borrow: OwnedFd,
     extra: Vec<RawFd>,
     limits: Limits,
@@ -64,7 +64,7 @@ fn image_file(image: &[u8]) -> io::Result<OwnedFd> {
 }
 
 impl Channels {
-    /// Also gives the other end of `lend`.
+    /// Also gives the other end of `fd_sender`.
     pub fn new() -> Result<(Self, OwnedFd)> {
         let file = without_size_limit(|| {
             let file = memory_file("limen-region", MemfdFlags::NOEXEC_SEAL)?;
@@ -74,9 +74,16 @@ impl Channels {
         })?;
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
-        let (lend, borrow) = socketpair(family, SocketType::DGRAM, flags, None)?;
+        let (fd_sender, borrow) = socketpair(family, SocketType::DGRAM, flags, None)?;
         shutdown(&borrow, Shutdown::Write)?;
-        Ok((Self { file, wake, lend }, borrow))
+        Ok((
+            Self {
+                file,
+                wake,
+                fd_sender,
+            },
+            borrow,
+        ))
     }
 
     /// Maps the region, for this process and none of its children.
@@ -141,7 +148,7 @@ struct Handover<'a> {
     arguments: Vec<*const c_char>,
     environment: Vec<*const c_char>,
     channels: &'a Channels,
-    switch: Switch,
+    switch: KillSwitch,
     gate: Option<OwnedFd>,
     failure: Option<(&'static str, Errno)>,
 }
@@ -168,7 +175,7 @@ impl Launch {
 
     /// Starts it as our parent's child. Gives its pid, and its gate if processes are limited.
     /// The calling thread must block all signals.
-    pub fn start(self, channels: &Channels, switch: Switch) -> Result<(i32, Option<OwnedFd>)> {
+    pub fn start(self, channels: &Channels, switch: KillSwitch) -> Result<(i32, Option<OwnedFd>)> {
         extern "C" fn child(handover: *mut c_void) -> c_int {
             // SAFETY: the parent thread lent this, and sleeps until we execute or exit.
             let handover = unsafe { &mut *handover.cast::<Handover>() };
@@ -208,7 +215,7 @@ impl Handover<'_> {
         // autogroup that is a scheduling group, across which a yield does not reach.
         process::setpgid(None, None).map_err(step("start a process group"))?;
         self.switch
-            .aim(process::getpid().as_raw_nonzero().get())
+            .arm(process::getpid().as_raw_nonzero().get())
             .map_err(step("tie its life to the keeper's"))?;
         if let Some(bytes) = self.launch.limits.memory {
             lower_limit(Resource::Data, bytes).map_err(step("limit its memory"))?;
@@ -234,7 +241,7 @@ impl Handover<'_> {
         ];
         // SAFETY: both lists hold C strings and end with a null pointer.
         let error = unsafe { sys::call(libc::SYS_execveat, args) }.err();
-        Err(("execute the trusted image", error.unwrap_or(Errno::IO)))
+        Err(("execute the library OS", error.unwrap_or(Errno::IO)))
     }
 
     fn arrange_descriptors(&self) -> rustix::io::Result<()> {
@@ -250,7 +257,7 @@ impl Handover<'_> {
             for (from, to) in [
                 (file, REGION_FD),
                 (wake, WAKE_FD),
-                (&self.launch.borrow, LEND_FD),
+                (&self.launch.borrow, PASS_FD),
             ] {
                 sys::call(libc::SYS_dup2, [fd(from), word(to)])?;
             }

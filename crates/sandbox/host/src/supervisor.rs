@@ -16,16 +16,12 @@ use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, send, socke
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::caller::Caller;
+use crate::keeper::{INTERRUPTED, RESUMED};
 use crate::say::{say, signal_name};
 use crate::sys;
 use crate::{OWN_FAILURE, Sandbox, keeper, program};
 use limen_policy::Policy;
 use limen_policy::learn::Recorder;
-
-/// The supervisor runs again after a stop.
-pub const RESUMED: u8 = 0;
-/// `SIGINT` has ended the program.
-pub const INTERRUPTED: u8 = u8::MAX;
 
 /// # Safety
 /// The process must have one thread.
@@ -33,7 +29,7 @@ pub unsafe fn run(sandbox: &Sandbox, recorder: Option<Recorder>) -> u8 {
     let name = sandbox.command.first().cloned().unwrap_or_default();
     let search = sandbox.environment.get(std::ffi::OsStr::new("PATH"));
     match program::find(&name, search.map(AsRef::as_ref)) {
-        // SAFETY: the caller's promise.
+        // SAFETY: by the contract there is one thread, and `find` starts none.
         Ok(program) => unsafe { supervise(sandbox, &program, recorder) }.unwrap_or_else(|error| {
             say(format_args!("{error:#}"));
             OWN_FAILURE
@@ -101,7 +97,7 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
     // The keeper has removed it, or said why not.
     std::mem::forget(tmp);
     if is_interrupted && !is_learning {
-        sys::suffer(libc::SIGINT);
+        sys::raise_default(libc::SIGINT);
     }
     let status = status.exit_status().and_then(|code| code.try_into().ok());
     Ok(status.unwrap_or(OWN_FAILURE))
@@ -132,7 +128,7 @@ fn relay(signals: &OwnedFd, link: &OwnedFd, keeper: Pid, parent: i32) -> rustix:
                 was_fatal = true;
             } else {
                 // So a shell sees the job stop.
-                sys::suffer(byte[0].into());
+                sys::raise_default(byte[0].into());
                 tell(RESUMED);
             }
         }

@@ -23,7 +23,7 @@ pub const F_GETSIG: i32 = 11;
 #[inline]
 pub unsafe fn call<const N: usize>(number: c_long, args: [u64; N]) -> Result<u64> {
     let arg = |index: usize| args.get(index).copied().unwrap_or(0);
-    // SAFETY: the caller's promise.
+    // SAFETY: the contract of this function is that of the system call.
     let result = unsafe { libc::syscall(number, arg(0), arg(1), arg(2), arg(3), arg(4), arg(5)) };
     u64::try_from(result).map_err(|_| errno(&std::io::Error::last_os_error()))
 }
@@ -33,7 +33,7 @@ pub unsafe fn call<const N: usize>(number: c_long, args: [u64; N]) -> Result<u64
 /// # Safety
 /// As for [`call`].
 pub unsafe fn open<const N: usize>(number: c_long, args: [u64; N]) -> Result<OwnedFd> {
-    // SAFETY: the caller's promise; nobody else knows of the descriptor.
+    // SAFETY: the contract is that of `call`. The descriptor is new, so it has no other owner.
     unsafe { call(number, args).map(|fd| OwnedFd::from_raw_fd(int(fd))) }
 }
 
@@ -80,19 +80,19 @@ pub fn iovec(bytes: Bytes) -> libc::iovec {
 
 /// Which way bytes move.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum Direction {
     In,
     Out,
 }
 
 /// `read`, `write`, `pread` or `pwrite`.
 #[inline]
-pub fn transfer(way: Way, file: impl AsFd, bytes: Bytes, offset: u64) -> Result<u64> {
+pub fn transfer(way: Direction, file: impl AsFd, bytes: Bytes, offset: u64) -> Result<u64> {
     let number = match (way, offset) {
-        (Way::In, HERE) => libc::SYS_read,
-        (Way::In, _) => libc::SYS_pread64,
-        (Way::Out, HERE) => libc::SYS_write,
-        (Way::Out, _) => libc::SYS_pwrite64,
+        (Direction::In, HERE) => libc::SYS_read,
+        (Direction::In, _) => libc::SYS_pread64,
+        (Direction::Out, HERE) => libc::SYS_write,
+        (Direction::Out, _) => libc::SYS_pwrite64,
     };
     let (start, len) = (bytes.as_ptr() as u64, bytes.len() as u64);
     // SAFETY: the kernel touches `bytes` alone, which anyone may change at any time.
@@ -100,24 +100,24 @@ pub fn transfer(way: Way, file: impl AsFd, bytes: Bytes, offset: u64) -> Result<
 }
 
 /// As [`transfer`], but gives `EAGAIN` whatever the description's flags, or `EOPNOTSUPP`.
-pub fn transfer_now(way: Way, file: impl AsFd, bytes: Bytes, offset: u64) -> Result<u64> {
+pub fn transfer_now(way: Direction, file: impl AsFd, bytes: Bytes, offset: u64) -> Result<u64> {
     let number = match way {
-        Way::In => libc::SYS_preadv2,
-        Way::Out => libc::SYS_pwritev2,
+        Direction::In => libc::SYS_preadv2,
+        Direction::Out => libc::SYS_pwritev2,
     };
     let (vector, flags) = (iovec(bytes), word(libc::RWF_NOWAIT));
-    // SAFETY: as in `transfer`; the one vector outlives the call.
+    // SAFETY: the kernel touches `bytes` alone, and the one vector outlives the call.
     unsafe { call(number, [fd(file), input(&vector), 1, offset, 0, flags]) }
 }
 
 /// Flags for every send and receive.
-pub const QUIETLY: i32 = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+pub const MSG_FLAGS: i32 = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
 
 /// `sendto`, without waiting. The address may be empty.
 pub fn send(socket: impl AsFd, bytes: Bytes, flags: i32, to: &[u8]) -> Result<u64> {
     let (start, len) = (bytes.as_ptr() as u64, bytes.len() as u64);
     let address = if to.is_empty() { 0 } else { input(to) };
-    let flags = word(flags | QUIETLY);
+    let flags = word(flags | MSG_FLAGS);
     let args = [fd(socket), start, len, flags, address, to.len() as u64];
     // SAFETY: the kernel only reads `bytes` and `to`.
     unsafe { call(libc::SYS_sendto, args) }
@@ -149,7 +149,7 @@ pub unsafe fn send_message(
     unsafe {
         call(
             libc::SYS_sendmsg,
-            [fd(socket), input(&message), word(flags | QUIETLY)],
+            [fd(socket), input(&message), word(flags | MSG_FLAGS)],
         )
     }
 }
@@ -157,11 +157,11 @@ pub unsafe fn send_message(
 /// `recv`, without waiting.
 pub fn receive(socket: impl AsFd, bytes: Bytes, flags: i32) -> Result<u64> {
     let (start, len) = (bytes.as_ptr() as u64, bytes.len() as u64);
-    // SAFETY: as in `transfer`.
+    // SAFETY: the kernel writes `bytes` alone, to which no reference points.
     unsafe {
         call(
             libc::SYS_recvfrom,
-            [fd(socket), start, len, word(flags | QUIETLY)],
+            [fd(socket), start, len, word(flags | MSG_FLAGS)],
         )
     }
 }
@@ -234,7 +234,7 @@ pub fn next_signal(signals: impl AsFd) -> Result<libc::signalfd_siginfo> {
 }
 
 /// Has a blocked signal take its default action on this process.
-pub fn suffer(signal: i32) {
+pub fn raise_default(signal: i32) {
     reset_signal(signal);
     let thread = rustix::thread::gettid().as_raw_nonzero().get();
     // SAFETY: it takes no pointer, and runs no handler.
@@ -268,7 +268,7 @@ pub fn set_group(pid: i32, group: i32) -> Result<()> {
 }
 
 /// How a child ended.
-pub struct Ending {
+pub struct ChildExit {
     pub pid: i32,
     pub status: i32,
     /// Nanoseconds of CPU, and KiB resident at most.
@@ -276,14 +276,14 @@ pub struct Ending {
 }
 
 /// `wait4`.
-pub fn reap(pid: i32, waits: bool) -> Option<Ending> {
+pub fn reap(pid: i32, waits: bool) -> Option<ChildExit> {
     let (mut status, mut usage) = (0, [0u64; size_of::<libc::rusage>() / 8]);
     let options = word(if waits { 0 } else { libc::WNOHANG });
     let args = [word(pid), output(&mut status), options, output(&mut usage)];
     // SAFETY: it writes an `int` and a `struct rusage`.
     let pid = rustix::io::retry_on_intr(|| unsafe { call(libc::SYS_wait4, args) }).ok()?;
     let time = (usage[0] + usage[2]) * 1_000_000_000 + (usage[1] + usage[3]) * 1000;
-    (pid > 0).then_some(Ending {
+    (pid > 0).then_some(ChildExit {
         pid: int(pid),
         status,
         usage: [time, usage[4]],
@@ -299,7 +299,7 @@ pub unsafe fn close_all_but(mut keep: Vec<RawFd>) {
     let mut first = 3;
     for end in keep.into_iter().chain([i32::MAX]) {
         if first < end {
-            // SAFETY: the caller's promise.
+            // SAFETY: by the contract, no owner of these descriptors is used or dropped again.
             _ = unsafe { call(libc::SYS_close_range, [word(first), word(end - 1)]) };
         }
         first = first.max(end.saturating_add(1));
@@ -322,4 +322,10 @@ pub fn now() -> u64 {
 #[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Ends the process at once.
+pub fn exit(status: u8) -> ! {
+    // SAFETY: this ends the process without returning into the keeper's callers.
+    unsafe { libc::_exit(status.into()) }
 }

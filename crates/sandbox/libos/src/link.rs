@@ -8,10 +8,11 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use limen_protocol::bytes::Bytes;
-use limen_protocol::call::{Op, PID_LIMIT, Relative, Reply, Request};
-use limen_protocol::deed::{Deed, Encoded};
+use limen_protocol::call::{NO_HANDLE, PID_LIMIT, RawReply, RawRequest};
+use limen_protocol::command::{Encoded, LogCommand};
 use limen_protocol::layout::{BUFFER, Counter, MAX_DELEGATES, MAX_VPROCS, SLOTS, Setting};
-use limen_protocol::{Corrupt, bitmap, contract, log, queue};
+use limen_protocol::request::{self, Op, PathRequest, ProcessQuery, Request};
+use limen_protocol::{Corrupt, bitmap, log, queue};
 
 use crate::lock::{self, Booted, Constant};
 use crate::platform::{self, region};
@@ -43,12 +44,12 @@ pub fn setting(setting: Setting) -> u64 {
 enum State {
     Idle,
     Asked(&'static Thread),
-    Answered(Reply),
+    Answered(RawReply),
 }
 
 struct Link {
     delegates: usize,
-    notices: RefCell<queue::Consumer<'static>>,
+    signal_queue: RefCell<queue::Consumer<'static>>,
     requests: RefCell<Vec<queue::Producer<'static>>>,
     replies: RefCell<Vec<queue::Consumer<'static>>>,
     log: RefCell<log::Writer<'static>>,
@@ -84,7 +85,7 @@ pub fn init() {
         delegates: count(Setting::Delegates, MAX_DELEGATES),
         requests: RefCell::default(),
         replies: RefCell::default(),
-        notices: RefCell::new(queue::Consumer::new(region().notices())),
+        signal_queue: RefCell::new(queue::Consumer::new(region().signal_queue())),
         log: RefCell::new(log::Writer::new(region().log())),
         slots: RefCell::default(),
         free: RefCell::default(),
@@ -103,8 +104,8 @@ fn connect() {
     let replies = (0..LINK.delegates).map(|n| queue::Consumer::new(region().replies(n)));
     LINK.requests.replace(requests.collect());
     LINK.replies.replace(replies.collect());
-    LINK.notices
-        .replace(queue::Consumer::new(region().notices()));
+    LINK.signal_queue
+        .replace(queue::Consumer::new(region().signal_queue()));
     LINK.log.replace(log::Writer::new(region().log()));
     LINK.slots.take();
     LINK.free.take();
@@ -113,7 +114,10 @@ fn connect() {
 /// In a child: turns to its own delegate.
 pub fn after_fork() {
     connect();
-    let pid = call(Op::Relative, 0, &[Relative::Itself as usize]);
+    let pid = call(request::QueryProcess {
+        what: ProcessQuery::Pid,
+        pid: 0,
+    });
     PID.store(pid.expect("has no pid") as u32, Relaxed);
 }
 
@@ -139,14 +143,14 @@ pub fn checked<T>(result: core::result::Result<T, Corrupt>) -> T {
 }
 
 #[inline]
-fn ring(delegate: usize) {
-    if region().delegate_bell(delegate).ring() {
+fn wake_delegate(delegate: usize) {
+    if region().delegate_wakeup(delegate).needs_wakeup() {
         platform::wake_delegate(delegate);
     }
 }
 
 #[inline]
-fn send(delegate: usize, request: &Request) {
+fn send(delegate: usize, request: &RawRequest) {
     // A slot has at most a request and its cancellation in a queue, which holds that many.
     if !checked(LINK.requests.borrow_mut()[delegate].push(&request.encode())) {
         let (what, value) = (
@@ -155,15 +159,13 @@ fn send(delegate: usize, request: &Request) {
         );
         checked(Err(Corrupt { what, value }))
     }
-    ring(delegate);
+    wake_delegate(delegate);
 }
 
 /// The right to make delegated calls, one at a time, and a buffer for them.
 pub struct Slot {
     id: u32,
     interruptible: bool,
-    /// The last reply's extra words.
-    pub extra: [u64; 4],
 }
 
 impl Slot {
@@ -183,7 +185,6 @@ impl Slot {
         Self {
             id,
             interruptible: false,
-            extra: [0; 4],
         }
     }
 
@@ -211,16 +212,33 @@ impl Slot {
         bytes
     }
 
-    /// Makes a call, and gives its checked result. Other threads run meanwhile.
-    pub fn call(&mut self, op: Op, handle: u32, arguments: &[usize]) -> Result {
-        let (slot, me, local) = (self.id, thread::current(), platform::local());
-        let args = core::array::from_fn(|n| arguments.get(n).map_or(0, |&word| word as u64));
-        let request = Request {
-            op,
-            slot,
-            handle,
-            args,
-        };
+    /// Makes a request about a handle, and gives its checked reply. Other threads run meanwhile.
+    #[inline]
+    pub fn call<R: Request>(&mut self, handle: u32, request: R) -> Result<R::Reply> {
+        let (reply, cancelled) = self.exchange(RawRequest::new(self.id, handle, request));
+        checked(request.accept(cancelled, &reply)).map_err(errno)
+    }
+
+    /// As [`call`](Self::call), about a path from the directory `dir`.
+    #[inline]
+    pub fn call_at<R: PathRequest>(
+        &mut self,
+        dir: u32,
+        path: &[u8],
+        request: R,
+    ) -> Result<R::Reply> {
+        if !path.is_empty() {
+            self.put(0, path);
+        }
+        let raw = RawRequest::with_path(self.id, dir, path.len(), request);
+        let (reply, cancelled) = self.exchange(raw);
+        checked(request.accept(cancelled, &reply)).map_err(errno)
+    }
+
+    /// Sends a request and waits for its reply. Also says whether it was cancelled meanwhile.
+    fn exchange(&mut self, request: RawRequest) -> (RawReply, bool) {
+        let (op, slot) = (request.op, self.id);
+        let (me, local) = (thread::current(), platform::local());
         let delegate = if op == Op::Fork {
             0
         } else {
@@ -254,7 +272,7 @@ impl Slot {
             if self.interruptible && !cancelled && signal::is_due() {
                 cancelled = true;
                 let op = Op::Cancel;
-                send(delegate, &Request { op, ..request });
+                send(delegate, &RawRequest { op, ..request });
             }
             sched::block();
         };
@@ -262,14 +280,16 @@ impl Slot {
             note_effect();
             LINK.changes.set(LINK.changes.get() + 1);
         }
-        self.extra = reply.extra;
-        match checked(contract::check(&request, cancelled, &reply)) {
-            Ok(value) => Ok(value as usize),
-            Err(errno) => Err(match Errno::new(errno.into()) {
-                Errno::EINTR => Errno::ERESTARTSYS,
-                errno => errno,
-            }),
-        }
+        (reply, cancelled)
+    }
+}
+
+/// A reply's error, as a system call gives it.
+#[inline]
+fn errno(number: u16) -> Errno {
+    match Errno::new(number.into()) {
+        Errno::EINTR => Errno::ERESTARTSYS,
+        errno => errno,
     }
 }
 
@@ -281,9 +301,9 @@ impl Drop for Slot {
     }
 }
 
-/// A call without bytes.
-pub fn call(op: Op, handle: u32, arguments: &[usize]) -> Result {
-    Slot::take().call(op, handle, arguments)
+/// Makes a request that has neither a handle nor bytes.
+pub fn call<R: Request>(request: R) -> Result<R::Reply> {
+    Slot::take().call(NO_HANDLE, request)
 }
 
 /// Notes that the program did something whose effect it may look for.
@@ -301,7 +321,7 @@ pub fn changes() -> u64 {
 /// Waits until the host has all that was written, and we have all that it knows.
 pub fn sync() {
     let effects = LINK.effects.get();
-    let _ = call(Op::Sync, 0, &[]);
+    let _ = call(request::Sync {});
     LINK.synced.set(LINK.synced.get().max(effects));
     poll();
 }
@@ -353,15 +373,15 @@ pub fn append_quietly(
 #[inline]
 pub fn flush_log() {
     if LINK.owes_wakeup.take() {
-        ring(0);
+        wake_delegate(0);
     }
 }
 
-/// Adds a deed to the log, as [`append_quietly`] does.
+/// Adds a command to the log, as [`append_quietly`] does.
 #[inline]
-pub fn append_call(deed: Deed) {
-    let _ = append_quietly(log::DEED, size_of::<Encoded>(), |place| {
-        place.write(0, deed.encode().as_flattened());
+pub fn append_command(command: LogCommand) {
+    let _ = append_quietly(log::COMMAND, size_of::<Encoded>(), |place| {
+        place.write(0, command.encode().as_flattened());
         Ok(())
     });
 }
@@ -379,13 +399,13 @@ pub fn say(kind: u32, text: fmt::Arguments<'_>) {
 /// Tells the delegate that a stream's ring has room.
 pub fn raise_room(handle: u32) {
     region().room().raise(handle);
-    ring(0);
+    wake_delegate(0);
 }
 
 /// Passes a reply to its caller, and says whether there was one.
 #[inline]
 fn take_reply(replies: &mut queue::Consumer<'static>) -> bool {
-    let Some(reply) = replies.pop().map(Reply::decode) else {
+    let Some(reply) = replies.pop().map(RawReply::decode) else {
         return false;
     };
     let mut slots = LINK.slots.borrow_mut();
@@ -412,7 +432,7 @@ pub fn poll() {
 
 #[inline]
 fn take_signals() {
-    let next = || LINK.notices.borrow_mut().pop();
+    let next = || LINK.signal_queue.borrow_mut().pop();
     while let Some([signal, code, from, value, ..]) = next() {
         signal::from_peer(signal, code as i32, [from, value]);
     }
@@ -428,8 +448,8 @@ pub struct Poller([Option<(&'static AtomicU64, u64)>; 1 + MAX_DELEGATES]);
 impl Poller {
     pub fn new() -> Self {
         let replies = LINK.replies.borrow();
-        let notices = LINK.notices.borrow();
-        let mut queues = replies.iter().chain([&*notices]);
+        let signal_queue = LINK.signal_queue.borrow();
+        let mut queues = replies.iter().chain([&*signal_queue]);
         Self(core::array::from_fn(|_| Some(queues.next()?.awaited())))
     }
 

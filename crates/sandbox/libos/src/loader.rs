@@ -4,8 +4,9 @@ use alloc::rc::Rc;
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use limen_protocol::call::{Kind, Op};
 use limen_protocol::layout::{BUFFER, TEXT};
+use limen_protocol::reply::Kind;
+use limen_protocol::request;
 use linux_raw_sys::auxvec::*;
 use linux_raw_sys::elf::*;
 use linux_raw_sys::general::*;
@@ -118,9 +119,15 @@ impl Executable {
         }
         let size = match open_status::size(&file) {
             Some(size) => size as usize,
-            None => file.call(Op::Seek, &[0, SEEK_END as usize])?,
+            None => file.call(request::Seek {
+                offset: 0,
+                whence: SEEK_END,
+            })?,
         };
-        file.call(Op::Access, &[0, AT_EACCESS as usize, X_OK as usize])?;
+        file.call(request::Access {
+            at: AT_EACCESS,
+            mode: X_OK,
+        })?;
         let mut executable = Self {
             file,
             size,
@@ -332,9 +339,11 @@ impl Program {
         slot.put(name.len(), &line);
         // It is only for /proc.
         let _ = slot.call(
-            Op::Exec,
             self.main.executable.file.handle,
-            &[name.len(), line.len()],
+            request::Exec {
+                name_len: name.len(),
+                command_line_len: line.len(),
+            },
         );
         Ok(())
     }

@@ -7,7 +7,7 @@ use core::fmt;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use limen_protocol::image::leave_last_words;
+use limen_protocol::image::set_exit_message;
 use talc::{OomHandler, Span, Talc};
 
 use crate::lock::Locked;
@@ -20,7 +20,7 @@ pub const OWN_FAILURE: i32 = 125;
 pub fn fatal(status: i32, why: fmt::Arguments<'_>) -> ! {
     static SAID: AtomicBool = AtomicBool::new(false);
     if !SAID.swap(true, Relaxed) {
-        leave_last_words(platform::region(), why);
+        set_exit_message(platform::region(), why);
     }
     platform::exit(status)
 }

@@ -15,7 +15,7 @@ pub struct Bytes<'a> {
 
 // SAFETY: it stands for a shared slice of atomics.
 unsafe impl Send for Bytes<'_> {}
-// SAFETY: as above.
+// SAFETY: all access is by `copy` or by atomic words, so sharing it races on no Rust object.
 unsafe impl Sync for Bytes<'_> {}
 
 /// Copies in assembly: the compiler can neither repeat a read nor assume that
@@ -26,7 +26,7 @@ unsafe impl Sync for Bytes<'_> {}
 #[cfg(not(feature = "enclave"))]
 #[inline]
 unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
-    // SAFETY: it touches the two ranges alone, which the caller vouches for.
+    // SAFETY: it touches only `len` bytes at `from` and `to`, which the contract makes valid.
     unsafe {
         asm!(
             // `rep movsb` is slow to start, and slower on another core's lines.

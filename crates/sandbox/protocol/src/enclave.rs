@@ -134,9 +134,9 @@ exits! {
     End,
     /// `()`: `sched_yield`. Gives the nanoseconds that it took.
     Yield,
-    /// `(word, deadline)`: sleeps on a bell. `u64::MAX` is no deadline.
+    /// `(word, deadline)`: sleeps on a wakeup flag. `u64::MAX` is no deadline.
     Sleep,
-    /// `(word)`: wakes a bell's sleeper.
+    /// `(word)`: wakes a wakeup flag's sleeper.
     Wake,
     /// `()`: wakes delegate 0.
     WakeDelegate,
@@ -167,8 +167,8 @@ pub struct Host {
     pub now: AtomicU64,
     /// How far each clock is ahead of it, modulo 2⁶⁴.
     pub offsets: [AtomicU64; CLOCKS],
-    /// A bell for each processor to sleep on, since the host cannot wait on enclave memory.
-    pub beds: [AtomicU64; MAX_VPROCS],
+    /// A wakeup flag for each processor to sleep on, since the host cannot wait on enclave memory.
+    pub wakeups: [AtomicU64; MAX_VPROCS],
     /// The address of the shared region.
     pub region: AtomicU64,
     /// Not zero: exit for each delegated call.

@@ -38,13 +38,13 @@ macro_rules! entry_point {
     };
 }
 
-/// Writes as much of `why` as fits to [`Region::last_words`], for the delegate to print.
-pub fn leave_last_words(region: Region, why: fmt::Arguments<'_>) {
+/// Writes as much of `why` as fits to [`Region::exit_message`], for the delegate to print.
+pub fn set_exit_message(region: Region, why: fmt::Arguments<'_>) {
     struct Text(Region, usize);
     impl Write for Text {
         fn write_str(&mut self, text: &str) -> fmt::Result {
             let text = &text.as_bytes()[..text.len().min(TEXT - 1 - self.1)];
-            self.0.last_words().write(self.1, text);
+            self.0.exit_message().write(self.1, text);
             self.1 += text.len();
             Ok(())
         }

@@ -1,24 +1,24 @@
-//! Where everything is in the shared region, and how the trusted half starts.
+//! Where everything is in the shared region, and how the library OS starts.
 //!
 //! The region is a sealed, sparse memory file: only touched pages take memory.
-//! The launcher executes the trusted image with the program's arguments and
+//! The launcher executes the library OS with the program's arguments and
 //! environment, and with no descriptors but the three below.
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::bell::Bell;
 use crate::bitmap::{self, Bitmap};
 use crate::bytes::Bytes;
 use crate::log::Log;
+use crate::wakeup::WakeupFlag;
 use crate::{queue, stream};
 
-/// The region, which the trusted half maps and closes.
+/// The region, which the library OS maps and closes.
 pub const REGION_FD: i32 = 0;
-/// A non-blocking eventfd that wakes delegate 0. The others sleep on their bells as futexes.
+/// A non-blocking eventfd that wakes delegate 0. The others sleep on their wakeup flags as futexes.
 pub const WAKE_FD: i32 = 1;
-/// A datagram socket on which [`Op::Lend`](crate::call::Op::Lend) sends descriptors.
-pub const LEND_FD: i32 = 2;
+/// A datagram socket on which [`PassFd`](crate::request::PassFd) sends descriptors.
+pub const PASS_FD: i32 = 2;
 
 /// The most virtual processors.
 pub const MAX_VPROCS: usize = 256;
@@ -52,16 +52,16 @@ const SIGNALS: usize = SETTINGS + GAP;
 const LOG_TAIL: usize = SIGNALS + GAP;
 const LOG_HEAD: usize = LOG_TAIL + GAP;
 const TIME: usize = LOG_HEAD + GAP;
-const BELLS: usize = TIME + GAP;
-const COUNTERS: usize = BELLS + (1 + MAX_DELEGATES) * GAP;
+const WAKEUPS: usize = TIME + GAP;
+const COUNTERS: usize = WAKEUPS + (1 + MAX_DELEGATES) * GAP;
 const PROGRAM: usize = COUNTERS + MAX_VPROCS * GAP;
-const LAST_WORDS: usize = PROGRAM + TEXT / 8;
-const EVENTS: usize = LAST_WORDS + TEXT / 8;
+const EXIT_MESSAGE: usize = PROGRAM + TEXT / 8;
+const EVENTS: usize = EXIT_MESSAGE + TEXT / 8;
 const ROOM: usize = (EVENTS + bitmap::words(HANDLES)).next_multiple_of(GAP);
 const QUEUES: usize = (ROOM + bitmap::words(STREAMS)).next_multiple_of(GAP);
 const STREAM_WORDS: usize = (QUEUES + 2 * MAX_DELEGATES * QUEUE).next_multiple_of(GAP);
-const NOTICES: usize = STREAM_WORDS + STREAMS as usize * stream::WORDS;
-const LOG_RING: usize = (NOTICES + QUEUE).next_multiple_of(512);
+const SIGNAL_QUEUE: usize = STREAM_WORDS + STREAMS as usize * stream::WORDS;
+const LOG_RING: usize = (SIGNAL_QUEUE + QUEUE).next_multiple_of(512);
 const BUFFERS: usize = LOG_RING + LOG / 8;
 /// An odd page more, or the first bytes of all buffers would share cache sets.
 const STRIDE: usize = (BUFFER + 4096) / 8;
@@ -70,7 +70,7 @@ const END: usize = BUFFERS + (SLOTS + STREAMS) as usize * STRIDE;
 /// The size of the region in bytes.
 pub const SIZE: usize = END * 8;
 
-/// A word that the launcher sets before the trusted half starts.
+/// A word that the launcher sets before the library OS starts.
 #[derive(Clone, Copy, Debug)]
 pub enum Setting {
     /// How many virtual processors run, from 1 to [`MAX_VPROCS`].
@@ -99,11 +99,11 @@ pub enum Setting {
     LimitsMemory,
     /// Not zero: the halves are scheduled apart, so a yield does not reach the other.
     /// The delegate may set this at any time.
-    Apart,
+    OwnSchedGroup,
     /// Not zero: the sandbox runs an enclave. The halves of the word are two more descriptors,
     /// which [`plan`](crate::plan) describes.
     Enclave,
-    /// The signal that ended the program, if one did. The trusted half sets this.
+    /// The signal that ended the program, if one did. The library OS sets this.
     Fatal,
 }
 
@@ -114,7 +114,7 @@ pub enum Counter {
     Syscalls,
     /// Faults and system calls that came in through the host's kernel.
     Traps,
-    /// Real system calls of the trusted half: to sleep, yield, wake or map.
+    /// Real system calls of the library OS: to sleep, yield, wake or map.
     Exits,
     /// Timer interrupts.
     Ticks,
@@ -139,7 +139,8 @@ impl Region {
     /// # Safety
     /// `start` must be a page-aligned, writable mapping of [`SIZE`] bytes that is never removed.
     pub unsafe fn new(start: *mut u8) -> Self {
-        // SAFETY: the caller vouches for the mapping, and any bits are valid atomics.
+        // SAFETY: by the contract the mapping is aligned, large enough and permanent. Any bits
+        // are valid atomics.
         Self(unsafe { &*start.cast() })
     }
 
@@ -164,10 +165,10 @@ impl Region {
         Bytes::new(self.words(PROGRAM, TEXT / 8))
     }
 
-    /// Why the trusted half ended the run, ended by NUL. Its exit status is 125, 126
+    /// Why the library OS ended the run, ended by NUL. Its exit status is 125, 126
     /// or 127, or the program's, or 128 plus a fatal signal.
-    pub fn last_words(self) -> Bytes<'static> {
-        Bytes::new(self.words(LAST_WORDS, TEXT / 8))
+    pub fn exit_message(self) -> Bytes<'static> {
+        Bytes::new(self.words(EXIT_MESSAGE, TEXT / 8))
     }
 
     /// One virtual processor's counter.
@@ -195,7 +196,7 @@ impl Region {
         &self.0[TIME]
     }
 
-    /// Signals for the program; bit 0 is signal 1. The delegate sets, the trusted half takes.
+    /// Signals for the program; bit 0 is signal 1. The delegate sets, the library OS takes.
     #[inline]
     pub fn signals(self) -> &'static AtomicU64 {
         &self.0[SIGNALS]
@@ -203,8 +204,8 @@ impl Region {
 
     /// A queue of signals that come with details: each is its number, its code, the sender's
     /// pid and user, and a value. They are from the run's own processes, or about children.
-    pub fn notices(self) -> &'static [AtomicU64] {
-        self.words(NOTICES, QUEUE)
+    pub fn signal_queue(self) -> &'static [AtomicU64] {
+        self.words(SIGNAL_QUEUE, QUEUE)
     }
 
     /// A line for each handle, raised by the delegate when its readiness may have changed.
@@ -213,22 +214,22 @@ impl Region {
         Bitmap::new(self.words(EVENTS, bitmap::words(HANDLES)), HANDLES)
     }
 
-    /// A line for each stream, raised by the trusted half for delegate 0 when its ring has room.
+    /// A line for each stream, raised by the library OS for delegate 0 when its ring has room.
     #[inline]
     pub fn room(self) -> Bitmap<'static> {
         Bitmap::new(self.words(ROOM, bitmap::words(STREAMS)), STREAMS)
     }
 
-    /// Rung after replies, events and signals. The trusted half sleeps on it as a shared futex.
+    /// Checked after replies, events and signals. The library OS sleeps on it as a shared futex.
     #[inline]
-    pub fn trusted_bell(self) -> Bell<'static> {
-        Bell(&self.0[BELLS])
+    pub fn libos_wakeup(self) -> WakeupFlag<'static> {
+        WakeupFlag(&self.0[WAKEUPS])
     }
 
-    /// Rung after a request; delegate 0's also after a record or a `room` line.
+    /// Checked after a request; delegate 0's also after a record or a `room` line.
     #[inline]
-    pub fn delegate_bell(self, delegate: usize) -> Bell<'static> {
-        Bell(&self.nth(BELLS + GAP, GAP, delegate, MAX_DELEGATES)[0])
+    pub fn delegate_wakeup(self, delegate: usize) -> WakeupFlag<'static> {
+        WakeupFlag(&self.nth(WAKEUPS + GAP, GAP, delegate, MAX_DELEGATES)[0])
     }
 
     /// The queue of requests to a delegate.
@@ -236,7 +237,7 @@ impl Region {
         &self.nth(QUEUES, 2 * QUEUE, delegate, MAX_DELEGATES)[..QUEUE]
     }
 
-    /// The queue of its replies. It fills only if the trusted half misbehaves.
+    /// The queue of its replies. It fills only if the library OS misbehaves.
     pub fn replies(self, delegate: usize) -> &'static [AtomicU64] {
         &self.nth(QUEUES, 2 * QUEUE, delegate, MAX_DELEGATES)[QUEUE..]
     }

@@ -8,22 +8,24 @@
 
 #![no_std]
 
-pub mod bell;
+pub mod backoff;
 pub mod bitmap;
 pub mod bytes;
 pub mod call;
+pub mod command;
 pub mod contract;
 pub mod control;
-pub mod deed;
 pub mod enclave;
 pub mod image;
 pub mod layout;
 pub mod log;
-pub mod patience;
 pub mod plan;
 pub mod queue;
+pub mod reply;
+pub mod request;
 pub mod seccomp;
 pub mod stream;
+pub mod wakeup;
 pub mod words;
 
 use core::fmt;
@@ -66,7 +68,7 @@ impl Word for AtomicU64 {
     }
 }
 
-/// The other half wrote something that it never would if it were sound.
+/// The other half wrote something that it never would if it kept to the protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Corrupt {
     /// What the value should have been.

@@ -26,7 +26,7 @@ pub const OUTPUT_ENDED: u32 = 2;
 const PRODUCED: usize = 0;
 /// The delegate's: bytes written behind that it no longer holds, and the flags.
 const STATUS: usize = 1;
-/// The trusted half's: bytes consumed.
+/// The library OS's: bytes consumed.
 const CONSUMED: usize = 8;
 
 /// Whether going `len` bytes on from `count` passes a quarter of `buffer`.
@@ -135,7 +135,7 @@ impl<'a, W: Word> Filler<'a, W> {
     }
 }
 
-/// The trusted half's end of the ring.
+/// The library OS's end of the ring.
 pub struct Drainer<'a, W = AtomicU64> {
     words: &'a [W],
     capacity: u32,

@@ -5,11 +5,11 @@
 use core::sync::atomic::Ordering::{self, Relaxed};
 
 use limen_protocol::Word;
-use limen_protocol::bell::Bell;
 use limen_protocol::bitmap::{self, Bitmap};
 use limen_protocol::log::{Log, Reader, Writer};
 use limen_protocol::queue::{self, Consumer, Producer};
 use limen_protocol::stream::{self, Drainer, Filler, INPUT_ENDED, Status};
+use limen_protocol::wakeup::WakeupFlag;
 use loom::sync::Arc;
 use loom::sync::atomic::{AtomicU64, fence};
 use loom::thread::{spawn, yield_now};
@@ -193,15 +193,15 @@ fn a_bitmap_loses_no_line_and_shows_what_came_before_it() {
 }
 
 #[test]
-fn a_bell_wakes_whoever_missed_the_work() {
+fn a_wakeup_flag_wakes_whoever_missed_the_work() {
     model(
         2,
         |words| {
             words[1].store(1, Relaxed);
-            Bell(&words[0]).ring()
+            WakeupFlag(&words[0]).needs_wakeup()
         },
         |words| {
-            Bell(&words[0]).lie_down();
+            WakeupFlag(&words[0]).prepare_to_wait();
             words[1].load(Relaxed) == 1
         },
         |words, woke, saw_work| {

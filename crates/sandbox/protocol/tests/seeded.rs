@@ -7,11 +7,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use fastrand::Rng;
 use limen_protocol::bitmap::{self, Bitmap};
 use limen_protocol::bytes::Bytes;
-use limen_protocol::call::{ADDRESS, Description, Op, Reply, Request};
-use limen_protocol::contract::{check, check_dirents};
+use limen_protocol::call::{ADDRESS, RawReply, RawRequest};
+use limen_protocol::contract::check_dirents;
 use limen_protocol::layout::SLOTS;
 use limen_protocol::log::{Log, Reader, Writer};
 use limen_protocol::queue::{self, Consumer, Producer};
+use limen_protocol::reply::{Description, Reply};
+use limen_protocol::request::{Op, accept_raw};
 use limen_protocol::stream::{self, Drainer, Filler};
 
 const STEPS: usize = 2000;
@@ -195,9 +197,9 @@ fn garbage_in_a_queue_gives_only_valid_requests() {
             if let Err(corrupt) = producer.push(&[0; 7]) {
                 assert_eq!(corrupt.value, words[0].load(Relaxed));
             }
-            if let Some(Ok(request)) = consumer.pop().map(Request::decode) {
+            if let Some(Ok(request)) = consumer.pop().map(RawRequest::decode) {
                 assert!(request.slot < SLOTS);
-                assert_eq!(Request::decode(request.encode()), Ok(request));
+                assert_eq!(RawRequest::decode(request.encode()), Ok(request));
             }
         }
     });
@@ -268,14 +270,14 @@ fn no_reply_outside_the_contract_passes() {
         for _ in 0..STEPS {
             let (op, cancelled) = (*rng.choice(Op::ALL).unwrap(), rng.bool());
             let args = [(); 6].map(|()| rng.u64(..200));
-            let request = Request {
+            let request = RawRequest {
                 op,
                 slot: 0,
                 handle: 0,
                 args,
             };
-            let reply = Reply::decode([(); 7].map(|()| garbage(rng, 0)));
-            match check(&request, cancelled, &reply) {
+            let reply = RawReply::decode([(); 7].map(|()| garbage(rng, 0)));
+            match accept_raw(&request, cancelled, &reply) {
                 Err(_) => {}
                 Ok(Err(errno)) => assert!(
                     reply.result < 0 && (1..134).contains(&errno) && (errno != 4 || cancelled)
@@ -292,16 +294,17 @@ fn no_reply_outside_the_contract_passes() {
                             Op::GetOption => value <= args[2],
                             Op::Name => value <= ADDRESS as u64,
                             Op::Accept =>
-                                value <= ADDRESS as u64 && Description::decode(reply.extra).is_ok(),
+                                value <= ADDRESS as u64
+                                    && Description::decode(0, reply.extra).is_ok(),
                             Op::Open =>
-                                value <= args[4] && Description::decode(reply.extra).is_ok(),
+                                value <= args[4] && Description::decode(0, reply.extra).is_ok(),
                             Op::Splice => value <= args[3],
                             Op::AddWatch => i32::try_from(value).is_ok(),
                             Op::Flags => u32::try_from(value).is_ok(),
-                            Op::Fork | Op::Wait | Op::Relative =>
+                            Op::Fork | Op::Wait | Op::QueryProcess =>
                                 value < u64::from(limen_protocol::call::PID_LIMIT),
-                            Op::Socket | Op::Pipe | Op::Timerfd | Op::Inotify | Op::Peer =>
-                                value == 0 && Description::decode(reply.extra).is_ok(),
+                            Op::Socket | Op::Pipe | Op::Timerfd | Op::Inotify | Op::OpenPeer =>
+                                value == 0 && Description::decode(0, reply.extra).is_ok(),
                             Op::Getcwd => value < 4096,
                             Op::Umask => value <= 0o777,
                             Op::Seek | Op::Fcntl => i64::try_from(value) == Ok(reply.result),

@@ -3,10 +3,10 @@
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
-use limen_protocol::bell::ASLEEP;
 use limen_protocol::enclave::Exit;
 use limen_protocol::layout::WAKE_FD;
 use limen_protocol::plan::InjectedFault;
+use limen_protocol::wakeup::ASLEEP;
 use linux_raw_sys::general::*;
 use syscalls::Sysno;
 

@@ -3,7 +3,7 @@
 use core::arch::{asm, global_asm};
 use core::fmt;
 
-use limen_protocol::image::leave_last_words;
+use limen_protocol::image::set_exit_message;
 use syscalls::{Errno, Sysno};
 
 use crate::start;
@@ -79,7 +79,7 @@ pub fn exit(status: usize) -> ! {
 
 /// Ends the run, and leaves the reason for the delegate to print.
 pub fn fatal(why: fmt::Arguments<'_>) -> ! {
-    leave_last_words(start::region(), why);
+    set_exit_message(start::region(), why);
     exit(OWN_FAILURE)
 }
 

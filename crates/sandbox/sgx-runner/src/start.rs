@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use limen_protocol::enclave::{HEAP, Host};
-use limen_protocol::layout::{self, LEND_FD, REGION_FD, Region, Setting};
+use limen_protocol::layout::{self, PASS_FD, REGION_FD, Region, Setting};
 use limen_protocol::plan::{Header, InjectedFault, Kind, MAX_SEGMENTS, Segment};
 use linux_raw_sys::auxvec::AT_HWCAP2;
 use linux_raw_sys::general::*;
@@ -206,7 +206,7 @@ pub unsafe extern "C" fn start(stack: *const usize) -> ! {
     if plan().emulated != 0 {
         emulator::init();
     }
-    for fd in [[REGION_FD, LEND_FD].map(|fd| fd as usize), files()].as_flattened() {
+    for fd in [[REGION_FD, PASS_FD].map(|fd| fd as usize), files()].as_flattened() {
         // SAFETY: it touches no memory.
         unsafe { call_or_exit(Sysno::close, [*fd]) };
     }

@@ -6,11 +6,12 @@ use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use limen_protocol::call::ADDRESS;
-use limen_protocol::size;
+
+use limen_protocol::request;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv, recvfrom};
 
-use super::{Answer, Call, done};
+use super::Call;
 use crate::fault::{Result, fail};
 use crate::say::{escaped, shell_word};
 use crate::sys::{self, fd, input, word};
@@ -25,7 +26,7 @@ use limen_policy::view::walk::{Entry, Last};
 const UNIX_ADDRESS: usize = size_of::<libc::sockaddr_un>();
 
 /// The most datagrams that one call drops.
-const STRANGERS: usize = 64;
+const MAX_DROPS: usize = 64;
 
 /// An address for the kernel.
 pub struct Destination {
@@ -67,11 +68,11 @@ fn unix_address(path: &[u8]) -> Vec<u8> {
 }
 
 impl Call<'_> {
-    pub(super) fn address(&self, len: u64) -> Result<Vec<u8>> {
-        if size(len) > ADDRESS {
+    pub(super) fn address(&self, len: usize) -> Result<Vec<u8>> {
+        if len > ADDRESS {
             return fail(Errno::INVAL);
         }
-        Ok(self.copy(0, size(len)))
+        Ok(self.copy(0, len))
     }
 
     /// `bind` or `connect`.
@@ -155,9 +156,9 @@ impl Call<'_> {
 
     /// Drops waiting datagrams until the first is from an address that may be sent to.
     /// The caller keeps other receivers out.
-    pub(super) fn drop_strangers(&self) -> Result<()> {
+    pub(super) fn drop_disallowed(&self) -> Result<()> {
         let socket = self.handle()?;
-        for _ in 0..STRANGERS {
+        for _ in 0..MAX_DROPS {
             let (_, _, sender) =
                 recvfrom(socket, &mut [0u8; 0], RecvFlags::PEEK | RecvFlags::DONTWAIT)?;
             let sender = sender.and_then(|sender| SocketAddr::try_from(sender).ok());
@@ -201,23 +202,23 @@ impl Call<'_> {
         })
     }
 
-    pub(super) fn connect(&self, len: u64) -> Result<Answer> {
+    pub(super) fn connect(&self, args: request::Connect) -> Result<()> {
         self.socket_of()?;
-        let address = self.address(len)?;
+        let address = self.address(args.address_len)?;
         let destination = match family(&address) {
             // This undoes a connection.
             Some(libc::AF_UNSPEC) => address.into(),
             _ => self.destination(address)?,
         };
         // An inherited socket may be a blocking one.
-        self.mind(self.handle()?.inherited)?;
+        self.offload_if(self.handle()?.inherited)?;
         self.end_buffering();
         self.with_address(libc::SYS_connect, &destination.address)?;
-        done()
+        Ok(())
     }
 
-    pub(super) fn bind(&self, len: u64) -> Result<Answer> {
-        let (socket, address) = (self.socket_of()?, self.address(len)?);
+    pub(super) fn bind(&self, args: request::Bind) -> Result<()> {
+        let (socket, address) = (self.socket_of()?, self.address(args.address_len)?);
         let policy = &self.view().policy;
         let mut may_listen = true;
         match socket.family {
@@ -250,10 +251,10 @@ impl Call<'_> {
         handle.bound.store(bound.is_ok(), Relaxed);
         bound?;
         handle.may_listen.store(may_listen, Relaxed);
-        done()
+        Ok(())
     }
 
-    fn bind_path(&self, path: &[u8]) -> Result<Answer> {
+    fn bind_path(&self, path: &[u8]) -> Result<()> {
         let unix = &self.view().policy.unix;
         let entry = self.resolve(Ok(self.cwd()), path, Last::Entry)?;
         if entry.found.is_some() {
@@ -272,10 +273,10 @@ impl Call<'_> {
         if let Ok((_, meta)) = open_path(&entry.folder, &entry.name) {
             unix.register(&meta, &host_address, &unix_address(path));
         }
-        done()
+        Ok(())
     }
 
-    pub(super) fn listen(&self, backlog: i32) -> Result<Answer> {
+    pub(super) fn listen(&self, request::Listen { backlog }: request::Listen) -> Result<()> {
         let (socket, handle) = (self.socket_of()?, self.handle()?);
         let policy = &self.view().policy;
         let is_checked = socket.kind == libc::SOCK_STREAM
@@ -296,6 +297,6 @@ impl Call<'_> {
             _ = rustix::net::shutdown(handle, rustix::net::Shutdown::Both);
             return fail(Errno::ACCESS);
         }
-        done()
+        Ok(())
     }
 }

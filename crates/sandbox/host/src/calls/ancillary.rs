@@ -4,16 +4,17 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use libc::*;
-use limen_protocol::call::Kind;
 use limen_protocol::control::{self, CONTROL, CONTROL_AT, MAX_RIGHTS, RIGHTS};
-use limen_protocol::size;
+use limen_protocol::reply::Kind;
+
+use limen_protocol::request::NewHandle;
 use rustix::io::Errno;
 
 use super::Call;
-use crate::delegate::handle::{Handle, mark, marking};
+use crate::delegate::handle::{Handle, nonblock_marker, set_nonblock_marker};
 use crate::delegate::spill::Spill;
 use crate::fault::{Result, fail};
-use crate::keeper::link::{self, Verb};
+use crate::rpc::{self, Method};
 use crate::sys::lock;
 use limen_policy::fs::file::{Access, Meta};
 use limen_policy::registry::{Table, key_of};
@@ -29,13 +30,13 @@ pub struct Outgoing {
 }
 
 /// Leaves with the keeper and the description what the receiver's delegate must know.
-fn send_off(handle: &Handle) -> Result<()> {
-    if !handle.inherited && marking(handle).is_none() {
+fn prepare_to_pass(handle: &Handle) -> Result<()> {
+    if !handle.inherited && nonblock_marker(handle).is_none() {
         // A handle for a path alone takes no mark.
-        _ = mark(handle, false);
+        _ = set_nonblock_marker(handle, false);
     }
     if matches!(handle.kind(), Kind::File | Kind::Tcp) {
-        link::ask(Verb::Passed, &[])?;
+        rpc::call(Method::Passed, &[])?;
     }
     if let Some(spill) = handle.spill() {
         Table::Spills.put(&key_of(&Meta::of(handle)?), &[], Some(spill.0.as_fd()))?;
@@ -44,16 +45,16 @@ fn send_off(handle: &Handle) -> Result<()> {
 }
 
 impl Call<'_> {
-    pub(super) fn outgoing(&self, len: u64) -> Result<Outgoing> {
-        if size(len) > CONTROL {
+    pub(super) fn outgoing(&self, len: usize) -> Result<Outgoing> {
+        if len > CONTROL {
             return fail(Errno::NOBUFS);
         }
-        let (mut bytes, mut handles) = (self.copy(CONTROL_AT, size(len)), Vec::new());
+        let (mut bytes, mut handles) = (self.copy(CONTROL_AT, len), Vec::new());
         control::for_each(&mut bytes, Errno::INVAL.into(), |kind, data| match kind {
             RIGHTS => control::numbers(data).try_for_each(|number| {
                 let handle = self.process.handles.get(u32::from_ne_bytes(*number));
                 let handle = handle.ok_or(Errno::BADF)?;
-                send_off(&handle)?;
+                prepare_to_pass(&handle)?;
                 *number = handle.as_fd().as_raw_fd().to_ne_bytes();
                 handles.push(handle);
                 Ok(())
@@ -104,8 +105,8 @@ impl Call<'_> {
 
     /// Installs the descriptors in what the kernel gave under the handles that the request
     /// offers, and counts them. Past a failure, they are closed.
-    pub(super) fn incoming(&self, bytes: &mut [u8]) -> Result<u32> {
-        let mut offers = self.copy(CONTROL_AT, 4 * size(self.request.args[3]).min(MAX_RIGHTS));
+    pub(super) fn incoming(&self, bytes: &mut [u8], offered: usize) -> Result<usize> {
+        let mut offers = self.copy(CONTROL_AT, 4 * offered.min(MAX_RIGHTS));
         let mut fds = Vec::new();
         control::for_each(bytes, Errno::IO, |kind, data| {
             if let RIGHTS | [SOL_SOCKET, SCM_PIDFD] = kind {
@@ -122,7 +123,7 @@ impl Call<'_> {
         })?;
         let mut installed = 0;
         for (fd, new) in fds.into_iter().zip(control::numbers(&mut offers)) {
-            let new = u32::from_ne_bytes(*new).into();
+            let new = NewHandle(u32::from_ne_bytes(*new));
             match self
                 .received(fd)
                 .and_then(|handle| self.install(new, handle))

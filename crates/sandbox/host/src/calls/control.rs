@@ -1,12 +1,13 @@
 //! Locks, and the permitted `fcntl` and `ioctl` commands.
 
 use limen_protocol::call::ioctl_sizes;
-use limen_protocol::split;
+use limen_protocol::request;
+use limen_protocol::size;
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::Errno;
 
-use super::{Answer, Call, done, value};
-use crate::delegate::handle::{mark, marking};
+use super::Call;
+use crate::delegate::handle::{nonblock_marker, set_nonblock_marker};
 use crate::fault::{Fault, Result, fail};
 use crate::sys::{self, fd, output, word};
 use limen_policy::view::walk::defer_if_remote;
@@ -16,19 +17,16 @@ const SETTABLE: OFlags = OFlags::APPEND.union(OFlags::DIRECT).union(OFlags::NOAT
 
 impl Call<'_> {
     /// Tries for a lock at once, and leaves any waiting to a worker.
-    fn try_or_wait(
-        &self,
-        waits: bool,
-        attempt: impl FnOnce(bool) -> Result<u64>,
-    ) -> Result<Answer> {
-        defer_if_remote(&self.handle()?.file, self.patient)?;
-        match attempt(waits && self.patient) {
-            Err(Fault::Errno(Errno::AGAIN)) if waits && !self.patient => Err(Fault::Blocks),
-            result => result.and_then(|_| done()),
+    fn try_or_wait(&self, waits: bool, attempt: impl FnOnce(bool) -> Result<u64>) -> Result<()> {
+        defer_if_remote(&self.handle()?.file, self.on_worker)?;
+        match attempt(waits && self.on_worker) {
+            Err(Fault::Errno(Errno::AGAIN)) if waits && !self.on_worker => Err(Fault::Blocks),
+            result => result.map(drop),
         }
     }
 
-    pub(super) fn flock(&self, operation: i32) -> Result<Answer> {
+    pub(super) fn flock(&self, args: request::Flock) -> Result<()> {
+        let operation = sys::int(args.operation.into());
         self.try_or_wait(operation & libc::LOCK_NB == 0, |wait| {
             let operation = if wait {
                 operation
@@ -40,7 +38,8 @@ impl Call<'_> {
         })
     }
 
-    pub(super) fn lock(&self, command: i32) -> Result<Answer> {
+    pub(super) fn lock(&self, args: request::Lock) -> Result<()> {
+        let command = sys::int(args.command.into());
         let prompt = match command {
             libc::F_GETLK | libc::F_SETLK | libc::F_OFD_GETLK | libc::F_OFD_SETLK => command,
             libc::F_SETLKW => libc::F_SETLK,
@@ -66,44 +65,46 @@ impl Call<'_> {
         })
     }
 
-    pub(super) fn fcntl(&self, command: i32, argument: u64) -> Result<Answer> {
+    pub(super) fn fcntl(&self, args: request::Fcntl) -> Result<usize> {
+        let command = sys::int(args.command.into());
         let handle = self.handle()?;
         match command {
             libc::F_SETFL => {
                 let old = fcntl_getfl(handle)?;
-                let new =
-                    (old & !SETTABLE) | (OFlags::from_bits_retain(split(argument).0) & SETTABLE);
+                let new = (old & !SETTABLE) | (OFlags::from_bits_retain(args.value) & SETTABLE);
                 if new != old {
                     fcntl_setfl(handle, new)?;
                 }
-                done()
+                Ok(0)
             }
             libc::F_GETPIPE_SZ | libc::F_SETPIPE_SZ | libc::F_GET_SEALS | libc::F_ADD_SEALS => {
                 // SAFETY: these commands take a number.
-                value(unsafe { self.numeric(libc::SYS_fcntl, [word(command), argument, 0]) }?)
+                unsafe { self.numeric(libc::SYS_fcntl, [word(command), args.value.into(), 0]) }
+                    .map(size)
             }
             _ => fail(Errno::INVAL),
         }
     }
 
-    pub(super) fn flags(&self, mode: u64) -> Result<Answer> {
+    pub(super) fn flags(&self, args: request::Flags) -> Result<usize> {
         let handle = self.handle()?;
-        if handle.inherited || mode > 2 {
+        if handle.inherited {
             return fail(Errno::INVAL);
         }
-        if mode != 0 {
-            mark(handle, mode == 2)?;
+        if args.sets {
+            set_nonblock_marker(handle, args.is_nonblocking)?;
         }
         let mut flags = fcntl_getfl(handle)? & SETTABLE;
-        flags.set(OFlags::NONBLOCK, marking(handle) == Some(true));
-        value(flags.bits().into())
+        flags.set(OFlags::NONBLOCK, nonblock_marker(handle) == Some(true));
+        Ok(flags.bits() as usize)
     }
 
-    pub(super) fn ioctl(&self, request: u64, number: u64) -> Result<Answer> {
+    pub(super) fn ioctl(&self, args: request::Ioctl) -> Result<()> {
+        let (request, number) = (args.command, args.number);
         let handle = self.handle()?;
         let (takes, gives) = ioctl_sizes(request).ok_or(Errno::NOTTY)?;
         // Those that give nothing change a terminal, and may wait for its output.
-        self.mind((gives == 0 && handle.is_terminal) || handle.slow)?;
+        self.offload_if((gives == 0 && handle.is_terminal) || handle.slow)?;
         // There is room to spare, in case a driver has its own idea of the request.
         let mut data = [0; 1024];
         self.buffer.read(0, &mut data[..takes]);
@@ -127,7 +128,7 @@ impl Call<'_> {
             *count = (i32::from_ne_bytes(*count) + sys::int(spill.unread())).to_ne_bytes();
         }
         self.buffer.write(0, &data[..gives]);
-        done()
+        Ok(())
     }
 }
 

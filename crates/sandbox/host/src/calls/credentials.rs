@@ -1,11 +1,12 @@
 //! The program's user and groups, which are its delegate's.
 
-use limen_protocol::{join, size};
+use limen_protocol::reply::Ids;
+use limen_protocol::request;
 use rustix::io::Errno;
 
-use super::{Answer, Call, done};
+use super::Call;
 use crate::fault::{Result, fail};
-use crate::keeper::link::{self, Verb};
+use crate::rpc::{self, Method};
 use crate::sys::errno;
 
 /// Linux's `NGROUPS_MAX`.
@@ -20,11 +21,12 @@ fn check(result: i32) -> Result<()> {
 
 // The C library's functions, unlike the system calls, change every thread.
 impl Call<'_> {
-    pub(super) fn set_ids(&self, call: u64, [a, b, c]: [u32; 3]) -> Result<Answer> {
+    pub(super) fn set_ids(&self, args: request::SetIds) -> Result<Ids> {
+        let (a, b, c) = (args.real, args.effective, args.saved);
         let ([mut ru, mut eu, mut su], [mut rg, mut eg, mut sg]) = ([0; 3], [0; 3]);
         // SAFETY: these take numbers, and the last two three pointers to ids.
         unsafe {
-            check(match call as i64 {
+            check(match i64::from(args.call) {
                 libc::SYS_setuid => libc::setuid(a),
                 libc::SYS_setgid => libc::setgid(a),
                 libc::SYS_setreuid => libc::setreuid(a, b),
@@ -36,18 +38,23 @@ impl Call<'_> {
             libc::getresuid(&mut ru, &mut eu, &mut su);
             libc::getresgid(&mut rg, &mut eg, &mut sg);
         }
-        link::ask(Verb::Users, &[ru.into(), su.into()])?;
-        let extra = [join(ru, rg), join(eu, eg), join(su, sg), 0];
-        Ok(Answer { value: 0, extra })
+        rpc::call(Method::Users, &[ru.into(), su.into()])?;
+        Ok(Ids {
+            uids: [ru, eu, su],
+            gids: [rg, eg, sg],
+        })
     }
 
-    pub(super) fn set_groups(&self, count: u64) -> Result<Answer> {
-        if size(count) > MAX_GROUPS {
+    pub(super) fn set_groups(
+        &self,
+        request::SetGroups { count }: request::SetGroups,
+    ) -> Result<()> {
+        if count > MAX_GROUPS {
             return fail(Errno::INVAL);
         }
-        let groups = self.copy(0, 4 * size(count));
+        let groups = self.copy(0, 4 * count);
         // SAFETY: there are that many ids, which only the kernel reads.
-        check(unsafe { libc::setgroups(size(count), groups.as_ptr().cast()) })?;
-        done()
+        check(unsafe { libc::setgroups(count, groups.as_ptr().cast()) })?;
+        Ok(())
     }
 }

@@ -6,27 +6,29 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use limen_protocol::bytes::Bytes;
-use limen_protocol::call::{HERE, Kind};
+use limen_protocol::call::HERE;
+use limen_protocol::reply::{Description, Kind};
+use limen_protocol::request;
+use limen_protocol::size;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
+use super::Call;
 use super::terminal::times_out;
-use super::{Answer, Call, done, value};
 use crate::delegate::handle::Handle;
 use crate::fault::{Fault, Result, fail};
-use crate::keeper::link;
-use crate::sys::{self, Way, fd, lock, output, word};
+use crate::rpc;
+use crate::sys::{self, Direction, fd, lock, output, word};
 use limen_policy::view::walk::defer_if_remote;
 
 impl Call<'_> {
-    pub(super) fn describe(&self) -> Result<Answer> {
-        let extra = self.handle()?.description.encode();
-        Ok(Answer { value: 0, extra })
+    pub(super) fn describe(&self, _: request::Describe) -> Result<Description> {
+        Ok(self.handle()?.description)
     }
 
-    pub(super) fn close(&mut self) -> Result<Answer> {
-        if !self.patient {
+    pub(super) fn close(&mut self, args: request::Close) -> Result<()> {
+        if !self.on_worker {
             self.handle = lock(&self.process.buffers).close(self.process, self.request.handle)?;
             let handle = self.handle()?;
             // With another holder, this is not the close that waits.
@@ -34,13 +36,12 @@ impl Call<'_> {
                 .handle
                 .as_ref()
                 .is_some_and(|handle| Arc::strong_count(handle) == 1);
-            self.mind(handle.lingers.load(Relaxed) && is_last)?;
+            self.offload_if(handle.lingers.load(Relaxed) && is_last)?;
         }
         let handle = self.handle.take().ok_or(Errno::BADF)?;
         if handle.socket.is_none() {
-            let nobody_hears = self.request.args[0] == 1;
-            if nobody_hears {
-                self.process.note_untold(&handle);
+            if args.ignores_result {
+                self.process.note_unreported(&handle);
             }
             handle.take_deferred()?;
         }
@@ -53,69 +54,80 @@ impl Call<'_> {
                 Err(error) => return fail(error),
             }
         }
-        done()
+        Ok(())
     }
 
-    /// `Read` and `Write`.
     #[inline]
-    pub(super) fn transfer(&self, way: Way, len: u64, offset: u64) -> Result<Answer> {
+    pub(super) fn read(&self, args: request::Read) -> Result<usize> {
+        self.transfer(Direction::In, args.len, args.offset)
+            .map(size)
+    }
+
+    #[inline]
+    pub(super) fn write(&self, args: request::Write) -> Result<usize> {
+        self.transfer(Direction::Out, args.len, args.offset)
+            .map(size)
+    }
+
+    #[inline]
+    fn transfer(&self, way: Direction, len: usize, offset: u64) -> Result<u64> {
         let (handle, bytes) = (self.handle()?, self.payload(0, len));
         if handle.socket.is_some() {
             return match way {
                 _ if offset != HERE => fail(Errno::SPIPE),
-                Way::In if bytes.is_empty() => done(),
-                Way::In => value(self.receive_into(bytes, 0, &mut [], &mut [])?.whole),
-                Way::Out => value(self.send_from(bytes, 0, &[], &[])?),
+                Direction::In if bytes.is_empty() => Ok(0),
+                Direction::In => Ok(self.receive_into(bytes, 0, &mut [], &mut [])?.whole),
+                Direction::Out => self.send_from(bytes, 0, &[], &[]),
             };
         }
-        if let (Way::In, Some(synthetic)) = (way, &handle.synthetic) {
-            return self.give(
+        if let (Direction::In, Some(synthetic)) = (way, &handle.synthetic) {
+            return Ok(self.give(
                 lock(synthetic).read(self.view(), handle, bytes.len(), offset)?,
                 len,
-            );
+            ) as u64);
         }
-        if let (Way::Out, Some(error)) = (way, handle.deferred()) {
-            handle.told.store(true, Relaxed);
+        if let (Direction::Out, Some(error)) = (way, handle.deferred()) {
+            handle.error_reported.store(true, Relaxed);
             return fail(error);
         }
-        if way == Way::In && handle.is_terminal && !self.patient {
+        if way == Direction::In && handle.is_terminal && !self.on_worker {
             self.await_foreground(handle)?;
-            self.mind(handle.inherited && times_out(handle))?;
+            self.offload_if(handle.inherited && times_out(handle))?;
         }
-        if handle.inherited && handle.kind() == Kind::Pollable && !self.patient && !bytes.is_empty()
+        if handle.inherited
+            && handle.kind() == Kind::Pollable
+            && !self.on_worker
+            && !bytes.is_empty()
         {
-            return value(transfer_shared(way, handle, bytes, offset)?);
+            return transfer_shared(way, handle, bytes, offset);
         }
-        self.mind(handle.slow)?;
-        value(sys::transfer(way, handle, bytes, offset)?)
+        self.offload_if(handle.slow)?;
+        Ok(sys::transfer(way, handle, bytes, offset)?)
     }
 
     #[inline]
-    pub(super) fn seek(&self, offset: u64, whence: u64) -> Result<Answer> {
+    pub(super) fn seek(&self, request::Seek { offset, whence }: request::Seek) -> Result<usize> {
         let handle = self.handle()?;
         if let Some(synthetic) = &handle.synthetic {
-            return value(lock(synthetic).seek(offset as i64, sys::int(whence))?);
+            return Ok(size(lock(synthetic).seek(offset, sys::int(whence.into()))?));
         }
-        defer_if_remote(&handle.file, self.patient)?;
+        defer_if_remote(&handle.file, self.on_worker)?;
+        let offset = u64::from_ne_bytes(offset.to_ne_bytes());
         // SAFETY: it takes numbers.
-        value(unsafe { self.numeric(libc::SYS_lseek, [offset, whence, 0]) }?)
+        unsafe { self.numeric(libc::SYS_lseek, [offset, whence.into(), 0]) }.map(size)
     }
 
-    pub(super) fn dirents(&self, len: u64) -> Result<Answer> {
-        let (folder, len) = (self.handle()?, self.payload(0, len).len() as u64);
-        self.mind(folder.slow)?;
+    pub(super) fn dirents(&self, request::Dirents { room }: request::Dirents) -> Result<usize> {
+        let (folder, len) = (self.handle()?, self.payload(0, room).len() as u64);
+        self.offload_if(folder.slow)?;
         // SAFETY: `len` bytes fit the buffer.
-        value(unsafe { sys::call(libc::SYS_getdents64, [fd(folder), self.out(), len]) }?)
+        Ok(size(unsafe {
+            sys::call(libc::SYS_getdents64, [fd(folder), self.out(), len])
+        }?))
     }
 
-    pub(super) fn splice(
-        &self,
-        to: u32,
-        mut offsets: [u64; 2],
-        len: u64,
-        flags: u64,
-        is_tee: bool,
-    ) -> Result<Answer> {
+    pub(super) fn splice(&self, args: request::Splice) -> Result<usize> {
+        let (to, len, mut offsets) = (args.to.0, args.len as u64, [args.offset, args.to_offset]);
         let (from, target) = (
             self.handle()?,
             self.process.handles.get(to).ok_or(Errno::BADF)?,
@@ -124,10 +136,10 @@ impl Call<'_> {
         if from.kind() == Kind::MessageSocket || target.kind() == Kind::MessageSocket {
             return fail(Errno::INVAL);
         }
-        if from.is_terminal && !self.patient {
+        if from.is_terminal && !self.on_worker {
             self.await_foreground(from)?;
         }
-        self.mind([from, &target].iter().any(|it| it.slow || it.inherited))?;
+        self.offload_if([from, &target].iter().any(|it| it.slow || it.inherited))?;
         let has_backlog = lock(&self.process.buffers)
             .stream(to)
             .is_some_and(|it| !it.backlog.is_empty());
@@ -139,37 +151,54 @@ impl Call<'_> {
         let [at, to_at] = offsets
             .each_mut()
             .map(|at| if *at == HERE { 0 } else { output(at) });
-        let flags = flags | u64::from(libc::SPLICE_F_NONBLOCK);
+        let flags = u64::from(args.flags | libc::SPLICE_F_NONBLOCK);
         // SAFETY: they take numbers, and offsets that are ours.
-        value(unsafe {
-            match is_tee {
+        Ok(size(unsafe {
+            match args.is_tee {
                 true => sys::call(libc::SYS_tee, [from, fd(&target), len, flags]),
                 false => sys::call(libc::SYS_splice, [from, at, fd(&target), to_at, len, flags]),
             }
-        }?)
+        }?))
     }
 
-    pub(super) fn fsync(&self, data_only: bool) -> Result<Answer> {
+    pub(super) fn fsync(&self, request::Fsync { data_only }: request::Fsync) -> Result<()> {
         let number = if data_only {
             libc::SYS_fdatasync
         } else {
             libc::SYS_fsync
         };
-        let answer = self.on_disk(number, [0; 3])?;
-        self.handle()?.take_deferred()?;
-        Ok(answer)
+        self.on_disk(number, [0; 3])?;
+        Ok(self.handle()?.take_deferred()?)
     }
 
-    /// A call that waits for the disk. It is one of those named where this is used.
-    pub(super) fn on_disk(&self, number: c_long, args: [u64; 3]) -> Result<Answer> {
+    pub(super) fn syncfs(&self, _: request::Syncfs) -> Result<()> {
+        self.on_disk(libc::SYS_syncfs, [0; 3])
+    }
+
+    pub(super) fn sync_range(&self, args: request::SyncRange) -> Result<()> {
+        self.on_disk(
+            libc::SYS_sync_file_range,
+            [args.offset, args.len, args.flags.into()],
+        )
+    }
+
+    pub(super) fn fallocate(&self, args: request::Fallocate) -> Result<()> {
+        self.on_disk(
+            libc::SYS_fallocate,
+            [args.mode.into(), args.offset, args.len],
+        )
+    }
+
+    /// A call that waits for the disk. `number` is one of the five just above.
+    fn on_disk(&self, number: c_long, args: [u64; 3]) -> Result<()> {
         self.handle()?;
-        self.mind(true)?;
+        self.offload_if(true)?;
         // SAFETY: `fsync`, `fdatasync`, `syncfs`, `sync_file_range` and `fallocate` take numbers.
         unsafe { self.numeric(number, args) }?;
-        done()
+        Ok(())
     }
 
-    pub(super) fn lend(&self) -> Result<Answer> {
+    pub(super) fn pass_fd(&self, _: request::PassFd) -> Result<()> {
         let file = self.handle()?;
         if file.flags().contains(OFlags::PATH) {
             return fail(Errno::BADF);
@@ -177,13 +206,13 @@ impl Call<'_> {
         if file.file_type != FileType::RegularFile || file.kind() != Kind::File {
             return fail(Errno::NODEV);
         }
-        link::send_with(&self.process.lend, &[0], &[file.as_fd()])?;
-        done()
+        rpc::send_with(&self.process.fd_sender, &[0], &[file.as_fd()])?;
+        Ok(())
     }
 }
 
 /// Moves bytes through a description that may be a blocking one.
-fn transfer_shared(way: Way, handle: &Handle, bytes: Bytes, offset: u64) -> Result<u64> {
+fn transfer_shared(way: Direction, handle: &Handle, bytes: Bytes, offset: u64) -> Result<u64> {
     if handle.takes_nowait.load(Relaxed) {
         match sys::transfer_now(way, handle, bytes, offset) {
             Err(Errno::OPNOTSUPP) => handle.takes_nowait.store(false, Relaxed),
@@ -191,8 +220,8 @@ fn transfer_shared(way: Way, handle: &Handle, bytes: Bytes, offset: u64) -> Resu
         }
     }
     let (wanted, wrong_mode) = match way {
-        Way::In => (PollFlags::IN, OFlags::WRONLY),
-        Way::Out => (PollFlags::OUT, OFlags::RDONLY),
+        Direction::In => (PollFlags::IN, OFlags::WRONLY),
+        Direction::Out => (PollFlags::OUT, OFlags::RDONLY),
     };
     if handle.flags() & OFlags::ACCMODE == wrong_mode {
         return fail(Errno::BADF);

@@ -4,16 +4,17 @@
 //! not follow. So whatever the name is by then, only that folder changes.
 
 use limen_protocol::call::CWD;
-use limen_protocol::{size, split};
+
+use limen_protocol::request;
 use rustix::fs::{
-    AtFlags, FileType, Mode, RenameFlags, linkat, mkdirat, mknodat, renameat_with, symlinkat,
-    unlinkat,
+    AtFlags, FileType, RenameFlags, linkat, mkdirat, mknodat, renameat_with, symlinkat, unlinkat,
 };
 use rustix::io::Errno;
 use rustix::path::DecInt;
 
-use super::{Answer, Call, done, mode};
+use super::{Call, permissions};
 use crate::fault::{Result, fail};
+use crate::sys::int;
 use limen_policy::fs::file::Access;
 use limen_policy::learn::Use;
 use limen_policy::view::walk::{Entry, Found, Last};
@@ -58,9 +59,8 @@ impl Call<'_> {
     }
 
     /// Where the second path of `Rename` or `Link` ends. The first has been checked.
-    fn second_entry(&self) -> Result<Entry> {
-        let [len, len2, handle2, ..] = self.request.args;
-        let origin = match split(handle2).0 {
+    fn second_entry(&self, dir: u32, len: usize) -> Result<Entry> {
+        let origin = match dir {
             CWD => Some(self.cwd()),
             number => self
                 .process
@@ -68,18 +68,18 @@ impl Call<'_> {
                 .get(number)
                 .map(|folder| folder.file.clone()),
         };
-        let path = self.text(size(len), len2)?;
+        let path = self.text(self.request.path_len(), len)?;
         self.resolve(origin.ok_or(Errno::BADF.into()), &path, Last::Entry)
     }
 
-    pub(super) fn mkdir(&self, mode: Mode) -> Result<Answer> {
+    pub(super) fn mkdir(&self, request::Mkdir { mode }: request::Mkdir) -> Result<()> {
         let entry = self.vacant(self.entry(Last::Entry)?)?;
-        mkdirat(&entry.folder, entry.spelling(), mode)?;
-        done()
+        mkdirat(&entry.folder, entry.spelling(), permissions(mode))?;
+        Ok(())
     }
 
-    pub(super) fn mknod(&self, bits: u64) -> Result<Answer> {
-        let kind = match split(bits).0 & libc::S_IFMT {
+    pub(super) fn mknod(&self, request::Mknod { mode }: request::Mknod) -> Result<()> {
+        let kind = match mode & libc::S_IFMT {
             0 | libc::S_IFREG => FileType::RegularFile,
             libc::S_IFIFO => FileType::Fifo,
             libc::S_IFCHR | libc::S_IFBLK | libc::S_IFSOCK | libc::S_IFDIR => {
@@ -88,20 +88,20 @@ impl Call<'_> {
             _ => return fail(Errno::INVAL),
         };
         let entry = self.vacant(self.entry(Last::Entry)?)?;
-        mknodat(&entry.folder, entry.spelling(), kind, mode(bits), 0)?;
-        done()
+        mknodat(&entry.folder, entry.spelling(), kind, permissions(mode), 0)?;
+        Ok(())
     }
 
-    pub(super) fn symlink(&self, text_len: u64) -> Result<Answer> {
+    pub(super) fn symlink(&self, request::Symlink { text_len }: request::Symlink) -> Result<()> {
         let entry = self.entry(Last::Entry)?;
-        let text = self.text(size(self.request.args[0]), text_len)?;
+        let text = self.text(self.request.path_len(), text_len)?;
         let entry = self.vacant(entry)?;
         symlinkat(text, &entry.folder, entry.spelling())?;
-        done()
+        Ok(())
     }
 
-    pub(super) fn unlink(&self, at: i32) -> Result<Answer> {
-        let flags = match at {
+    pub(super) fn unlink(&self, request::Unlink { at }: request::Unlink) -> Result<()> {
+        let flags = match int(at.into()) {
             0 => AtFlags::empty(),
             libc::AT_REMOVEDIR => AtFlags::REMOVEDIR,
             _ => return fail(Errno::INVAL),
@@ -119,16 +119,19 @@ impl Call<'_> {
             self.need_entry("removing", &entry)?;
         }
         unlinkat(&entry.folder, entry.spelling(), flags)?;
-        done()
+        Ok(())
     }
 
-    pub(super) fn rename(&self, flags: u32) -> Result<Answer> {
-        let flags = RenameFlags::from_bits_retain(flags);
+    pub(super) fn rename(&self, args: request::Rename) -> Result<()> {
+        let flags = RenameFlags::from_bits_retain(args.flags);
         // A whiteout would be a device.
         if !(RenameFlags::EXCHANGE | RenameFlags::NOREPLACE).contains(flags) {
             return fail(Errno::INVAL);
         }
-        let (old, new) = (self.entry(Last::Entry)?, self.second_entry()?);
+        let (old, new) = (
+            self.entry(Last::Entry)?,
+            self.second_entry(args.to_dir.0, args.to_len)?,
+        );
         old.found.as_ref().ok_or(Errno::NOENT)?;
         self.need_entry("moving", &old)?;
         self.need_entry("creating", &new)?;
@@ -145,15 +148,15 @@ impl Call<'_> {
             new.spelling(),
             flags,
         )?;
-        done()
+        Ok(())
     }
 
-    pub(super) fn link(&self, at: i32) -> Result<Answer> {
-        let old = match at & libc::AT_SYMLINK_FOLLOW {
+    pub(super) fn link(&self, args: request::Link) -> Result<()> {
+        let old = match int(args.at.into()) & libc::AT_SYMLINK_FOLLOW {
             0 => self.subject(Last::Keep)?,
             _ => self.subject(Last::Follow)?,
         };
-        let new = self.vacant(self.second_entry()?)?;
+        let new = self.vacant(self.second_entry(args.to_dir.0, args.to_len)?)?;
         // Under its new name it would be writable.
         self.view().need(&old.file, Access::Write)?;
         let (folder, name) = (&self.view().descriptors, DecInt::from_fd(&old.file));
@@ -165,6 +168,6 @@ impl Call<'_> {
             new.spelling(),
             AtFlags::SYMLINK_FOLLOW,
         )?;
-        done()
+        Ok(())
     }
 }

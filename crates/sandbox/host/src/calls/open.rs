@@ -2,8 +2,8 @@
 
 use std::os::fd::OwnedFd;
 
-use limen_protocol::call::Kind;
-use limen_protocol::size;
+use limen_protocol::reply::{Description, Kind, Opened};
+use limen_protocol::request;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{
     FileType, MemfdFlags, Mode, OFlags, Stat, fcntl_setfl, fstat, memfd_create, openat, openat2,
@@ -11,7 +11,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use super::{Answer, Call};
+use super::{Call, permissions};
 use crate::delegate::handle::Handle;
 use crate::fault::{Fault, Result, fail};
 use limen_policy::fs::file::{Access, FileRef, Meta, Storage};
@@ -57,21 +57,25 @@ fn lasting(flags: OFlags) -> OFlags {
 }
 
 impl Call<'_> {
-    pub(super) fn open(&self, new: u64, flags: u32, mode: Mode, room: u64) -> Result<Answer> {
-        let flags = OFlags::from_bits_retain(flags);
+    pub(super) fn open(&self, args: request::Open) -> Result<Opened> {
+        let (flags, mode) = (OFlags::from_bits_retain(args.flags), permissions(args.mode));
         let (handle, status) = match self.open_directly(flags)? {
             Some((handle, status)) => (handle, Some(status)),
             None => (self.open_by_steps(flags, mode)?, None),
         };
-        if size(room) < size_of::<Stat>() || handle.kind() != Kind::File || handle.slow {
-            return self.install(new, handle);
+        if args.stat_room < size_of::<Stat>() || handle.kind() != Kind::File || handle.slow {
+            let description = self.install(args.new, handle)?;
+            return Ok(Opened {
+                description,
+                len: 0,
+            });
         }
         let status = status.map_or_else(|| fstat(&handle), Ok)?;
         // SAFETY: it is the kernel's `struct stat`: integers with no gaps, which it has filled.
         let status: [u8; size_of::<libc::stat>()] = unsafe { std::mem::transmute(status) };
-        let extra = self.install(new, handle)?.extra;
-        let value = self.give(&status, room)?.value;
-        Ok(Answer { value, extra })
+        let description = self.install(args.new, handle)?;
+        let len = self.give(&status, args.stat_room);
+        Ok(Opened { description, len })
     }
 
     /// Opens with one call of the host, if that only reads, cannot wait, and stays in one grant.
@@ -79,7 +83,7 @@ impl Call<'_> {
         if !self.has_path() || flags & !IDLE != OFlags::NONBLOCK {
             return Ok(None);
         }
-        let path = self.text(0, self.request.args[0])?;
+        let path = self.text(0, self.request.path_len())?;
         let origin = match path[0] {
             b'/' => self.view().policy.tree.file(ROOT),
             _ => self.origin()?,
@@ -207,16 +211,16 @@ impl Call<'_> {
         let may_wait = !flags.contains(OFlags::NONBLOCK);
         let needs_peer =
             meta.kind == FileType::Fifo && !flags.contains(OFlags::RDWR) && !is_pipe(&file);
-        self.mind(may_wait && needs_peer)?;
+        self.offload_if(may_wait && needs_peer)?;
         let host = (flags & PASSED) | ALWAYS;
-        let fd = if self.patient && may_wait && meta.kind != FileType::CharacterDevice {
+        let fd = if self.on_worker && may_wait && meta.kind != FileType::CharacterDevice {
             let fd = view.reopen(&file, host, mode)?;
             fcntl_setfl(&fd, host | OFlags::NONBLOCK)?;
             fd
         } else {
             match view.reopen(&file, host | OFlags::NONBLOCK, mode) {
                 // Someone has a lease on it.
-                Err(Errno::AGAIN) if may_wait && !self.patient => return Err(Fault::Blocks),
+                Err(Errno::AGAIN) if may_wait && !self.on_worker => return Err(Fault::Blocks),
                 result => result?,
             }
         };
@@ -228,39 +232,45 @@ impl Call<'_> {
         Ok(handle)
     }
 
-    pub(super) fn pipe(&self, new: [u64; 2], flags: u32) -> Result<Answer> {
-        let asked = OFlags::from_bits_retain(flags);
+    pub(super) fn pipe(&self, args: request::Pipe) -> Result<Description> {
+        let asked = OFlags::from_bits_retain(args.flags);
         if !(OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::DIRECT).contains(asked) {
             return fail(Errno::INVAL);
         }
         let (reader, writer) = pipe_with(
-            PipeFlags::from_bits_retain(flags) | PipeFlags::CLOEXEC | PipeFlags::NONBLOCK,
+            PipeFlags::from_bits_retain(args.flags) | PipeFlags::CLOEXEC | PipeFlags::NONBLOCK,
         )?;
         let reader = Handle::nameless(reader, asked & OFlags::NONBLOCK, None)?;
         let writer = Handle::nameless(writer, (asked & !OFlags::CLOEXEC) | OFlags::WRONLY, None)?;
-        self.install(new[1], writer)?;
-        self.install(new[0], reader)
+        self.install(args.new_writer, writer)?;
+        self.install(args.new_reader, reader)
     }
 
-    pub(super) fn eventfd(&self, new: u64, count: u32, flags: u32) -> Result<Answer> {
+    pub(super) fn eventfd(
+        &self,
+        request::Eventfd { new, count, flags }: request::Eventfd,
+    ) -> Result<Description> {
         let host =
             EventfdFlags::from_bits_retain(flags) | EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
         let flags = (OFlags::from_bits_retain(flags) & OFlags::NONBLOCK) | OFlags::RDWR;
         self.install(new, Handle::nameless(eventfd(count, host)?, flags, None)?)
     }
 
-    pub(super) fn memfd(&self, new: u64, flags: u32) -> Result<Answer> {
+    pub(super) fn memfd(&self, args: request::Memfd) -> Result<Description> {
         let known = MemfdFlags::CLOEXEC
             | MemfdFlags::ALLOW_SEALING
             | MemfdFlags::EXEC
             | MemfdFlags::NOEXEC_SEAL;
-        let flags = MemfdFlags::from_bits_retain(flags);
+        let flags = MemfdFlags::from_bits_retain(args.flags);
         let name = self
-            .text(0, self.request.args[0])
+            .text(0, args.name_len)
             .ok()
             .filter(|_| known.contains(flags));
         let file = memfd_create(name.ok_or(Errno::INVAL)?, flags | MemfdFlags::CLOEXEC)?;
-        self.install(new, Handle::nameless(file, OFlags::RDWR | LARGEFILE, None)?)
+        self.install(
+            args.new,
+            Handle::nameless(file, OFlags::RDWR | LARGEFILE, None)?,
+        )
     }
 }
 

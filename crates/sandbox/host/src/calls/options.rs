@@ -7,9 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::*;
 use limen_protocol::call::OPTION;
+use limen_protocol::request;
 use rustix::io::Errno;
 
-use super::{Answer, Call, done};
+use super::Call;
 use crate::fault::{Result, fail};
 use crate::sys::{self, fd, input, word};
 
@@ -95,7 +96,10 @@ fn is_readable(level: i32, name: i32) -> bool {
 }
 
 impl Call<'_> {
-    pub(super) fn get_option(&self, level: i32, name: i32, room: u64) -> Result<Answer> {
+    pub(super) fn get_option(
+        &self,
+        request::GetOption { level, name, room }: request::GetOption,
+    ) -> Result<usize> {
         self.socket_of()?;
         let socket = self.handle()?;
         if !is_readable(level, name) {
@@ -103,20 +107,15 @@ impl Call<'_> {
         }
         if (level, name) == (SOL_SOCKET, SO_ERROR) {
             if let Err(error) = socket.take_deferred() {
-                return self.give(&error.raw_os_error().to_ne_bytes(), room);
+                return Ok(self.give(&error.raw_os_error().to_ne_bytes(), room));
             }
         }
         let mut value = [0; OPTION];
-        let len = sys::get_option(
-            socket,
-            level,
-            name,
-            &mut value[..limen_protocol::size(room).min(OPTION)],
-        )?;
+        let len = sys::get_option(socket, level, name, &mut value[..room.min(OPTION)])?;
         if (level, name) == (SOL_SOCKET, SO_PEERCRED) {
             self.show_pid(&mut value);
         }
-        self.give(&value[..len], room)
+        Ok(self.give(&value[..len], room))
     }
 
     /// With `SO_PASSCRED`, any other socket would get an abstract name when it connects or sends.
@@ -127,7 +126,10 @@ impl Call<'_> {
         Ok(is_connected || rustix::net::getsockname(socket)?.addr_len() > 2)
     }
 
-    pub(super) fn set_option(&self, level: i32, name: i32, len: u64) -> Result<Answer> {
+    pub(super) fn set_option(
+        &self,
+        request::SetOption { level, name, len }: request::SetOption,
+    ) -> Result<()> {
         self.socket_of()?;
         let socket = self.handle()?;
         if !is_settable(level, name) {
@@ -136,11 +138,17 @@ impl Call<'_> {
         if (level, name) == (SOL_SOCKET, SO_PASSCRED) && !self.has_lasting_name()? {
             return fail(Errno::NOPROTOOPT);
         }
-        if len > OPTION as u64 {
+        if len > OPTION {
             return fail(Errno::INVAL);
         }
-        let value = self.copy(0, limen_protocol::size(len));
-        let args = [fd(socket), word(level), word(name), input(&value[..]), len];
+        let value = self.copy(0, len);
+        let args = [
+            fd(socket),
+            word(level),
+            word(name),
+            input(&value[..]),
+            len as u64,
+        ];
         // SAFETY: it reads `len` bytes, and no permitted option holds a pointer.
         unsafe { sys::call(SYS_setsockopt, args) }?;
         match (level, name) {
@@ -151,6 +159,6 @@ impl Call<'_> {
             }
             _ => {}
         }
-        done()
+        Ok(())
     }
 }

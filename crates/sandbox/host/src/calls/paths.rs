@@ -3,14 +3,15 @@
 use std::ffi::CString;
 
 use limen_protocol::call::{CWD, PATH_MAX};
-use limen_protocol::size;
-use rustix::fs::{AtFlags, FileType, Mode, chmodat, fstat};
+
+use limen_protocol::request;
+use rustix::fs::{AtFlags, FileType, chmodat, fstat};
 use rustix::io::Errno;
 use rustix::path::DecInt;
 
-use super::{Answer, Call, done};
+use super::{Call, permissions};
 use crate::fault::{Result, fail};
-use crate::sys::{self, fd, input, lock, word};
+use crate::sys::{self, fd, input, int, lock, word};
 use limen_policy::fs::file::proc_fd_path;
 use limen_policy::fs::file::{Access, FileRef, Meta};
 use limen_policy::view::View;
@@ -18,8 +19,8 @@ use limen_policy::view::walk::{Entry, Found, Last, defer_if_remote};
 
 const EMPTY_PATH: u64 = word(libc::AT_EMPTY_PATH);
 
-fn last(at: i32) -> Last {
-    match at & libc::AT_SYMLINK_NOFOLLOW {
+pub(super) fn last(at: u32) -> Last {
+    match int(at.into()) & libc::AT_SYMLINK_NOFOLLOW {
         0 => Last::Follow,
         _ => Last::Keep,
     }
@@ -33,15 +34,15 @@ impl Call<'_> {
     /// Whether a path call has a path, rather than acting on its handle.
     #[inline]
     pub(super) fn has_path(&self) -> bool {
-        self.request.args[0] != 0
+        self.request.path_len() != 0
     }
 
     /// A private copy of a path or a link's text. `start` is below `PATH_MAX`.
-    pub(super) fn text(&self, start: usize, len: u64) -> Result<Vec<u8>> {
-        if size(len) >= PATH_MAX {
+    pub(super) fn text(&self, start: usize, len: usize) -> Result<Vec<u8>> {
+        if len >= PATH_MAX {
             return fail(Errno::NAMETOOLONG);
         }
-        let text = self.copy(start, size(len));
+        let text = self.copy(start, len);
         if text.contains(&0) {
             return fail(Errno::INVAL);
         }
@@ -72,19 +73,19 @@ impl Call<'_> {
             Some(b'/') => self.view().policy.start.clone(),
             Some(_) => origin?,
         };
-        self.view().resolve(origin, path, last, self.patient)
+        self.view().resolve(origin, path, last, self.on_worker)
     }
 
     /// Where the request's path ends.
     pub(super) fn entry(&self, last: Last) -> Result<Entry> {
-        self.resolve(self.origin(), &self.text(0, self.request.args[0])?, last)
+        self.resolve(self.origin(), &self.text(0, self.request.path_len())?, last)
     }
 
     /// The file that a path call is about, if the program may know of it.
     pub(super) fn subject(&self, last: Last) -> Result<Found> {
         if !self.has_path() {
             let file = self.origin()?;
-            defer_if_remote(&file, self.patient)?;
+            defer_if_remote(&file, self.on_worker)?;
             return Ok(Found::new(file.clone(), Meta::of(file)?));
         }
         let entry = self.entry(last)?;
@@ -105,7 +106,7 @@ impl Call<'_> {
     }
 
     /// The file whose attributes a path call changes.
-    fn changeable(&self, at: i32) -> Result<Found> {
+    fn changeable(&self, at: u32) -> Result<Found> {
         let found = self.subject(last(at))?;
         if !self.view().policy.unix.is_own(&found.meta) {
             self.view().need(&found.file, Access::Write)?;
@@ -114,45 +115,45 @@ impl Call<'_> {
     }
 
     #[inline]
-    pub(super) fn stat(&self, at: i32) -> Result<Answer> {
+    pub(super) fn stat(&self, request::Stat { at }: request::Stat) -> Result<()> {
         // The lines are with the other core, and can come over during the call.
-        self.payload(0, size_of::<libc::stat>() as u64)
-            .prefetch(true);
+        self.payload(0, size_of::<libc::stat>()).prefetch(true);
         let stat = |file: &FileRef| {
             // SAFETY: the structure fits the buffer.
             unsafe { sys::call(libc::SYS_fstat, [fd(file), self.out()]) }
         };
         match &self.handle {
             Some(handle) if !self.has_path() => {
-                defer_if_remote(&handle.file, self.patient)?;
+                defer_if_remote(&handle.file, self.on_worker)?;
                 stat(&handle.file)?
             }
             _ => stat(&self.subject(last(at))?.file)?,
         };
-        done()
+        Ok(())
     }
 
-    pub(super) fn statx(&self, at: i32, mask: u64) -> Result<Answer> {
+    pub(super) fn statx(&self, request::Statx { at, mask }: request::Statx) -> Result<()> {
         let file = self.subject(last(at))?.file;
-        let flags = EMPTY_PATH | word(at & libc::AT_STATX_SYNC_TYPE);
+        let flags = EMPTY_PATH | word(int(at.into()) & libc::AT_STATX_SYNC_TYPE);
         // SAFETY: the path is a C string, and the structure fits the buffer.
         unsafe {
             sys::call(
                 libc::SYS_statx,
-                [fd(&file), input(c""), flags, mask, self.out()],
+                [fd(&file), input(c""), flags, mask.into(), self.out()],
             )
         }?;
-        done()
+        Ok(())
     }
 
-    pub(super) fn statfs(&self) -> Result<Answer> {
+    pub(super) fn statfs(&self, _: request::Statfs) -> Result<()> {
         let file = self.subject(Last::Follow)?.file;
         // SAFETY: the structure fits the buffer.
         unsafe { sys::call(libc::SYS_fstatfs, [fd(&file), self.out()]) }?;
-        done()
+        Ok(())
     }
 
-    pub(super) fn access(&self, at: i32, mode: i32) -> Result<Answer> {
+    pub(super) fn access(&self, request::Access { at, mode }: request::Access) -> Result<()> {
+        let mode = int(mode.into());
         if mode & !(libc::R_OK | libc::W_OK | libc::X_OK) != 0 {
             return fail(Errno::INVAL);
         }
@@ -163,7 +164,7 @@ impl Call<'_> {
         if lacks(libc::R_OK, Access::Read) || lacks(libc::W_OK, Access::Device) {
             return fail(Errno::ACCESS);
         }
-        let flags = EMPTY_PATH | word(at & libc::AT_EACCESS);
+        let flags = EMPTY_PATH | word(int(at.into()) & libc::AT_EACCESS);
         // SAFETY: the path is a C string.
         unsafe {
             sys::call(
@@ -171,31 +172,31 @@ impl Call<'_> {
                 [fd(&file), input(c""), word(mode), flags],
             )
         }?;
-        done()
+        Ok(())
     }
 
-    pub(super) fn readlink(&self, room: u64) -> Result<Answer> {
+    pub(super) fn readlink(&self, request::Readlink { room }: request::Readlink) -> Result<usize> {
         match self.subject(Last::Keep)? {
-            link if link.meta.kind == FileType::Symlink => self.give(&link.link_text()?, room),
+            link if link.meta.kind == FileType::Symlink => Ok(self.give(&link.link_text()?, room)),
             _ if self.has_path() => fail(Errno::INVAL),
             _ => fail(Errno::NOENT),
         }
     }
 
-    pub(super) fn path_of(&self, room: u64) -> Result<Answer> {
-        self.give(&self.view().path_of(self.origin()?)?, room)
+    pub(super) fn path_of(&self, request::PathOf { room }: request::PathOf) -> Result<usize> {
+        Ok(self.give(&self.view().path_of(self.origin()?)?, room))
     }
 
-    pub(super) fn getcwd(&self) -> Result<Answer> {
+    pub(super) fn getcwd(&self, _: request::Getcwd) -> Result<usize> {
         let cwd = self.cwd();
         let path = self.view().path_of(&cwd)?;
         if path.ends_with(b" (deleted)") && fstat(&cwd)?.st_nlink == 0 {
             return fail(Errno::NOENT);
         }
-        self.give(&path, PATH_MAX as u64 - 1)
+        Ok(self.give(&path, PATH_MAX - 1))
     }
 
-    pub(super) fn chdir(&self) -> Result<Answer> {
+    pub(super) fn chdir(&self, _: request::Chdir) -> Result<()> {
         let folder = self.subject(Last::Follow)?;
         if !folder.meta.is_dir() {
             return fail(Errno::NOTDIR);
@@ -204,10 +205,10 @@ impl Call<'_> {
         let (fd, _) = limen_policy::fs::file::open_path(&folder.file, b".")?;
         let fd = fd.into();
         *lock(&self.view().cwd) = FileRef { fd, ..folder.file };
-        done()
+        Ok(())
     }
 
-    pub(super) fn chmod(&self, at: i32, mode: Mode) -> Result<Answer> {
+    pub(super) fn chmod(&self, request::Chmod { at, mode }: request::Chmod) -> Result<()> {
         let file = self.changeable(at)?;
         if file.meta.kind == FileType::Symlink {
             return fail(Errno::OPNOTSUPP);
@@ -215,25 +216,29 @@ impl Call<'_> {
         chmodat(
             &self.view().descriptors,
             DecInt::from_fd(&file.file),
-            mode,
+            permissions(mode),
             AtFlags::empty(),
         )?;
-        done()
+        Ok(())
     }
 
-    pub(super) fn chown(&self, at: i32, user: u64, group: u64) -> Result<Answer> {
+    pub(super) fn chown(&self, request::Chown { at, uid, gid }: request::Chown) -> Result<()> {
         let file = self.changeable(at)?.file;
         // SAFETY: the path is a C string.
         unsafe {
             sys::call(
                 libc::SYS_fchownat,
-                [fd(&file), input(c""), user, group, EMPTY_PATH],
+                [fd(&file), input(c""), uid.into(), gid.into(), EMPTY_PATH],
             )
         }?;
-        done()
+        Ok(())
     }
 
-    pub(super) fn utimens(&self, at: i32, times: [u64; 4]) -> Result<Answer> {
+    pub(super) fn utimens(&self, args: request::Utimens) -> Result<()> {
+        let (at, times) = (
+            args.at,
+            [args.atime, args.atime_nsec, args.mtime, args.mtime_nsec],
+        );
         let file = self.changeable(at)?.file;
         let name = DecInt::from_fd(&file);
         let args = [
@@ -244,23 +249,23 @@ impl Call<'_> {
         ];
         // SAFETY: the path is a C string, and the four words are two `struct timespec`.
         unsafe { sys::call(libc::SYS_utimensat, args) }?;
-        done()
+        Ok(())
     }
 
-    pub(super) fn truncate(&self, len: u64) -> Result<Answer> {
+    pub(super) fn truncate(&self, request::Truncate { len }: request::Truncate) -> Result<()> {
         if !self.has_path() {
-            self.mind(self.handle()?.slow)?;
+            self.offload_if(self.handle()?.slow)?;
             // SAFETY: it takes a number. The kernel checks that the handle is for writing.
             unsafe { self.numeric(libc::SYS_ftruncate, [len, 0, 0]) }?;
-            return done();
+            return Ok(());
         }
         let file = self.subject(Last::Follow)?.file;
         self.view().need(&file, Access::Device)?;
         // It waits for whoever has a lease on the file.
-        self.mind(true)?;
+        self.offload_if(true)?;
         let path = CString::new(proc_fd_path(&file)).map_err(|_| Errno::INVAL)?;
         // SAFETY: the path is a C string.
         unsafe { sys::call(libc::SYS_truncate, [input(&*path), len]) }?;
-        done()
+        Ok(())
     }
 }

@@ -3,14 +3,16 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{P_ALL, P_PGID, P_PID, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU};
-use limen_protocol::call::Relative;
 use limen_protocol::layout::{BUFFER, Setting};
-use limen_protocol::{join, size, split};
+use limen_protocol::reply::Waited;
+use limen_protocol::request::{self, ProcessQuery};
+use limen_protocol::{size, split};
+
 use rustix::io::Errno;
 
-use super::{Answer, Call, done, value};
+use super::Call;
 use crate::fault::{Result, fail};
-use crate::keeper::link::{self, Verb, Whom};
+use crate::rpc::{self, Method, Target};
 use crate::say::escaped;
 use crate::sys::{self, input, int, lock, output, word};
 use limen_policy::view::Image;
@@ -22,12 +24,18 @@ fn own_pid() -> i32 {
     int(std::process::id().into())
 }
 
-fn need_known(whom: Whom, id: i32) -> rustix::io::Result<()> {
-    link::ask(Verb::Knows, &[whom as u64, word(id)]).map(drop)
+fn need_known(target: Target, id: i32) -> rustix::io::Result<()> {
+    rpc::call(Method::Exists, &[target as u64, word(id)]).map(drop)
 }
 
 impl Call<'_> {
-    pub(super) fn stop(&self, signal: i32, is_from_host: bool) -> Result<Answer> {
+    pub(super) fn stop(
+        &self,
+        request::Stop {
+            signal,
+            is_from_host,
+        }: request::Stop,
+    ) -> Result<()> {
         if !matches!(signal, SIGSTOP | SIGTSTP | SIGTTIN | SIGTTOU) {
             return fail(Errno::INVAL);
         }
@@ -36,17 +44,21 @@ impl Call<'_> {
         if !(is_from_host && self.process.inbox.was_continued.load(Relaxed)) {
             self.process.stop(signal);
         }
-        done()
+        Ok(())
     }
 
-    pub(super) fn exec(&self, name_len: u64, line_len: u64) -> Result<Answer> {
-        let name_len = size(name_len).min(NAME);
+    pub(super) fn prepare_fork(&self, _: request::PrepareFork) -> Result<()> {
+        self.process.prepare_child()
+    }
+
+    pub(super) fn exec(&self, args: request::Exec) -> Result<()> {
+        let name_len = args.name_len.min(NAME);
         *lock(&self.view().image) = Image {
             program: self.view().path_of(self.handle()?)?,
             name: escaped(&self.copy(0, name_len)),
-            command_line: self.copy(name_len, size(line_len).min(BUFFER - NAME)),
+            command_line: self.copy(name_len, args.command_line_len.min(BUFFER - NAME)),
         };
-        done()
+        Ok(())
     }
 
     /// The host's pid for one of the run's processes, or for 0.
@@ -55,7 +67,7 @@ impl Call<'_> {
         if pid == 0 || pid == own_pid() {
             return Ok(own_pid());
         }
-        need_known(Whom::Process, pid)?;
+        need_known(Target::Process, pid)?;
         Ok(pid)
     }
 
@@ -67,7 +79,8 @@ impl Call<'_> {
         })
     }
 
-    pub(super) fn wait(&self, kind: u32, id: i32, options: i32) -> Result<Answer> {
+    pub(super) fn wait(&self, args: request::Wait) -> Result<Waited> {
+        let (kind, id, options) = (args.id_type, args.id, int(args.options.into()));
         let id = match kind {
             P_ALL | P_PID => id,
             P_PGID if id >= 0 => self.group(id)?,
@@ -85,56 +98,75 @@ impl Call<'_> {
         let [_, _, code, _, pid, user, status, ..] = info.map(|field| split(word(field)).0);
         let is_gone = pid != 0 && code <= libc::CLD_DUMPED as u32 && options & libc::WNOWAIT == 0;
         let [time, resident, _] = match is_gone {
-            true => link::ask(Verb::Reaped, &[pid.into()])?,
+            true => rpc::call(Method::Reaped, &[pid.into()])?,
             false => [0; 3],
         };
         // As in Linux, `SIGCHLD` comes first.
         self.process.take_signals();
-        let extra = [join(code, status), join(user, split(resident).0), time, 0];
-        Ok(Answer {
-            value: pid.into(),
-            extra,
+        Ok(Waited {
+            pid,
+            code,
+            status,
+            uid: user,
+            max_rss: split(resident).0,
+            cpu_time: time,
         })
     }
 
-    pub(super) fn auto_reap(&self, on: bool) -> Result<Answer> {
-        let action = [0, word(if on { libc::SA_NOCLDWAIT } else { 0 }), 0, 0];
+    pub(super) fn auto_reap(&self, request::AutoReap { is_on }: request::AutoReap) -> Result<()> {
+        let action = [0, word(if is_on { libc::SA_NOCLDWAIT } else { 0 }), 0, 0];
         let args = [word(libc::SIGCHLD), input(&action), 0, 8];
         // SAFETY: that is the kernel's `struct sigaction`, with no handler.
         unsafe { sys::call(libc::SYS_rt_sigaction, args) }?;
-        done()
+        Ok(())
     }
 
-    pub(super) fn kill(&self, pid: i32, signal: i32, code: i32, value: u64) -> Result<Answer> {
-        let (whom, id) = match pid {
+    pub(super) fn kill(&self, args: request::Kill) -> Result<()> {
+        let request::Kill {
+            pid,
+            signal,
+            code,
+            value,
+        } = args;
+        let (target, id) = match pid {
             _ if !(0..=64).contains(&signal) => return fail(Errno::INVAL),
             // Only the kernel gives the other codes.
             _ if code > 0 => return fail(Errno::PERM),
-            1.. => (Whom::Process, self.view().ids.real(pid)),
-            -1 => (Whom::Others, 0),
+            1.. => (Target::Process, self.view().ids.real(pid)),
+            -1 => (Target::Others, 0),
             _ => (
-                Whom::Group,
+                Target::Group,
                 self.group(pid.checked_neg().ok_or(Errno::SRCH)?)?,
             ),
         };
         let user = rustix::process::geteuid().as_raw().into();
-        let words = [whom as u64, word(id), word(signal), word(code), value, user];
-        link::ask(Verb::Kill, &words)?;
-        done()
+        let words = [
+            target as u64,
+            word(id),
+            word(signal),
+            word(code),
+            value,
+            user,
+        ];
+        rpc::call(Method::Kill, &words)?;
+        Ok(())
     }
 
-    pub(super) fn relative(&self, which: u64, pid: i32) -> Result<Answer> {
-        let (ids, pid) = (&self.view().ids, self.member(pid)?);
-        value(word(match which {
-            _ if which == Relative::Group as u64 => ids.shown_group(sys::group_of(pid)?),
-            _ if which == Relative::Session as u64 => ids.shown(sys::session_of(pid)?),
-            _ if which == Relative::Heir as u64 => int(link::ask(Verb::Heir, &[])?[0]),
-            _ if which == Relative::Parent as u64 => ids.own()[1],
-            _ => ids.shown(pid),
-        }))
+    pub(super) fn query_process(&self, args: request::QueryProcess) -> Result<usize> {
+        let (ids, pid) = (&self.view().ids, self.member(args.pid)?);
+        Ok(size(word(match args.what {
+            ProcessQuery::Group => ids.shown_group(sys::group_of(pid)?),
+            ProcessQuery::Session => ids.shown(sys::session_of(pid)?),
+            ProcessQuery::SharesFiles => int(rpc::call(Method::SharesFiles, &[])?[0]),
+            ProcessQuery::ParentPid => ids.own()[1],
+            ProcessQuery::Pid => ids.shown(pid),
+        })))
     }
 
-    pub(super) fn set_group(&self, pid: i32, group: i32) -> Result<Answer> {
+    pub(super) fn set_group(
+        &self,
+        request::SetGroup { pid, group }: request::SetGroup,
+    ) -> Result<()> {
         if group < 0 {
             return fail(Errno::INVAL);
         }
@@ -144,28 +176,30 @@ impl Call<'_> {
             return fail(Errno::PERM);
         }
         if pid == ids.first && pid == own_pid() && group == self.group(0)? {
-            return done();
+            return Ok(());
         }
-        // In a stranger's group it could read the terminal from the background.
+        // In a group outside the run it could read the terminal from the background.
         if group != pid && group != ids.group {
-            need_known(Whom::Group, group).map_err(|_| Errno::PERM)?;
+            need_known(Target::Group, group).map_err(|_| Errno::PERM)?;
         }
         sys::set_group(pid, group)?;
-        done()
+        Ok(())
     }
 
-    pub(super) fn set_session(&self) -> Result<Answer> {
+    pub(super) fn set_session(&self, _: request::SetSession) -> Result<()> {
         let [pid, _, group, _] = self.view().ids.own();
         if pid == group {
             return fail(Errno::PERM);
         }
         rustix::process::setsid()?;
-        let is_apart = self.process.run.has_autogroup;
-        self.process.is_apart.store(is_apart, Relaxed);
+        let has_own_sched_group = self.process.run.has_autogroup;
+        self.process
+            .has_own_sched_group
+            .store(has_own_sched_group, Relaxed);
         self.process
             .region
-            .setting(Setting::Apart)
-            .store(is_apart.into(), Relaxed);
-        done()
+            .setting(Setting::OwnSchedGroup)
+            .store(has_own_sched_group.into(), Relaxed);
+        Ok(())
     }
 }

@@ -4,13 +4,14 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{POLLERR, POLLNVAL, POLLOUT, POLLWRBAND, POLLWRNORM, pollfd};
-use limen_protocol::call::Kind;
 use limen_protocol::layout::BUFFER;
-use limen_protocol::{join, size, split};
+use limen_protocol::reply::Kind;
+use limen_protocol::request;
+use limen_protocol::{join, split};
 use rustix::io::Errno;
 
-use super::{Answer, Call, done};
-use crate::delegate::buffers::Tools;
+use super::Call;
+
 use crate::fault::{Result, fail};
 use crate::sys::{self, lock, output};
 
@@ -19,18 +20,19 @@ const POLLED: usize = 32;
 const WRITABLE: i16 = POLLOUT | POLLWRNORM | POLLWRBAND;
 
 impl Call<'_> {
-    pub(super) fn sync(&self, tools: &mut Tools) -> Result<Answer> {
+    pub(super) fn sync(&mut self, _: request::Sync) -> Result<()> {
+        let state = self.state.as_deref_mut().ok_or(Errno::INVAL)?;
         let mut buffers = lock(&self.process.buffers);
         // First the log, as its bytes may be what makes another handle ready.
-        buffers.round(self.process, tools)?;
-        self.process.poller.harvest(&mut tools.events)?;
-        if !tools.events.is_empty() {
-            buffers.round(self.process, tools)?;
+        buffers.round(self.process, state)?;
+        self.process.poller.harvest(&mut state.events)?;
+        if !state.events.is_empty() {
+            buffers.round(self.process, state)?;
         }
-        done()
+        Ok(())
     }
 
-    pub(super) fn watch(&self) -> Result<Answer> {
+    pub(super) fn watch(&self, _: request::Watch) -> Result<()> {
         // Under the lock the handle cannot be closed, and so left in the set.
         let _buffers = lock(&self.process.buffers);
         let number = self.request.handle;
@@ -38,21 +40,21 @@ impl Call<'_> {
         if !handle.watched.load(Relaxed) {
             self.process.poller.watch(&handle, number.into())?;
         }
-        done()
+        Ok(())
     }
 
-    pub(super) fn poll(&self, count: u64) -> Result<Answer> {
-        if size(count) > BUFFER / 8 {
+    pub(super) fn poll(&self, request::Poll { count }: request::Poll) -> Result<()> {
+        if count > BUFFER / 8 {
             return fail(Errno::INVAL);
         }
-        for first in (0..size(count)).step_by(POLLED) {
+        for first in (0..count).step_by(POLLED) {
             let mut words = [[0; 8]; POLLED];
-            let words = &mut words[..POLLED.min(size(count) - first)];
+            let words = &mut words[..POLLED.min(count - first)];
             self.buffer.read(first * 8, words.as_flattened_mut());
             self.poll_some(words)?;
             self.buffer.write(first * 8, words.as_flattened());
         }
-        done()
+        Ok(())
     }
 
     fn poll_some(&self, words: &mut [[u8; 8]]) -> Result<()> {
@@ -101,27 +103,27 @@ impl Call<'_> {
         Ok(())
     }
 
-    pub(super) fn stream(&self, capacity: u64) -> Result<Answer> {
+    pub(super) fn stream(&self, request::Stream { capacity }: request::Stream) -> Result<()> {
         lock(&self.process.buffers).start(self.process, self.request.handle, capacity)?;
-        done()
+        Ok(())
     }
 
-    pub(super) fn share(&self) -> Result<Answer> {
+    pub(super) fn share(&self, _: request::Share) -> Result<()> {
         let socket = self.handle()?;
         match lock(&self.process.buffers).stream(self.request.handle) {
             Some(stream) if socket.kind() == Kind::Tcp => stream.share()?,
             _ => {}
         }
-        done()
+        Ok(())
     }
 
-    pub(super) fn unstream(&self) -> Result<Answer> {
+    pub(super) fn unstream(&self, _: request::Unstream) -> Result<()> {
         if self.handle()?.kind() != Kind::File {
             return fail(Errno::INVAL);
         }
         if let Some(file) = lock(&self.process.buffers).stream(self.request.handle) {
             file.rewind()?;
         }
-        done()
+        Ok(())
     }
 }

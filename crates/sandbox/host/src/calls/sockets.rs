@@ -9,18 +9,20 @@ use libc::{
     SOCK_STREAM,
 };
 use limen_protocol::bytes::Bytes;
-use limen_protocol::call::{ADDRESS, Kind};
+use limen_protocol::call::ADDRESS;
 use limen_protocol::control::{CONTROL, CONTROL_AT};
-use limen_protocol::{join, size, split};
+use limen_protocol::reply::{Description, Kind, Opened, Received};
+use limen_protocol::request;
+use limen_protocol::{size, split};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::net::getpeername;
 
-use super::{Answer, Call, done, value};
+use super::Call;
 use crate::delegate::handle::{Handle, Socket};
 use crate::fault::{Result, fail};
-use crate::sys::{self, QUIETLY, fd, lock, output, word};
+use crate::sys::{self, MSG_FLAGS, fd, lock, output, word};
 use limen_policy::net::family;
 
 /// What every socket of ours is made with.
@@ -36,7 +38,7 @@ const RECEIVE_FLAGS: i32 = libc::MSG_OOB | libc::MSG_PEEK | libc::MSG_TRUNC | li
 
 /// What `recvmsg` gave.
 #[derive(Default)]
-pub struct Received {
+pub struct Message {
     pub whole: u64,
     address_len: usize,
     control_len: usize,
@@ -83,14 +85,16 @@ impl Call<'_> {
         }
     }
 
-    pub(super) fn socket(&self, new: u64, asked: [i32; 3]) -> Result<Answer> {
+    pub(super) fn socket(&self, args: request::Socket) -> Result<Description> {
+        let (new, asked) = (args.new, [args.family, args.kind, args.protocol]);
         let (socket, args) = permitted(asked)?;
         // SAFETY: it takes numbers and gives a descriptor.
         let fd = unsafe { sys::open(libc::SYS_socket, args) }?;
         self.install(new, new_handle(fd, socket, asked[1])?)
     }
 
-    pub(super) fn socket_pair(&self, new: [u64; 2], asked: [i32; 3]) -> Result<Answer> {
+    pub(super) fn socket_pair(&self, args: request::SocketPair) -> Result<Description> {
+        let asked = [args.family, args.kind, args.protocol];
         let (socket, [family, kind, protocol]) = permitted(asked)?;
         let mut fds = [-1; 2];
         // SAFETY: it writes two new descriptors, which are then ours.
@@ -102,15 +106,15 @@ impl Call<'_> {
             fds.map(|fd| OwnedFd::from_raw_fd(fd))
         };
         let (first, second) = (
-            new_handle(first, socket, asked[1])?,
-            new_handle(second, socket, asked[1])?,
+            new_handle(first, socket, args.kind)?,
+            new_handle(second, socket, args.kind)?,
         );
-        self.install(new[1], second)?;
-        self.install(new[0], first)
+        self.install(args.new_peer, second)?;
+        self.install(args.new, first)
     }
 
     /// Puts an address from the kernel into the buffer, and gives its length.
-    fn give_address(&self, address: &[u8; ADDRESS], len: usize) -> u64 {
+    fn give_address(&self, address: &[u8; ADDRESS], len: usize) -> usize {
         let address = &address[..len.min(ADDRESS)];
         let is_path = family(address) == Some(AF_UNIX) && address.get(2) == Some(&b'/');
         let bound = is_path
@@ -118,12 +122,12 @@ impl Call<'_> {
             .flatten();
         let address = bound.as_deref().unwrap_or(address);
         self.buffer.write(0, address);
-        address.len() as u64
+        address.len()
     }
 
-    pub(super) fn accept(&self, new: u64) -> Result<Answer> {
+    pub(super) fn accept(&self, request::Accept { new }: request::Accept) -> Result<Opened> {
         let (socket, listener) = (self.socket_of()?, self.handle()?);
-        if listener.inherited && !self.patient {
+        if listener.inherited && !self.on_worker {
             // It may be a blocking one, and someone else may be quicker.
             let is_listening = sys::int_option(listener, libc::SO_ACCEPTCONN)? != 0;
             if is_listening
@@ -134,7 +138,7 @@ impl Call<'_> {
             {
                 return fail(Errno::AGAIN);
             }
-            self.mind(true)?;
+            self.offload_if(true)?;
         }
         let (mut address, mut len) = ([0; ADDRESS], sys::int(ADDRESS as u64));
         let args = [
@@ -146,12 +150,12 @@ impl Call<'_> {
         // SAFETY: it writes `len` and at most that much of the address, and gives a descriptor.
         let mut handle = new_handle(unsafe { sys::open(libc::SYS_accept4, args) }?, socket, 0)?;
         *handle.lingers.get_mut() = listener.lingers.load(Relaxed);
-        let extra = self.install(new, handle)?.extra;
-        let value = self.give_address(&address, len.unsigned_abs() as usize);
-        Ok(Answer { value, extra })
+        let description = self.install(new, handle)?;
+        let len = self.give_address(&address, len.unsigned_abs() as usize);
+        Ok(Opened { description, len })
     }
 
-    pub(super) fn name(&self, of_peer: bool) -> Result<Answer> {
+    pub(super) fn name(&self, request::Name { of_peer }: request::Name) -> Result<usize> {
         let number = if of_peer {
             libc::SYS_getpeername
         } else {
@@ -165,10 +169,10 @@ impl Call<'_> {
                 [fd(self.handle()?), output(&mut address), output(&mut len)],
             )
         }?;
-        value(self.give_address(&address, len.unsigned_abs() as usize))
+        Ok(self.give_address(&address, len.unsigned_abs() as usize))
     }
 
-    pub(super) fn shutdown(&self, mut how: i32) -> Result<Answer> {
+    pub(super) fn shutdown(&self, request::Shutdown { mut how }: request::Shutdown) -> Result<()> {
         self.socket_of()?;
         if !(libc::SHUT_RD..=libc::SHUT_RDWR).contains(&how) {
             return fail(Errno::INVAL);
@@ -177,7 +181,7 @@ impl Call<'_> {
         let spill = self.handle()?.spill().filter(|it| it.holds_output());
         if let (Some(spill), None) = (spill, buffers.stream(self.request.handle)) {
             // Another process's backlog comes first.
-            self.mind(true)?;
+            self.offload_if(true)?;
             drop(buffers);
             poll(&mut [PollFd::new(&spill.0, PollFlags::RDHUP)], None)?;
             buffers = lock(&self.process.buffers);
@@ -187,23 +191,18 @@ impl Call<'_> {
             stream.shut |= how != libc::SHUT_RD;
             match how {
                 _ if stream.backlog.is_empty() => {}
-                libc::SHUT_WR => return done(),
+                libc::SHUT_WR => return Ok(()),
                 _ => how = libc::SHUT_RD,
             }
         }
         // SAFETY: it takes a number.
         unsafe { self.numeric(libc::SYS_shutdown, [word(how), 0, 0]) }?;
-        done()
+        Ok(())
     }
 
-    pub(super) fn send(
-        &self,
-        len: u64,
-        flags: i32,
-        address_len: u64,
-        control_len: u64,
-    ) -> Result<Answer> {
-        let (socket, address) = (self.socket_of()?, self.address(address_len)?);
+    pub(super) fn send(&self, args: request::Send) -> Result<usize> {
+        let flags = sys::int(args.flags.into());
+        let (socket, address) = (self.socket_of()?, self.address(args.address_len)?);
         let is_tcp = socket.kind == SOCK_STREAM && socket.family != AF_UNIX;
         // TCP ignores the address unless the call is to connect too.
         let destination = if address.is_empty() || (is_tcp && flags & libc::MSG_FASTOPEN == 0) {
@@ -211,12 +210,15 @@ impl Call<'_> {
         } else {
             self.destination(address)?
         };
-        value(self.send_from(
-            self.payload(ADDRESS, len),
+        self.send_from(
+            self.payload(ADDRESS, args.len),
             flags & SEND_FLAGS,
             &destination.address,
-            &self.outgoing(if is_tcp { 0 } else { control_len })?.bytes,
-        )?)
+            &self
+                .outgoing(if is_tcp { 0 } else { args.control_len })?
+                .bytes,
+        )
+        .map(size)
     }
 
     pub(super) fn send_from(
@@ -260,12 +262,13 @@ impl Call<'_> {
         Ok(sent?)
     }
 
-    pub(super) fn receive(&self, len: u64, flags: i32, room: u64) -> Result<Answer> {
-        let mut control = vec![0; size(room).min(CONTROL)];
+    pub(super) fn receive(&self, args: request::Receive) -> Result<Received> {
+        let (len, flags, room) = (args.len, sys::int(args.flags.into()), args.control_room);
+        let mut control = vec![0; room.min(CONTROL)];
         let len = if room == 0 {
             len
         } else {
-            len.min((CONTROL_AT - ADDRESS) as u64)
+            len.min(CONTROL_AT - ADDRESS)
         };
         let (socket, bytes) = (self.socket_of()?, self.payload(ADDRESS, len));
         let mut address = [0; ADDRESS];
@@ -275,9 +278,9 @@ impl Call<'_> {
         let installed = if control.is_empty() {
             0
         } else {
-            self.incoming(control)?
+            self.incoming(control, args.new_handles)?
         };
-        let control = join(split(control.len() as u64).0, installed);
+
         if socket.kind == SOCK_DGRAM {
             self.note_sender(&address[..received.address_len.min(ADDRESS)])?;
         }
@@ -285,18 +288,18 @@ impl Call<'_> {
         // With MSG_TRUNC, TCP throws the bytes away.
         let discards =
             socket.kind == SOCK_STREAM && socket.family != AF_UNIX && flags & libc::MSG_TRUNC != 0;
-        Ok(Answer {
-            value: if discards {
+        let message_len = size(received.whole);
+        Ok(Received {
+            stored: if discards {
                 0
             } else {
-                received.whole.min(bytes.len() as u64)
+                message_len.min(bytes.len())
             },
-            extra: [
-                address_len,
-                word(received.flags & !libc::MSG_CMSG_CLOEXEC),
-                received.whole,
-                control,
-            ],
+            message_len,
+            address_len,
+            flags: split(word(received.flags & !libc::MSG_CMSG_CLOEXEC)).0,
+            control_len: control.len(),
+            installed,
         })
     }
 
@@ -307,14 +310,14 @@ impl Call<'_> {
         flags: i32,
         address: &mut [u8],
         control: &mut [u8],
-    ) -> Result<Received> {
+    ) -> Result<Message> {
         let socket = self.handle()?;
         let is_plain = flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) == 0;
         let is_confined = flags & libc::MSG_ERRQUEUE == 0 && self.is_confined_client()?;
         let is_guarded = is_confined || (is_plain && socket.kind() == Kind::Tcp);
         let mut buffers = is_guarded.then(|| lock(&self.process.buffers));
         if is_confined {
-            self.drop_strangers()?;
+            self.drop_disallowed()?;
         }
         // Another thread may have started to read ahead, and its bytes come first.
         if let Some(stream) = buffers
@@ -327,9 +330,9 @@ impl Call<'_> {
         }
         if let Some(spill) = socket.spill().filter(|_| is_plain) {
             if let Ok(whole @ 1..) = sys::receive(&spill.0, bytes, flags & libc::MSG_PEEK) {
-                return Ok(Received {
+                return Ok(Message {
                     whole,
-                    ..Received::default()
+                    ..Message::default()
                 });
             }
         }
@@ -359,7 +362,7 @@ impl Call<'_> {
         let args = [
             fd(socket),
             output(&mut message),
-            word(flags | QUIETLY | libc::MSG_CMSG_CLOEXEC),
+            word(flags | MSG_FLAGS | libc::MSG_CMSG_CLOEXEC),
         ];
         // SAFETY: the message points to `bytes` or `held`, `address` and `control`, with their sizes.
         let result = unsafe { sys::call(libc::SYS_recvmsg, args) };
@@ -373,7 +376,7 @@ impl Call<'_> {
             self.check_sender(address)?;
             bytes.write(0, &held[..size(whole).min(held.len())]);
         }
-        Ok(Received {
+        Ok(Message {
             whole: result?,
             address_len: message.msg_namelen as usize,
             control_len: message.msg_controllen.min(control.len()),

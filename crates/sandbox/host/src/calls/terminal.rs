@@ -2,14 +2,16 @@
 
 use std::os::fd::AsFd;
 
+use limen_protocol::reply::Description;
+use limen_protocol::request;
 use rustix::io::Errno;
 use rustix::termios::{LocalModes, SpecialCodeIndex, tcgetattr, tcgetpgrp, tcgetsid};
 
 use rustix::fs::{Mode, OFlags};
 
-use super::{Answer, Call};
+use super::Call;
 use crate::fault::{Result, fail};
-use crate::keeper::link::{self, Verb};
+use crate::rpc::{self, Method};
 use crate::sys::{self, word};
 use limen_policy::fs::file::{Access, FileRef, Meta, Storage};
 use limen_policy::fs::terminals;
@@ -54,7 +56,7 @@ impl Call<'_> {
                 *group = new.to_ne_bytes();
                 if !self.has_own_session() {
                     let present = tcgetpgrp(handle)?.as_raw_nonzero().get();
-                    link::ask(Verb::Foreground, &[word(present), word(new)])?;
+                    rpc::call(Method::Foreground, &[word(present), word(new)])?;
                 }
                 Ok(())
             }
@@ -62,7 +64,10 @@ impl Call<'_> {
         }
     }
 
-    pub(super) fn peer(&self, new: u64, flags: u32) -> Result<Answer> {
+    pub(super) fn open_peer(
+        &self,
+        request::OpenPeer { new, flags }: request::OpenPeer,
+    ) -> Result<Description> {
         let master = Some(self.handle()?).filter(|it| it.is_terminal);
         let (peer, meta) = terminals::peer_of(master.ok_or(Errno::NOTTY)?)?;
         if !terminals::is_own(&meta) {

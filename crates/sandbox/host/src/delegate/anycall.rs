@@ -6,7 +6,7 @@ use limen_anycall::{Routine, routine};
 use rustix::io::{Errno, Result};
 
 use super::engine::{Engine, Plain, Transfer};
-use crate::sys::{QUIETLY, Way};
+use crate::sys::{Direction, MSG_FLAGS};
 
 /// `struct transfer` of `routines/transfer.c`.
 #[repr(C)]
@@ -50,13 +50,14 @@ impl AnyCall {
             *item = Item {
                 result: 0,
                 socket: transfer.socket,
-                is_send: matches!(transfer.way, Way::Out).into(),
+                is_send: matches!(transfer.way, Direction::Out).into(),
                 start: transfer.start,
                 len: transfer.len,
             };
         }
-        let args = [&raw mut self.0 as i64, batch.len() as i64, QUIETLY.into()];
-        // SAFETY: the routine writes to this page, and to the memory that the caller vouches for.
+        let args = [&raw mut self.0 as i64, batch.len() as i64, MSG_FLAGS.into()];
+        // SAFETY: the routine writes to this page, and to the transfers' memory, which the
+        // contract makes valid.
         let run = unsafe { transfer().call(limen_anycall::Engine::Kernel, args) };
         let made = run.map_or(0, |run| usize::try_from(run.value).unwrap_or(0));
         for (item, transfer) in self.0.iter().zip(&mut batch[..made]) {
@@ -69,7 +70,7 @@ impl AnyCall {
 
 impl Engine for AnyCall {
     unsafe fn run(&mut self, batch: &mut [Transfer]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: each part is of `batch`, which meets the contract, and has at most `ITEMS`.
         batch.chunks_mut(ITEMS).try_for_each(|part| unsafe {
             let made = if part.len() < WORTHWHILE {
                 0

@@ -7,24 +7,24 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use limen_protocol::call::Kind;
-use limen_protocol::deed::{Deed, Encoded};
+use limen_protocol::command::{Encoded, LogCommand};
 use limen_protocol::layout::{BUFFER, HANDLES, Region, STREAMS, TEXT};
-use limen_protocol::log::{DEED, REMARK, Reader, Record, TRACE};
+use limen_protocol::log::{COMMAND, REMARK, Reader, Record, TRACE};
+use limen_protocol::reply::Kind;
 use limen_protocol::stream::{INPUT_ENDED, OUTPUT_ENDED};
 use rustix::event::epoll::{Event, EventFlags};
 use rustix::io::Errno;
 
 use super::Process;
-use super::behind::{Gather, SMALL};
 use super::engine::{self, Engine, Transfer};
 use super::handle::Handle;
 use super::orphans::{Orphans, reset_on_close};
 use super::poller::{FIRST_ORPHAN, INBOX};
 use super::stream::{SPLICED, Stream};
+use super::write_behind::{Gather, SMALL};
 use crate::fault::{Fault, Result, corrupt, fail};
 use crate::say::{self, escaped};
-use crate::sys::Way;
+use crate::sys::Direction;
 
 /// Edges that bring something other than plain data.
 const UNUSUAL: EventFlags = EventFlags::RDHUP
@@ -33,7 +33,7 @@ const UNUSUAL: EventFlags = EventFlags::RDHUP
     .union(EventFlags::PRI);
 
 /// What a delegate thread brings to a round.
-pub struct Tools {
+pub struct ThreadState {
     pub engine: Box<dyn Engine>,
     /// Harvested, and yet to be handled.
     pub events: Vec<Event>,
@@ -58,7 +58,7 @@ pub struct Buffers {
     gather: Gather,
     text: String,
     /// What the next batch is to try.
-    wanted: Vec<(u32, Way)>,
+    wanted: Vec<(u32, Direction)>,
     batch: Vec<Transfer>,
     orphans: Orphans,
 }
@@ -92,7 +92,7 @@ impl Buffers {
         self.streams[index].get_or_insert_with(|| Stream::new(region, number, handle))
     }
 
-    fn want(&mut self, number: u32, way: Way) {
+    fn want(&mut self, number: u32, way: Direction) {
         if let Some(stream) = self.stream(number) {
             if !std::mem::replace(&mut stream.queued[way as usize], true) {
                 self.wanted.push((number, way));
@@ -101,8 +101,8 @@ impl Buffers {
     }
 
     /// Drains the log, handles the events, and refills the rings that have room.
-    pub fn round(&mut self, process: &Process, tools: &mut Tools) -> Result<()> {
-        let engine = &mut *tools.engine;
+    pub fn round(&mut self, process: &Process, state: &mut ThreadState) -> Result<()> {
+        let engine = &mut *state.engine;
         // Read before the log's own look at it, so that `drained` never runs ahead.
         let tail = self.region.log().tail.load(Acquire);
         self.log.refresh()?;
@@ -111,13 +111,13 @@ impl Buffers {
             if self.gather.is_full() {
                 self.end_run(engine)?;
                 self.log.release();
-                process.ring();
+                process.wake_libos();
             }
         }
         if !matches!(self.run, Run::Sockets(_)) {
             self.end_run(engine)?;
         }
-        for event in tools.events.drain(..) {
+        for event in state.events.drain(..) {
             self.take_event(process, { event.data }.u64(), event.flags);
         }
         let mut result = Ok(());
@@ -146,8 +146,8 @@ impl Buffers {
             handle: number,
             bytes,
         } = record;
-        if number == DEED {
-            return self.take_deed(process, engine, bytes);
+        if number == COMMAND {
+            return self.take_command(process, engine, bytes);
         }
         let run = match (number, self.stream(number)) {
             (TRACE | REMARK, _) => Run::Text,
@@ -168,7 +168,7 @@ impl Buffers {
             // A socket is in a batch once. Small records in a row merge; others wait their turn.
             (Run::Sockets(last), Run::Sockets(_)) => self.stream(number).is_some_and(|stream| {
                 let is_small = stream.direct.as_ref().is_none_or(|held| held.len() < SMALL);
-                !stream.queued[Way::Out as usize]
+                !stream.queued[Direction::Out as usize]
                     || (last == number && is_small && bytes.len() < SMALL)
             }),
             (last, _) => last == run,
@@ -182,7 +182,7 @@ impl Buffers {
         match (run, self.stream(number)) {
             (Run::Sockets(_), Some(stream)) => {
                 if stream.accept(bytes)? {
-                    self.want(number, Way::Out);
+                    self.want(number, Direction::Out);
                 }
             }
             (Run::Text, _) => {
@@ -196,7 +196,7 @@ impl Buffers {
         Ok(())
     }
 
-    fn take_deed(
+    fn take_command(
         &mut self,
         process: &Process,
         engine: &mut dyn Engine,
@@ -204,29 +204,29 @@ impl Buffers {
     ) -> Result<()> {
         let mut encoded = Encoded::default();
         if record.len() != size_of::<Encoded>() {
-            return corrupt("the size of a deed", record.len() as u64);
+            return corrupt("the size of a log command", record.len() as u64);
         }
         let log = self.region.log_bytes();
         log.read(record.start, encoded.as_flattened_mut());
         let readable = |number| match process.handles.get(number) {
-            Some(file) if file.suits_deeds() => Ok(file),
+            Some(file) if file.suits_log_commands() => Ok(file),
             _ => corrupt("a file that is only read", number),
         };
-        match Deed::decode(encoded)? {
-            Deed::Close { file } => {
+        match LogCommand::decode(encoded)? {
+            LogCommand::Close { file } => {
                 readable(file)?;
                 if self.run == Run::File(file) {
                     self.end_run(engine)?;
                 }
                 self.close(process, file)?;
             }
-            Deed::Cork { socket, is_on } if is_on => {
+            LogCommand::Cork { socket, is_on } if is_on => {
                 self.end_run(engine)?;
                 self.socket(socket)?.is_to_cork = true;
                 self.run = Run::Sockets(socket);
-                self.want(socket, Way::Out);
+                self.want(socket, Direction::Out);
             }
-            Deed::Cork { socket, .. } => {
+            LogCommand::Cork { socket, .. } => {
                 // If all that it held back is yet to go out in one piece, the kernel need not know.
                 let stream = self.socket(socket)?;
                 if !(std::mem::take(&mut stream.is_to_cork) && stream.is_uncorked) {
@@ -234,7 +234,7 @@ impl Buffers {
                     self.socket(socket)?.cork(false);
                 }
             }
-            Deed::SendFile {
+            LogCommand::SendFile {
                 socket,
                 file,
                 offset,
@@ -246,7 +246,7 @@ impl Buffers {
                 self.run = Run::Sockets(socket);
                 let file = readable(file)?;
                 if self.socket(socket)?.accept_file(&file, offset, len)? {
-                    self.want(socket, Way::Out);
+                    self.want(socket, Direction::Out);
                 }
             }
         }
@@ -298,19 +298,19 @@ impl Buffers {
         stream.readable |= edge.contains(EventFlags::IN);
         let (sends, receives) = (has_room && stream.blocked, stream.readable);
         if sends {
-            self.want(number, Way::Out);
+            self.want(number, Direction::Out);
         }
         if receives {
-            self.want(number, Way::In);
+            self.want(number, Direction::In);
         }
     }
 
     fn refill(&mut self, process: &Process, number: u32) -> Result<()> {
         match self.stream(number) {
             Some(file) if file.handle.kind() == Kind::File => {
-                file.fill_from_file(|| process.ring())?
+                file.fill_from_file(|| process.wake_libos())?
             }
-            _ => self.want(number, Way::In),
+            _ => self.want(number, Direction::In),
         }
         Ok(())
     }
@@ -335,11 +335,11 @@ impl Buffers {
                 continue;
             };
             match transfer.way {
-                Way::Out => stream.sent(transfer.len, transfer.result),
-                Way::In => {
+                Direction::Out => stream.sent(transfer.len, transfer.result),
+                Direction::In => {
                     stream.received(transfer.len, transfer.result);
                     if again && stream.readable {
-                        self.want(transfer.handle, Way::In);
+                        self.want(transfer.handle, Direction::In);
                     }
                 }
             }
@@ -348,8 +348,8 @@ impl Buffers {
         Ok(())
     }
 
-    /// `Op::Stream`.
-    pub fn start(&mut self, process: &Process, number: u32, capacity: u64) -> Result<()> {
+    /// The `Stream` request.
+    pub fn start(&mut self, process: &Process, number: u32, capacity: usize) -> Result<()> {
         let handle = process.handles.get(number).ok_or(Errno::BADF)?;
         let fits = |capacity: &u32| {
             capacity.is_power_of_two() && (4..=BUFFER).contains(&(*capacity as usize))
@@ -384,7 +384,7 @@ impl Buffers {
     pub fn close(&mut self, process: &Process, number: u32) -> Result<Option<Arc<Handle>>> {
         let stream = self.streams.get_mut(number as usize).and_then(Option::take);
         let handle = process.handles.remove(number);
-        let lives_on = stream.map_or(Ok(false), |stream| self.dissolve(process, stream))?;
+        let lives_on = stream.map_or(Ok(false), |stream| self.close_stream(process, stream))?;
         if let Some(handle) = handle.as_ref().filter(|_| !lives_on) {
             process.poller.forget(handle);
         }
@@ -392,7 +392,7 @@ impl Buffers {
     }
 
     /// True if the socket becomes an orphan.
-    fn dissolve(&mut self, process: &Process, mut stream: Stream) -> Result<bool> {
+    fn close_stream(&mut self, process: &Process, mut stream: Stream) -> Result<bool> {
         if stream.handle.kind() == Kind::File {
             // Only an inherited file has other readers. If they have moved it meanwhile, so be it.
             if stream.handle.inherited {
@@ -410,23 +410,23 @@ impl Buffers {
 
     /// Hands the host all that the program has written, now that it has ended.
     pub fn finish(&mut self, process: &Process) -> Result<()> {
-        let mut tools = Tools {
+        let mut state = ThreadState {
             engine: Box::new(engine::Plain),
             events: Vec::new(),
         };
         // More input would only make closing reset its connection.
         self.region.room().take(drop);
-        let mut result = self.round(process, &mut tools);
+        let mut result = self.round(process, &mut state);
         // What came before a corrupt record still counts.
-        result = result.and(self.end_run(&mut *tools.engine));
+        result = result.and(self.end_run(&mut *state.engine));
         for stream in std::mem::take(&mut self.streams).into_iter().flatten() {
-            result = result.and(self.dissolve(process, stream).map(drop));
+            result = result.and(self.close_stream(process, stream).map(drop));
         }
         // Nobody should have to wait for a port, a lock or a pipe's end while backlogs go out.
         process
             .handles
             .take_all()
-            .for_each(|handle| process.note_untold(&handle));
+            .for_each(|handle| process.note_unreported(&handle));
         self.orphans.finish(process);
         result
     }

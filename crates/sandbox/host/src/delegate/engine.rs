@@ -9,7 +9,7 @@ use rustix::io::{Errno, Result};
 
 use super::anycall::{self, AnyCall};
 use crate::Io;
-use crate::sys::{self, QUIETLY, Way, word};
+use crate::sys::{self, Direction, MSG_FLAGS, word};
 
 /// The most transfers in one submission.
 const ENTRIES: usize = 256;
@@ -18,7 +18,7 @@ const ENTRIES: usize = 256;
 pub struct Transfer {
     /// For the caller.
     pub handle: u32,
-    pub way: Way,
+    pub way: Direction,
     pub socket: RawFd,
     pub start: usize,
     pub len: usize,
@@ -89,12 +89,12 @@ impl Engine for Plain {
     unsafe fn run(&mut self, batch: &mut [Transfer]) -> Result<()> {
         for transfer in batch {
             let number = match transfer.way {
-                Way::In => libc::SYS_recvfrom,
-                Way::Out => libc::SYS_sendto,
+                Direction::In => libc::SYS_recvfrom,
+                Direction::Out => libc::SYS_sendto,
             };
             let (start, len) = (transfer.start as u64, transfer.len as u64);
-            let args = [word(transfer.socket), start, len, word(QUIETLY)];
-            // SAFETY: the caller vouches for the memory, and there is no address.
+            let args = [word(transfer.socket), start, len, word(MSG_FLAGS)];
+            // SAFETY: by `Engine::run`'s contract the memory is valid, and there is no address.
             transfer.result = unsafe { sys::call(number, args) }.map(size);
         }
         Ok(())
@@ -125,10 +125,14 @@ impl Uring {
             let (socket, len) = (types::Fd(transfer.socket), split(transfer.len as u64).0);
             let start = transfer.start as *mut u8;
             let entry = match transfer.way {
-                Way::In => opcode::Recv::new(socket, start, len).flags(QUIETLY).build(),
-                Way::Out => opcode::Send::new(socket, start, len).flags(QUIETLY).build(),
+                Direction::In => opcode::Recv::new(socket, start, len)
+                    .flags(MSG_FLAGS)
+                    .build(),
+                Direction::Out => opcode::Send::new(socket, start, len)
+                    .flags(MSG_FLAGS)
+                    .build(),
             };
-            // SAFETY: the caller vouches for the memory, and we wait below for each completion.
+            // SAFETY: by `Engine::run`'s contract the memory is valid, and we wait below for each completion.
             unsafe { queue.push(&entry.user_data(index)) }.map_err(|_| Errno::BUSY)?;
         }
         drop(queue);
@@ -155,7 +159,7 @@ impl Uring {
 
 impl Engine for Lazy {
     unsafe fn run(&mut self, batch: &mut [Transfer]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: each part is of `batch`, which meets the contract, and has at most `ENTRIES`.
         unsafe {
             // Alone, a transfer is cheaper as a plain call.
             if batch.len() == 1 {

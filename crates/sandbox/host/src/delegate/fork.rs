@@ -7,9 +7,9 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use limen_protocol::call::Request;
 use limen_protocol::layout::HANDLES;
-use limen_protocol::size;
+use limen_protocol::request::Fork;
+
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -18,10 +18,10 @@ use super::handle::Handle;
 use super::spill::Spill;
 use super::{Parts, Process};
 use crate::fault::{Result, fail};
-use crate::keeper::link::{self, LINK, Verb};
+use crate::rpc::{self, Method, SOCKET};
 use crate::say::{cause, say};
 use crate::spawn::Channels;
-use crate::sys::{self, int, lock, word};
+use crate::sys::{self, lock, word};
 use limen_policy::fs::file::FileRef;
 use limen_policy::view::View;
 
@@ -33,31 +33,31 @@ pub enum Side {
 }
 
 impl Process {
-    /// `Op::Prepare`.
+    /// `Op::PrepareFork`.
     pub fn prepare_child(&self) -> Result<()> {
         if self.run.limits.processes.is_some() {
-            link::ask(Verb::Room, &[])?;
+            rpc::call(Method::CheckLimit, &[])?;
         }
         let (channels, borrow) = Channels::new().map_err(|_| Errno::AGAIN)?;
         let theirs = [&channels.file, &channels.wake, &borrow].map(AsFd::as_fd);
-        link::send_with(&self.lend, &[0], &theirs)?;
-        *lock(&self.nursery) = Some(channels);
+        rpc::send_with(&self.fd_sender, &[0], &theirs)?;
+        *lock(&self.child_channels) = Some(channels);
         Ok(())
     }
 
     /// `Op::Fork`, on the first thread.
-    pub fn fork(&self, request: &Request) -> Result<Side> {
-        let sandbox = int(request.args[0]);
-        let mut bitmap = vec![0; size(request.args[1]).min(HANDLES as usize / 8)];
-        self.region.slot(request.slot).read(0, &mut bitmap);
+    pub fn fork(&self, slot: u32, request: Fork) -> Result<Side> {
+        let sandbox = request.sandbox;
+        let mut bitmap = vec![0; request.bitmap_len.min(HANDLES as usize / 8)];
+        self.region.slot(slot).read(0, &mut bitmap);
         self.split(sandbox, &bitmap).or_else(|_| {
-            _ = link::ask(Verb::Admit, &[0, word(sandbox)]);
+            _ = rpc::call(Method::Admit, &[0, word(sandbox)]);
             fail(Errno::AGAIN)
         })
     }
 
     fn split(&self, sandbox: i32, bitmap: &[u8]) -> Result<Side> {
-        let channels = lock(&self.nursery).take().ok_or(Errno::INVAL)?;
+        let channels = lock(&self.child_channels).take().ok_or(Errno::INVAL)?;
         let is_kept = |number: u32| (bitmap[number as usize / 8] >> (number % 8)) & 1 == 1;
         let copy = |number| {
             Some(
@@ -68,9 +68,9 @@ impl Process {
         };
         let mut handles: Vec<_> = (0..).take(8 * bitmap.len()).map(copy).collect();
         let (mut cwd, image) = (lock(&self.view.cwd).clone(), lock(&self.view.image).clone());
-        let (asks, told) = (link::pair()?, link::pair()?);
+        let (rpc_socket, event_socket) = (rpc::pair()?, rpc::pair()?);
 
-        let frozen = (self.view.policy.lock_for_fork(), lock(&LINK));
+        let frozen = (self.view.policy.lock_for_fork(), lock(&SOCKET));
         // SAFETY: of what other threads may have locked, the child uses only the allocator,
         // which the C library looks after, and what is frozen here.
         let child = unsafe { libc::fork() };
@@ -79,34 +79,34 @@ impl Process {
             return fail(Errno::AGAIN);
         }
         if let Some(pid) = Pid::from_raw(child) {
-            drop((asks.1, told.1));
+            drop((rpc_socket.1, event_socket.1));
             let ids = &self.run.ids;
             if sys::group_of(0) == Ok(ids.keeper) {
                 _ = sys::set_group(child, ids.group);
             }
             let admit = |pidfd: OwnedFd| {
-                let fds = [&asks.0, &told.0, &pidfd].map(AsFd::as_fd);
-                link::ask_with(Verb::Admit, &[word(child), word(sandbox)], &[], &fds)
+                let fds = [&rpc_socket.0, &event_socket.0, &pidfd].map(AsFd::as_fd);
+                rpc::call_with(Method::Admit, &[word(child), word(sandbox)], &[], &fds)
             };
             if let Err(error) = pidfd_open(pid, PidfdFlags::empty()).and_then(admit) {
-                drop(asks.0);
+                drop(rpc_socket.0);
                 sys::reap(child, true);
                 return fail(error);
             }
             return Ok(Side::Parent(child));
         }
 
-        drop((asks.0, told.0));
+        drop((rpc_socket.0, event_socket.0));
         let own = [
             &channels.file,
             &channels.wake,
-            &channels.lend,
-            &asks.1,
-            &told.1,
+            &channels.fd_sender,
+            &rpc_socket.1,
+            &event_socket.1,
         ];
         self.take_over(own.map(AsRawFd::as_raw_fd).into(), &mut cwd, &mut handles);
-        let is_admitted = link::receive(&asks.1, RecvFlags::empty()).is_ok();
-        mem::forget(lock(&LINK).replace(asks.1));
+        let is_admitted = rpc::receive(&rpc_socket.1, RecvFlags::empty()).is_ok();
+        mem::forget(lock(&SOCKET).replace(rpc_socket.1));
         let made = || {
             let policy = Arc::clone(&self.view.policy);
             Process::new(Parts {
@@ -115,8 +115,8 @@ impl Process {
                 channels,
                 view: View::new(policy, cwd, image, self.run.ids, sandbox)?,
                 handles,
-                told: told.1,
-                is_apart: self.is_apart.load(Relaxed),
+                event_socket: event_socket.1,
+                has_own_sched_group: self.has_own_sched_group.load(Relaxed),
             })
         };
         match is_admitted.then(made) {
@@ -124,8 +124,8 @@ impl Process {
             Some(Err(error)) => say(format_args!("cannot set a delegate up: {}", cause(error))),
             None => {}
         }
-        _ = link::ask(Verb::Farewell, &[]);
-        super::life::exit(crate::OWN_FAILURE)
+        _ = rpc::call(Method::Exiting, &[]);
+        sys::exit(crate::OWN_FAILURE)
     }
 
     /// In the child. The parent's threads are gone but their references are not, so the

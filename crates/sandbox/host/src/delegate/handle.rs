@@ -1,12 +1,12 @@
-//! The host's descriptors, by the numbers that the trusted half gave them.
+//! The host's descriptors, by the numbers that the library OS gave them.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::sync::{Arc, Mutex};
 
-use limen_protocol::call::{Description, Kind};
 use limen_protocol::layout::{HANDLES, Region, STREAMS};
+use limen_protocol::reply::{Description, Kind};
 use limen_protocol::stream::{OUTPUT_ENDED, Status};
 use rustix::event::epoll;
 use rustix::fs::{FileType, OFlags, fcntl_getfl};
@@ -56,21 +56,21 @@ pub struct Handle {
     /// What went wrong behind the program's back, or 0.
     error: AtomicI32,
     /// The program has heard of that.
-    pub told: AtomicBool,
+    pub error_reported: AtomicBool,
 }
 
 /// The host's `O_NONBLOCK` is always set. The program's is kept, for other processes to
 /// see, as the description's signal for `O_ASYNC`, which is never sent.
 const MARKS: [i32; 2] = [libc::SIGURG, libc::SIGIO];
 
-pub fn mark(file: impl AsFd, is_nonblocking: bool) -> rustix::io::Result<()> {
+pub fn set_nonblock_marker(file: impl AsFd, is_nonblocking: bool) -> rustix::io::Result<()> {
     let mark = word(MARKS[usize::from(is_nonblocking)]);
     // SAFETY: the command takes a number.
     unsafe { sys::call(libc::SYS_fcntl, [fd(file), word(sys::F_SETSIG), mark]) }.map(drop)
 }
 
 /// Whether the program has a description not block, if it has said.
-pub fn marking(file: impl AsFd) -> Option<bool> {
+pub fn nonblock_marker(file: impl AsFd) -> Option<bool> {
     // SAFETY: the command takes nothing.
     let found = unsafe { sys::call(libc::SYS_fcntl, [fd(file), word(sys::F_GETSIG)]) };
     Some(MARKS.iter().position(|&mark| found == Ok(word(mark)))? == 1)
@@ -141,7 +141,7 @@ impl Handle {
             may_listen: AtomicBool::new(false),
             watched: AtomicBool::new(false),
             error: AtomicI32::new(0),
-            told: AtomicBool::new(false),
+            error_reported: AtomicBool::new(false),
             file,
         })
     }
@@ -198,7 +198,7 @@ impl Handle {
         (handle.is_callers, handle.is_borrowed) = (false, true);
         let mut flags = handle.flags();
         let never_waits = flags.contains(OFlags::NONBLOCK) || handle.kind() == Kind::File;
-        if let Some(is_nonblocking) = marking(&handle).filter(|_| never_waits) {
+        if let Some(is_nonblocking) = nonblock_marker(&handle).filter(|_| never_waits) {
             flags.set(OFlags::NONBLOCK, is_nonblocking);
             handle.description.flags = flags.bits();
             (handle.inherited, handle.description.is_inherited) = (false, false);
@@ -225,7 +225,7 @@ impl Handle {
             may_listen: copy(&self.may_listen),
             watched: AtomicBool::new(false),
             error: AtomicI32::new(0),
-            told: AtomicBool::new(false),
+            error_reported: AtomicBool::new(false),
             ..*self
         }
     }
@@ -245,9 +245,9 @@ impl Handle {
         OFlags::from_bits_retain(self.description.flags)
     }
 
-    /// Whether a deed may read or close it, which must neither wait nor lose an error.
+    /// Whether a log command may read or close it, which must neither wait nor lose an error.
     #[inline]
-    pub fn suits_deeds(&self) -> bool {
+    pub fn suits_log_commands(&self) -> bool {
         self.kind() == Kind::File && !self.slow && !self.flags().intersects(OFlags::ACCMODE)
     }
 
@@ -264,7 +264,7 @@ impl Handle {
             .compare_exchange(0, error.raw_os_error(), Relaxed, Relaxed)
             .is_ok()
         {
-            self.told.store(false, Relaxed);
+            self.error_reported.store(false, Relaxed);
         }
     }
 
@@ -293,7 +293,7 @@ impl AsFd for Handle {
 /// Whoever holds a handle keeps its descriptor open, even after `Close`.
 pub struct Handles {
     region: Region,
-    /// The trusted half takes the lowest free number, so this one means that too many are open.
+    /// The library OS takes the lowest free number, so this one means that too many are open.
     limit: u32,
     table: Mutex<Vec<Option<Arc<Handle>>>>,
 }
@@ -321,12 +321,11 @@ impl Handles {
         lock(&self.table).get(number as usize)?.clone()
     }
 
-    /// Gives the reply's extra words.
-    pub fn install(&self, number: u64, handle: Handle) -> Result<[u64; 4]> {
+    pub fn install(&self, number: u32, handle: Handle) -> Result<Description> {
         let what = "a new handle";
-        let Ok(number @ ..HANDLES) = u32::try_from(number) else {
+        if number >= HANDLES {
             return corrupt(what, number);
-        };
+        }
         if number >= self.limit {
             return fail(Errno::MFILE);
         }
@@ -340,7 +339,7 @@ impl Handles {
         if number < STREAMS {
             handle.first_status().store(self.region.stream(number));
         }
-        Ok(table[index].insert(Arc::new(handle)).description.encode())
+        Ok(table[index].insert(Arc::new(handle)).description)
     }
 
     pub fn remove(&self, number: u32) -> Option<Arc<Handle>> {

@@ -1,4 +1,4 @@
-//! Serving one of the program's processes.
+//! What the delegate keeps for one of the program's processes.
 //!
 //! Each delegate thread takes requests from its own queue. Delegate 0 also
 //! watches the host's descriptors and drains the log when nobody asks.
@@ -6,19 +6,17 @@
 //! Locks nest in this order: `buffers`, `handles`, then any one of the rest.
 
 mod anycall;
-mod behind;
 pub mod buffers;
 pub mod engine;
-mod fork;
+pub mod fork;
 pub mod handle;
 mod inbox;
-mod life;
 mod orphans;
 pub mod poller;
-mod server;
 pub mod spill;
 mod stream;
-mod workers;
+pub mod workers;
+mod write_behind;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -28,32 +26,44 @@ use std::sync::{Arc, Mutex};
 
 use limen_protocol::layout::{Region, Setting};
 
+use crate::Limits;
+use crate::caller::Ids;
 use crate::fault::Fault;
-use crate::keeper::Run;
-use crate::keeper::link::{self, Verb};
+use crate::rpc::{self, Method};
 use crate::say::{cause, escaped};
 use crate::spawn::Channels;
 use crate::sys::{self, lock};
 use buffers::Buffers;
 use handle::{Handle, Handles};
 use inbox::Inbox;
-pub use life::First;
 use limen_policy::view::View;
 use poller::Poller;
-use workers::{Lane, Workers};
+use workers::{ReplyQueue, Workers};
 
 /// The most losses that the user is told of.
 const MAX_LOSSES: usize = 20;
 
+/// What the keeper and all delegates know alike.
+pub struct Run {
+    pub ids: Ids,
+    pub delegates: usize,
+    pub engine: engine::Kind,
+    pub limits: Limits,
+    /// The kernel schedules each session apart.
+    pub has_autogroup: bool,
+    /// Counts the signals between the run's processes, in memory that all share.
+    pub signals_sent: &'static AtomicU64,
+}
+
 /// What a [`Process`] is made from.
-struct Parts {
-    run: Arc<Run>,
-    region: Region,
-    channels: Channels,
-    view: View,
-    handles: Vec<Option<Handle>>,
-    told: OwnedFd,
-    is_apart: bool,
+pub struct Parts {
+    pub run: Arc<Run>,
+    pub region: Region,
+    pub channels: Channels,
+    pub view: View,
+    pub handles: Vec<Option<Handle>>,
+    pub event_socket: OwnedFd,
+    pub has_own_sched_group: bool,
 }
 
 /// All that the delegate keeps for one process. What the run shares is in `view.policy`.
@@ -63,17 +73,17 @@ pub struct Process {
     pub handles: Handles,
     pub buffers: Mutex<Buffers>,
     pub poller: Poller,
-    pub lend: OwnedFd,
+    pub fd_sender: OwnedFd,
     pub run: Arc<Run>,
     pub inbox: Inbox,
-    /// See [`Setting::Apart`].
-    pub is_apart: AtomicBool,
+    /// See [`Setting::OwnSchedGroup`].
+    pub has_own_sched_group: AtomicBool,
     /// The channels of the next child.
-    nursery: Mutex<Option<Channels>>,
+    child_channels: Mutex<Option<Channels>>,
     /// A value of the log's tail up to which the host has every record.
-    drained: AtomicU64,
-    lanes: Vec<Lane>,
-    workers: Workers,
+    pub drained: AtomicU64,
+    pub queues: Vec<ReplyQueue>,
+    pub workers: Workers,
     /// The sandbox is gone.
     ending: AtomicBool,
     failure: Mutex<Option<String>>,
@@ -81,27 +91,27 @@ pub struct Process {
 }
 
 impl Process {
-    fn new(parts: Parts) -> io::Result<Arc<Self>> {
+    pub fn new(parts: Parts) -> io::Result<Arc<Self>> {
         let Parts { run, region, .. } = parts;
         let handles = parts.handles.into_iter().map(|it| it.map(Arc::new));
-        let inbox = Inbox::new(region, parts.told)?;
-        let sources = [&inbox.signals, &inbox.told];
+        let inbox = Inbox::new(region, parts.event_socket)?;
+        let sources = [&inbox.signals, &inbox.event_socket];
         region
-            .setting(Setting::Apart)
-            .store(parts.is_apart.into(), Relaxed);
+            .setting(Setting::OwnSchedGroup)
+            .store(parts.has_own_sched_group.into(), Relaxed);
         Ok(Arc::new(Self {
             region,
             view: parts.view,
             handles: Handles::new(region, handles.collect(), run.limits.descriptors),
             buffers: Mutex::new(Buffers::new(region)),
             poller: Poller::new(parts.channels.wake, sources, run.delegates)?,
-            lend: parts.channels.lend,
+            fd_sender: parts.channels.fd_sender,
             inbox,
-            is_apart: parts.is_apart.into(),
-            nursery: Mutex::new(None),
+            has_own_sched_group: parts.has_own_sched_group.into(),
+            child_channels: Mutex::new(None),
             drained: AtomicU64::new(0),
-            lanes: (0..run.delegates)
-                .map(|index| Lane::new(region, index))
+            queues: (0..run.delegates)
+                .map(|index| ReplyQueue::new(region, index))
                 .collect(),
             run,
             workers: Workers::new()?,
@@ -113,20 +123,20 @@ impl Process {
 
     /// Call after publishing replies, events or signals.
     #[inline]
-    pub fn ring(&self) {
-        let bell = self.region.trusted_bell();
-        if bell.ring() {
-            sys::futex_wake(bell.0);
+    pub fn wake_libos(&self) {
+        let wakeup = self.region.libos_wakeup();
+        if wakeup.needs_wakeup() {
+            sys::futex_wake(wakeup.0);
         }
     }
 
     /// Ends the process, and fails the run. The first reason is the one that the user is told.
     pub fn fail(&self, why: String) {
         lock(&self.failure).get_or_insert(why);
-        _ = link::ask(Verb::Abort, &[]);
+        _ = rpc::call(Method::Abort, &[]);
     }
 
-    fn fail_with(&self, fault: Fault) {
+    pub fn fail_with(&self, fault: Fault) {
         self.fail(match fault {
             Fault::Corrupt(corrupt) => {
                 format!("the sandbox has corrupted shared memory: {corrupt}")
@@ -146,24 +156,27 @@ impl Process {
     fn end(&self, status: i32) {
         self.inbox.ended.get_or_init(|| status);
         self.ending.store(true, Release);
-        self.poller.rouse();
-        for index in 1..self.lanes.len() {
-            let bell = self.region.delegate_bell(index);
-            _ = bell.ring();
-            sys::futex_wake(bell.0);
+        self.poller.wake();
+        for index in 1..self.queues.len() {
+            let wakeup = self.region.delegate_wakeup(index);
+            _ = wakeup.needs_wakeup();
+            sys::futex_wake(wakeup.0);
         }
     }
 
     #[inline]
-    fn is_ending(&self) -> bool {
+    pub fn is_ending(&self) -> bool {
         // Acquire pairs with `end`: the log holds all that the sandbox ever wrote.
         self.ending.load(Acquire)
     }
 
     /// Keeps a file's deferred error for the user, unless the program has heard of it.
-    pub fn note_untold(&self, file: &Handle) {
-        if let (Some(error), None, false) = (file.deferred(), file.socket, file.told.load(Relaxed))
-        {
+    pub fn note_unreported(&self, file: &Handle) {
+        if let (Some(error), None, false) = (
+            file.deferred(),
+            file.socket,
+            file.error_reported.load(Relaxed),
+        ) {
             let name = escaped(&self.view.path_of(file).unwrap_or_default());
             self.note_loss(format!(
                 "cannot write '{name}': {}; the program had been told that it succeeded",

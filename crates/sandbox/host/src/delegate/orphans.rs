@@ -21,11 +21,11 @@ use crate::sys::{self, fd, output};
 /// Beyond this many, the oldest is given up.
 const MAX_ORPHANS: usize = STREAMS as usize / 4;
 /// At the end of the run, how long the peers may all take nothing.
-const PATIENCE: Duration = Duration::from_secs(60);
-/// After how long the user is told of the wait, and the patience once the user's process is gone.
-const A_WHILE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// After how long the user is told of the wait, and the timeout once the user's process is gone.
+const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How often to look whether a slow peer has taken something.
-const GLANCE: Timespec = Timespec {
+const POLL_INTERVAL: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 100_000_000,
 };
@@ -133,20 +133,24 @@ impl Orphans {
             if outstanding > 0 {
                 process.take_signals();
             }
-            if process.inbox.has_had_enough.load(Relaxed) {
+            if process.inbox.was_terminated.load(Relaxed) {
                 break;
             }
-            let is_hurried = process.inbox.is_hurried.load(Relaxed);
-            let patience = if is_hurried { A_WHILE } else { PATIENCE };
-            if outstanding == 0 || since.elapsed() > patience {
+            let supervisor_is_gone = process.inbox.supervisor_is_gone.load(Relaxed);
+            let timeout = if supervisor_is_gone {
+                SHORT_TIMEOUT
+            } else {
+                TIMEOUT
+            };
+            if outstanding == 0 || since.elapsed() > timeout {
                 break;
             }
-            if since.elapsed() > A_WHILE && !std::mem::replace(&mut said, true) {
+            if since.elapsed() > SHORT_TIMEOUT && !std::mem::replace(&mut said, true) {
                 say("the program has ended; waiting for its peers to read what it sent");
             }
             let sockets = self.waiting.values().map(|orphan| &*orphan.socket);
             let mut sockets: Vec<_> = sockets.map(|fd| PollFd::new(fd, PollFlags::OUT)).collect();
-            _ = poll(&mut sockets, Some(&GLANCE));
+            _ = poll(&mut sockets, Some(&POLL_INTERVAL));
         }
         while !self.waiting.is_empty() {
             self.give_up_oldest(&process.poller);

@@ -132,7 +132,7 @@ impl Poller {
     }
 
     /// Ends delegate 0's present or next sleep.
-    pub fn rouse(&self) {
+    pub fn wake(&self) {
         _ = rustix::io::write(&self.wakers[1], &1u64.to_ne_bytes());
     }
 }

@@ -17,7 +17,7 @@ use super::engine::Transfer;
 use super::handle::Handle;
 use super::spill::Spill;
 use crate::fault::{Result, corrupt};
-use crate::sys::{self, Way, lock};
+use crate::sys::{self, Direction, lock};
 
 /// The most that one read of a file fills, so that the program can start on it meanwhile.
 const CHUNK: usize = 64 << 10;
@@ -192,7 +192,7 @@ impl Stream {
             }
             let room = room.start..room.end.min(room.start + CHUNK);
             let bytes = self.region.stream_bytes(self.number).slice(room);
-            match sys::transfer(Way::In, &*self.handle, bytes, HERE) {
+            match sys::transfer(Direction::In, &*self.handle, bytes, HERE) {
                 Ok(len @ 1..) => {
                     self.commit(len);
                     left = left.saturating_sub(len);
@@ -211,21 +211,21 @@ impl Stream {
     }
 
     /// What the socket can do now in one direction.
-    pub fn transfer(&mut self, way: Way) -> Result<Option<Transfer>> {
+    pub fn transfer(&mut self, way: Direction) -> Result<Option<Transfer>> {
         if std::mem::take(&mut self.is_to_cork) {
             self.cork(true);
         }
         let (start, len) = match (way, self.direct.clone()) {
-            (Way::In, _) if !self.readable => return Ok(None),
-            (Way::In, _) => {
+            (Direction::In, _) if !self.readable => return Ok(None),
+            (Direction::In, _) => {
                 let bytes = self.region.stream_bytes(self.number).slice(self.room()?);
                 (bytes.as_ptr() as usize, bytes.len())
             }
-            (Way::Out, Some(range)) => {
+            (Direction::Out, Some(range)) => {
                 let bytes = self.region.log_bytes().slice(range);
                 (bytes.as_ptr() as usize, bytes.len())
             }
-            (Way::Out, None) => (self.backlog.as_ptr() as usize, self.backlog.len()),
+            (Direction::Out, None) => (self.backlog.as_ptr() as usize, self.backlog.len()),
         };
         Ok((len > 0).then(|| Transfer {
             handle: self.number,

@@ -8,54 +8,55 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 use std::{io, mem, ptr, thread};
 
-use limen_protocol::call::{Reply, Request};
+use limen_protocol::call::{RawReply, RawRequest};
 use limen_protocol::layout::{Region, SLOTS};
 use limen_protocol::queue::Producer;
+use limen_protocol::reply::Encoded;
 use rustix::io::Errno;
 
 use super::Process;
 use super::handle::Handle;
-use crate::calls::{Answer, Call};
+
 use crate::fault::{Fault, Result, corrupt, fail};
 use crate::sys::{self, lock, word};
 
-const INTERRUPT: i32 = libc::SIGURG;
+pub const INTERRUPT: i32 = libc::SIGURG;
 const STACK: usize = 256 << 10;
 /// How long a worker waits for its next call.
 const IDLE: Duration = Duration::from_secs(5);
 
 /// A call that is with the workers.
 #[derive(Default)]
-struct Flight {
+struct Pending {
     /// The thread that makes it, once one does.
     thread: Option<i32>,
     cancelled: bool,
 }
 
 /// What belongs to one queue of requests.
-pub struct Lane {
+pub struct ReplyQueue {
     replies: Mutex<Producer<'static>>,
     /// By slot. A worker stays alive while its thread is named here.
-    flights: Mutex<HashMap<u32, Flight>>,
+    pending: Mutex<HashMap<u32, Pending>>,
 }
 
-impl Lane {
+impl ReplyQueue {
     pub fn new(region: Region, index: usize) -> Self {
         Self {
             replies: Mutex::new(Producer::new(region.replies(index))),
-            flights: Mutex::default(),
+            pending: Mutex::default(),
         }
     }
 
     #[inline]
-    pub fn reply(&self, slot: u32, outcome: Result<Answer>) -> Result<()> {
+    pub fn reply(&self, slot: u32, outcome: Result<Encoded>) -> Result<()> {
         let (result, extra) = match outcome {
-            Ok(answer) => (answer.value as i64, answer.extra),
+            Ok((result, extra)) => (result as i64, extra),
             Err(Fault::Errno(error)) => (-i64::from(error.raw_os_error()), [0; 4]),
             Err(fatal) => return Err(fatal),
         };
         if lock(&self.replies).push(
-            &Reply {
+            &RawReply {
                 slot,
                 result,
                 extra,
@@ -69,18 +70,18 @@ impl Lane {
 
     /// True if the slot's call is still under way.
     pub fn cancel(&self, slot: u32) -> bool {
-        let mut flights = lock(&self.flights);
-        flights
+        let mut pending = lock(&self.pending);
+        pending
             .get_mut(&slot)
-            .map(|flight| flight.cancelled = true)
+            .map(|call| call.cancelled = true)
             .is_some()
     }
 
     /// Interrupts the cancelled calls. False if none is left.
     pub fn interrupt(&self) -> bool {
-        let flights = lock(&self.flights);
-        let cancelled = || flights.values().filter(|flight| flight.cancelled);
-        for thread in cancelled().filter_map(|flight| flight.thread) {
+        let pending = lock(&self.pending);
+        let cancelled = || pending.values().filter(|call| call.cancelled);
+        for thread in cancelled().filter_map(|call| call.thread) {
             let args = [std::process::id().into(), word(thread), word(INTERRUPT)];
             // SAFETY: it takes no pointer, and the signal's handler does nothing.
             _ = unsafe { sys::call(libc::SYS_tgkill, args) };
@@ -89,17 +90,17 @@ impl Lane {
     }
 
     /// False if the call is cancelled.
-    fn board(&self, slot: u32, thread: i32) -> bool {
-        lock(&self.flights).get_mut(&slot).is_some_and(|flight| {
-            flight.thread = Some(thread);
-            !flight.cancelled
+    pub fn assign(&self, slot: u32, thread: i32) -> bool {
+        lock(&self.pending).get_mut(&slot).is_some_and(|call| {
+            call.thread = Some(thread);
+            !call.cancelled
         })
     }
 }
 
 pub struct Job {
-    pub lane: usize,
-    pub request: Request,
+    pub queue: usize,
+    pub request: RawRequest,
     /// What the request's handle was when it came.
     pub handle: Option<Arc<Handle>>,
 }
@@ -136,8 +137,8 @@ impl Workers {
         })
     }
 
-    /// Gives a job to a worker, which will reply.
-    pub fn submit(&self, process: &Arc<Process>, job: Job) -> Result<()> {
+    /// Gives a job to a worker, which will reply. A new worker runs `work`.
+    pub fn submit(&self, process: &Arc<Process>, job: Job, work: fn(&Process)) -> Result<()> {
         let mut pool = lock(&self.pool);
         if pool.jobs.len() >= pool.idle {
             let process = Arc::clone(process);
@@ -151,18 +152,25 @@ impl Workers {
             pool.idle += 1;
         }
         let slot = job.request.slot;
-        let mut flights = lock(&process.lanes[job.lane].flights);
-        if flights.contains_key(&slot) {
+        let mut pending = lock(&process.queues[job.queue].pending);
+        if pending.contains_key(&slot) {
             return corrupt("a free slot", slot);
         }
-        flights.insert(slot, Flight::default());
+        pending.insert(slot, Pending::default());
         pool.jobs.push_back(job);
-        drop((flights, pool));
+        drop((pending, pool));
         self.work.notify_one();
         Ok(())
     }
 
-    fn next(&self) -> Option<Job> {
+    /// Call before replying, upon which the slot and a worker are needed again.
+    pub fn finish(&self, queue: &ReplyQueue, slot: u32) {
+        lock(&queue.pending).remove(&slot);
+        lock(&self.pool).idle += 1;
+    }
+
+    /// The calling worker's next job, or `None` if it is to end.
+    pub fn next(&self) -> Option<Job> {
         let waited = self
             .work
             .wait_timeout_while(lock(&self.pool), IDLE, |pool| pool.jobs.is_empty());
@@ -171,35 +179,5 @@ impl Workers {
         pool.idle -= 1;
         pool.threads -= usize::from(job.is_none());
         job
-    }
-}
-
-fn work(process: &Process) {
-    sys::mask_signals(libc::SIG_UNBLOCK, 1 << (INTERRUPT - 1));
-    let thread = rustix::thread::gettid().as_raw_nonzero().get();
-    while let Some(job) = process.workers.next() {
-        let (lane, slot) = (&process.lanes[job.lane], job.request.slot);
-        let mut call = Call::new(process, job.request, job.handle);
-        call.patient = true;
-        let outcome = loop {
-            let goes_on = lane.board(slot, thread) && !process.is_ending();
-            if !goes_on && call.is_cancellable() {
-                break fail(Errno::INTR);
-            }
-            match call.make(None) {
-                // The signal may have been meant for an earlier call.
-                Err(Fault::Errno(Errno::INTR)) if call.is_cancellable() => {}
-                outcome => break outcome,
-            }
-        };
-        // All of this comes before the reply, upon which the slot and a worker are needed again.
-        drop(call);
-        lock(&lane.flights).remove(&slot);
-        lock(&process.workers.pool).idle += 1;
-        process.catch_up();
-        match lane.reply(slot, outcome) {
-            Ok(()) => process.ring(),
-            Err(fault) => process.fail_with(fault),
-        }
     }
 }

@@ -2,10 +2,7 @@
 //! stays outside the Landlock domain. It is the parent of every sandbox and orphan,
 //! carries signals between the run's processes, and cleans up after the last of them.
 
-mod family;
-pub mod leash;
-pub mod link;
-pub mod registry;
+mod processes;
 mod serving;
 
 use std::os::fd::OwnedFd;
@@ -22,26 +19,17 @@ use rustix::process::{
 };
 
 use crate::caller::{Caller, Ids};
-use crate::delegate::{self, engine};
+use crate::containment::KillSwitch;
+use crate::delegate::{Run, engine};
+use crate::rpc;
 use crate::say::{self, say};
-use crate::{Limits, OWN_FAILURE, Sandbox};
-use family::{Family, Member};
-use leash::Switch;
+use crate::server;
+use crate::{OWN_FAILURE, Sandbox};
 use limen_policy::Policy;
 use limen_policy::fs::tmp::PrivateTmp;
+use processes::{Member, ProcessTable};
 use serving::Keeper;
-
-/// What the keeper and all delegates know alike.
-pub struct Run {
-    pub ids: Ids,
-    pub delegates: usize,
-    pub engine: engine::Kind,
-    pub limits: Limits,
-    /// The kernel schedules each session apart.
-    pub has_autogroup: bool,
-    /// Counts the signals between the run's processes, in memory that all share.
-    pub signals_sent: &'static AtomicU64,
-}
+pub use serving::{INTERRUPTED, RESUMED};
 
 /// The delegate holds the program's descriptors, up to the hard limit.
 pub fn raise_file_limit() {
@@ -76,7 +64,7 @@ pub unsafe fn run(
     }));
     _ = rustix::thread::set_name(c"limen-keeper");
 
-    // SAFETY: the caller's promise.
+    // SAFETY: by the contract there is one thread, and nothing above has started another.
     let started = unsafe { start(sandbox, caller, program, policy, supervisor, &null) };
     let ended = started.and_then(Keeper::serve);
     drop(tmp);
@@ -111,9 +99,15 @@ unsafe fn start(
         // Outside the job's group it outlives a kill of the whole job.
         rustix::process::setpgid(None, None)?;
         set_child_subreaper(Some(getpid()))?;
-        Ok((link::pair()?, link::pair()?, Switch::new()?, shared_word()?))
+        Ok((
+            rpc::pair()?,
+            rpc::pair()?,
+            KillSwitch::new()?,
+            shared_word()?,
+        ))
     };
-    let (asks, told, switch, signals_sent) = prepare().context("cannot set the keeper up")?;
+    let (rpc_socket, event_socket, switch, signals_sent) =
+        prepare().context("cannot set the keeper up")?;
     let mut run = Run {
         ids: Ids {
             keeper: getpid().as_raw_nonzero().get(),
@@ -132,9 +126,9 @@ unsafe fn start(
         return Err(io::Error::last_os_error()).context("cannot start the delegate");
     }
     let Some(first) = Pid::from_raw(child) else {
-        drop((supervisor, asks.0, told.0));
+        drop((supervisor, rpc_socket.0, event_socket.0));
         run.ids.first = getpid().as_raw_nonzero().get();
-        let first = delegate::First {
+        let first = server::First {
             sandbox,
             caller,
             program,
@@ -142,15 +136,19 @@ unsafe fn start(
             null,
             switch,
         };
-        first.live(Arc::new(run), asks.1, told.1)
+        first.run(Arc::new(run), rpc_socket.1, event_socket.1)
     };
     _ = rustix::stdio::dup2_stdin(null);
     _ = rustix::stdio::dup2_stdout(null);
     let pidfd = pidfd_open(first, PidfdFlags::empty()).context("cannot watch the delegate")?;
     let users = [rustix::process::getuid(), rustix::process::geteuid()];
-    let member = Member::new([asks.0, told.0, pidfd], None, users.map(|it| it.as_raw()));
+    let member = Member::new(
+        [rpc_socket.0, event_socket.0, pidfd],
+        None,
+        users.map(|it| it.as_raw()),
+    );
     run.ids.first = child;
     let run = Arc::new(run);
-    let family = Family::new(Arc::clone(&run), child, member);
-    Keeper::new(run, family, supervisor, switch).context("cannot set the keeper up")
+    let table = ProcessTable::new(Arc::clone(&run), child, member);
+    Keeper::new(run, table, supervisor, switch).context("cannot set the keeper up")
 }

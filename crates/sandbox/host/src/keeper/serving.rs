@@ -15,15 +15,20 @@ use rustix::net::{RecvFlags, SendFlags, send};
 use rustix::process::{Pid, Signal};
 use syscalls::Sysno;
 
-use super::Run;
-use super::family::{Family, Member};
-use super::leash::{Gate, Switch};
-use super::link::{self, FORWARDED, HURRY, Packet, Verb, Whom};
-use super::registry::Tables;
+use super::processes::{Member, ProcessTable};
 use crate::OWN_FAILURE;
+use crate::containment::{CloneGate, KillSwitch};
+use crate::delegate::Run;
+use crate::registry::Tables;
+use crate::rpc::{self, FORWARDED, Method, Packet, SUPERVISOR_GONE, Target};
 use crate::say::{say, signal_name};
-use crate::supervisor::{INTERRUPTED, RESUMED};
+
 use crate::sys::{self, int, word};
+
+/// The supervisor runs again after a stop.
+pub const RESUMED: u8 = 0;
+/// `SIGINT` has ended the program.
+pub const INTERRUPTED: u8 = u8::MAX;
 
 // What is ready, unless it is the delegate with that pid.
 const SUPERVISOR: i32 = -1;
@@ -32,14 +37,14 @@ const GATE: i32 = -3;
 
 pub struct Keeper {
     run: Arc<Run>,
-    family: Family,
+    table: ProcessTable,
     tables: Tables,
     set: OwnedFd,
     supervisor: OwnedFd,
     /// A signalfd for `SIGCHLD`.
     children: OwnedFd,
-    switch: Option<Switch>,
-    gate: Option<Gate>,
+    switch: Option<KillSwitch>,
+    gate: Option<CloneGate>,
     /// The first process awaits the supervisor's going on.
     is_stopped: bool,
     /// The group to which the run last handed the caller's terminal.
@@ -53,10 +58,15 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn new(run: Arc<Run>, family: Family, supervisor: OwnedFd, switch: Switch) -> Result<Self> {
+    pub fn new(
+        run: Arc<Run>,
+        table: ProcessTable,
+        supervisor: OwnedFd,
+        switch: KillSwitch,
+    ) -> Result<Self> {
         let keeper = Self {
             run,
-            family,
+            table,
             tables: Tables::default(),
             set: epoll::create(CreateFlags::CLOEXEC)?,
             supervisor,
@@ -72,8 +82,8 @@ impl Keeper {
             calls: BTreeSet::new(),
         };
         keeper.watch(&keeper.children, CHILDREN)?;
-        for (&pid, member) in &keeper.family.members {
-            keeper.watch(&member.asks, pid)?;
+        for (&pid, member) in &keeper.table.members {
+            keeper.watch(&member.rpc_socket, pid)?;
         }
         Ok(keeper)
     }
@@ -85,20 +95,20 @@ impl Keeper {
 
     /// Returns when nothing of the run is left, with its status and its `--stats`.
     pub fn serve(mut self) -> anyhow::Result<(u8, serde_json::Value)> {
-        while !self.family.members.is_empty() {
+        while !self.table.members.is_empty() {
             // One at a time, as each may make the next one stale.
             let mut room = [MaybeUninit::uninit()];
             let next = || Ok(epoll::wait(&self.set, &mut room, None)?.0[0].data.u64());
             match int(retry_on_intr(next).context("the keeper cannot wait")?) {
-                SUPERVISOR => self.hear_supervisor(),
+                SUPERVISOR => self.read_supervisor(),
                 CHILDREN => self.reap(),
                 GATE => self.open_gate(),
-                pid => self.hear(pid),
+                pid => self.serve_delegate(pid),
             }
         }
         self.switch = None;
         while let Some(ending) = sys::reap(-1, true) {
-            if ending.pid == self.family.first && self.ending.is_none() {
+            if ending.pid == self.table.first && self.ending.is_none() {
                 say(format_args!(
                     "the delegate was killed by {}, so the program has ended; writes still buffered are lost",
                     signal_name(libc::WTERMSIG(ending.status))
@@ -134,17 +144,17 @@ impl Keeper {
         _ = send(&self.supervisor, &[byte], SendFlags::NOSIGNAL);
     }
 
-    fn hear_supervisor(&mut self) {
+    fn read_supervisor(&mut self) {
         let mut bytes = [0; 64];
         let Ok(len @ 1..) = rustix::io::read(&self.supervisor, &mut bytes) else {
             say("the supervisor was killed, so the program has been ended");
             _ = epoll::delete(&self.set, &self.supervisor);
             (self.has_failed, self.switch) = (true, None);
             return self
-                .family
+                .table
                 .members
                 .values()
-                .for_each(|it| _ = it.tell(&[HURRY]));
+                .for_each(|it| _ = it.tell(&[SUPERVISOR_GONE]));
         };
         for &byte in &bytes[..len] {
             if byte == RESUMED {
@@ -152,7 +162,11 @@ impl Keeper {
                 continue;
             }
             // Once the first process has ended, those that it left stand for it.
-            let heads = self.family.members.values().filter(|it| it.elder.is_none());
+            let heads = self
+                .table
+                .members
+                .values()
+                .filter(|it| it.ancestor.is_none());
             heads.for_each(|it| _ = it.tell(&[FORWARDED, byte.into()]));
             if matches!(byte.into(), SIGTSTP | SIGTTIN | SIGTTOU) && self.first().is_none() {
                 self.tell_supervisor(byte);
@@ -161,13 +175,13 @@ impl Keeper {
     }
 
     fn first(&self) -> Option<&Member> {
-        self.family.members.get(&self.family.first)
+        self.table.members.get(&self.table.first)
     }
 
     fn resume_first(&mut self) {
         if let (true, Some(first)) = (std::mem::take(&mut self.is_stopped), self.first()) {
             first.signal_sandbox(SIGCONT);
-            _ = link::send(&first.asks, &[], &[], &[]);
+            _ = rpc::send(&first.rpc_socket, &[], &[], &[]);
         }
     }
 
@@ -181,8 +195,8 @@ impl Keeper {
 
     fn reap(&mut self) {
         _ = rustix::io::read(&self.children, &mut [0; 128]);
-        for _ in 0..self.family.reap() {
-            self.gate.iter_mut().for_each(Gate::note_end);
+        for _ in 0..self.table.reap() {
+            self.gate.iter_mut().for_each(CloneGate::note_end);
         }
         if self.is_stopped && self.first().is_some_and(|first| first.sandbox.is_none()) {
             self.wake_supervisor();
@@ -205,83 +219,85 @@ impl Keeper {
     }
 
     fn retire(&mut self, pid: i32) -> Option<OwnedFd> {
-        let asks = self.family.retire(pid)?;
-        _ = epoll::delete(&self.set, &asks);
-        Some(asks)
+        let rpc_socket = self.table.retire(pid)?;
+        _ = epoll::delete(&self.set, &rpc_socket);
+        Some(rpc_socket)
     }
 
-    /// For a delegate that has ended without a farewell.
-    fn mourn(&mut self, pid: i32) {
-        if self.retire(pid).is_some() && pid != self.family.first {
+    /// For a delegate that has ended without `Method::Exiting`.
+    fn note_killed(&mut self, pid: i32) {
+        if self.retire(pid).is_some() && pid != self.table.first {
             say(format_args!(
                 "process {pid} was killed from outside; writes that it had buffered are lost"
             ));
         }
     }
 
-    fn hear(&mut self, pid: i32) {
-        let Some(member) = self.family.members.get(&pid) else {
+    fn serve_delegate(&mut self, pid: i32) {
+        let Some(member) = self.table.members.get(&pid) else {
             return;
         };
-        let asked = match link::receive(&member.asks, RecvFlags::DONTWAIT) {
+        let asked = match rpc::receive(&member.rpc_socket, RecvFlags::DONTWAIT) {
             Ok(asked) => asked,
             Err(Errno::AGAIN) => return,
-            Err(_) => return self.mourn(pid),
+            Err(_) => return self.note_killed(pid),
         };
         let answer = self.answer(pid, asked).unwrap_or_else(|errno| {
             let mut failure = Packet::default();
             failure.words[0] = word(errno.raw_os_error());
             Some(failure)
         });
-        if let (Some(answer), Some(member)) = (answer, self.family.members.get(&pid)) {
+        if let (Some(answer), Some(member)) = (answer, self.table.members.get(&pid)) {
             let fds: Vec<_> = answer.fds.iter().map(AsFd::as_fd).collect();
-            _ = link::send(&member.asks, &answer.words, &answer.bytes, &fds);
+            _ = rpc::send(&member.rpc_socket, &answer.words, &answer.bytes, &fds);
         }
     }
 
     /// Gives `None` if the answer comes some other way.
     fn answer(&mut self, pid: i32, mut asked: Packet) -> Result<Option<Packet>> {
-        let [verb, a, b, c, d, e, f, ..] = asked.words;
-        let is_first = pid == self.family.first;
-        let member = self.family.members.get_mut(&pid).ok_or(Errno::SRCH)?;
-        match Verb::ALL.get(size(verb)).ok_or(Errno::INVAL)? {
-            Verb::First if self.family.group.is_some() => return Err(Errno::INVAL),
-            Verb::First => {
-                (member.sandbox, self.family.group) = (Some(int(a)), Some(int(a)));
+        let [method, a, b, c, d, e, f, ..] = asked.words;
+        let is_first = pid == self.table.first;
+        let member = self.table.members.get_mut(&pid).ok_or(Errno::SRCH)?;
+        match Method::ALL.get(size(method)).ok_or(Errno::INVAL)? {
+            Method::First if self.table.group.is_some() => return Err(Errno::INVAL),
+            Method::First => {
+                (member.sandbox, self.table.group) = (Some(int(a)), Some(int(a)));
                 if let Some(listener) = asked.fds.pop() {
                     self.watch(&listener, GATE)?;
-                    self.gate = Some(Gate::new(listener, int(a)));
+                    self.gate = Some(CloneGate::new(listener, int(a)));
                 }
                 // Only now is there a program to signal, or to end.
                 self.watch(&self.supervisor, SUPERVISOR)?;
                 self.reap();
             }
-            Verb::Room => self.check_room()?,
-            Verb::Admit => {
+            Method::CheckLimit => self.check_limit()?,
+            Method::Admit => {
                 let users = member.users;
                 let fds = asked.fds.try_into().map_err(|_| Errno::AGAIN);
                 let child = fds.map(|fds| Member::new(fds, Some(pid), users));
                 child
                     .and_then(|child| self.admit(int(a), child, int(b)))
-                    .inspect_err(|_| self.family.reject(int(b)))?;
+                    .inspect_err(|_| self.table.reject(int(b)))?;
             }
-            Verb::Reaped => {
-                self.mourn(int(a));
-                return Ok(Some(Packet::answer(&self.family.reaped(pid, int(a)))));
+            Method::Reaped => {
+                self.note_killed(int(a));
+                return Ok(Some(Packet::answer(&self.table.reaped(pid, int(a)))));
             }
-            Verb::Heir => return Ok(Some(Packet::answer(&[self.family.has_heir(pid).into()]))),
-            Verb::Kill => self.kill(pid, a, int(b), [c, d, e, f])?,
-            Verb::Knows => {
+            Method::SharesFiles => {
+                return Ok(Some(Packet::answer(&[self.table.shares_files(pid).into()])));
+            }
+            Method::Kill => self.kill(pid, a, int(b), [c, d, e, f])?,
+            Method::Exists => {
                 _ = self
-                    .family
+                    .table
                     .select(pid, a, int(b))
                     .first()
                     .ok_or(Errno::SRCH)?
             }
-            Verb::Foreground => self.hand_over(pid, int(a), int(b))?,
-            Verb::Users => member.users = [split(a).0, split(b).0],
-            Verb::Stop if member.sandbox.is_none() => return Err(Errno::SRCH),
-            Verb::Stop => {
+            Method::Foreground => self.hand_over(pid, int(a), int(b))?,
+            Method::Users => member.users = [split(a).0, split(b).0],
+            Method::Stop if member.sandbox.is_none() => return Err(Errno::SRCH),
+            Method::Stop => {
                 member.signal_sandbox(SIGSTOP);
                 if is_first {
                     self.is_stopped = true;
@@ -289,12 +305,12 @@ impl Keeper {
                     return Ok(None);
                 }
             }
-            Verb::Resume => member.signal_sandbox(SIGCONT),
-            Verb::Abort => member.signal_sandbox(SIGKILL),
-            Verb::Passed => self.family.has_passed = true,
-            Verb::Put => return self.tables.put(asked).map(Some),
-            Verb::Get => return self.tables.get(&asked).map(Some),
-            Verb::Farewell => {
+            Method::Resume => member.signal_sandbox(SIGCONT),
+            Method::Abort => member.signal_sandbox(SIGKILL),
+            Method::Passed => self.table.has_passed = true,
+            Method::Put => return self.tables.put(asked).map(Some),
+            Method::Get => return self.tables.get(&asked).map(Some),
+            Method::Exiting => {
                 self.ending = is_first.then_some([a, b]).or(self.ending);
                 self.has_failed |= c != 0;
                 for (total, more) in self.counters.iter_mut().zip(&asked.words[4..]) {
@@ -312,9 +328,9 @@ impl Keeper {
         Ok(Some(Packet::default()))
     }
 
-    fn check_room(&mut self) -> Result<()> {
+    fn check_limit(&mut self) -> Result<()> {
         match self.run.limits.processes {
-            Some(limit) if self.family.count() >= limit as usize => {
+            Some(limit) if self.table.count() >= limit as usize => {
                 if !std::mem::replace(&mut self.has_named_limit, true) {
                     say(format_args!(
                         "refused a process beyond {limit}; raise --max-processes (limits.processes in a manifest)"
@@ -327,25 +343,25 @@ impl Keeper {
     }
 
     fn admit(&mut self, pid: i32, mut child: Member, sandbox: i32) -> Result<()> {
-        self.check_room()?;
+        self.check_limit()?;
         // Its pid may be that of one whose death we have yet to hear of.
-        self.mourn(pid);
-        self.family.claim(&mut child, sandbox)?;
+        self.note_killed(pid);
+        self.table.claim(&mut child, sandbox)?;
         if self.switch.is_none() {
             child.signal_sandbox(SIGKILL);
         }
-        link::send(&child.asks, &[], &[], &[])?;
-        self.watch(&child.asks, pid)?;
-        self.family.members.insert(pid, child);
+        rpc::send(&child.rpc_socket, &[], &[], &[])?;
+        self.watch(&child.rpc_socket, pid)?;
+        self.table.members.insert(pid, child);
         Ok(())
     }
 
     /// As in Linux, it succeeds if it reaches anyone.
-    fn kill(&mut self, asker: i32, whom: u64, id: i32, details: [u64; 4]) -> Result<()> {
+    fn kill(&mut self, asker: i32, target: u64, id: i32, details: [u64; 4]) -> Result<()> {
         let mut outcome = Err(Errno::SRCH);
-        for pid in self.family.select(asker, whom, id) {
-            let sent = self.family.kill(asker, pid, details);
-            let continues_first = pid == self.family.first && int(details[0]) == SIGCONT;
+        for pid in self.table.select(asker, target, id) {
+            let sent = self.table.kill(asker, pid, details);
+            let continues_first = pid == self.table.first && int(details[0]) == SIGCONT;
             if continues_first && self.is_stopped {
                 self.wake_supervisor();
             }
@@ -354,13 +370,13 @@ impl Keeper {
         outcome
     }
 
-    /// A job in the background must not take the terminal, nor give it to a stranger.
+    /// A job in the background must not take the terminal, nor give it to a process outside the run.
     fn hand_over(&mut self, asker: i32, present: i32, new: i32) -> Result<()> {
         let job = self.run.ids.group;
         let is_ours = new == job
             || !self
-                .family
-                .select(asker, Whom::Group as u64, new)
+                .table
+                .select(asker, Target::Group as u64, new)
                 .is_empty();
         if !is_ours || (present != job && Some(present) != self.foreground) {
             return Err(Errno::PERM);

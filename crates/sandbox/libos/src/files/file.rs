@@ -6,9 +6,10 @@ use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::cell::{Cell, OnceCell, RefCell};
 
-use limen_protocol::call::{Description, Kind, Op};
-use limen_protocol::deed::Deed;
+use limen_protocol::command::LogCommand;
 use limen_protocol::layout::{HANDLES, STREAMS};
+use limen_protocol::reply::{Description, Kind};
+use limen_protocol::request::{self, NewHandle, Request};
 use limen_protocol::stream::{Drainer, OUTPUT_ENDED, Status};
 use linux_raw_sys::general::*;
 
@@ -56,9 +57,9 @@ impl Handle {
         Ok(Self(next))
     }
 
-    /// As the argument `new`.
-    pub fn argument(&self) -> usize {
-        self.0 as usize
+    /// For a request that is to install it.
+    pub fn as_new(&self) -> NewHandle {
+        NewHandle(self.0)
     }
 }
 
@@ -207,8 +208,7 @@ impl File {
         self.downcast()
     }
 
-    fn with(handle: Handle, description: [u64; 4], owner: Owner) -> Rc<Self> {
-        let it = link::checked(Description::decode(description));
+    fn with(handle: Handle, it: Description, owner: Owner) -> Rc<Self> {
         let handle = core::mem::ManuallyDrop::new(handle).0;
         let file = Rc::new(Self::blank(handle, it.kind, it.flags, it.inode, owner));
         file.shares_flags
@@ -218,14 +218,14 @@ impl File {
     }
 
     /// For a handle that the delegate has just installed. Of `flags`, `O_NONBLOCK` counts.
-    pub fn new(handle: Handle, description: [u64; 4], flags: u32) -> Rc<Self> {
+    pub fn new(handle: Handle, description: Description, flags: u32) -> Rc<Self> {
         let file = Self::with(handle, description, Owner::Us);
         file.set_nonblocking(flags & O_NONBLOCK != 0);
         file
     }
 
     /// For one that another process opened.
-    pub fn foreign(handle: Handle, description: [u64; 4]) -> Rc<Self> {
+    pub fn foreign(handle: Handle, description: Description) -> Rc<Self> {
         Self::with(handle, description, Owner::Others)
     }
 
@@ -286,9 +286,9 @@ impl File {
             && self.inode().is_none_or(|inode| inode.may_buffer())
     }
 
-    /// Whether it is a local regular file, open for reading, that a [`Deed`] may name.
+    /// Whether it is a local regular file, open for reading, that a [`LogCommand`] may name.
     #[inline]
-    pub fn suits_deeds(&self) -> bool {
+    pub fn suits_log_commands(&self) -> bool {
         self.handle < STREAMS
             && self.as_virtual().is_none()
             && self.flags.get() & O_ACCMODE == O_RDONLY
@@ -304,9 +304,9 @@ impl File {
         Status::load(region().stream(self.handle))
     }
 
-    /// A call on the handle without bytes.
-    pub fn call(&self, op: Op, arguments: &[usize]) -> Result {
-        link::call(op, self.handle, arguments)
+    /// Makes a request about it that has no bytes.
+    pub fn call<R: Request>(&self, request: R) -> Result<R::Reply> {
+        Slot::take().call(self.handle, request)
     }
 
     /// A slot for reading or writing, which a signal interrupts unless it is a disk's.
@@ -317,8 +317,8 @@ impl File {
 
     /// `Read` or `Write`. A regular file is always ready, and is no pipe.
     #[inline]
-    pub fn transfer(&self, slot: &mut Slot, op: Op, len: usize, offset: u64) -> Result {
-        match slot.call(op, self.handle, &[len, offset as usize]) {
+    pub fn transfer(&self, slot: &mut Slot, request: impl Request<Reply = usize>) -> Result {
+        match slot.call(self.handle, request) {
             Err(Errno::EAGAIN | Errno::EPIPE) if self.kind == Kind::File => Err(Errno::EIO),
             result => result,
         }
@@ -327,7 +327,7 @@ impl File {
     /// Has the delegate raise the handle's line from now on.
     pub fn watch(&self) -> Result<()> {
         if !self.readiness.is_watched.get() {
-            self.call(Op::Watch, &[])?;
+            self.call(request::Watch {})?;
             self.readiness.is_watched.set(true);
         }
         Ok(())
@@ -406,15 +406,18 @@ pub fn close(file: Rc<File>, is_heard: bool) -> Result {
     let handle = file.handle;
     if Rc::strong_count(&file) == 1 {
         // Such a close cannot fail, and ends no lock.
-        let is_behind = file.suits_deeds();
+        let is_behind = file.suits_log_commands();
         drop(file);
         let _number = ALL.borrow_mut().dropped.pop();
         if is_behind {
-            link::append_call(Deed::Close { file: handle });
+            link::append_command(LogCommand::Close { file: handle });
             link::note_effect();
             return Ok(0);
         }
-        return link::call(Op::Close, handle, &[(!is_heard).into()]);
+        let ignores_result = !is_heard;
+        return Slot::take()
+            .call(handle, request::Close { ignores_result })
+            .map(|()| 0);
     }
     let is_open = file.flags.get() & O_PATH == 0;
     if file
@@ -429,7 +432,7 @@ pub fn close(file: Rc<File>, is_heard: bool) -> Result {
                 .map(u64::to_ne_bytes)
                 .as_flattened(),
         );
-        let _ = slot.call(Op::Lock, handle, &[F_SETLK as usize]);
+        let _ = slot.call(handle, request::Lock { command: F_SETLK });
     }
     Ok(0)
 }
@@ -439,7 +442,8 @@ pub fn close(file: Rc<File>, is_heard: bool) -> Result {
 pub fn close_dropped() {
     let next = || ALL.borrow_mut().dropped.pop();
     while let Some(handle) = next() {
-        let _ = link::call(Op::Close, handle.0, &[true.into()]);
+        let ignores_result = true;
+        let _ = Slot::take().call(handle.0, request::Close { ignores_result });
     }
 }
 

@@ -6,7 +6,7 @@ use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
-use limen_protocol::call::Op;
+use limen_protocol::request;
 
 use super::file::File;
 use crate::lock::Locked;
@@ -80,7 +80,7 @@ impl Inode {
             let others =
                 |it: &Weak<File>| it.strong_count() > 0 && !core::ptr::eq(it.as_ptr(), file);
             self.readers.borrow_mut().retain(others);
-            let _ = file.call(Op::Unstream, &[]);
+            let _ = file.call(request::Unstream {});
         }
     }
 

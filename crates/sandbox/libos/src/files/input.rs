@@ -3,9 +3,11 @@
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use limen_protocol::call::{ADDRESS, HERE, Kind, Op};
+use limen_protocol::call::{ADDRESS, HERE};
 use limen_protocol::control::{CONTROL_AT, MAX_RIGHTS};
 use limen_protocol::layout::BUFFER;
+use limen_protocol::reply::Kind;
+use limen_protocol::request;
 use limen_protocol::stream::{Drainer, INPUT_ENDED};
 use linux_raw_sys::general::SEEK_CUR;
 use linux_raw_sys::net::*;
@@ -90,7 +92,7 @@ impl File {
 
     fn read_ahead(&self, ahead: &ReadAhead, capacity: usize) -> bool {
         let ring = Drainer::new(region().stream(self.handle), capacity as u32);
-        let started = self.call(Op::Stream, &[capacity]).is_ok();
+        let started = self.call(request::Stream { capacity }).is_ok();
         ahead.ring.replace(started.then_some(ring));
         started
     }
@@ -116,15 +118,12 @@ impl File {
     /// One delegated read. Also says whether it got all it asked for.
     fn read_once(&self, to: &Buffers, at: usize, offset: u64) -> Result<(usize, bool)> {
         let (mut slot, len) = (self.slot(), (to.len() - at).min(BUFFER));
-        let count = self.transfer(&mut slot, Op::Read, len, offset)?;
+        let count = self.transfer(&mut slot, request::Read { len, offset })?;
         let delivered = to.deliver(slot.bytes(0, count), at);
         if delivered.is_err() && offset == HERE && self.kind == Kind::File {
             // What the program did not get stays unread.
-            slot.call(
-                Op::Seek,
-                self.handle,
-                &[count.wrapping_neg(), SEEK_CUR as usize],
-            )?;
+            let (offset, whence) = (-(count as i64), SEEK_CUR);
+            slot.call(self.handle, request::Seek { offset, whence })?;
         }
         delivered.map(|()| (count, count == len))
     }
@@ -204,38 +203,38 @@ impl File {
         let offers = (0..(details.room / 4).min(MAX_RIGHTS)).map_while(|_| Handle::take().ok());
         let offers: Vec<_> = offers.collect();
         for (index, handle) in offers.iter().enumerate() {
-            slot.put(
-                CONTROL_AT + 4 * index,
-                &(handle.argument() as u32).to_ne_bytes(),
-            );
+            slot.put(CONTROL_AT + 4 * index, &handle.as_new().0.to_ne_bytes());
         }
         let flags = flags & !(MSG_WAITALL | MSG_DONTWAIT);
-        let count = slot.call(
-            Op::Receive,
+        let received = slot.call(
             self.handle,
-            &[len, flags as usize, details.room, offers.len()],
+            request::Receive {
+                len,
+                flags,
+                control_room: details.room,
+                new_handles: offers.len(),
+            },
         )?;
-        let [address, message_flags, whole, control] = slot.extra;
-        let (control_len, installed) = limen_protocol::split(control);
-        details.control = alloc::vec![0; control_len as usize];
-        slot.bytes(CONTROL_AT, control_len as usize)
+        let (count, whole) = (received.stored, received.message_len);
+        details.control = alloc::vec![0; received.control_len];
+        slot.bytes(CONTROL_AT, received.control_len)
             .read(0, &mut details.control);
-        for handle in offers.into_iter().take(installed as usize) {
-            slot.call(Op::Describe, handle.argument() as u32, &[])?;
-            details.files.push(File::foreign(handle, slot.extra));
+        for handle in offers.into_iter().take(received.installed) {
+            let description = slot.call(handle.as_new().0, request::Describe {})?;
+            details.files.push(File::foreign(handle, description));
         }
         if !discards {
             to.deliver(slot.bytes(ADDRESS, count), at)?;
         }
-        details.address = slot.get(address as usize);
-        details.flags |= message_flags as u32;
+        details.address = slot.get(received.address_len);
+        details.flags |= received.flags;
         drop(slot);
         if count > 0 && flags & MSG_PEEK == 0 {
             self.consider_buffering();
         }
         Ok(match self.kind {
-            Kind::MessageSocket if flags & MSG_TRUNC != 0 => whole as usize,
-            Kind::Tcp if discards => len.min(whole as usize),
+            Kind::MessageSocket if flags & MSG_TRUNC != 0 => whole,
+            Kind::Tcp if discards => len.min(whole),
             _ => count,
         })
     }

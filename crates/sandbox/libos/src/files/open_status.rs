@@ -28,7 +28,7 @@ struct OpenStatus {
 
 static LATEST: Locked<Option<OpenStatus>> = Locked::new(None);
 
-/// Keeps the status from a file's `Op::Open`, before which there had been that many changes.
+/// Keeps the status from a file's `Open`, before which there had been that many changes.
 pub fn keep(file: &File, status: Status, changes: u64) {
     LATEST.replace(Some(OpenStatus {
         handle: file.handle,

@@ -1,10 +1,12 @@
 //! Writing: behind, through the log, or by a delegated call.
 
 use limen_protocol::Corrupt;
-use limen_protocol::call::{ADDRESS, HERE, Kind, Op};
+use limen_protocol::call::{ADDRESS, HERE};
+use limen_protocol::command::{Encoded, LogCommand};
 use limen_protocol::control::CONTROL_AT;
-use limen_protocol::deed::{Deed, Encoded};
 use limen_protocol::layout::BUFFER;
+use limen_protocol::reply::Kind;
+use limen_protocol::request;
 use limen_protocol::stream::{OUTPUT_ENDED, WINDOW};
 use linux_raw_sys::general::{SI_USER, SIGPIPE};
 use linux_raw_sys::net::*;
@@ -57,7 +59,7 @@ impl File {
     fn write_once(&self, from: &Buffers, at: usize, offset: u64) -> Result<(usize, bool)> {
         let (mut slot, len) = (self.slot(), (from.len() - at).min(BUFFER));
         from.share(at, slot.bytes(0, len))?;
-        let count = self.transfer(&mut slot, Op::Write, len, offset)?;
+        let count = self.transfer(&mut slot, request::Write { len, offset })?;
         Ok((count, count == len))
     }
 
@@ -128,12 +130,12 @@ impl File {
         let fits = |credit| (1..=credit as usize).contains(&len);
         let is_behind = self.kind == Kind::Tcp
             && self.credit().is_some_and(fits)
-            && from.suits_deeds()
+            && from.suits_log_commands()
             && from.may_buffer()
             && open_status::size(from).is_some_and(is_there);
         if is_behind {
             let (socket, file, len) = (self.handle, from.handle, len as u32);
-            link::append_call(Deed::SendFile {
+            link::append_command(LogCommand::SendFile {
                 socket,
                 file,
                 offset,
@@ -150,7 +152,7 @@ impl File {
         let (socket, is_behind) = (self.handle, self.credit().is_some());
         let _ = (self.socket()).map(|it| it.is_corked.set(is_behind && is_on));
         if is_behind {
-            link::append_call(Deed::Cork { socket, is_on });
+            link::append_command(LogCommand::Cork { socket, is_on });
             self.use_credit(0);
         }
         is_behind
@@ -183,9 +185,13 @@ impl File {
         slot.put(CONTROL_AT, control);
         from.share(at, slot.bytes(ADDRESS, len))?;
         let count = slot.call(
-            Op::Send,
             self.handle,
-            &[len, flags as usize, address.len(), control.len()],
+            request::Send {
+                len,
+                flags,
+                address_len: address.len(),
+                control_len: control.len(),
+            },
         )?;
         drop(slot);
         self.consider_buffering();

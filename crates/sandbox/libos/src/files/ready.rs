@@ -4,8 +4,10 @@
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use limen_protocol::call::{Kind, Op};
+use limen_protocol::call::NO_HANDLE;
 use limen_protocol::layout::BUFFER;
+use limen_protocol::reply::Kind;
+use limen_protocol::request;
 use limen_protocol::stream::WINDOW;
 use linux_raw_sys::general::*;
 
@@ -58,7 +60,8 @@ pub fn events(files: &[Rc<File>]) -> Vec<u32> {
                 &limen_protocol::join(files[index].handle, ALL).to_ne_bytes(),
             );
         }
-        let failed = slot.call(Op::Poll, 0, &[batch.len()]).is_err();
+        let count = batch.len();
+        let failed = slot.call(NO_HANDLE, request::Poll { count }).is_err();
         for (at, &index) in batch.iter().enumerate() {
             let mut mask = [0; 4];
             slot.bytes(8 * at + 4, 4).read(0, &mut mask);

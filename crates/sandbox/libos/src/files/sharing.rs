@@ -5,7 +5,8 @@ use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use limen_protocol::call::{Kind, Op, Relative};
+use limen_protocol::reply::Kind;
+use limen_protocol::request;
 use linux_raw_sys::general::{O_APPEND, O_DIRECT, O_NOATIME, O_NONBLOCK, O_PATH};
 
 use super::file::{self, File, Owner};
@@ -35,7 +36,7 @@ impl File {
             inode.stop_reading_ahead(self);
         } else if let Some((socket, ring)) = socket.and_then(|it| Some((it, it.ahead.ring.take()?)))
         {
-            self.call(Op::Share, &[]).inspect_err(|_| {
+            self.call(request::Share {}).inspect_err(|_| {
                 socket.ahead.ring.replace(Some(ring));
                 self.owner.set(Owner::Us);
                 self.notify();
@@ -50,13 +51,20 @@ impl File {
 
     /// Lets other processes see whether it blocks.
     pub fn publish_flags(&self) -> Result<()> {
-        let mode = 1 + usize::from(self.flags.get() & O_NONBLOCK != 0);
-        self.call(Op::Flags, &[mode]).map(drop)
+        self.call(request::Flags {
+            sets: true,
+            is_nonblocking: self.flags.get() & O_NONBLOCK != 0,
+        })
+        .map(drop)
     }
 
     /// What `F_GETFL` gives, which another process may have changed.
     pub fn current_flags(&self) -> u32 {
-        if let Some(Ok(flags)) = self.shares_flags.get().then(|| self.call(Op::Flags, &[0])) {
+        let query = request::Flags {
+            sets: false,
+            is_nonblocking: false,
+        };
+        if let Some(Ok(flags)) = self.shares_flags.get().then(|| self.call(query)) {
             self.flags
                 .set(self.flags.get() & !CHANGEABLE | flags as u32 & CHANGEABLE);
         }
@@ -85,7 +93,8 @@ pub fn reclaim() {
         return;
     }
     let _sharing = LOCK.lock();
-    if link::call(Op::Relative, 0, &[Relative::Heir as usize]) == Ok(0) {
+    let what = request::ProcessQuery::SharesFiles;
+    if link::call(request::QueryProcess { what, pid: 0 }) == Ok(0) {
         for file in table::files().into_iter().filter(is_worth) {
             file.owner.set(Owner::Us);
             let _ = (file.socket()).map(|it| it.is_decided.set(it.is_unbufferable.get()));

@@ -3,7 +3,7 @@
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use limen_protocol::call::Op;
+use limen_protocol::request;
 
 use super::file::{File, Handle};
 use crate::link::Slot;
@@ -45,10 +45,10 @@ pub fn inherit() {
     let mut slot = Slot::take();
     for fd in 0..3 {
         let handle = Handle::take().expect("the first handles are free");
-        if slot.call(Op::Describe, fd, &[]).is_ok() {
+        if let Ok(description) = slot.call(fd, request::Describe {}) {
             put(
                 fd as usize,
-                Entry::Open(File::foreign(handle, slot.extra), false),
+                Entry::Open(File::foreign(handle, description), false),
             );
         } else {
             // The next descriptor must still get the next handle.

@@ -1,7 +1,7 @@
 //! The table of system calls: each one's name, its arguments as [`trace`](super::trace)
 //! shows them, and what serves it.
 
-use limen_protocol::call::{Op, Relative};
+use limen_protocol::request::{self, ProcessQuery};
 use linux_raw_sys::general::{
     AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW, CLOCK_MONOTONIC, O_CREAT, O_TRUNC, O_WRONLY,
 };
@@ -13,7 +13,7 @@ use super::{
     signals, sockets, threads, unsupported,
 };
 use crate::cpu::Frame;
-use crate::{Errno, Result, link};
+use crate::{Errno, Result};
 
 macro_rules! calls {
     ($frame:ident; $($($name:ident)|+ $format:literal ($($argument:ident),*) => $body:expr,)+) => {
@@ -62,13 +62,13 @@ calls! { frame;
     splice "dpdpux" (from, at, to, to_at, len, flags) => io::splice([from, to], [at, to_at], len, flags, false),
     tee "ddux" (from, to, len, flags) => io::splice([from, to], [0, 0], len, flags, true),
     vmsplice "dpux" (fd, parts, count) => io::vmsplice(fd, parts, count),
-    fsync "d" (fd) => io::flush(fd, Op::Fsync, &[0]),
-    fdatasync "d" (fd) => io::flush(fd, Op::Fsync, &[1]),
-    syncfs "d" (fd) => io::flush(fd, Op::Syncfs, &[]),
-    sync_file_range "dllx" (fd, at, len, flags) => io::flush(fd, Op::SyncRange, &[at, len, flags]),
+    fsync "d" (fd) => io::flush(fd, request::Fsync { data_only: false }),
+    fdatasync "d" (fd) => io::flush(fd, request::Fsync { data_only: true }),
+    syncfs "d" (fd) => io::flush(fd, request::Syncfs {}),
+    sync_file_range "dllx" (fd, offset, len, flags) => io::flush(fd, request::SyncRange { offset, len, flags }),
     sync "" () => io::sync(),
-    ftruncate "dl" (fd, len) => io::resize(fd, Op::Truncate, &[0, len]),
-    fallocate "dxll" (fd, mode, at, len) => io::resize(fd, Op::Fallocate, &[mode, at, len]),
+    ftruncate "dl" (fd, len) => io::resize(fd, request::Truncate { len }),
+    fallocate "dxll" (fd, mode, offset, len) => io::resize(fd, request::Fallocate { mode, offset, len }),
     fadvise64 | readahead "dlld" (fd) => io::advise(fd),
 
     // Descriptors
@@ -111,10 +111,10 @@ calls! { frame;
     faccessat2 "asKx" (dir, path, mode, flags) => paths::access(dir, path, mode, flags),
     readlink "sRu" (path, to, len) => paths::readlink(CWD, path, to, len),
     readlinkat "asRu" (dir, path, to, len) => paths::readlink(dir, path, to, len),
-    mkdir "so" (path, mode) => paths::make(Op::Mkdir, CWD, path, mode),
-    mkdirat "aso" (dir, path, mode) => paths::make(Op::Mkdir, dir, path, mode),
-    mknod "sox" (path, mode) => paths::make(Op::Mknod, CWD, path, mode),
-    mknodat "asox" (dir, path, mode) => paths::make(Op::Mknod, dir, path, mode),
+    mkdir "so" (path, mode) => paths::mkdir(CWD, path, mode),
+    mkdirat "aso" (dir, path, mode) => paths::mkdir(dir, path, mode),
+    mknod "sox" (path, mode) => paths::mknod(CWD, path, mode),
+    mknodat "asox" (dir, path, mode) => paths::mknod(dir, path, mode),
     unlink "s" (path) => paths::unlink(CWD, path, 0),
     rmdir "s" (path) => paths::unlink(CWD, path, AT_REMOVEDIR),
     unlinkat "asA" (dir, path, flags) => paths::unlink(dir, path, flags),
@@ -138,8 +138,8 @@ calls! { frame;
     futimesat "asp" (dir, path, times) => paths::utimes(dir, path, times),
     utimensat "aspA" (dir, path, times, flags) => paths::utimensat(dir, path, times, flags),
     truncate "sl" (path, len) => paths::truncate(path, len),
-    chdir "s" (path) => paths::PathRef::at(CWD, path, 0)?.call(Op::Chdir, &[]),
-    fchdir "d" (fd) => paths::PathRef::of(fd)?.call(Op::Chdir, &[]),
+    chdir "s" (path) => paths::PathRef::at(CWD, path, 0)?.call(request::Chdir {}),
+    fchdir "d" (fd) => paths::PathRef::of(fd)?.call(request::Chdir {}),
     getcwd "pu" (to, len) => paths::getcwd(to, len),
     umask "o" (mask) => paths::umask(mask),
     getxattr | lgetxattr | setxattr | lsetxattr "sspu" () => Err(Errno::EOPNOTSUPP),
@@ -152,8 +152,8 @@ calls! { frame;
     socketpair "dxdp" (family, kind, protocol, to) => sockets::socketpair(family, kind, protocol, to),
     bind "dpd" (fd, address, len) => sockets::bind(fd, address, len),
     connect "dpd" (fd, address, len) => sockets::connect(fd, address, len),
-    listen "dd" (fd, backlog) => sockets::simple(fd, Op::Listen, backlog),
-    shutdown "dd" (fd, how) => sockets::simple(fd, Op::Shutdown, how),
+    listen "dd" (fd, backlog) => sockets::listen(fd, backlog),
+    shutdown "dd" (fd, how) => sockets::shutdown(fd, how),
     accept "dpp" (fd, address, len) => sockets::accept(fd, address, len, 0),
     accept4 "dppx" (fd, address, len, flags) => sockets::accept(fd, address, len, flags),
     getsockname "dpp" (fd, address, len) => sockets::name(fd, address, len, false),
@@ -222,10 +222,10 @@ calls! { frame;
     wait4 "dpxp" (pid, status, options, usage) => processes::wait4(pid, status, options, usage),
     waitid "ddpxp" (kind, id, info, options, usage) => processes::waitid(kind, id, info, options, usage),
     getppid "" () => processes::getppid(),
-    getpgrp "" () => processes::relative(Relative::Group, 0),
-    getpgid "d" (pid) => processes::relative(Relative::Group, pid),
-    getsid "d" (pid) => processes::relative(Relative::Session, pid),
-    setpgid "dd" (pid, group) => link::call(Op::SetGroup, 0, &[pid, group]),
+    getpgrp "" () => processes::query(ProcessQuery::Group, 0),
+    getpgid "d" (pid) => processes::query(ProcessQuery::Group, pid),
+    getsid "d" (pid) => processes::query(ProcessQuery::Session, pid),
+    setpgid "dd" (pid, group) => processes::setpgid(pid, group),
     setsid "" () => processes::setsid(),
     // Runtimes try this and do well without, so it is not named.
     pidfd_open "dx" () => Err(Errno::ENOSYS),

@@ -2,13 +2,14 @@
 
 use alloc::vec::Vec;
 
-use limen_protocol::call::Op;
+use limen_protocol::call::NO_HANDLE;
+use limen_protocol::request;
 use linux_raw_sys::auxvec::{AT_EGID, AT_EUID, AT_GID, AT_UID};
 use linux_raw_sys::general::NGROUPS_MAX;
 use syscalls::Sysno;
 
 use crate::kernel::BOOT;
-use crate::link::Slot;
+use crate::link::{self, Slot};
 use crate::lock::Locked;
 use crate::{Errno, Result, user};
 
@@ -49,26 +50,27 @@ pub fn store(whose: usize, to: [usize; 3]) -> Result {
 }
 
 /// One of the calls from `setuid` to `setresgid`. It changes all threads at once.
-pub fn set(call: Sysno, ids: &[usize]) -> Result {
-    let mut slot = Slot::take();
-    slot.call(Op::SetIds, 0, &[&[call as usize], ids].concat())?;
-    let [real, effective, saved, _] = slot.extra.map(limen_protocol::split);
-    IDS.replace([
-        [real.0, effective.0, saved.0],
-        [real.1, effective.1, saved.1],
-    ]);
+pub fn set(call: Sysno, ids: &[u32]) -> Result {
+    let [real, effective, saved] = core::array::from_fn(|index| *ids.get(index).unwrap_or(&0));
+    let ids = link::call(request::SetIds {
+        call: call as u32,
+        real,
+        effective,
+        saved,
+    })?;
+    IDS.replace([ids.uids, ids.gids]);
     Ok(0)
 }
 
 /// A new program cannot go back to the saved ids.
 pub fn after_exec() {
-    let keep = u32::MAX as usize;
+    let keep = u32::MAX;
     for (call, [_, effective, saved]) in [
         (Sysno::setresgid, ids()[GROUP]),
         (Sysno::setresuid, ids()[USER]),
     ] {
         if saved != effective {
-            let _ = set(call, &[keep, keep, effective as usize]);
+            let _ = set(call, &[keep, keep, effective]);
         }
     }
 }
@@ -89,7 +91,8 @@ pub fn setgroups(count: u32, from: usize) -> Result {
     }
     let (mut groups, mut slot) = (user::read_all::<u32>(from, count as usize)?, Slot::take());
     user::share(groups.as_ptr() as usize, slot.bytes(0, 4 * groups.len()))?;
-    slot.call(Op::SetGroups, 0, &[groups.len()])?;
+    let count = groups.len();
+    slot.call(NO_HANDLE, request::SetGroups { count })?;
     groups.sort_unstable();
     GROUPS.replace(groups);
     Ok(0)

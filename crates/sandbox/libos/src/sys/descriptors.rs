@@ -2,7 +2,9 @@
 
 use alloc::rc::Rc;
 
-use limen_protocol::call::{Description, Kind, Op, ioctl_sizes};
+use limen_protocol::call::{NO_HANDLE, ioctl_sizes};
+use limen_protocol::reply::{Description, Kind};
+use limen_protocol::request::{self, NewHandle};
 use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::{FIOASYNC, FIOCLEX, FIONBIO, FIONCLEX, FIONREAD, TIOCGPTPEER};
 
@@ -21,41 +23,46 @@ const MAX_MEMFD_NAME: usize = 249;
 /// Of `flags`, `O_NONBLOCK` and `O_CLOEXEC` count.
 pub fn create(
     flags: u32,
-    make: impl FnOnce(&mut Slot, usize) -> Result,
+    make: impl FnOnce(&mut Slot, NewHandle) -> Result<Description>,
 ) -> Result<(usize, Rc<File>)> {
     let (fd, handle, mut slot) = (Reservation::lowest()?, Handle::take()?, Slot::take());
-    make(&mut slot, handle.argument())?;
-    let file = File::new(handle, slot.extra, flags);
+    let description = make(&mut slot, handle.as_new())?;
+    let file = File::new(handle, description, flags);
     Ok((fd.open(file.clone(), flags & O_CLOEXEC != 0), file))
 }
 
-/// The two files of a pipe or a socket pair.
-pub fn open_pair(flags: u32, op: Op, arguments: &[usize]) -> Result<[Rc<File>; 2]> {
-    let (handles, mut slot) = ([Handle::take()?, Handle::take()?], Slot::take());
-    slot.call(
-        op,
-        0,
-        &[&handles.each_ref().map(Handle::argument), arguments].concat(),
-    )?;
-    let mut second = link::checked(Description::decode(slot.extra));
-    if op == Op::Pipe {
-        second.flags = second.flags & !O_ACCMODE | O_WRONLY;
-    }
-    let [first, other] = handles;
+/// As [`create`], for a file that lives here. An idle eventfd gives it a handle, for `fstat` and the like.
+pub fn create_placeholder(flags: u32) -> Result<(usize, Rc<File>)> {
+    create(flags, |slot, new| {
+        let (count, flags) = (0, 0);
+        slot.call(NO_HANDLE, request::Eventfd { new, count, flags })
+    })
+}
+
+/// The reading and the writing end of a new pipe.
+pub fn open_pipe(flags: u32) -> Result<[Rc<File>; 2]> {
+    let (reader, writer) = (Handle::take()?, Handle::take()?);
+    let description = link::call(request::Pipe {
+        new_reader: reader.as_new(),
+        new_writer: writer.as_new(),
+        flags,
+    })?;
+    let writing = Description {
+        flags: description.flags & !O_ACCMODE | O_WRONLY,
+        ..description
+    };
     let files = [
-        File::new(first, slot.extra, flags),
-        File::new(other, second.encode(), flags),
+        File::new(reader, description, flags),
+        File::new(writer, writing, flags),
     ];
-    if op == Op::Pipe {
-        platform::adopt_pipe(&files, flags)?;
-    }
+    platform::adopt_pipe(&files, flags)?;
     Ok(files)
 }
 
-/// Opens two descriptors, and stores them at `to`.
-pub fn create_pair(to: usize, flags: u32, op: Op, arguments: &[usize]) -> Result {
+/// Opens descriptors on the two files that `open` gives, and stores them at `to`.
+pub fn create_pair(to: usize, flags: u32, open: impl FnOnce() -> Result<[Rc<File>; 2]>) -> Result {
     let fds = [Reservation::lowest()?, Reservation::lowest()?];
-    let files = open_pair(flags, op, arguments)?;
+    let files = open()?;
     user::write(to, fds.each_ref().map(Reservation::number))?;
     for (fd, file) in fds.into_iter().zip(files) {
         fd.open(file, flags & O_CLOEXEC != 0);
@@ -67,12 +74,11 @@ pub fn pipe(to: usize, flags: u32) -> Result {
     if flags & !(O_CLOEXEC | O_NONBLOCK | O_DIRECT) != 0 {
         return Err(Errno::EINVAL);
     }
-    create_pair(to, flags, Op::Pipe, &[flags as usize])
+    create_pair(to, flags, || open_pipe(flags))
 }
 
 pub fn eventfd(count: u32, flags: u32) -> Result {
-    let make =
-        |slot: &mut Slot, new| slot.call(Op::Eventfd, 0, &[new, count as usize, flags as usize]);
+    let make = |slot: &mut Slot, new| slot.call(NO_HANDLE, request::Eventfd { new, count, flags });
     let (fd, file) = create(flags, make)?;
     platform::adopt_eventfd(&file, count, flags);
     Ok(fd)
@@ -87,7 +93,15 @@ pub fn memfd_create(name: usize, flags: u32) -> Result {
     };
     let (fd, file) = create(close, |slot, new| {
         slot.put(0, &name);
-        slot.call(Op::Memfd, 0, &[name.len(), new, flags as usize])
+        let name_len = name.len();
+        slot.call(
+            NO_HANDLE,
+            request::Memfd {
+                name_len,
+                new,
+                flags,
+            },
+        )
     })?;
     // A seal must fail the very write that it forbids.
     file.expose();
@@ -138,7 +152,7 @@ fn lock(file: &File, command: u32, argument: usize) -> Result {
     file.prepare_lock();
     let mut slot = Slot::take().interruptible(true);
     user::share(argument, slot.bytes(0, size))?;
-    slot.call(Op::Lock, file.handle, &[command as usize])?;
+    slot.call(file.handle, request::Lock { command })?;
     match (command, file.inode()) {
         (F_GETLK | F_OFD_GETLK, _) => user::deliver(slot.bytes(0, size), argument)?,
         (F_SETLK | F_SETLKW, Some(inode)) => inode.is_locked.set(true),
@@ -153,7 +167,10 @@ fn set_flags(file: &File, flags: u32) -> Result {
     const ON_HOST: u32 = O_APPEND | O_DIRECT | O_NOATIME;
     if (flags ^ file.current_flags()) & ON_HOST != 0 || file.flags.get() & O_PATH != 0 {
         let _changing = file.change();
-        file.call(Op::Fcntl, &[F_SETFL as usize, (flags & ON_HOST) as usize])?;
+        file.call(request::Fcntl {
+            command: F_SETFL,
+            value: flags & ON_HOST,
+        })?;
     }
     file.flags
         .set(file.flags.get() & !ON_HOST | flags & ON_HOST);
@@ -202,7 +219,7 @@ pub fn fcntl(fd: i32, command: u32, argument: usize) -> Result {
             lock(&file, command, argument)
         }
         F_GETPIPE_SZ | F_SETPIPE_SZ | F_GET_SEALS | F_ADD_SEALS => {
-            file.call(Op::Fcntl, &[command as usize, value as usize])
+            file.call(request::Fcntl { command, value })
         }
         F_GETOWN => Ok(owner as usize),
         F_GETOWN_EX => user::write(argument, [F_OWNER_PID, owner]).map(|()| 0),
@@ -223,7 +240,7 @@ pub fn flock(fd: i32, operation: u32) -> Result {
     file.prepare_lock();
     Slot::take()
         .interruptible(true)
-        .call(Op::Flock, file.handle, &[operation as usize])?;
+        .call(file.handle, request::Flock { operation })?;
     inode::change_all();
     Ok(0)
 }
@@ -238,8 +255,10 @@ pub fn ioctl(fd: i32, request: u32, argument: usize) -> Result {
         FIOASYNC => return set_async(&file, user::read::<u32>(argument)? != 0),
         FIONBIO => return set_nonblocking(&file, user::read::<u32>(argument)? != 0),
         TIOCGPTPEER => {
-            let open = |slot: &mut Slot, new| slot.call(Op::Peer, file.handle, &[new, argument]);
-            return Ok(create(argument as u32, open)?.0);
+            let flags = argument as u32;
+            let open =
+                |slot: &mut Slot, new| slot.call(file.handle, request::OpenPeer { new, flags });
+            return Ok(create(flags, open)?.0);
         }
         FIONREAD => {
             if let Some(contents) = file.as_virtual() {
@@ -258,7 +277,8 @@ pub fn ioctl(fd: i32, request: u32, argument: usize) -> Result {
     // Counted before the host is asked, so that no byte counts twice.
     let (unread, mut slot) = (file.unread(), file.slot());
     user::share(argument, slot.bytes(0, takes))?;
-    slot.call(Op::Ioctl, file.handle, &[request as usize, argument])?;
+    let (command, number) = (request.into(), argument as u64);
+    slot.call(file.handle, request::Ioctl { command, number })?;
     let mut answer = slot.get(gives);
     if let (FIONREAD, Some(count)) = (request, answer.first_chunk_mut()) {
         *count = i32::from_ne_bytes(*count)

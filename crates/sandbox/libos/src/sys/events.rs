@@ -1,9 +1,10 @@
 //! Descriptors that tell of time, of signals and of changes to files.
 
-use limen_protocol::call::Op;
+use limen_protocol::call::NO_HANDLE;
+use limen_protocol::request::{self, OtherHandle};
 use linux_raw_sys::general::{AT_FDCWD, O_CLOEXEC, O_NONBLOCK};
 
-use super::descriptors::create;
+use super::descriptors::{create, create_placeholder};
 use super::paths::PathRef;
 use crate::files::{signalfd, table};
 use crate::link::Slot;
@@ -19,9 +20,9 @@ fn check(flags: u32) -> Result<u32> {
         .ok_or(Errno::EINVAL)
 }
 
-pub fn timerfd_create(clock: usize, flags: u32) -> Result {
+pub fn timerfd_create(clock: i32, flags: u32) -> Result {
     Ok(create(check(flags)?, |slot, new| {
-        slot.call(Op::Timerfd, 0, &[new, clock])
+        slot.call(NO_HANDLE, request::Timerfd { new, clock })
     })?
     .0)
 }
@@ -29,13 +30,19 @@ pub fn timerfd_create(clock: usize, flags: u32) -> Result {
 pub fn timerfd_settime(fd: i32, flags: u32, new: usize, old: usize) -> Result {
     let mut slot = Slot::take();
     user::share(new, slot.bytes(0, SETTING))?;
-    slot.call(Op::Timer, table::get(fd)?.handle, &[1, flags as usize])?;
+    slot.call(table::get(fd)?.handle, request::Timer { sets: true, flags })?;
     user::deliver(slot.bytes(0, if old == 0 { 0 } else { SETTING }), old).map(|()| 0)
 }
 
 pub fn timerfd_gettime(fd: i32, to: usize) -> Result {
     let mut slot = Slot::take();
-    slot.call(Op::Timer, table::get(fd)?.handle, &[0])?;
+    slot.call(
+        table::get(fd)?.handle,
+        request::Timer {
+            sets: false,
+            flags: 0,
+        },
+    )?;
     user::deliver(slot.bytes(0, SETTING), to).map(|()| 0)
 }
 
@@ -44,9 +51,9 @@ pub fn signalfd(fd: i32, set: usize, size: usize, flags: u32) -> Result {
         return Err(Errno::EINVAL);
     }
     let (signals, flags) = (user::read::<u64>(set)? & !UNBLOCKABLE, check(flags)?);
-    // An idle eventfd gives it a handle, for `fstat` and the like.
+
     let (fd, file) = match fd {
-        -1 => create(flags, |slot, new| slot.call(Op::Eventfd, 0, &[new]))?,
+        -1 => create_placeholder(flags)?,
         _ if table::get(fd)?.downcast::<signalfd::Signalfd>().is_none() => {
             return Err(Errno::EINVAL);
         }
@@ -57,14 +64,18 @@ pub fn signalfd(fd: i32, set: usize, size: usize, flags: u32) -> Result {
 }
 
 pub fn inotify_init(flags: u32) -> Result {
-    Ok(create(check(flags)?, |slot, new| slot.call(Op::Inotify, 0, &[new]))?.0)
+    let make = |slot: &mut Slot, new| slot.call(NO_HANDLE, request::Inotify { new });
+    Ok(create(check(flags)?, make)?.0)
 }
 
 pub fn inotify_add_watch(fd: i32, path: usize, mask: u32) -> Result {
     let group = table::get(fd)?;
-    PathRef::at(AT_FDCWD, path, 0)?.call(Op::AddWatch, &[group.handle as usize, mask as usize])
+    let (place, inotify) = (PathRef::at(AT_FDCWD, path, 0)?, OtherHandle(group.handle));
+    place.call_in(&mut Slot::take(), request::AddWatch { inotify, mask })
 }
 
-pub fn inotify_rm_watch(fd: i32, watch: usize) -> Result {
-    table::get(fd)?.call(Op::RemoveWatch, &[watch])
+pub fn inotify_rm_watch(fd: i32, watch: i32) -> Result {
+    table::get(fd)?
+        .call(request::RemoveWatch { watch })
+        .map(|()| 0)
 }

@@ -6,10 +6,11 @@
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use limen_protocol::call::{HERE, Op};
+use limen_protocol::call::{HERE, NO_HANDLE};
+use limen_protocol::request;
 use linux_raw_sys::general::O_NONBLOCK;
 
-use super::descriptors::open_pair;
+use super::descriptors::open_pipe;
 use super::memory::LENDING;
 use super::processes;
 use crate::files::file::{self, File};
@@ -39,7 +40,7 @@ fn split(extra: Option<&Rc<File>>) -> Result<(usize, Option<Rc<File>>)> {
     let (_sharing, _lending) = (sharing::LOCK.lock(), LENDING.lock());
     platform::end_loan(None);
     sharing::share_all().map_err(|_| Errno::EAGAIN)?;
-    link::call(Op::Prepare, 0, &[]).map_err(|_| Errno::EAGAIN)?;
+    link::call(request::PrepareFork {}).map_err(|_| Errno::EAGAIN)?;
     // Other threads may have opened more. Nothing waits between this and the copy.
     if sharing::share_all().is_err() {
         platform::cancel_fork();
@@ -69,7 +70,11 @@ fn split(extra: Option<&Rc<File>>) -> Result<(usize, Option<Rc<File>>)> {
     }
     let mut slot = Slot::take();
     slot.put(0, &bitmap);
-    Ok((slot.call(Op::Fork, 0, &[sandbox, bitmap.len()])?, None))
+    let fork = request::Fork {
+        sandbox: sandbox as i32,
+        bitmap_len: bitmap.len(),
+    };
+    Ok((slot.call(NO_HANDLE, fork)?, None))
 }
 
 fn is_possible() -> Result<()> {
@@ -90,8 +95,7 @@ pub fn fork() -> Result {
 /// `pointer` is the caller's stack pointer.
 pub fn vfork(pointer: usize) -> Result {
     is_possible()?;
-    let pair = open_pair(O_NONBLOCK, Op::Pipe, &[O_NONBLOCK as usize]);
-    let [reader, writer] = pair.map_err(|_| Errno::EAGAIN)?;
+    let [reader, writer] = open_pipe(O_NONBLOCK).map_err(|_| Errno::EAGAIN)?;
     let before = stack_above(pointer);
     let (pid, copy) = split(Some(&writer))?;
     if let Some(copy) = copy {
@@ -134,7 +138,8 @@ pub fn release_parent() {
         let bytes = stack_above(pointer);
         let mut slot = Slot::take();
         slot.put(0, &bytes);
-        let _ = pipe.transfer(&mut slot, Op::Write, bytes.len(), HERE);
+        let (len, offset) = (bytes.len(), HERE);
+        let _ = pipe.transfer(&mut slot, request::Write { len, offset });
         let _ = file::close(pipe, true);
     }
 }

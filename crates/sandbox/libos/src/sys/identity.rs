@@ -1,7 +1,8 @@
 //! Calls about the process and the machine: limits and names.
 
-use limen_protocol::call::Op;
+use limen_protocol::call::NO_HANDLE;
 use limen_protocol::layout::{HANDLES, Setting};
+use limen_protocol::request;
 use linux_raw_sys::general::*;
 use linux_raw_sys::prctl::*;
 
@@ -128,7 +129,7 @@ pub fn uname(to: usize) -> Result {
 
 pub fn sysinfo(to: usize) -> Result {
     let mut slot = Slot::take();
-    slot.call(Op::Sysinfo, 0, &[])?;
+    slot.call(NO_HANDLE, request::Sysinfo {})?;
     user::deliver(slot.bytes(0, SYSINFO_SIZE), to).map(|()| 0)
 }
 

@@ -2,9 +2,11 @@
 
 use alloc::rc::Rc;
 
-use limen_protocol::call::{HERE, Kind, Op};
+use limen_protocol::call::HERE;
 use limen_protocol::contract;
 use limen_protocol::layout::BUFFER;
+use limen_protocol::reply::Kind;
+use limen_protocol::request::{self, OtherHandle, Request};
 use linux_raw_sys::general::*;
 
 use crate::files::file::{Direction, File};
@@ -64,7 +66,7 @@ fn seek(file: &File, offset: i64, whence: u32) -> Result {
         inode.stop_reading_ahead(file);
         guard
     });
-    file.call(Op::Seek, &[offset as usize, whence as usize])
+    file.call(request::Seek { offset, whence })
 }
 
 pub fn lseek(fd: i32, offset: i64, whence: u32) -> Result {
@@ -76,7 +78,8 @@ pub fn getdents64(fd: i32, to: usize, len: u32) -> Result {
     if let Some(contents) = file.as_virtual() {
         return contents.list(to, len as usize);
     }
-    let len = slot.call(Op::Dirents, file.handle, &[BUFFER.min(len as usize)])?;
+    let room = BUFFER.min(len as usize);
+    let len = slot.call(file.handle, request::Dirents { room })?;
     let records = slot.get(len);
     link::checked(contract::check_dirents(&records));
     user::write_all(to, &records).map(|()| len)
@@ -158,14 +161,14 @@ pub fn splice(fds: [i32; 2], at: [usize; 2], len: usize, flags: u32, is_tee: boo
         let _sharing = sharing::LOCK.lock();
         socket.share()?;
     }
-    let arguments = [
-        to.handle as usize,
-        source as usize,
-        target as usize,
+    let splice = request::Splice {
+        to: OtherHandle(to.handle),
+        offset: source,
+        to_offset: target,
         len,
-        flags as usize,
-        is_tee.into(),
-    ];
+        flags,
+        is_tee,
+    };
     let pollable = || files.iter().filter(|file| file.is_pollable());
     let count = loop {
         let (token, are_watched) = (
@@ -174,9 +177,7 @@ pub fn splice(fds: [i32; 2], at: [usize; 2], len: usize, flags: u32, is_tee: boo
         );
         pollable().for_each(|file| file.readiness.waiters.join());
         let changing = from.change().or_else(|| to.change());
-        let moved = Slot::take()
-            .interruptible(true)
-            .call(Op::Splice, from.handle, &arguments);
+        let moved = Slot::take().interruptible(true).call(from.handle, splice);
         drop(changing);
         let blocks = || pollable().all(|file| file.current_flags() & O_NONBLOCK == 0);
         if moved != Err(Errno::EAGAIN) || flags & SPLICE_F_NONBLOCK != 0 || !blocks() {
@@ -193,16 +194,19 @@ pub fn splice(fds: [i32; 2], at: [usize; 2], len: usize, flags: u32, is_tee: boo
 /// The bytes are copied, as Linux is free to do.
 pub fn vmsplice(fd: i32, parts: usize, count: usize) -> Result {
     let (pipe, parts) = (table::get(fd)?, Buffers::many(parts, count)?);
-    pipe.call(Op::Fcntl, &[F_GETPIPE_SZ as usize])
-        .map_err(|_| Errno::EBADF)?;
+    pipe.call(request::Fcntl {
+        command: F_GETPIPE_SZ,
+        value: 0,
+    })
+    .map_err(|_| Errno::EBADF)?;
     match pipe.check(Direction::Out) {
         Ok(()) => pipe.write(&parts, HERE),
         Err(_) => pipe.read(&parts, HERE),
     }
 }
 
-pub fn flush(fd: i32, op: Op, arguments: &[usize]) -> Result {
-    table::get(fd)?.call(op, arguments)
+pub fn flush(fd: i32, request: impl Request<Reply = ()>) -> Result {
+    table::get(fd)?.call(request).map(|()| 0)
 }
 
 /// Hands the host what is buffered. Its disks are not the sandbox's to flush.
@@ -211,10 +215,10 @@ pub fn sync() -> Result {
     Ok(0)
 }
 
-pub fn resize(fd: i32, op: Op, arguments: &[usize]) -> Result {
+pub fn resize(fd: i32, request: impl Request<Reply = ()>) -> Result {
     let file = table::get(fd)?;
     let _changing = file.change();
-    file.call(op, arguments)
+    file.call(request).map(|()| 0)
 }
 
 /// Advice may be ignored.

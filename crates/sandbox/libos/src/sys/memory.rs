@@ -3,7 +3,8 @@
 use alloc::rc::Rc;
 use core::ops::Range;
 
-use limen_protocol::call::{Kind, Op};
+use limen_protocol::reply::Kind;
+use limen_protocol::request;
 use linux_raw_sys::general::*;
 
 use crate::files::file::File;
@@ -90,7 +91,7 @@ pub fn map_file(
 
 fn is_zero_device(file: &File) -> Result<bool> {
     let (mut slot, mut device) = (Slot::take(), [0; 8]);
-    slot.call(Op::Stat, file.handle, &[])?;
+    slot.call(file.handle, request::Stat { at: 0 })?;
     slot.bytes(core::mem::offset_of!(stat, st_rdev), 8)
         .read(0, &mut device);
     Ok(u64::from_ne_bytes(device) == ZERO)

@@ -5,7 +5,8 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::mem::offset_of;
 
-use limen_protocol::call::{CWD, Op};
+use limen_protocol::call::{CWD, NO_HANDLE};
+use limen_protocol::request::{self, Op, OtherHandle, PathRequest};
 use linux_raw_sys::general::*;
 
 use crate::files::file::{File, Handle};
@@ -124,29 +125,25 @@ impl PathRef {
         self.start.as_ref().map_or(CWD, |file| file.handle)
     }
 
-    /// Makes a path call. `rest` follows the path's length.
+    /// Makes a request about it, in a slot whose buffer the caller fills or reads.
     #[inline]
-    fn call_in(&self, slot: &mut Slot, op: Op, rest: &[usize]) -> Result {
-        let mut arguments = [self.path.len(); 6];
-        arguments[1..=rest.len()].copy_from_slice(rest);
-        if !self.path.is_empty() {
-            slot.put(0, &self.path);
-        }
-        slot.call(op, self.handle(), &arguments[..=rest.len()])
+    pub fn call_in<R: PathRequest>(&self, slot: &mut Slot, request: R) -> Result<R::Reply> {
+        slot.call_at(self.handle(), &self.path, request)
     }
 
-    pub fn call(&self, op: Op, rest: &[usize]) -> Result {
-        self.call_in(&mut Slot::take(), op, rest)
+    /// Makes a request about it that gives nothing.
+    pub fn call(&self, request: impl PathRequest<Reply = ()>) -> Result {
+        self.call_in(&mut Slot::take(), request).map(|()| 0)
     }
 
-    /// Makes a path call that gives a `T` for the program.
+    /// Makes a request that gives a `T` for the program.
     #[inline]
-    fn fetch<T>(&self, op: Op, rest: &[usize], to: usize) -> Result {
+    fn fetch<T, R: PathRequest>(&self, request: R, to: usize) -> Result {
         let mut slot = Slot::take();
-        self.call_in(&mut slot, op, rest)?;
+        self.call_in(&mut slot, request)?;
         user::deliver(slot.bytes(0, size_of::<T>()), to)?;
         let file = self.start.as_deref().filter(|_| self.path.is_empty());
-        match (op, file.and_then(platform::true_size)) {
+        match (R::OP, file.and_then(platform::true_size)) {
             (Op::Stat, Some(size)) => user::write(to + offset_of!(stat, st_size), size)?,
             (Op::Statx, Some(size)) => user::write(to + offset_of!(statx, stx_size), size)?,
             _ => {}
@@ -154,11 +151,11 @@ impl PathRef {
         Ok(0)
     }
 
-    /// Makes a path call with a second text.
-    fn call_with(&self, op: Op, text: &[u8], rest: &[usize]) -> Result {
+    /// As [`call`](Self::call), with a text after the path.
+    fn call_with(&self, text: &[u8], request: impl PathRequest<Reply = ()>) -> Result {
         let mut slot = Slot::take();
         slot.put(self.path.len(), text);
-        self.call_in(&mut slot, op, &[&[text.len()], rest].concat())
+        self.call_in(&mut slot, request).map(|()| 0)
     }
 
     #[inline]
@@ -166,7 +163,7 @@ impl PathRef {
         let file = self.start.as_deref().filter(|_| self.path.is_empty());
         match file.and_then(open_status::status) {
             Some(status) => user::write_all(to, &status).map(|()| 0),
-            None => self.fetch::<stat>(Op::Stat, &[self.follow as usize], to),
+            None => self.fetch::<stat, _>(request::Stat { at: self.follow }, to),
         }
     }
 
@@ -184,19 +181,24 @@ impl PathRef {
         let (handle, mut slot) = (Handle::take()?, Slot::take().interruptible(true));
         let (mut status, changes) = ([0; size_of::<Status>()], link::changes());
         let only_reads = flags & (O_ACCMODE | O_TRUNC | O_PATH) == O_RDONLY;
-        let room = if only_reads { status.len() } else { 0 };
-        let given = self.call_in(
+        let stat_room = if only_reads { status.len() } else { 0 };
+        let new = handle.as_new();
+        let opened = self.call_in(
             &mut slot,
-            Op::Open,
-            &[handle.argument(), flags as usize, mode as usize, room],
+            request::Open {
+                new,
+                flags,
+                mode,
+                stat_room,
+            },
         )?;
         let file = File::new(
             handle,
-            slot.extra,
+            opened.description,
             if flags & O_PATH == 0 { flags } else { 0 },
         );
-        if given == status.len() {
-            slot.bytes(0, given).read(0, &mut status);
+        if opened.len == status.len() {
+            slot.bytes(0, opened.len).read(0, &mut status);
             open_status::keep(&file, status, changes);
         }
         drop(slot);
@@ -230,20 +232,18 @@ pub fn stat(dir: i32, path: usize, to: usize, flags: u32) -> Result {
 
 pub fn statx(dir: i32, path: usize, flags: u32, mask: u32, to: usize) -> Result {
     let place = PathRef::at(dir, path, flags & !(AT_NO_AUTOMOUNT | AT_STATX_SYNC_TYPE))?;
-    let flags = place.follow | flags & AT_STATX_SYNC_TYPE;
-    place.fetch::<statx>(Op::Statx, &[flags as usize, mask as usize], to)
+    let at = place.follow | flags & AT_STATX_SYNC_TYPE;
+    place.fetch::<statx, _>(request::Statx { at, mask }, to)
 }
 
 pub fn statfs(place: PathRef, to: usize) -> Result {
-    place.fetch::<statfs>(Op::Statfs, &[], to)
+    place.fetch::<statfs, _>(request::Statfs {}, to)
 }
 
 pub fn access(dir: i32, path: usize, mode: u32, flags: u32) -> Result {
     let place = PathRef::at(dir, path, flags & !AT_EACCESS)?;
-    place.call(
-        Op::Access,
-        &[(place.follow | flags & AT_EACCESS) as usize, mode as usize],
-    )
+    let at = place.follow | flags & AT_EACCESS;
+    place.call(request::Access { at, mode })
 }
 
 pub fn readlink(dir: i32, path: usize, to: usize, len: i32) -> Result {
@@ -255,30 +255,38 @@ pub fn readlink(dir: i32, path: usize, to: usize, len: i32) -> Result {
     let place = PathRef::at(dir, path, if dir == AT_FDCWD { 0 } else { AT_EMPTY_PATH })?;
     let mut slot = Slot::take();
     let len = if is_named && place.path.is_empty() {
-        slot.call(Op::PathOf, place.handle(), &[len])?
+        slot.call(place.handle(), request::PathOf { room: len })?
     } else {
-        place.call_in(&mut slot, Op::Readlink, &[len])?
+        place.call_in(&mut slot, request::Readlink { room: len })?
     };
     user::deliver(slot.bytes(0, len), to).map(|()| len)
 }
 
-pub fn make(op: Op, dir: i32, path: usize, mode: u16) -> Result {
-    PathRef::entry(dir, path)?.call(op, &[mode.into()])
+pub fn mkdir(dir: i32, path: usize, mode: u16) -> Result {
+    PathRef::entry(dir, path)?.call(request::Mkdir { mode: mode.into() })
+}
+
+pub fn mknod(dir: i32, path: usize, mode: u16) -> Result {
+    PathRef::entry(dir, path)?.call(request::Mknod { mode: mode.into() })
 }
 
 pub fn unlink(dir: i32, path: usize, flags: u32) -> Result {
     if flags & !AT_REMOVEDIR != 0 {
         return Err(Errno::EINVAL);
     }
-    PathRef::entry(dir, path)?.call(Op::Unlink, &[flags as usize])
+    PathRef::entry(dir, path)?.call(request::Unlink { at: flags })
 }
 
 pub fn rename(from: i32, old: usize, to: i32, new: usize, flags: u32) -> Result {
     let (old, new) = (PathRef::entry(from, old)?, PathRef::entry(to, new)?);
+    let (to_len, to_dir) = (new.path.len(), OtherHandle(new.handle()));
     old.call_with(
-        Op::Rename,
         &new.path,
-        &[new.handle() as usize, flags as usize],
+        request::Rename {
+            to_len,
+            to_dir,
+            flags,
+        },
     )
 }
 
@@ -290,26 +298,27 @@ pub fn link(from: i32, old: usize, to: i32, new: usize, flags: u32) -> Result {
         PathRef::at(from, old, flags & AT_EMPTY_PATH)?,
         PathRef::entry(to, new)?,
     );
-    let rest = [new.handle(), flags & AT_SYMLINK_FOLLOW].map(|word| word as usize);
-    old.call_with(Op::Link, &new.path, &rest)
+    let (to_len, to_dir) = (new.path.len(), OtherHandle(new.handle()));
+    let at = flags & AT_SYMLINK_FOLLOW;
+    old.call_with(&new.path, request::Link { to_len, to_dir, at })
 }
 
 pub fn symlink(text: usize, dir: i32, path: usize) -> Result {
     let text = Some(user::path(text)?)
         .filter(|text| !text.is_empty())
         .ok_or(Errno::ENOENT)?;
-    PathRef::entry(dir, path)?.call_with(Op::Symlink, &text, &[])
+    let text_len = text.len();
+    PathRef::entry(dir, path)?.call_with(&text, request::Symlink { text_len })
 }
 
 pub fn chmod(place: PathRef, mode: u16) -> Result {
-    place.call(Op::Chmod, &[place.follow as usize, mode.into()])
+    let (at, mode) = (place.follow, mode.into());
+    place.call(request::Chmod { at, mode })
 }
 
 pub fn chown(place: PathRef, uid: u32, gid: u32) -> Result {
-    place.call(
-        Op::Chown,
-        &[place.follow, uid, gid].map(|word| word as usize),
-    )
+    let at = place.follow;
+    place.call(request::Chown { at, uid, gid })
 }
 
 fn set_times(dir: i32, path: usize, flags: u32, times: Option<[[i64; 2]; 2]>) -> Result {
@@ -318,11 +327,14 @@ fn set_times(dir: i32, path: usize, flags: u32, times: Option<[[i64; 2]; 2]>) ->
     } else {
         PathRef::at(dir, path, flags)?
     };
-    let [[a, b], [c, d]] = times.unwrap_or([[0, UTIME_NOW.into()]; 2]);
-    place.call(
-        Op::Utimens,
-        &[place.follow.into(), a, b, c, d].map(|word| word as usize),
-    )
+    let [[atime, atime_nsec], [mtime, mtime_nsec]] = times.unwrap_or([[0, UTIME_NOW.into()]; 2]);
+    place.call(request::Utimens {
+        at: place.follow,
+        atime,
+        atime_nsec,
+        mtime,
+        mtime_nsec,
+    })
 }
 
 pub fn utimensat(dir: i32, path: usize, times: usize, flags: u32) -> Result {
@@ -356,15 +368,15 @@ pub fn utime(path: usize, times: usize) -> Result {
     )
 }
 
-pub fn truncate(path: usize, len: usize) -> Result {
-    PathRef::at(AT_FDCWD, path, 0)?.call(Op::Truncate, &[len])?;
+pub fn truncate(path: usize, len: u64) -> Result {
+    PathRef::at(AT_FDCWD, path, 0)?.call(request::Truncate { len })?;
     inode::change_all();
     Ok(0)
 }
 
 pub fn getcwd(to: usize, size: usize) -> Result {
     let mut slot = Slot::take();
-    let len = slot.call(Op::Getcwd, 0, &[])?;
+    let len = slot.call(NO_HANDLE, request::Getcwd {})?;
     if len >= size {
         return Err(Errno::ERANGE);
     }
@@ -372,6 +384,6 @@ pub fn getcwd(to: usize, size: usize) -> Result {
     user::write(to + len, 0u8).map(|()| len + 1)
 }
 
-pub fn umask(mask: usize) -> Result {
-    link::call(Op::Umask, 0, &[mask & 0o777])
+pub fn umask(mask: u32) -> Result {
+    link::call(request::Umask { mask: mask & 0o777 })
 }

@@ -2,11 +2,10 @@
 
 use alloc::vec::Vec;
 
-use limen_protocol::call::Op;
 use linux_raw_sys::general::*;
 
 use super::descriptor_limit;
-use super::descriptors::create;
+use super::descriptors::create_placeholder;
 use crate::files::epoll::{self, Epoll};
 use crate::files::ready::{self, ALWAYS, READABLE, WRITABLE};
 use crate::files::table;
@@ -134,8 +133,8 @@ pub fn epoll_create(size: i32, flags: u32) -> Result {
     if size <= 0 || flags & !EPOLL_CLOEXEC != 0 {
         return Err(Errno::EINVAL);
     }
-    // The set lives here. An idle eventfd gives it a handle, for `fstat` and the like.
-    let (fd, file) = create(flags, |slot, new| slot.call(Op::Eventfd, 0, &[new]))?;
+
+    let (fd, file) = create_placeholder(flags)?;
     file.make_virtual(Epoll::default());
     Ok(fd)
 }

@@ -2,13 +2,13 @@
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use limen_protocol::call::{Op, Relative};
+use limen_protocol::join;
 use limen_protocol::layout::Setting;
-use limen_protocol::{join, split};
+use limen_protocol::request::{self, ProcessQuery};
 use linux_raw_sys::general::*;
 
 use crate::files::{inode, sharing};
-use crate::link::{self, Slot};
+use crate::link;
 use crate::lock::Locked;
 use crate::task::signal::{self, IGNORE, Info};
 use crate::task::timer::NEVER;
@@ -24,7 +24,7 @@ const CHILD: u64 = u64::MAX;
 static WAITERS: Locked<Queue> = Locked::new(Queue::new());
 /// Of the children that were waited for: nanoseconds of CPU, and KiB resident at most.
 pub static CHILDREN: Locked<[u64; 2]> = Locked::new([0; 2]);
-/// What the delegate was last told by `Op::AutoReap`.
+/// What the delegate was last told by `AutoReap`.
 static AUTO_REAP: Locked<bool> = Locked::new(false);
 
 pub fn init() {
@@ -45,17 +45,21 @@ pub fn is_first() -> bool {
 #[inline]
 pub fn getppid() -> Result {
     match PARENT.load(Relaxed) {
-        CHILD => relative(Relative::Parent, 0),
+        CHILD => query(ProcessQuery::ParentPid, 0),
         parent => Ok(parent as usize),
     }
 }
 
-pub fn relative(which: Relative, pid: usize) -> Result {
-    link::call(Op::Relative, 0, &[which as usize, pid])
+pub fn query(what: ProcessQuery, pid: i32) -> Result {
+    link::call(request::QueryProcess { what, pid })
+}
+
+pub fn setpgid(pid: i32, group: i32) -> Result {
+    link::call(request::SetGroup { pid, group }).map(|()| 0)
 }
 
 pub fn setsid() -> Result {
-    link::call(Op::SetSession, 0, &[]).map(|_| link::pid() as usize)
+    link::call(request::SetSession {}).map(|_| link::pid() as usize)
 }
 
 pub fn exit_group(status: i32) -> ! {
@@ -78,7 +82,7 @@ pub fn note_child_action() {
     let action = signal::action(SIGCHLD);
     let is_on = action.handler == IGNORE || action.flags & u64::from(SA_NOCLDWAIT) != 0;
     if AUTO_REAP.replace(is_on) != is_on {
-        let _ = link::call(Op::AutoReap, 0, &[is_on.into()]);
+        let _ = link::call(request::AutoReap { is_on });
     }
 }
 
@@ -90,30 +94,33 @@ pub fn store_usage(to: usize, [used, resident]: [u64; 2]) -> Result<()> {
 }
 
 /// Gives what `SIGCHLD` would say of the child.
-fn wait(kind: u32, id: i32, options: u32, usage_at: usize) -> Result<Option<Info>> {
-    let (pid, [change, owner, used, _]) = loop {
-        let (token, mut slot) = (WaitToken::take(), Slot::take());
+fn wait(id_type: u32, id: i32, options: u32, usage_at: usize) -> Result<Option<Info>> {
+    let child = loop {
+        let token = WaitToken::take();
         WAITERS.borrow().join();
-        match slot.call(Op::Wait, 0, &[kind as usize, id as usize, options as usize])? {
+        let child = link::call(request::Wait {
+            id_type,
+            id,
+            options,
+        })?;
+        match child.pid {
             0 if options & WNOHANG != 0 => return Ok(None),
-            0 => drop(slot),
-            pid => break (pid as u32, slot.extra),
+            0 => token.wait(NEVER)?,
+            _ => break child,
         }
-        token.wait(NEVER)?;
     };
-    let ((code, status), (user, resident)) = (split(change), split(owner));
-    CHILDREN
-        .replace_with(|&mut [time, most]| [time.saturating_add(used), most.max(resident.into())]);
+    let (used, resident) = (child.cpu_time, u64::from(child.max_rss));
+    CHILDREN.replace_with(|&mut [time, most]| [time.saturating_add(used), most.max(resident)]);
     // The child may have written what we have read ahead.
     inode::change_all();
     sharing::reclaim();
     if usage_at != 0 {
-        store_usage(usage_at, [used, resident.into()])?;
+        store_usage(usage_at, [used, resident])?;
     }
     Ok(Some(Info::new(
         SIGCHLD,
-        code as i32,
-        [join(pid, user), status.into()],
+        child.code as i32,
+        [join(child.pid, child.uid), child.status.into()],
     )))
 }
 

@@ -1,6 +1,6 @@
 //! Calls about signals.
 
-use limen_protocol::call::Op;
+use limen_protocol::request;
 use linux_raw_sys::general::*;
 
 use super::{identity, processes};
@@ -116,13 +116,13 @@ fn send(pid: i32, tid: Option<i32>, info: Info) -> Result {
         if tid.is_some_and(|tid| tid != pid) {
             return Err(Errno::ESRCH);
         }
-        let arguments = [
-            pid as usize,
-            info.signal as usize,
-            info.code as usize,
-            info.fields[1] as usize,
-        ];
-        return link::call(Op::Kill, 0, &arguments);
+        let kill = request::Kill {
+            pid,
+            signal: info.signal as i32,
+            code: info.code,
+            value: info.fields[1],
+        };
+        return link::call(kill).map(|()| 0);
     }
     let thread = tid
         .map(|tid| thread::find(tid as u32).ok_or(Errno::ESRCH))

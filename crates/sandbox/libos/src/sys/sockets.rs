@@ -3,8 +3,10 @@
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use limen_protocol::call::{ADDRESS, Kind, OPTION, Op};
+use limen_protocol::call::{ADDRESS, NO_HANDLE, OPTION};
 use limen_protocol::control::CONTROL;
+use limen_protocol::reply::Kind;
+use limen_protocol::request::{self, Request};
 use linux_raw_sys::general::{O_CLOEXEC, O_NONBLOCK, UIO_MAXIOV};
 use linux_raw_sys::net::*;
 
@@ -13,7 +15,7 @@ use super::descriptors::{create, create_pair};
 use crate::files::file::{Direction, File, Handle};
 use crate::files::output::HAS_CONNECTED;
 use crate::files::table::{self, Reservation};
-use crate::link::Slot;
+use crate::link::{self, Slot};
 use crate::task::time;
 use crate::user::{self, Buffers};
 use crate::{Errno, Result};
@@ -47,31 +49,54 @@ fn store_address(address: &[u8], to: usize, len_at: usize) -> Result {
     user::write(len_at, address.len() as u32).map(|()| 0)
 }
 
-pub fn socket(family: i32, kind: u32, protocol: i32) -> Result {
-    let [family, bare, protocol] = [family, (kind & !MODES) as i32, protocol].map(|it| it as usize);
-    Ok(create(kind, |slot, new| {
-        slot.call(Op::Socket, 0, &[new, family, bare, protocol])
-    })?
-    .0)
+pub fn socket(family: i32, flags: u32, protocol: i32) -> Result {
+    let kind = (flags & !MODES) as i32;
+    let make = |slot: &mut Slot, new| {
+        slot.call(
+            NO_HANDLE,
+            request::Socket {
+                new,
+                family,
+                kind,
+                protocol,
+            },
+        )
+    };
+    Ok(create(flags, make)?.0)
 }
 
-pub fn socketpair(family: i32, kind: u32, protocol: i32, to: usize) -> Result {
-    let arguments = [family, (kind & !MODES) as i32, protocol].map(|it| it as usize);
-    create_pair(to, kind, Op::SocketPair, &arguments)
+pub fn socketpair(family: i32, flags: u32, protocol: i32, to: usize) -> Result {
+    create_pair(to, flags, || {
+        let handles = [Handle::take()?, Handle::take()?];
+        let description = link::call(request::SocketPair {
+            new: handles[0].as_new(),
+            new_peer: handles[1].as_new(),
+            family,
+            kind: (flags & !MODES) as i32,
+            protocol,
+        })?;
+        Ok(handles.map(|handle| File::new(handle, description, flags)))
+    })
 }
 
-pub fn simple(fd: i32, op: Op, argument: i32) -> Result {
-    socket_of(fd)?.call(op, &[argument as usize])
+pub fn listen(fd: i32, backlog: i32) -> Result {
+    socket_of(fd)?.call(request::Listen { backlog }).map(|()| 0)
 }
 
-fn call_with_address(socket: &File, op: Op, address: &[u8]) -> Result {
+pub fn shutdown(fd: i32, how: i32) -> Result {
+    socket_of(fd)?.call(request::Shutdown { how }).map(|()| 0)
+}
+
+fn call_with_address(socket: &File, address: &[u8], request: impl Request<Reply = ()>) -> Result {
     let mut slot = Slot::take();
     slot.put(0, address);
-    slot.call(op, socket.handle, &[address.len()])
+    slot.call(socket.handle, request).map(|()| 0)
 }
 
 pub fn bind(fd: i32, address: usize, len: i32) -> Result {
-    call_with_address(&*socket_of(fd)?, Op::Bind, &read_address(address, len)?)
+    let (socket, address) = (socket_of(fd)?, read_address(address, len)?);
+    let address_len = address.len();
+    call_with_address(&socket, &address, request::Bind { address_len })
 }
 
 pub fn connect(fd: i32, address: usize, len: i32) -> Result {
@@ -81,11 +106,12 @@ pub fn connect(fd: i32, address: usize, len: i32) -> Result {
     if socket.kind == Kind::Tcp {
         HAS_CONNECTED.replace(true);
     }
+    let address_len = address.len();
     // What to say if the call may not wait, or not that long.
     let mut unfinished = None;
     let outcome = socket.block_on(Direction::Out, true, || {
         loop {
-            match call_with_address(&socket, Op::Connect, &address) {
+            match call_with_address(&socket, &address, request::Connect { address_len }) {
                 Err(errno @ (Errno::EINPROGRESS | Errno::EALREADY)) => {
                     unfinished.get_or_insert(errno);
                     return Err(Errno::EAGAIN);
@@ -112,8 +138,12 @@ pub fn accept(fd: i32, address: usize, len_at: usize, flags: u32) -> Result {
     let (listener, fd) = (socket_of(fd)?, Reservation::lowest()?);
     let (socket, peer) = listener.block_on(Direction::In, true, || {
         let (handle, mut slot) = (Handle::take()?, listener.slot());
-        let len = slot.call(Op::Accept, listener.handle, &[handle.argument()])?;
-        Ok((File::new(handle, slot.extra, flags), slot.get(len)))
+        let new = handle.as_new();
+        let opened = slot.call(listener.handle, request::Accept { new })?;
+        Ok((
+            File::new(handle, opened.description, flags),
+            slot.get(opened.len),
+        ))
     })?;
     let (new, old) = (socket.socket()?, listener.socket()?);
     for (own, inherited) in new.timeouts.iter().zip(&old.timeouts) {
@@ -129,18 +159,15 @@ pub fn accept(fd: i32, address: usize, len_at: usize, flags: u32) -> Result {
 
 pub fn name(fd: i32, address: usize, len_at: usize, of_peer: bool) -> Result {
     let (socket, mut slot) = (socket_of(fd)?, Slot::take());
-    let len = slot.call(Op::Name, socket.handle, &[of_peer.into()])?;
+    let len = slot.call(socket.handle, request::Name { of_peer })?;
     store_address(&slot.get(len), address, len_at)
 }
 
 pub fn getsockopt(fd: i32, level: i32, name: i32, to: usize, len_at: usize) -> Result {
     let (socket, mut slot) = (socket_of(fd)?, Slot::take());
     let room = usize::try_from(user::read::<i32>(len_at)?).map_err(|_| Errno::EINVAL)?;
-    let len = slot.call(
-        Op::GetOption,
-        socket.handle,
-        &[level as usize, name as usize, room.min(OPTION)],
-    )?;
+    let room = room.min(OPTION);
+    let len = slot.call(socket.handle, request::GetOption { level, name, room })?;
     user::deliver(slot.bytes(0, len), to)?;
     user::write(len_at, len as u32).map(|()| 0)
 }
@@ -153,11 +180,7 @@ pub fn setsockopt(fd: i32, level: i32, name: i32, from: usize, len: i32) -> Resu
         return Ok(0);
     }
     user::share(from, slot.bytes(0, len))?;
-    slot.call(
-        Op::SetOption,
-        socket.handle,
-        &[level as usize, name as usize, len],
-    )?;
+    slot.call(socket.handle, request::SetOption { level, name, len })?;
     let timeout = |way: Direction| {
         // Linux takes a negative timeout for the shortest.
         let length = time::from_timeval(user::read(from)?).unwrap_or(1);

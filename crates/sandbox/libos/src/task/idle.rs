@@ -1,16 +1,16 @@
 //! What a processor does without a thread: poll briefly, then sleep.
 //!
 //! A processor that is awake looks for news from the delegate by itself. So a
-//! sleeper takes the shared bell only if nobody else is looking, and the rest
-//! sleep on words of their own. The last to fall asleep always has the bell.
+//! sleeper takes the shared wakeup flag only if nobody else is looking, and the rest
+//! sleep on words of their own. The last to fall asleep always has the wakeup flag.
 
 use core::cell::Cell;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
-use limen_protocol::bell::ASLEEP;
+use limen_protocol::backoff::{Backoff, Step};
 use limen_protocol::layout::Setting;
-use limen_protocol::patience::{Patience, Step};
+use limen_protocol::wakeup::ASLEEP;
 
 use super::sched::{VPROCS, Vproc};
 use super::time::now;
@@ -23,8 +23,8 @@ use crate::platform::{self, Futex, region};
 /// Looks between two readings of the clock.
 const LOOKS: u32 = 32;
 
-/// If a sleeper has the bell: when it will wake by itself.
-static BELL_HOLDER: Locked<Option<u64>> = Locked::new(None);
+/// If a sleeper has the wakeup flag: when it will wake by itself.
+static FLAG_HOLDER: Locked<Option<u64>> = Locked::new(None);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -32,24 +32,24 @@ enum State {
     Unstarted,
     Awake,
     Asleep,
-    AsleepOnBell,
+    AsleepOnFlag,
 }
 
 pub struct Idle {
     state: Cell<State>,
     /// [`ASLEEP`] while the processor waits, until someone has work for it.
     word: AtomicU64,
-    patience: Cell<Patience>,
+    backoff: Cell<Backoff>,
 }
 
 impl Idle {
     pub fn new() -> Self {
         let cpus: u32 = BOOT.affinity.iter().map(|byte| byte.count_ones()).sum();
-        let patience = platform::patience(cpus as usize);
+        let backoff = platform::backoff(cpus as usize);
         Self {
             state: Cell::new(State::Unstarted),
             word: AtomicU64::new(0),
-            patience: Cell::new(patience),
+            backoff: Cell::new(backoff),
         }
     }
 
@@ -69,7 +69,7 @@ impl Idle {
 
     #[inline]
     pub fn spins(&self) -> bool {
-        self.patience.get().spins()
+        self.backoff.get().spins()
     }
 
     /// Ends the processor's wait, if it waits.
@@ -81,10 +81,10 @@ impl Idle {
         match self.state.get() {
             State::Unstarted | State::Awake => {}
             State::Asleep => platform::wake(Futex::Private(&self.word)),
-            State::AsleepOnBell => {
-                let bell = region().trusted_bell();
-                bell.get_up();
-                platform::wake(Futex::Shared(bell.0));
+            State::AsleepOnFlag => {
+                let wakeup = region().libos_wakeup();
+                wakeup.finish_wait();
+                platform::wake(Futex::Shared(wakeup.0));
             }
         }
     }
@@ -93,13 +93,13 @@ impl Idle {
     pub fn poll_briefly(&self, since: u64) -> bool {
         let (poller, deadline, word) = (Poller::new(), timer::next_deadline(), &self.word);
         let news = || poller.has_news() || word.load(Relaxed) == 0;
-        let mut patience = self.patience.get();
-        patience.is_apart = link::setting(Setting::Apart) != 0;
+        let mut backoff = self.backoff.get();
+        backoff.has_own_sched_group = link::setting(Setting::OwnSchedGroup) != 0;
         word.store(ASLEEP.into(), Relaxed);
         let found = lock::unlocked(|| {
             let mut time = now();
             while !news() && time < deadline {
-                let step = patience.step(since, time);
+                let step = backoff.step(since, time);
                 match step {
                     Step::Sleep => return false,
                     Step::Yield => platform::yield_now(),
@@ -110,19 +110,19 @@ impl Idle {
                 let before = core::mem::replace(&mut time, now());
                 if step == Step::Yield {
                     let before = before.max(time.saturating_sub(platform::last_yield()));
-                    patience.yielded(before, time);
+                    backoff.yielded(before, time);
                 }
             }
             true
         });
-        self.patience.set(patience);
+        self.backoff.set(backoff);
         // Someone may have brought work while we took the lock.
         word.swap(0, Relaxed) == 0 || found
     }
 }
 
 pub fn after_fork() {
-    BELL_HOLDER.replace(None);
+    FLAG_HOLDER.replace(None);
 }
 
 fn someone_else_polls(here: &Vproc) -> bool {
@@ -136,7 +136,7 @@ fn someone_else_polls(here: &Vproc) -> bool {
 /// Sleeps until there may be something to do.
 pub fn sleep(here: &Vproc) {
     let (idle, deadline) = (&here.idle, timer::next_deadline());
-    let holder = *BELL_HOLDER.borrow();
+    let holder = *FLAG_HOLDER.borrow();
     idle.word.store(ASLEEP.into(), Relaxed);
     if holder.is_some() || someone_else_polls(here) {
         let deadline = holder
@@ -146,29 +146,29 @@ pub fn sleep(here: &Vproc) {
         let word = Futex::Private(&idle.word);
         lock::unlocked(|| platform::sleep(word, deadline));
     } else {
-        let bell = region().trusted_bell();
-        bell.lie_down();
+        let wakeup = region().libos_wakeup();
+        wakeup.prepare_to_wait();
         if !Poller::new().has_news() {
-            BELL_HOLDER.replace(Some(deadline));
-            idle.state.set(State::AsleepOnBell);
+            FLAG_HOLDER.replace(Some(deadline));
+            idle.state.set(State::AsleepOnFlag);
             let deadline = Some(deadline).filter(|&deadline| deadline != timer::NEVER);
-            lock::unlocked(|| platform::sleep(Futex::Shared(bell.0), deadline));
-            BELL_HOLDER.replace(None);
+            lock::unlocked(|| platform::sleep(Futex::Shared(wakeup.0), deadline));
+            FLAG_HOLDER.replace(None);
         }
-        bell.get_up();
+        wakeup.finish_wait();
     }
     idle.state.set(State::Awake);
     idle.word.store(0, Relaxed);
 }
 
-/// For a compute-bound processor: has a sleeper, if there is one, take the bell and the timers.
+/// For a compute-bound processor: has a sleeper, if there is one, take the wakeup flag and the timers.
 pub fn wake_poller() {
-    let stale = BELL_HOLDER
+    let stale = FLAG_HOLDER
         .borrow()
         .map(|wakes| timer::next_deadline() < wakes);
     let wanted = match stale {
         Some(false) => return,
-        Some(true) => State::AsleepOnBell,
+        Some(true) => State::AsleepOnFlag,
         None if someone_else_polls(super::sched::this_vproc()) => return,
         None => State::Asleep,
     };

@@ -3,8 +3,8 @@
 use alloc::collections::VecDeque;
 use core::sync::atomic::Ordering::Relaxed;
 
-use limen_protocol::call::Op;
 use limen_protocol::layout::Setting;
+use limen_protocol::request;
 use linux_raw_sys::general::*;
 
 use super::sched;
@@ -370,11 +370,10 @@ pub fn take_defaults() -> bool {
         if bit(signal) & STOPPING == 0 {
             die(signal);
         }
-        let _ = link::call(
-            Op::Stop,
-            0,
-            &[signal as usize, (sender != link::pid()).into()],
-        );
+        let _ = link::call(request::Stop {
+            signal: signal as i32,
+            is_from_host: sender != link::pid(),
+        });
     }
 }
 

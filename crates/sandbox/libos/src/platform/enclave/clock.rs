@@ -14,7 +14,7 @@ use crate::platform::{local, region};
 use crate::{Errno, Result};
 
 /// Readings of a clock that stands still, after which someone must be waiting for it to move.
-const PATIENCE: u32 = 4096;
+const MAX_STALE_READS: u32 = 4096;
 /// No time is later, so that deadlines and cycles do not overflow.
 const END: u64 = 1 << 62;
 const CYCLES_A_NANOSECOND: u64 = 3;
@@ -42,7 +42,7 @@ fn look() -> (u64, bool) {
 fn monotonic() -> u64 {
     let (stale, (time, has_moved)) = (&local().own.stale_readings, look());
     stale.set(if has_moved { 0 } else { stale.get() + 1 });
-    if stale.get() < PATIENCE {
+    if stale.get() < MAX_STALE_READS {
         return time;
     }
     stale.set(0);
@@ -52,7 +52,7 @@ fn monotonic() -> u64 {
 
 /// Call before a wait's deadline is set, or the wait would end early.
 pub fn catch_up_with_time() {
-    if region().delegate_bell(0).0.load(Relaxed) != 0 {
+    if region().delegate_wakeup(0).0.load(Relaxed) != 0 {
         leave(Exit::Time, []);
     }
 }

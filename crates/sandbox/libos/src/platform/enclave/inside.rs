@@ -6,7 +6,8 @@ use alloc::vec::Vec;
 use core::cell::Cell;
 
 use limen_protocol::Corrupt;
-use limen_protocol::call::{HERE, Kind};
+use limen_protocol::call::HERE;
+use limen_protocol::reply::Kind;
 use linux_raw_sys::general::*;
 
 use super::pipe::End;

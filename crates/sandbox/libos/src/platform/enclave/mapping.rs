@@ -3,8 +3,9 @@
 use alloc::rc::Rc;
 use alloc::string::String;
 
-use limen_protocol::call::{Op, PATH_MAX};
+use limen_protocol::call::PATH_MAX;
 use limen_protocol::enclave::Config;
+use limen_protocol::request;
 use linux_raw_sys::general::*;
 
 use super::inside::Inside;
@@ -18,7 +19,7 @@ use crate::{Errno, PAGE, Result};
 /// What the host calls a file, for a message.
 fn name(file: &File) -> String {
     let mut slot = Slot::take();
-    let len = slot.call(Op::PathOf, file.handle, &[PATH_MAX]);
+    let len = slot.call(file.handle, request::PathOf { room: PATH_MAX });
     len.map_or("a file".into(), |len| {
         String::from_utf8_lossy(&slot.get(len)).into()
     })

@@ -19,10 +19,10 @@ use core::cell::Cell;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
 
-use limen_protocol::bell::ASLEEP;
+use limen_protocol::backoff::Backoff;
 use limen_protocol::enclave::{Exit, Host};
 use limen_protocol::layout::MAX_VPROCS;
-use limen_protocol::patience::Patience;
+use limen_protocol::wakeup::ASLEEP;
 
 pub use self::access::{as_one_store, check_copy, deliver, share};
 pub use self::clock::{catch_up_with_time, clock, cycles};
@@ -88,7 +88,7 @@ pub fn sleep(word: Futex<'_>, deadline: Option<u64>) {
     let outside = match word {
         Futex::Shared(word) => word,
         Futex::Private(word) => {
-            let bed = &host().beds[local().index];
+            let bed = &host().wakeups[local().index];
             SLEEPS_ON[local().index].store(word.as_ptr() as usize, Relaxed);
             bed.store(ASLEEP.into(), Relaxed);
             // Pairs with the fence in `wake`: we see the word change, or the waker finds the bed.
@@ -114,19 +114,19 @@ pub fn wake(word: Futex<'_>) {
             let Some(index) = SLEEPS_ON.iter().position(is_it) else {
                 return;
             };
-            host().beds[index].store(0, Relaxed);
-            &host().beds[index]
+            host().wakeups[index].store(0, Relaxed);
+            &host().wakeups[index]
         }
     };
     leave(Exit::Wake, [outside.as_ptr() as u64]);
 }
 
-/// Wakes a delegate whose bell said that it sleeps.
+/// Wakes a delegate whose wakeup flag said that it sleeps.
 pub fn wake_delegate(index: usize) {
     if index == 0 {
         leave(Exit::WakeDelegate, []);
     } else {
-        wake(Futex::Shared(region().delegate_bell(index).0));
+        wake(Futex::Shared(region().delegate_wakeup(index).0));
     }
 }
 
@@ -140,8 +140,8 @@ pub fn await_reply(word: &AtomicU64, number: u64) -> bool {
     is_wanted
 }
 
-pub fn patience(cpus: usize) -> Patience {
-    Patience::new(cpus).in_enclave()
+pub fn backoff(cpus: usize) -> Backoff {
+    Backoff::new(cpus).in_enclave()
 }
 
 /// The page map changes only under the lock.

@@ -5,8 +5,8 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use core::cell::Cell;
 
-use limen_protocol::call::Op;
 use limen_protocol::enclave::Term;
+use limen_protocol::request;
 use linux_raw_sys::general::*;
 use sha2::{Digest, Sha256};
 
@@ -40,7 +40,10 @@ fn normal(path: &[u8]) -> Vec<u8> {
 
 /// Reads a whole file, once, and ends the run unless it is the one that was signed.
 fn load(file: &Rc<File>, path: &[u8], hash: &[u8]) -> Result<Rc<Vec<u8>>> {
-    let size = file.call(Op::Seek, &[0, SEEK_END as usize])?;
+    let size = file.call(request::Seek {
+        offset: 0,
+        whence: SEEK_END,
+    })?;
     // A false size gives a false hash.
     let mut bytes = alloc::vec![0; size.min(terms::config().size as usize)];
     file.read(&Buffers::one(bytes.as_mut_ptr() as usize, bytes.len())?, 0)?;

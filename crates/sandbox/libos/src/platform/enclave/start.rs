@@ -4,10 +4,10 @@ use alloc::vec::Vec;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
-use limen_protocol::bell::ASLEEP;
 use limen_protocol::bytes::Bytes;
 use limen_protocol::enclave::{Config, Host, PAGE, Term, area};
 use limen_protocol::layout::{self, MAX_VPROCS};
+use limen_protocol::wakeup::ASLEEP;
 use linux_raw_sys::general::RLIMIT_STACK;
 
 use super::entry::refuse;

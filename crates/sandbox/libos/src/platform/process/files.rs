@@ -2,7 +2,7 @@
 
 use alloc::rc::Rc;
 
-use limen_protocol::call::Op;
+use limen_protocol::request;
 use linux_raw_sys::general::{MAP_FIXED, MAP_PRIVATE, MAP_TYPE, O_ACCMODE, O_RDWR};
 use syscalls::Sysno;
 
@@ -71,7 +71,7 @@ pub fn map_file(
     let _lending = LENDING.lock();
     if *LOAN.borrow() != Some(file.handle) {
         end_loan(None);
-        file.call(Op::Lend, &[])?;
+        file.call(request::PassFd {})?;
         borrow(&[LENT_FD])?;
         LOAN.replace(Some(file.handle));
     }

@@ -1,7 +1,7 @@
 //! The seccomp filter. The program can jump to the gate with any arguments, so
 //! each call here must be harmless in hostile hands. All others trap.
 
-use limen_protocol::layout::{LEND_FD, WAKE_FD};
+use limen_protocol::layout::{PASS_FD, WAKE_FD};
 use limen_protocol::seccomp::Condition::{Equal, OneOf};
 use limen_protocol::seccomp::Operand::{InstructionPointer, Low};
 use limen_protocol::seccomp::{Action, Condition, Filter, Instruction, Rule};
@@ -81,7 +81,7 @@ const ALLOWED: &[Rule<'static>] = &[
     allow(Sysno::mincore, &[]),
     allow(Sysno::mlock2, &[]),
     allow(Sysno::munlock, &[]),
-    allow(Sysno::recvmsg, &[OneOf(Low(0), &[LEND_FD as u32])]),
+    allow(Sysno::recvmsg, &[OneOf(Low(0), &[PASS_FD as u32])]),
     allow(Sysno::close, &[OneOf(Low(0), LENT)]),
     // Copies of itself, which stay under this filter and in the process group that the
     // keeper kills; and threads. Each has a timer, which can signal its own process only.
@@ -91,7 +91,7 @@ const ALLOWED: &[Rule<'static>] = &[
     ),
     allow(
         Sysno::dup2,
-        &[OneOf(Low(1), &[WAKE_FD as u32, LEND_FD as u32])],
+        &[OneOf(Low(1), &[WAKE_FD as u32, PASS_FD as u32])],
     ),
     allow(Sysno::gettid, &[]),
     allow(Sysno::sigaltstack, &[]),

@@ -1,6 +1,6 @@
 //! Copying the sandbox.
 
-use limen_protocol::layout::{LEND_FD, SIZE, WAKE_FD};
+use limen_protocol::layout::{PASS_FD, SIZE, WAKE_FD};
 use linux_raw_sys::general::*;
 use syscalls::Sysno;
 
@@ -13,7 +13,7 @@ pub const FLAGS: u32 = CLONE_PARENT | SIGCHLD;
 /// Where the child's region, eventfd and socket arrive.
 pub const CHANNELS: [usize; 3] = [LENT_FD, 3, 4];
 
-/// Call after `Op::Prepare`. Gives the copy's id for `Op::Fork`, and in the copy `None`.
+/// Call after `PrepareFork`. Gives the copy's id for `Fork`, and in the copy `None`.
 /// That has this virtual processor alone, and a new region at the old one's address.
 pub fn fork() -> Result<Option<usize>> {
     let cloned = borrow(&CHANNELS).and_then(|()| {
@@ -33,7 +33,7 @@ pub fn fork() -> Result<Option<usize>> {
     cloned.map(|id| (id != 0).then_some(id))
 }
 
-/// In place of [`fork`]: drops what `Op::Prepare` has sent.
+/// In place of [`fork`]: drops what `PrepareFork` has sent.
 pub fn cancel_fork() {
     let _ = borrow(&CHANNELS);
     CHANNELS.into_iter().for_each(give_back);
@@ -50,7 +50,7 @@ fn move_in() -> Result<()> {
             [region, SIZE, access as usize, flags as usize, file],
         )?;
         gate::call(Sysno::dup2, [wake, WAKE_FD as usize])?;
-        gate::call(Sysno::dup2, [lend, LEND_FD as usize])?;
+        gate::call(Sysno::dup2, [lend, PASS_FD as usize])?;
     }
     start::start_ticking()
 }

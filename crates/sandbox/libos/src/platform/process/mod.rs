@@ -12,8 +12,8 @@ mod watcher;
 
 use core::cell::Cell;
 
-use limen_protocol::bell::ASLEEP;
-use limen_protocol::layout::{Counter, LEND_FD, WAKE_FD};
+use limen_protocol::layout::{Counter, PASS_FD, WAKE_FD};
+use limen_protocol::wakeup::ASLEEP;
 use linux_raw_sys::general::*;
 use linux_raw_sys::net::{MSG_DONTWAIT, SCM_RIGHTS};
 use syscalls::Sysno;
@@ -26,8 +26,8 @@ pub use self::files::{
 pub use self::fork::{cancel_fork, fork};
 pub use self::start::{seal, start_vproc};
 pub use self::trust::{
-    admits_signal, as_one_store, await_reply, catch_up_with_time, check_copy, deliver, is_debug,
-    last_yield, patience, share, vet,
+    admits_signal, as_one_store, await_reply, backoff, catch_up_with_time, check_copy, deliver,
+    is_debug, last_yield, share, vet,
 };
 pub use self::watcher::{WATCHERS_HAVE_NEWS, Watcher, wake_shared};
 use super::local::{Local, REGION, local, region};
@@ -122,7 +122,7 @@ fn borrow(numbers: &[usize]) -> Result<()> {
     unsafe {
         leave(
             Sysno::recvmsg,
-            [LEND_FD as usize, header, MSG_DONTWAIT as usize],
+            [PASS_FD as usize, header, MSG_DONTWAIT as usize],
         )
     }
     .map_err(|_| Errno::EIO)?;
@@ -216,14 +216,14 @@ pub fn wake(word: Futex<'_>) {
     futex(word, FUTEX_WAKE, 1, None);
 }
 
-/// Wakes a delegate whose bell said that it sleeps.
+/// Wakes a delegate whose wakeup flag said that it sleeps.
 pub fn wake_delegate(index: usize) {
     if index == 0 {
         let one = 1u64;
         // SAFETY: it reads `one`.
         let _ = unsafe { leave(Sysno::write, [WAKE_FD as usize, &raw const one as usize, 8]) };
     } else {
-        wake(Futex::Shared(region().delegate_bell(index).0));
+        wake(Futex::Shared(region().delegate_wakeup(index).0));
     }
 }
 

@@ -3,9 +3,9 @@
 use alloc::vec::Vec;
 use core::sync::atomic::AtomicU64;
 
+use limen_protocol::backoff::Backoff;
 use limen_protocol::bytes::Bytes;
 use limen_protocol::layout::Setting;
-use limen_protocol::patience::Patience;
 
 use crate::{Result, user};
 
@@ -60,8 +60,8 @@ pub fn await_reply(_word: &AtomicU64, _number: u64) -> bool {
 pub fn catch_up_with_time() {}
 
 /// How a processor waits that may run on this many CPUs.
-pub fn patience(cpus: usize) -> Patience {
-    Patience::new(cpus)
+pub fn backoff(cpus: usize) -> Backoff {
+    Backoff::new(cpus)
 }
 
 /// The most nanoseconds that the host can have spent on the last yield.

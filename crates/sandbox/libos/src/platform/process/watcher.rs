@@ -19,7 +19,7 @@ const CANCELLED: u32 = 2;
 const WOKEN: u32 = 3;
 const NOT_WOKEN: u32 = 4;
 
-/// Set, before the bell is rung, when a watcher has an outcome.
+/// Set, before the library OS is woken, when a watcher has an outcome.
 pub static WATCHERS_HAVE_NEWS: AtomicBool = AtomicBool::new(false);
 
 #[derive(Default)]
@@ -103,13 +103,13 @@ extern "C" fn run(watcher: usize) -> ! {
             .store(if outcome == Ok(1) { WOKEN } else { NOT_WOKEN }, Relaxed);
         // Release: whoever takes the news finds the outcome.
         WATCHERS_HAVE_NEWS.store(true, Release);
-        let bell = region().trusted_bell();
-        if bell.ring() {
+        let wakeup = region().libos_wakeup();
+        if wakeup.needs_wakeup() {
             // SAFETY: the address only names the futex.
             let _ = unsafe {
                 gate::call(
                     Sysno::futex,
-                    [bell.0.as_ptr() as usize, FUTEX_WAKE as usize, 1],
+                    [wakeup.0.as_ptr() as usize, FUTEX_WAKE as usize, 1],
                 )
             };
         }

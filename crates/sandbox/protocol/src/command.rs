@@ -2,10 +2,10 @@
 
 use crate::{Corrupt, join, split};
 
-/// What a record for [`DEED`](crate::log::DEED) asks for. The delegate must check each handle.
+/// What a record for [`COMMAND`](crate::log::COMMAND) asks for. The delegate must check each handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Deed {
-    /// Closes a [`Kind::File`](crate::call::Kind::File) that is open for reading alone,
+pub enum LogCommand {
+    /// Closes a [`Kind::File`](crate::reply::Kind::File) that is open for reading alone,
     /// and does not have `OUTPUT_ENDED`.
     Close {
         /// Its handle, which a later request may install anew.
@@ -32,10 +32,10 @@ pub enum Deed {
     },
 }
 
-/// A deed in a record.
+/// A command in a record.
 pub type Encoded = [[u8; 8]; 3];
 
-impl Deed {
+impl LogCommand {
     /// For the log.
     #[inline]
     pub fn encode(self) -> Encoded {
@@ -69,7 +69,7 @@ impl Deed {
                 len,
             }),
             _ => Err(Corrupt {
-                what: "a deed",
+                what: "a log command",
                 value,
             }),
         }

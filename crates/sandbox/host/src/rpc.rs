@@ -22,25 +22,25 @@ const BYTES: usize = 256;
 const DESCRIPTORS: usize = 3;
 
 /// This delegate's socket for asking.
-pub static LINK: Mutex<Option<OwnedFd>> = Mutex::new(None);
+pub static SOCKET: Mutex<Option<OwnedFd>> = Mutex::new(None);
 
-macro_rules! verbs {
+macro_rules! methods {
     ($($(#[$doc:meta])+ $name:ident,)+) => {
         /// What a delegate asks. `(a, b)` lists the words that follow. All pids are the host's.
         #[derive(Clone, Copy, PartialEq, Eq)]
-        pub enum Verb { $($(#[$doc])+ $name,)+ }
+        pub enum Method { $($(#[$doc])+ $name,)+ }
 
-        impl Verb {
-            pub const ALL: &[Verb] = &[$(Verb::$name,)+];
+        impl Method {
+            pub const ALL: &[Method] = &[$(Method::$name,)+];
         }
     };
 }
 
-verbs! {
+methods! {
     /// `(sandbox)`, with its gate if it has one: the first sandbox has started.
     First,
     /// `()`: whether the limit allows another process.
-    Room,
+    CheckLimit,
     /// `(pid, sandbox)`, with the keeper's ends of its two sockets and its pidfd: a new
     /// child, whose first answer comes unasked. With no descriptors, its sandbox is killed.
     Admit,
@@ -48,11 +48,11 @@ verbs! {
     /// resident at most.
     Reaped,
     /// `()`: gives 1 if another process may have what the asker has opened.
-    Heir,
-    /// `(whom, id, signal, code, value, effective user)`, with a [`Whom`].
+    SharesFiles,
+    /// `(target, id, signal, code, value, effective user)`, with a [`Target`].
     Kill,
-    /// `(whom, id)`: fails with `ESRCH` unless that is, or has, one of the run's processes.
-    Knows,
+    /// `(target, id)`: fails with `ESRCH` unless that is, or has, one of the run's processes.
+    Exists,
     /// `(present group, new group)`: whether the caller's terminal may be handed over.
     Foreground,
     /// `(real user, saved user)`: they have changed.
@@ -71,12 +71,12 @@ verbs! {
     /// `(table)`, with a key: gives what was put, or `ENOENT`.
     Get,
     /// `(status, signal, failed, six counters)`, with a bitmap of the calls made: the delegate is about to end.
-    Farewell,
+    Exiting,
 }
 
-/// Whom a signal is for.
+/// Which processes a signal is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Whom {
+pub enum Target {
     Process,
     Group,
     Others,
@@ -89,7 +89,7 @@ pub const FORWARDED: u64 = 2;
 /// The sandbox has ended. Its wait status follows.
 pub const ENDED: u64 = 3;
 /// The supervisor is gone.
-pub const HURRY: u64 = 4;
+pub const SUPERVISOR_GONE: u64 = 4;
 
 #[derive(Default)]
 pub struct Packet {
@@ -152,10 +152,15 @@ pub fn receive(socket: impl AsFd, flags: RecvFlags) -> Result<Packet> {
     })
 }
 
-pub fn ask_with(verb: Verb, words: &[u64], bytes: &[u8], fds: &[BorrowedFd]) -> Result<Packet> {
-    let link = lock(&LINK);
+pub fn call_with(
+    method: Method,
+    words: &[u64],
+    bytes: &[u8],
+    fds: &[BorrowedFd],
+) -> Result<Packet> {
+    let link = lock(&SOCKET);
     let socket = link.as_ref().ok_or(Errno::PIPE)?;
-    send(socket, &[&[verb as u64], words].concat(), bytes, fds)?;
+    send(socket, &[&[method as u64], words].concat(), bytes, fds)?;
     let answer = receive(socket, RecvFlags::empty())?;
     match answer.words[0] {
         0 => Ok(answer),
@@ -164,7 +169,7 @@ pub fn ask_with(verb: Verb, words: &[u64], bytes: &[u8], fds: &[BorrowedFd]) -> 
 }
 
 /// Gives the answer's first values.
-pub fn ask(verb: Verb, words: &[u64]) -> Result<[u64; 3]> {
-    let [_, a, b, c, ..] = ask_with(verb, words, &[], &[])?.words;
+pub fn call(method: Method, words: &[u64]) -> Result<[u64; 3]> {
+    let [_, a, b, c, ..] = call_with(method, words, &[], &[])?.words;
     Ok([a, b, c])
 }

@@ -7,20 +7,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, ensure};
+use limen_protocol::backoff::Backoff;
 use limen_protocol::layout::{CALL_WORDS, Counter, HANDLES, Region, Setting, TEXT};
-use limen_protocol::patience::Patience;
 use rustix::io::fcntl_dupfd_cloexec;
 use rustix::process::{DumpableBehavior, Resource, getrlimit, set_dumpable_behavior};
 
-use super::handle::Handle;
-use super::{Parts, Process, server};
 use crate::caller::Caller;
-use crate::keeper::Run;
-use crate::keeper::leash::Switch;
-use crate::keeper::link::{self, LINK, Verb};
+use crate::containment::KillSwitch;
+use crate::delegate::Run;
+use crate::delegate::handle::Handle;
+use crate::delegate::{Parts, Process};
+use crate::rpc::{self, Method, SOCKET};
 use crate::say::{escaped, quoted, say, signal_name};
 use crate::spawn::Launch;
-use crate::sys::{self, int, lock, word};
+use crate::sys::{self, exit, int, lock, word};
 use crate::{OWN_FAILURE, Sandbox};
 use limen_policy::view::{Image, View};
 use limen_policy::{Policy, ruleset};
@@ -38,30 +38,27 @@ pub struct First<'a> {
     pub program: &'a Path,
     pub policy: Policy,
     pub null: &'a OwnedFd,
-    pub switch: Switch,
-}
-
-pub fn exit(status: u8) -> ! {
-    // SAFETY: this ends the process without returning into the keeper's callers.
-    unsafe { libc::_exit(status.into()) }
+    pub switch: KillSwitch,
 }
 
 impl First<'_> {
     /// The whole life of the first delegate, and after each fork of its child.
-    pub fn live(self, run: Arc<Run>, asks: OwnedFd, told: OwnedFd) -> ! {
+    pub fn run(self, run: Arc<Run>, rpc_socket: OwnedFd, event_socket: OwnedFd) -> ! {
         _ = rustix::thread::set_name(c"limen-delegate");
         let (vprocs, is_enclave) = (self.sandbox.vprocs, self.sandbox.enclave.is_some());
-        let mut process = self.start(run, asks, told).unwrap_or_else(|error| {
-            say(format_args!("{error:#}"));
-            _ = link::ask(Verb::Farewell, &[0, 0, 1]);
-            exit(OWN_FAILURE)
-        });
+        let mut process = self
+            .start(run, rpc_socket, event_socket)
+            .unwrap_or_else(|error| {
+                say(format_args!("{error:#}"));
+                _ = rpc::call(Method::Exiting, &[0, 0, 1]);
+                exit(OWN_FAILURE)
+            });
         // A child need not lose time slices to learn that the machine is crowded.
-        let mut patience = Patience::new(sys::cpus());
+        let mut backoff = Backoff::new(sys::cpus());
         if is_enclave {
-            patience = patience.beside_enclave();
+            backoff = backoff.beside_enclave();
         }
-        while let Some(child) = server::serve(&process, &mut patience) {
+        while let Some(child) = super::serve(&process, &mut backoff) {
             std::mem::forget(std::mem::replace(&mut process, child));
         }
         end(&process, vprocs)
@@ -124,15 +121,20 @@ impl First<'_> {
         Ok(taken)
     }
 
-    fn start(self, run: Arc<Run>, asks: OwnedFd, told: OwnedFd) -> Result<Arc<Process>> {
+    fn start(
+        self,
+        run: Arc<Run>,
+        rpc_socket: OwnedFd,
+        event_socket: OwnedFd,
+    ) -> Result<Arc<Process>> {
         let [a, b] = &self.switch.0;
-        let own = [a, b, &asks, &told, self.null].map(AsRawFd::as_raw_fd);
+        let own = [a, b, &rpc_socket, &event_socket, self.null].map(AsRawFd::as_raw_fd);
         let mut extra = self.sandbox.extra_descriptors();
         extra.extend(run.engine.descriptor());
         // SAFETY: the others are the keeper's and its caller's, to whom we never return.
         unsafe { sys::close_all_but([&own[..], &extra, &self.policy.descriptors()].concat()) };
-        *lock(&LINK) = Some(asks);
-        limen_policy::registry::install(&crate::keeper::registry::Client);
+        *lock(&SOCKET) = Some(rpc_socket);
+        limen_policy::registry::install(&crate::registry::Client);
         // Outside the job's group it outlives a kill of the whole job. But only from
         // inside can it read the job's terminal.
         let flags = rustix::fs::OFlags::CLOEXEC | rustix::fs::OFlags::NONBLOCK;
@@ -153,7 +155,7 @@ impl First<'_> {
         // us read its files in /proc.
         let (pid, gate) = launch.start(&channels, self.switch)?;
         let gate = gate.as_ref().map(AsFd::as_fd);
-        link::ask_with(Verb::First, &[word(pid)], &[], gate.as_slice())
+        rpc::call_with(Method::First, &[word(pid)], &[], gate.as_slice())
             .context("cannot reach the keeper")?;
 
         let words = self
@@ -175,8 +177,8 @@ impl First<'_> {
                 run,
                 region,
                 channels,
-                told,
-                is_apart: false,
+                event_socket,
+                has_own_sched_group: false,
             })
         };
         made().context("cannot set the delegate up")
@@ -186,9 +188,9 @@ impl First<'_> {
 /// Says what went wrong, if anything did, and ends as the program has.
 fn end(process: &Process, vprocs: usize) -> ! {
     let mut words = [0; TEXT];
-    process.region.last_words().read(0, &mut words[..1]);
+    process.region.exit_message().read(0, &mut words[..1]);
     if words[0] != 0 {
-        process.region.last_words().read(0, &mut words);
+        process.region.exit_message().read(0, &mut words);
         say(escaped(
             words.split(|&byte| byte == 0).next().unwrap_or_default(),
         ));
@@ -234,10 +236,10 @@ fn end(process: &Process, vprocs: usize) -> ! {
         .map(made)
         .flat_map(u64::to_le_bytes)
         .collect();
-    _ = link::ask_with(Verb::Farewell, &words, &calls, &[]);
+    _ = rpc::call_with(Method::Exiting, &words, &calls, &[]);
     if let Some(signal) = signal.filter(|_| !is_first) {
         _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
-        sys::suffer(signal);
+        sys::raise_default(signal);
     }
     exit(if has_failed {
         OWN_FAILURE

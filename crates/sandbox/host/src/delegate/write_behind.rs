@@ -75,7 +75,7 @@ impl Gather {
 unsafe fn write_all(file: &Handle, mut vectors: &mut [libc::iovec]) -> Result<()> {
     while !vectors.is_empty() {
         let args = [fd(file), input(vectors), vectors.len() as u64];
-        // SAFETY: the caller's promise; what is cut off below stays within the vectors.
+        // SAFETY: by the contract the vectors are readable, and below they are only shortened.
         let mut written = match unsafe { sys::call(libc::SYS_writev, args) } {
             Ok(0) => return Err(Errno::IO),
             Err(Errno::INTR) => continue,

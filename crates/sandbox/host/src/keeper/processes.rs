@@ -10,9 +10,9 @@ use limen_protocol::join;
 use rustix::io::{Errno, Result};
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 
-use super::Run;
-use super::link::{self, ENDED, SIGNAL, Whom};
-use crate::sys::{self, Ending, fd, int, output, word};
+use crate::delegate::Run;
+use crate::rpc::{self, ENDED, SIGNAL, Target};
+use crate::sys::{self, ChildExit, fd, int, output, word};
 
 /// How many ends of sandboxes that no delegate has claimed yet are remembered.
 const UNCLAIMED: usize = 4096;
@@ -21,13 +21,13 @@ const BACKLOG: i32 = 100 << 10;
 
 /// A process that has not ended.
 pub struct Member {
-    pub asks: OwnedFd,
-    told: OwnedFd,
+    pub rpc_socket: OwnedFd,
+    event_socket: OwnedFd,
     pidfd: OwnedFd,
     /// Until it has ended. It is our child, so its pid is no other's.
     pub sandbox: Option<i32>,
     /// Its nearest ancestor that has not ended.
-    pub elder: Option<i32>,
+    pub ancestor: Option<i32>,
     /// Its real and saved user.
     pub users: [u32; 2],
     /// With those of the children that it has waited for.
@@ -42,13 +42,17 @@ fn add(total: &mut Usage, [time, resident]: Usage) {
 }
 
 impl Member {
-    pub fn new([asks, told, pidfd]: [OwnedFd; 3], elder: Option<i32>, users: [u32; 2]) -> Self {
+    pub fn new(
+        [rpc_socket, event_socket, pidfd]: [OwnedFd; 3],
+        ancestor: Option<i32>,
+        users: [u32; 2],
+    ) -> Self {
         Self {
-            asks,
-            told,
+            rpc_socket,
+            event_socket,
             pidfd,
             sandbox: None,
-            elder,
+            ancestor,
             users,
             usage: [0; 2],
         }
@@ -63,16 +67,16 @@ impl Member {
 
     pub fn tell(&self, words: &[u64]) -> Result<()> {
         let mut waiting = 0i32;
-        let args = [fd(&self.told), libc::TIOCOUTQ, output(&mut waiting)];
+        let args = [fd(&self.event_socket), libc::TIOCOUTQ, output(&mut waiting)];
         // SAFETY: this request writes one `int`.
         unsafe { sys::call(libc::SYS_ioctl, args) }?;
         if waiting > BACKLOG && words[0] != ENDED {
             return Err(Errno::AGAIN);
         }
-        link::send(&self.told, words, &[], &[])
+        rpc::send(&self.event_socket, words, &[], &[])
     }
 
-    fn note_end(&mut self, ending: &Ending) {
+    fn note_end(&mut self, ending: &ChildExit) {
         self.sandbox = None;
         add(&mut self.usage, ending.usage);
         _ = self.tell(&[ENDED, word(ending.status)]);
@@ -81,7 +85,7 @@ impl Member {
     }
 }
 
-pub struct Family {
+pub struct ProcessTable {
     run: Arc<Run>,
     pub first: i32,
     /// The process group of all sandboxes.
@@ -90,13 +94,13 @@ pub struct Family {
     /// Those that have ended, with their pidfds, until they are waited for.
     zombies: HashMap<i32, (OwnedFd, Usage)>,
     /// The latest that are zombies no more.
-    buried: VecDeque<(i32, Usage)>,
-    unclaimed: VecDeque<Ending>,
+    recently_reaped: VecDeque<(i32, Usage)>,
+    unclaimed: VecDeque<ChildExit>,
     /// One has sent a file that another may take for its own alone.
     pub has_passed: bool,
 }
 
-impl Family {
+impl ProcessTable {
     pub fn new(run: Arc<Run>, first: i32, member: Member) -> Self {
         Self {
             run,
@@ -104,7 +108,7 @@ impl Family {
             group: None,
             members: [(first, member)].into(),
             zombies: HashMap::new(),
-            buried: VecDeque::new(),
+            recently_reaped: VecDeque::new(),
             unclaimed: VecDeque::new(),
             has_passed: false,
         }
@@ -112,12 +116,12 @@ impl Family {
 
     /// Like Linux, it counts zombies.
     pub fn count(&mut self) -> usize {
-        self.bury();
+        self.reap_orphans();
         self.members.len() + self.zombies.len()
     }
 
     /// Whether that is a sandbox that we have yet to wait for. The id of one of its threads is
-    /// not: that would pass to a stranger without our knowing.
+    /// not: that would pass to a process outside the run without our knowing.
     fn is_sandbox(&self, pid: i32) -> bool {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         let is_child = |pid| waitid(WaitId::Pid(pid), options).is_ok();
@@ -164,12 +168,12 @@ impl Family {
                 }
             }
         }
-        self.bury();
+        self.reap_orphans();
         count
     }
 
     /// Waits for the orphans that have ended, and forgets those that nobody will report.
-    fn bury(&mut self) {
+    fn reap_orphans(&mut self) {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
         let is_there = |pidfd: &OwnedFd| sys::signal(pidfd, 0) != Err(Errno::SRCH);
         let gone = self.zombies.iter().filter(|(_, (pidfd, _))| {
@@ -179,8 +183,8 @@ impl Family {
         for pid in gone.map(|(&pid, _)| pid).collect::<Vec<_>>() {
             // Its parent may be about to ask for its usage.
             if let Some((_, usage)) = self.zombies.remove(&pid) {
-                self.buried.truncate(UNCLAIMED - 1);
-                self.buried.push_front((pid, usage));
+                self.recently_reaped.truncate(UNCLAIMED - 1);
+                self.recently_reaped.push_front((pid, usage));
             }
         }
     }
@@ -190,41 +194,41 @@ impl Family {
         let member = self.members.remove(&pid)?;
         member.signal_sandbox(SIGKILL);
         for other in self.members.values_mut() {
-            if other.elder == Some(pid) {
-                other.elder = member.elder;
+            if other.ancestor == Some(pid) {
+                other.ancestor = member.ancestor;
             }
         }
         // The first stays a zombie until the run ends, so that no other gets its pid.
         if pid != self.first {
             self.zombies.insert(pid, (member.pidfd, member.usage));
         }
-        Some(member.asks)
+        Some(member.rpc_socket)
     }
 
-    /// `Verb::Reaped`.
+    /// `Method::Reaped`.
     pub fn reaped(&mut self, parent: i32, child: i32) -> Usage {
-        let buried = || Some(self.buried.iter().find(|it| it.0 == child)?.1);
+        let recently_reaped = || Some(self.recently_reaped.iter().find(|it| it.0 == child)?.1);
         let zombie = self.zombies.remove(&child).map(|zombie| zombie.1);
-        let usage = zombie.or_else(buried).unwrap_or_default();
+        let usage = zombie.or_else(recently_reaped).unwrap_or_default();
         if let Some(parent) = self.members.get_mut(&parent) {
             add(&mut parent.usage, usage);
         }
         usage
     }
 
-    /// `Verb::Heir`.
-    pub fn has_heir(&self, pid: i32) -> bool {
-        self.has_passed || self.members.values().any(|it| it.elder == Some(pid))
+    /// `Method::SharesFiles`.
+    pub fn shares_files(&self, pid: i32) -> bool {
+        self.has_passed || self.members.values().any(|it| it.ancestor == Some(pid))
     }
 
     /// The processes that are meant, zombies included.
-    pub fn select(&mut self, asker: i32, whom: u64, id: i32) -> Vec<i32> {
-        self.bury();
+    pub fn select(&mut self, asker: i32, target: u64, id: i32) -> Vec<i32> {
+        self.reap_orphans();
         let all = self.members.keys().chain(self.zombies.keys()).copied();
         let ids = &self.run.ids;
-        let is_meant = |&pid: &i32| match whom {
-            _ if whom == Whom::Process as u64 => pid == id,
-            _ if whom == Whom::Group as u64 => {
+        let is_meant = |&pid: &i32| match target {
+            _ if target == Target::Process as u64 => pid == id,
+            _ if target == Target::Group as u64 => {
                 sys::group_of(pid).is_ok_and(|group| ids.job_or(group) == id)
             }
             _ => pid != asker,
@@ -232,14 +236,14 @@ impl Family {
         all.filter(is_meant).collect()
     }
 
-    /// `Verb::Kill`, for one process.
+    /// `Method::Kill`, for one process.
     pub fn kill(&self, asker: i32, pid: i32, [signal, code, value, user]: [u64; 4]) -> Result<()> {
         let sender = self.members.get(&asker).ok_or(Errno::SRCH)?;
         let Some(member) = self.members.get(&pid) else {
             return Ok(());
         };
-        let is_kin = |own: &u32| *own == sender.users[0] || u64::from(*own) == user;
-        if user != 0 && int(signal) != SIGCONT && !member.users.iter().any(is_kin) {
+        let is_same_user = |own: &u32| *own == sender.users[0] || u64::from(*own) == user;
+        if user != 0 && int(signal) != SIGCONT && !member.users.iter().any(is_same_user) {
             return Err(Errno::PERM);
         }
         match int(signal) {

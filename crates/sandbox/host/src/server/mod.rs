@@ -1,25 +1,31 @@
-//! A delegate thread's loop.
+//! The delegate's threads. This file has the loop of those that take requests.
+
+mod lifecycle;
+mod worker;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::{hint, mem, thread};
 
-use limen_protocol::bell::ASLEEP;
-use limen_protocol::call::{Op, Request};
-use limen_protocol::patience::{Patience, Step};
+use limen_protocol::backoff::{Backoff, Step};
+use limen_protocol::call::RawRequest;
 use limen_protocol::queue::Consumer;
+use limen_protocol::reply::Reply;
+use limen_protocol::request::{Fork, Op, Request};
+use limen_protocol::wakeup::ASLEEP;
 use rustix::event::Timespec;
 
-use super::Process;
-use super::buffers::Tools;
-use super::fork::Side;
-use super::workers::Job;
-use crate::calls::{Answer, Call};
+use crate::calls::Call;
+use crate::delegate::Process;
+use crate::delegate::buffers::ThreadState;
+use crate::delegate::fork::Side;
+use crate::delegate::workers::Job;
 use crate::fault::{Fault, Result};
 use crate::say::cause;
 use crate::sys::{self, lock, now};
+pub use lifecycle::First;
 
-/// Requests to serve before ringing and looking elsewhere.
+/// Requests to serve before waking the library OS and looking elsewhere.
 const BURST: usize = 32;
 /// Looks at shared memory between two looks at the clock.
 const SPINS: usize = 32;
@@ -36,8 +42,8 @@ struct Server<'a> {
     process: &'a Arc<Process>,
     index: usize,
     requests: Consumer<'static>,
-    tools: Tools,
-    patience: Patience,
+    state: ThreadState,
+    backoff: Backoff,
     harvested: u64,
     /// While cancelled calls are under way: when they were last interrupted.
     interrupted: Option<u64>,
@@ -48,15 +54,15 @@ struct Server<'a> {
 
 /// Runs delegate 0, which starts the others. Returns when all output is with the host.
 /// After a fork it also returns in the child, with the process to serve there.
-pub fn serve(process: &Arc<Process>, patience: &mut Patience) -> Option<Arc<Process>> {
-    for index in 1..process.lanes.len() {
-        let (shared, mut patience) = (Arc::clone(process), *patience);
+fn serve(process: &Arc<Process>, backoff: &mut Backoff) -> Option<Arc<Process>> {
+    for index in 1..process.queues.len() {
+        let (shared, mut backoff) = (Arc::clone(process), *backoff);
         let thread = thread::Builder::new().name(format!("delegate-{index}"));
-        if let Err(error) = thread.spawn(move || run(&shared, index, &mut patience)) {
+        if let Err(error) = thread.spawn(move || run(&shared, index, &mut backoff)) {
             process.fail(format!("cannot start a delegate thread: {}", cause(error)));
         }
     }
-    if let Some(child) = run(process, 0, patience) {
+    if let Some(child) = run(process, 0, backoff) {
         return Some(child);
     }
     // After a failure the sandbox is being killed, and may still write.
@@ -73,14 +79,14 @@ pub fn serve(process: &Arc<Process>, patience: &mut Patience) -> Option<Arc<Proc
     None
 }
 
-fn run(process: &Arc<Process>, index: usize, patience: &mut Patience) -> Option<Arc<Process>> {
+fn run(process: &Arc<Process>, index: usize, backoff: &mut Backoff) -> Option<Arc<Process>> {
     let (engine, events) = (process.run.engine.start(), Vec::new());
     let mut server = Server {
         process,
         index,
         requests: Consumer::new(process.region.requests(index)),
-        tools: Tools { engine, events },
-        patience: *patience,
+        state: ThreadState { engine, events },
+        backoff: *backoff,
         harvested: 0,
         interrupted: None,
         signals_taken: now(),
@@ -89,7 +95,7 @@ fn run(process: &Arc<Process>, index: usize, patience: &mut Patience) -> Option<
     if let Err(fault) = server.run() {
         process.fail_with(fault);
     }
-    *patience = server.patience;
+    *backoff = server.backoff;
     server.child.take().inspect(|_| mem::forget(server))
 }
 
@@ -104,10 +110,10 @@ impl Server<'_> {
             if self.child.is_some() {
                 break;
             }
-            self.process.ring();
+            self.process.wake_libos();
             turns = turns.wrapping_add(1);
             if turns % TURNS == 0 && (self.index == 0 || self.interrupted.is_some()) {
-                self.chores(now())?;
+                self.run_periodic(now())?;
             }
         }
         Ok(())
@@ -127,7 +133,7 @@ impl Server<'_> {
     #[inline]
     fn round_is_due(&self) -> bool {
         self.index == 0
-            && (!self.tools.events.is_empty()
+            && (!self.state.events.is_empty()
                 || self.log_is_behind()
                 || self.process.region.room().is_raised())
     }
@@ -145,7 +151,7 @@ impl Server<'_> {
             let Some(message) = self.requests.pop() else {
                 break;
             };
-            self.answer(Request::decode(message)?)?;
+            self.answer(RawRequest::decode(message)?)?;
             if self.child.is_some() {
                 return Ok(true);
             }
@@ -155,22 +161,22 @@ impl Server<'_> {
             return Ok(served > 0);
         }
         if served > 0 {
-            self.process.ring();
+            self.process.wake_libos();
         }
         self.round()?;
         Ok(true)
     }
 
     fn round(&mut self) -> Result<()> {
-        lock(&self.process.buffers).round(self.process, &mut self.tools)
+        lock(&self.process.buffers).round(self.process, &mut self.state)
     }
 
     #[inline]
-    fn answer(&mut self, request: Request) -> Result<()> {
+    fn answer(&mut self, request: RawRequest) -> Result<()> {
         let process = self.process;
-        let lane = &process.lanes[self.index];
+        let queue = &process.queues[self.index];
         if request.op == Op::Cancel {
-            if lane.cancel(request.slot) {
+            if queue.cancel(request.slot) {
                 self.interrupt(now());
             }
             return Ok(());
@@ -179,45 +185,44 @@ impl Server<'_> {
             self.round()?;
         }
         if request.op == Op::Fork && self.index == 0 {
-            let outcome = match process.fork(&request) {
+            let outcome = match process.fork(request.slot, Fork::decode(request.args)) {
                 Ok(Side::Child(child)) => {
                     self.child = Some(child);
                     return Ok(());
                 }
-                Ok(Side::Parent(pid)) => Ok(Answer {
-                    value: sys::word(pid),
-                    extra: [0; 4],
-                }),
+                Ok(Side::Parent(pid)) => Ok((pid.unsigned_abs() as usize).encode()),
                 Err(fault) => Err(fault),
             };
-            return lane.reply(request.slot, outcome);
+            return queue.reply(request.slot, outcome);
         }
         let mut call = Call::new(process, request, process.handles.get(request.handle));
-        let mut outcome = call.make(Some(&mut self.tools));
+        call.state = Some(&mut self.state);
+        let mut outcome = call.dispatch();
         if matches!(outcome, Err(Fault::Blocks)) {
-            let (lane, handle) = (self.index, call.handle);
+            let (queue, handle) = (self.index, call.handle);
             match process.workers.submit(
                 process,
                 Job {
-                    lane,
+                    queue,
                     request,
                     handle,
                 },
+                worker::work,
             ) {
                 Ok(()) => return Ok(()),
                 Err(fault) => outcome = Err(fault),
             }
         }
         process.catch_up();
-        lane.reply(request.slot, outcome)
+        queue.reply(request.slot, outcome)
     }
 
     fn interrupt(&mut self, now: u64) {
-        self.interrupted = self.process.lanes[self.index].interrupt().then_some(now);
+        self.interrupted = self.process.queues[self.index].interrupt().then_some(now);
     }
 
     /// What is done by the clock.
-    fn chores(&mut self, now: u64) -> Result<()> {
+    fn run_periodic(&mut self, now: u64) -> Result<()> {
         if self.index == 0 {
             self.process.region.time().store(now, Relaxed);
         }
@@ -242,15 +247,15 @@ impl Server<'_> {
             return Ok(());
         }
         self.harvested = now;
-        if self.process.lanes.len() == 1 {
-            return Ok(self.process.poller.harvest(&mut self.tools.events)?);
+        if self.process.queues.len() == 1 {
+            return Ok(self.process.poller.harvest(&mut self.state.events)?);
         }
         // Another delegate's `Sync` must not pass events that are harvested but not raised.
         let mut buffers = lock(&self.process.buffers);
-        self.process.poller.harvest(&mut self.tools.events)?;
-        if !self.tools.events.is_empty() {
-            buffers.round(self.process, &mut self.tools)?;
-            self.process.ring();
+        self.process.poller.harvest(&mut self.state.events)?;
+        if !self.state.events.is_empty() {
+            buffers.round(self.process, &mut self.state)?;
+            self.process.wake_libos();
         }
         Ok(())
     }
@@ -268,16 +273,16 @@ impl Server<'_> {
 
     /// Returns when there may be work.
     fn wait(&mut self) -> Result<()> {
-        self.patience.is_apart = self.process.is_apart.load(Relaxed);
-        if self.patience.spins() && self.spin() {
+        self.backoff.has_own_sched_group = self.process.has_own_sched_group.load(Relaxed);
+        if self.backoff.spins() && self.spin() {
             return Ok(());
         }
         let since = now();
         let mut time = since;
         loop {
-            match self.patience.step(since, time) {
+            match self.backoff.step(since, time) {
                 Step::Spin => {
-                    self.chores(time)?;
+                    self.run_periodic(time)?;
                     if self.spin() {
                         return Ok(());
                     }
@@ -286,12 +291,12 @@ impl Server<'_> {
                 Step::Yield => {
                     thread::yield_now();
                     let before = std::mem::replace(&mut time, now());
-                    self.patience.yielded(before, time);
+                    self.backoff.yielded(before, time);
                     if self.requests.is_ready() {
                         return Ok(());
                     }
                     // Whoever ran meanwhile may have sent something.
-                    self.chores(time)?;
+                    self.run_periodic(time)?;
                     if self.has_work() {
                         return Ok(());
                     }
@@ -303,13 +308,13 @@ impl Server<'_> {
     }
 
     fn sleep(&mut self) -> Result<()> {
-        let bell = self.process.region.delegate_bell(self.index);
+        let wakeup = self.process.region.delegate_wakeup(self.index);
         let (tv_sec, tv_nsec) = (0, INTERRUPT_EVERY.into());
         let is_timed = self.interrupted.is_some();
         let mut harvested = false;
-        bell.lie_down();
+        wakeup.prepare_to_wait();
         if self.has_work() {
-            bell.get_up();
+            wakeup.finish_wait();
             return Ok(());
         }
         if self.index == 0 {
@@ -317,16 +322,16 @@ impl Server<'_> {
             harvested = self
                 .process
                 .poller
-                .sleep(&mut self.tools.events, timeout.as_ref())?;
+                .sleep(&mut self.state.events, timeout.as_ref())?;
         } else {
             let timeout = is_timed.then_some(libc::timespec { tv_sec, tv_nsec });
-            sys::futex_wait(bell.0, ASLEEP, timeout.as_ref());
+            sys::futex_wait(wakeup.0, ASLEEP, timeout.as_ref());
         }
-        bell.get_up();
+        wakeup.finish_wait();
         let time = now();
         // The sleep would have ended for them.
         self.signals_taken = time;
         self.harvested = if harvested { time } else { 0 };
-        self.chores(time)
+        self.run_periodic(time)
     }
 }

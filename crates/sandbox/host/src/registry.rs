@@ -1,4 +1,4 @@
-//! The keeper holds the run's [`Registry`], and delegates reach it over their link.
+//! The keeper holds the run's [`Registry`], and delegates reach it through `rpc`.
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -7,7 +7,7 @@ use limen_policy::registry::{Record, Registry, Table};
 use limen_protocol::size;
 use rustix::io::{Errno, Result};
 
-use super::link::{Packet, Verb, ask_with};
+use crate::rpc::{Method, Packet, call_with};
 
 /// How many of the latest records each table keeps.
 const ROOM: [usize; 5] = [4096, 4096, 4096, 1024, 1024];
@@ -24,12 +24,12 @@ impl Registry for Client {
         fd: Option<BorrowedFd>,
     ) -> Result<Option<usize>> {
         let words = [table as u64, key.len() as u64];
-        let answer = ask_with(Verb::Put, &words, &[key, value].concat(), fd.as_slice())?;
+        let answer = call_with(Method::Put, &words, &[key, value].concat(), fd.as_slice())?;
         Ok((answer.words[2] == 1).then_some(size(answer.words[1])))
     }
 
     fn get(&self, table: Table, key: &[u8]) -> Option<Record> {
-        let mut answer = ask_with(Verb::Get, &[table as u64], key, &[]).ok()?;
+        let mut answer = call_with(Method::Get, &[table as u64], key, &[]).ok()?;
         Some((answer.bytes, answer.fds.pop()))
     }
 }

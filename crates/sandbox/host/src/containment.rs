@@ -15,15 +15,15 @@ use crate::sys::{self, fd, input, output, word};
 
 /// A pipe that nobody uses. When one end closes, however its holder ended, the
 /// kernel sends `SIGKILL` in place of `SIGIO` to the group that owns the other.
-pub struct Switch(pub [OwnedFd; 2]);
+pub struct KillSwitch(pub [OwnedFd; 2]);
 
-impl Switch {
+impl KillSwitch {
     pub fn new() -> Result<Self> {
         Ok(Self(pipe_with(PipeFlags::CLOEXEC)?.into()))
     }
 
     /// It takes no lock.
-    pub fn aim(&self, group: i32) -> Result<()> {
+    pub fn arm(&self, group: i32) -> Result<()> {
         let steps = [
             (libc::F_SETOWN, -group),
             (sys::F_SETSIG, libc::SIGKILL),
@@ -39,7 +39,7 @@ impl Switch {
     }
 }
 
-/// Has each `clone` of this process and its offspring wait for a [`Gate`]. It takes no lock.
+/// Has each `clone` of this process and its offspring wait for a [`CloneGate`]. It takes no lock.
 pub fn install_gate() -> Result<OwnedFd> {
     let filter = Filter {
         required: &[],
@@ -61,14 +61,14 @@ pub fn install_gate() -> Result<OwnedFd> {
 }
 
 /// Keeps the sandboxes, and the threads of each, within the limit on processes.
-pub struct Gate {
+pub struct CloneGate {
     pub listener: OwnedFd,
     group: i32,
     /// No fewer than there are.
     sandboxes: u32,
 }
 
-impl Gate {
+impl CloneGate {
     pub fn new(listener: OwnedFd, group: i32) -> Self {
         let sandboxes = 1;
         Self {

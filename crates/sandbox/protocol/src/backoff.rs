@@ -1,7 +1,7 @@
 //! How both halves wait: spin while the core is spare, else yield, then sleep.
 //!
 //! A yield tells which it is. One that returns at once found nobody else to
-//! run. One that takes a whole time slice found a stranger, who would get a
+//! run. One that takes a whole time slice found an unrelated task, which would get a
 //! slice for every call, whereas a sleeper is let in as soon as it is woken.
 
 /// Nanoseconds of spinning before the first yield.
@@ -26,25 +26,25 @@ const PROMPT: u32 = 3;
 pub enum Step {
     /// Look again at once, some dozens of times.
     Spin,
-    /// Call `sched_yield`, then [`Patience::yielded`].
+    /// Call `sched_yield`, then [`Backoff::yielded`].
     Yield,
-    /// Sleep behind a bell.
+    /// Sleep behind a wakeup flag.
     Sleep,
 }
 
 /// What one thread has learnt about its core. Times are monotonic nanoseconds.
 #[derive(Clone, Copy, Debug)]
-pub struct Patience {
+pub struct Backoff {
     may_spin: bool,
     spin: u64,
     longer: u64,
     prompt_yields: u32,
     crowded_until: u64,
     /// A yield cannot reach the other half, and so tells nothing.
-    pub is_apart: bool,
+    pub has_own_sched_group: bool,
 }
 
-impl Patience {
+impl Backoff {
     /// For a thread that may run on this many CPUs together with the other half.
     pub const fn new(cpus: usize) -> Self {
         Self {
@@ -53,7 +53,7 @@ impl Patience {
             longer: 0,
             prompt_yields: 0,
             crowded_until: 0,
-            is_apart: false,
+            has_own_sched_group: false,
         }
     }
 
@@ -74,7 +74,7 @@ impl Patience {
     /// Whether a wait begins with spinning, which takes no clock to know.
     #[inline]
     pub fn spins(&self) -> bool {
-        self.may_spin && (self.prompt_yields >= PROMPT || self.is_apart)
+        self.may_spin && (self.prompt_yields >= PROMPT || self.has_own_sched_group)
     }
 
     /// The next step of a wait that began at `since`.
@@ -83,7 +83,10 @@ impl Patience {
         let waited = now.saturating_sub(since);
         if self.spins() && waited < self.spin {
             Step::Spin
-        } else if waited < AWAKE + self.longer && now >= self.crowded_until && !self.is_apart {
+        } else if waited < AWAKE + self.longer
+            && now >= self.crowded_until
+            && !self.has_own_sched_group
+        {
             Step::Yield
         } else if self.longer != 0 && self.may_spin && waited < SPIN {
             // Even on a crowded machine, that is no more than an exit would cost.
