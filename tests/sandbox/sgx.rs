@@ -7,7 +7,9 @@ mod cases;
 mod debian;
 
 mod sgx {
+    mod app;
     mod enclave;
+    mod hardware;
     mod hostile;
     mod signing;
 }

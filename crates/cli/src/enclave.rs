@@ -8,7 +8,7 @@ use limen_host::Sandbox;
 use limen_policy::{Manifest, Size, quoted};
 use limen_sgx::{Cpu, IMAGE, InjectedFault, Key, Layout, Options, Signed, Terms};
 
-const FAULTS: [(&str, InjectedFault); 9] = [
+const FAULTS: [(&str, InjectedFault); 10] = [
     ("dirty-state", InjectedFault::DirtyState),
     ("storm", InjectedFault::Storm),
     ("forged-fault", InjectedFault::ForgedFault),
@@ -18,6 +18,7 @@ const FAULTS: [(&str, InjectedFault); 9] = [
     ("stolen-pages", InjectedFault::StolenPages),
     ("false-reply", InjectedFault::FalseReply),
     ("shared-tcs", InjectedFault::SharedTcs),
+    ("old-microcode", InjectedFault::OldMicrocode),
 ];
 
 #[derive(clap::Args)]

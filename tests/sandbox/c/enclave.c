@@ -104,6 +104,61 @@ ROLE(greedy)
 	printf("%d\n", count);
 }
 
+ROLE(touches_pages)
+{
+	for (int i = 0; i < 256; i++)
+		memset(map_pages(8), 1, 8 * PAGE);
+}
+
+/* Leaves more boundaries between pages than a process can have mappings, but never at once. */
+ROLE(moves_a_boundary)
+{
+	long count = 66000;
+	char *pages = mmap(NULL, count * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	CHECK(pages != MAP_FAILED);
+	for (long i = 0; i < count; i += 2) {
+		OK(mprotect(pages + i * PAGE, PAGE, PROT_READ | PROT_WRITE));
+		OK(mprotect(pages + i * PAGE, PAGE, PROT_NONE));
+	}
+}
+
+/* What glibc reserves for a thread's heap. */
+ROLE(reserves_little)
+{
+	int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+	FAILS(mmap(NULL, 128 * MIB, PROT_NONE, flags, -1, 0), ENOMEM);
+	FAILS(mmap(NULL, 64 * MIB, PROT_NONE, flags, -1, 0), ENOMEM);
+}
+
+ROLE(reserves_much)
+{
+	FAILS(mmap(NULL, 10240L * MIB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), ENOMEM);
+}
+
+static long enclu(long leaf, void *rbx, void *rcx, void *rdx)
+{
+	asm volatile("enclu" : "+a"(leaf) : "b"(rbx), "c"(rcx), "d"(rdx) : "memory", "cc");
+	return leaf;
+}
+
+/* Prints its product and version, then the signer's key for versions 1 to 3, or the error. */
+ROLE(derives_keys)
+{
+	static _Alignas(512) unsigned char zeroes[512], report[512], request[512], key[16];
+
+	enclu(0, zeroes, zeroes, report);
+	printf("%d %d\n", report[256], report[258]);
+	request[0] = 4;
+	request[2] = 2;
+	for (request[4] = 1; request[4] <= 3; request[4]++) {
+		long error = enclu(1, request, key, NULL);
+
+		printf("%lx\n", error ? error : *(long *)key);
+	}
+}
+
 ROLE(impossible)
 {
 	FAILS(fork(), ENOSYS);

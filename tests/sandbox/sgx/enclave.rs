@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::LIMEN;
 use crate::{inside, play};
 
-fn count(outcome: &Outcome, name: &str) -> u64 {
+pub fn count(outcome: &Outcome, name: &str) -> u64 {
     let stats: Value = serde_json::from_str(outcome.stderr.lines().last().unwrap()).unwrap();
     stats[name].as_u64().unwrap()
 }
@@ -135,7 +135,9 @@ fn the_image_has_no_instruction_that_an_enclave_may_not_run() {
         .lines()
         .filter_map(|line| line.split_once(":\t")?.1.split(' ').next());
     let names: Vec<_> = names.collect();
-    assert_eq!(names.iter().filter(|&&name| name == "enclu").count(), 1);
+    // One is EEXIT, and the other makes reports and keys.
+    let count = names.iter().filter(|&&name| name == "enclu").count();
+    assert!((1..=2).contains(&count), "{count}");
     for name in forbidden.split_whitespace() {
         assert!(!names.contains(&name), "{name}");
     }

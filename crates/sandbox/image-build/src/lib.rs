@@ -40,6 +40,7 @@ pub fn install(image: &Path, name: &str) -> Result<()> {
 /// Builds a package's program in `TARGET/folder`, and installs it.
 pub fn build(folder: &str, package: &str, feature: &str, name: &str) -> Result<()> {
     for input in [
+        "../attest/src",
         "../libos",
         "../protocol/src",
         "../../../Cargo.toml",

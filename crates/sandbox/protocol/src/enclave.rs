@@ -41,6 +41,10 @@ pub mod area {
 
 /// The leaves of ENCLU that are used.
 pub mod leaf {
+    /// Reports who the enclave is.
+    pub const EREPORT: u64 = 0;
+    /// Derives a key.
+    pub const EGETKEY: u64 = 1;
     /// Enters at the entry point.
     pub const EENTER: u64 = 2;
     /// Goes on after an asynchronous exit.
@@ -140,7 +144,7 @@ exits! {
     Wake,
     /// `()`: wakes delegate 0.
     WakeDelegate,
-    /// `(start, len, protection)`: `mprotect`. Gives 0 if it worked.
+    /// `(start, len, protection)`: `mprotect`. Gives a [`Protected`].
     Protect,
     /// `()`: gives the process's CPU time.
     CpuTime,
@@ -150,6 +154,17 @@ exits! {
     Cpuid,
     /// `(word, value)`: waits a while for a reply's word to get that value.
     Await,
+}
+
+/// How [`Exit::Protect`] has gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protected {
+    /// The pages have that protection.
+    Done,
+    /// `mprotect` has failed.
+    Failed,
+    /// More would be writable than `--max-memory` allows.
+    OverLimit,
 }
 
 /// In rdx at an entry: the timer has ticked.

@@ -1,15 +1,13 @@
 //! How the runner is to map an enclave that has been built, and to run it.
 //!
 //! Beside the sandbox's usual descriptors it gets two more. The first is a file with the plan:
-//! a header and then segments, each a row of [`ROW`] words. The second is the initialised
-//! enclave, or for the emulator a file with the measured pages at their addresses.
+//! a [`Header`] and then each [`Segment`]. The second is the initialised enclave, or for the
+//! emulator a file with the SECS at its start and the measured pages at their addresses.
 
-/// Words in a row.
-pub const ROW: usize = 4;
 /// The most segments.
 pub const MAX_SEGMENTS: usize = 1023;
 
-/// The first row.
+/// What the host has chosen.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Header {
@@ -21,6 +19,8 @@ pub struct Header {
     pub exit_per_call: u64,
     /// An [`InjectedFault`].
     pub inject_fault: u64,
+    /// The most bytes of the heap that may be writable.
+    pub max_memory: u64,
 }
 
 /// Pages that are alike.
@@ -73,4 +73,6 @@ pub enum InjectedFault {
     FalseReply,
     /// Runs all threads on the first TCS.
     SharedTcs,
+    /// Has the emulated CPU lack its last microcode update.
+    OldMicrocode,
 }

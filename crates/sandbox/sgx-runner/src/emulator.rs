@@ -3,6 +3,9 @@
 //! There ENCLU faults, and the signal's context is changed as the instruction would
 //! change the CPU. The enclave's code runs natively in between, and any signal that
 //! finds it running becomes an asynchronous exit. Nothing is hidden from the host.
+//!
+//! As on hardware, there are also exits that the runner hears no reason for: at the first touch
+//! of each page, and at random moments.
 
 use core::arch::asm;
 use core::cell::Cell;
@@ -15,20 +18,22 @@ use limen_protocol::enclave::vector::*;
 use limen_protocol::enclave::{PAGE, Ssa, XFRM};
 use limen_protocol::layout::MAX_VPROCS;
 use limen_protocol::plan::{InjectedFault, Kind};
-use linux_raw_sys::general::{PROT_WRITE, SIGSYS};
+use linux_raw_sys::general::{CLOCK_MONOTONIC, PROT_WRITE, SIGSEGV, SIGSYS};
 use syscalls::Sysno;
 
 use crate::runtime::{call_or_exit, fatal};
-use crate::signals::Context;
+use crate::signals::{Context, Purpose, Timer};
 use crate::start::{files, plan, segments};
 use crate::thread::limen_enclu_instruction;
-use crate::{forbidden, inject};
+use crate::{forbidden, inject, keys, paging};
 
 const ENCLU: [u8; 3] = [0x0f, 0x01, 0xd7];
 /// CF, PF, AF, ZF, SF, OF and RF, which an asynchronous exit clears.
 const SCRUBBED_FLAGS: u64 = 0x1_08d5;
 /// Those, with DF and AC: what ERESUME restores.
 const RESTORED_FLAGS: u64 = SCRUBBED_FLAGS | 0x4_0400;
+/// The nanoseconds from one interrupt to the next. On average that is a kernel with 250 ticks a second.
+const BETWEEN_INTERRUPTS: core::ops::Range<usize> = 100_000..8_000_000;
 // Offsets in an XSAVE area. Linux keeps the bytes from `SOFTWARE` to `HEADER` for itself.
 const MXCSR: usize = 24;
 const XMM: usize = 160;
@@ -60,9 +65,13 @@ pub struct Cpu {
     aep: Cell<u64>,
     /// The host's FS and GS bases.
     bases: Cell<[u64; 2]>,
+    /// For interrupts. Only an entry starts it, so that an idle enclave causes none.
+    timer: Cell<Timer>,
+    is_timer_running: Cell<bool>,
 }
 
 pub fn init() {
+    keys::init();
     for (tcs, segment) in ALL.iter().zip(segments(Kind::Tcs)) {
         let (to, len) = (tcs.words.as_ptr() as usize, size_of_val(&tcs.words));
         let arguments = [files()[1], to, len, segment.start as usize];
@@ -71,7 +80,12 @@ pub fn init() {
         tcs.address.store(segment.start, Relaxed);
     }
     let features = limen_protocol::split(forbidden::cpuid(1, 0)[1]).0;
-    for (bit, name) in [(27, "XSAVE"), (30, "RDRAND")] {
+    for (bit, name) in [
+        (1, "PCLMULQDQ"),
+        (25, "AES-NI"),
+        (27, "XSAVE"),
+        (30, "RDRAND"),
+    ] {
         if (features >> bit) & 1 == 0 {
             fatal(format_args!("the library OS needs a CPU with {name}"));
         }
@@ -171,9 +185,40 @@ fn is_enclu(rip: u64) -> bool {
     (0..3).all(|n| forbidden::code(rip + n) == ENCLU[n as usize])
 }
 
+fn random() -> usize {
+    let number;
+    // SAFETY: `init` checked for the instruction. If it fails it gives 0, which will do.
+    unsafe { asm!("rdrand {}", out(reg) number, options(nostack, nomem)) };
+    number
+}
+
 impl Cpu {
-    /// Does what an SGX CPU would have done in place of this signal. True if that was an
-    /// instruction, so that no signal remains. `fault` is the signal if an exception caused it.
+    /// Makes this the calling thread's.
+    pub fn attach(&self) {
+        self.timer
+            .set(Timer::new(CLOCK_MONOTONIC, Purpose::Interrupt));
+    }
+
+    /// An interrupt that concerns the host alone, which may also take the stack's page out.
+    pub fn interrupt(&self, context: &mut Context) {
+        self.is_timer_running.set(false);
+        if let Some(tcs) = self.tcs.get() {
+            if random() % 4 == 0 {
+                paging::page_out(context.rsp);
+            }
+            self.exit_asynchronously(tcs, context, None);
+            self.release(tcs);
+        }
+    }
+
+    fn release(&self, tcs: &Tcs) {
+        self.tcs.set(None);
+        // Release: the next to enter sees the frames and the depth.
+        tcs.busy.store(false, Release);
+    }
+
+    /// Does what an SGX CPU would have done in place of this signal. True if no signal
+    /// remains. `fault` is the signal if an exception caused it.
     pub fn step(&self, context: &mut Context, fault: Option<u32>) -> bool {
         // With SGX but no enclave, ENCLU raises something other than #UD.
         let Some(tcs) = self.tcs.get() else {
@@ -185,12 +230,19 @@ impl Cpu {
             }
             return enters;
         };
-        let exits = fault.is_some_and(|signal| signal != SIGSYS)
+        let is_instruction = fault.is_some_and(|signal| signal != SIGSYS)
             && matches!(context.vector as u32, INVALID_OPCODE | PROTECTION)
             && context.rip < plan().size
-            && is_enclu(context.rip)
-            && context.rax as u32 == EEXIT as u32
-            && is_canonical(context.rbx);
+            && is_enclu(context.rip);
+        if is_instruction && keys::execute(context).is_some() {
+            context.rip += ENCLU.len() as u64;
+            return true;
+        }
+        let exits =
+            is_instruction && context.rax as u32 == EEXIT as u32 && is_canonical(context.rbx);
+        let is_paging = fault == Some(SIGSEGV)
+            && context.vector as u32 == PAGE_FAULT
+            && paging::resolves(context.address, context.error);
         if exits {
             if inject::is(InjectedFault::DirtyState) {
                 check_scrubbed(context);
@@ -201,10 +253,8 @@ impl Cpu {
             let vector = fault.map(|signal| exception(context, signal));
             self.exit_asynchronously(tcs, context, vector);
         }
-        self.tcs.set(None);
-        // Release: the next to enter sees the frames and the depth.
-        tcs.busy.store(false, Release);
-        exits
+        self.release(tcs);
+        exits || is_paging
     }
 
     fn enter(&self, context: &mut Context) -> Result<(), &'static str> {
@@ -213,7 +263,7 @@ impl Cpu {
         require(leaf == EENTER || leaf == ERESUME, "no such leaf")?;
         let is_named = |tcs: &&Tcs| context.rbx != 0 && tcs.address.load(Relaxed) == context.rbx;
         let tcs = ALL.iter().find(is_named).ok_or("rbx is no TCS")?;
-        // Acquire pairs with the release in `step`.
+        // Acquire pairs with `release`.
         require(!tcs.busy.swap(true, Acquire), "the TCS is busy")?;
         require(is_canonical(context.rcx), "the AEP is not canonical")?;
         let (depth, frames) = (tcs.depth.load(Relaxed), tcs.word(NSSA) >> 32);
@@ -262,6 +312,10 @@ impl Cpu {
         require(are_canonical, "a segment's base is not canonical")?;
         self.bases.set(swap_bases(bases));
         self.tcs.set(Some(tcs));
+        if !self.is_timer_running.replace(true) {
+            let wait = BETWEEN_INTERRUPTS.start + random() % BETWEEN_INTERRUPTS.len();
+            self.timer.get().set(wait, 0);
+        }
         Ok(())
     }
 

@@ -11,8 +11,8 @@ use linux_raw_sys::general::*;
 use syscalls::Sysno;
 
 use crate::runtime::{call, exit, fatal};
-use crate::start::{HOST, plan};
-use crate::{forbidden, inject};
+use crate::start::HOST;
+use crate::{forbidden, inject, mappings};
 
 const SECOND: u64 = 1_000_000_000;
 /// Nanoseconds between readings of the clocks that keep step with the monotonic one.
@@ -66,13 +66,6 @@ fn futex(word: u64, operation: u32, deadline: u64) {
     let _ = unsafe { call(Sysno::futex, arguments) };
 }
 
-pub fn protect(start: u64, len: u64, protection: u64) -> bool {
-    let inside = start.checked_add(len).is_some_and(|end| end <= plan().size);
-    let arguments = [start, len, protection].map(|it| it as usize);
-    // SAFETY: `inside` confines the range to the enclave, where no memory of ours lies.
-    inside && unsafe { call(Sysno::mprotect, arguments) }.is_ok()
-}
-
 fn await_reply(word: &AtomicU64, value: u64) {
     for _ in 0..YIELDS {
         for _ in 0..POLLS {
@@ -115,7 +108,7 @@ pub fn serve([number, first, second, third]: [u64; 4]) -> [u64; 2] {
         }
         Some(Exit::Protect) => {
             forbidden::patch(first, second, third);
-            return [(!protect(first, second, third)).into(), 0];
+            return [mappings::protect(first, second, third) as u64, 0];
         }
         Some(Exit::Time) => {}
         Some(Exit::CpuTime) => return [clock(CLOCK_PROCESS_CPUTIME_ID), 0],

@@ -11,6 +11,7 @@ use linux_raw_sys::ptrace::*;
 use syscalls::Sysno;
 
 use crate::forbidden::ARCH_SET_CPUID;
+use crate::mappings::REMAP;
 use crate::runtime::call_or_exit;
 
 /// An address above any enclave.
@@ -31,6 +32,9 @@ const ALLOWED: &[Rule<'static>] = &[
     allow(Sysno::restart_syscall, &[]),
     allow(Sysno::write, &[OneOf(Low(0), &[WAKE_FD as u32])]),
     allow(Sysno::mprotect, &[]),
+    // Of the descriptors, only the enclave's can be mapped.
+    allow(Sysno::mmap, &[OneOf(Low(3), &[REMAP])]),
+    allow(Sysno::timer_settime, &[]),
     allow(Sysno::arch_prctl, &[OneOf(Low(0), &[ARCH_SET_CPUID])]),
     allow(Sysno::exit_group, &[]),
 ];

@@ -3,13 +3,13 @@
 use core::arch::x86_64::__cpuid_count;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use limen_protocol::enclave::CPUID_TRAP;
+use limen_protocol::enclave::{CPUID_TRAP, PAGE, Protected};
 use limen_protocol::join;
 use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
 use linux_raw_sys::prctl::{PR_SET_TSC, PR_TSC_SIGSEGV};
 use syscalls::Sysno;
 
-use crate::exits::protect;
+use crate::mappings::protect;
 use crate::runtime::{call, call_or_exit};
 use crate::start::plan;
 
@@ -76,8 +76,11 @@ fn chooses_leaf(code: &[u8]) -> bool {
 pub fn patch(start: u64, len: u64, protection: u64) {
     let is_code = protection == u64::from(PROT_READ | PROT_EXEC);
     let applies = is_code && plan().emulated != 0 && !CPUID_FAULTS.load(Relaxed);
-    if !applies || !protect(start, len, protection | u64::from(PROT_WRITE)) {
+    if !applies || protect(start, len, protection | u64::from(PROT_WRITE)) != Protected::Done {
         return;
+    }
+    for page in (start..start + len).step_by(PAGE) {
+        crate::paging::is_accessible(page, PROT_WRITE);
     }
     // SAFETY: the range was just made writable, and the enclave is changing it for nobody else.
     let code = unsafe { core::slice::from_raw_parts_mut(start as *mut u8, len as usize) };

@@ -4,11 +4,11 @@ use core::arch::asm;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
-use limen_protocol::enclave::{FAULT, HEAP, TICK};
+use limen_protocol::enclave::{FAULT, HEAP, PAGE, TICK};
 use limen_protocol::plan::{InjectedFault, Kind};
 use linux_raw_sys::general::{PROT_READ, PROT_WRITE};
 
-use crate::exits::protect;
+use crate::mappings::{mprotect, protect};
 use crate::start::{HOST, plan, segments};
 
 pub const STORM_PERIOD_NS: usize = 400_000;
@@ -32,11 +32,12 @@ pub fn prepare() {
     for heap in
         segments(Kind::Heap).filter(|_| is(InjectedFault::DirtyState) && plan().emulated != 0)
     {
-        if protect(heap.start, heap.len, (PROT_READ | PROT_WRITE).into()) {
-            // SAFETY: `protect` made the range writable, and no thread has entered the enclave yet.
+        let pages = heap.start as usize / PAGE..(heap.start + heap.len) as usize / PAGE;
+        if mprotect(pages.clone(), (PROT_READ | PROT_WRITE) as u8) {
+            // SAFETY: `mprotect` made the range writable, and no thread has entered the enclave yet.
             unsafe { (heap.start as *mut u8).write_bytes(0xa5, heap.len as usize) };
         }
-        protect(heap.start, heap.len, 0);
+        mprotect(pages, 0);
     }
 }
 

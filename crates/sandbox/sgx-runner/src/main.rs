@@ -9,7 +9,6 @@
 #![no_main]
 #![expect(
     clippy::cast_possible_truncation,
-    clippy::cast_sign_loss,
     reason = "Linux's ABI narrows and reinterprets registers"
 )]
 
@@ -18,6 +17,9 @@ mod exits;
 mod filter;
 mod forbidden;
 mod inject;
+mod keys;
+mod mappings;
+mod paging;
 mod runtime;
 mod signals;
 mod start;

@@ -13,8 +13,43 @@ use crate::runtime::{call_or_exit, fatal};
 use crate::start::{plan, region};
 use crate::thread::{Thread, limen_aep, limen_enclu_instruction};
 
-/// The timer's signal.
-pub const TIMER: u32 = SIGURG;
+/// The timers' signal.
+const TIMER: u32 = SIGURG;
+
+/// What a timer's signal stands for.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    /// The enclave is to preempt its thread.
+    Tick,
+    /// An interrupt of the emulated CPU.
+    Interrupt,
+}
+
+/// A timer that signals the thread that has made it.
+#[derive(Clone, Copy, Default)]
+pub struct Timer(u32);
+
+impl Timer {
+    pub fn new(clock: u32, purpose: Purpose) -> Self {
+        let (mut event, mut timer) = ([0u32; 16], Self(0));
+        // SAFETY: `event` is a `struct sigevent`, and `timer` has room for an id.
+        unsafe {
+            let thread = call_or_exit(Sysno::gettid, []) as u32;
+            event[..5].copy_from_slice(&[purpose as u32, 0, TIMER, SIGEV_THREAD_ID, thread]);
+            let (event, id) = (event.as_ptr() as usize, &raw mut timer.0 as usize);
+            call_or_exit(Sysno::timer_create, [clock as usize, event, id]);
+        }
+        timer
+    }
+
+    /// Both are in nanoseconds, below a second. With a period of 0 it expires once.
+    pub fn set(self, first: usize, period: usize) {
+        let times = [0, period, 0, first];
+        let arguments = [self.0 as usize, 0, times.as_ptr() as usize];
+        // SAFETY: it reads a `struct itimerspec`.
+        unsafe { call_or_exit(Sysno::timer_settime, arguments) };
+    }
+}
 
 /// Linux's `struct ucontext`, as far as it is used.
 #[repr(C)]
@@ -74,11 +109,14 @@ pub fn install() {
     }
 }
 
-extern "C" fn on_signal(signal: u32, &[_, _, code]: &[i32; 3], context: &mut Context) {
+extern "C" fn on_signal(signal: u32, &[_, _, code, .., value]: &[i32; 7], context: &mut Context) {
     // Only the kernel says that the code is positive.
     let faults = [SIGSYS, SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP];
     let fault = (code > 0 && faults.contains(&signal)).then_some(signal);
     let thread = context.thread;
+    if (signal, code, value) == (TIMER, SI_TIMER, Purpose::Interrupt as i32) {
+        return thread.cpu.interrupt(context);
+    }
     if plan().emulated != 0 && thread.cpu.step(context, fault) {
         return;
     }

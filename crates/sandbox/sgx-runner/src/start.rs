@@ -14,7 +14,7 @@ use syscalls::Sysno;
 
 use crate::runtime::{OWN_FAILURE, call, call_or_exit, exit, fatal};
 use crate::thread::{self, Thread};
-use crate::{emulator, filter, inject, signals};
+use crate::{emulator, filter, inject, mappings, signals};
 
 const READ_WRITE: usize = (PROT_READ | PROT_WRITE) as usize;
 const FRESH: u32 = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -84,12 +84,7 @@ fn map_enclave() {
         unsafe { call_or_exit(Sysno::mmap, [start, len, protection, flags, fd, offset]) };
     };
     segments(Kind::Measured).for_each(|it| map(it, it.protection as usize));
-    if emulated {
-        // The enclave zeroes all that it maps. With small pages that is most of its start.
-        let advice = [HEAP, plan().size as usize - HEAP, MADV_HUGEPAGE as usize];
-        // SAFETY: this advice changes no contents.
-        let _ = unsafe { call(Sysno::madvise, advice) };
-    } else {
+    if !emulated {
         segments(Kind::Heap).for_each(|it| map(it, 0));
         // The CPU reaches a TCS through the page tables, and lets nobody else.
         segments(Kind::Tcs).for_each(|it| map(it, READ_WRITE));
@@ -144,7 +139,7 @@ unsafe fn describe(stack: *const usize) {
     HOST.exit_per_call.store(plan().exit_per_call, Relaxed);
 }
 
-fn wait_until(condition: impl Fn() -> bool) {
+pub fn wait_until(condition: impl Fn() -> bool) {
     while !condition() {
         // SAFETY: it touches no memory.
         let _ = unsafe { call(Sysno::sched_yield, []) };
@@ -202,11 +197,14 @@ pub unsafe extern "C" fn start(stack: *const usize) -> ! {
         describe(stack);
     }
     map_enclave();
+    mappings::init();
     inject::prepare();
     if plan().emulated != 0 {
         emulator::init();
     }
-    for fd in [[REGION_FD, PASS_FD].map(|fd| fd as usize), files()].as_flattened() {
+    // The device stays open, to be mapped again.
+    let unused = [REGION_FD as usize, PASS_FD as usize, files()[0], files()[1]];
+    for fd in &unused[..3 + usize::from(plan().emulated != 0)] {
         // SAFETY: it touches no memory.
         unsafe { call_or_exit(Sysno::close, [*fd]) };
     }

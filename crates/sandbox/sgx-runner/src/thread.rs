@@ -16,8 +16,9 @@ use linux_raw_sys::general::*;
 use syscalls::Sysno;
 
 use crate::runtime::{call_or_exit, fatal};
+use crate::signals::{Purpose, Timer};
 use crate::start::{HOST, allocate, plan, region};
-use crate::{emulator, exits, forbidden, inject, signals};
+use crate::{emulator, exits, forbidden, inject};
 
 /// The size of a thread's stack, and of the one for its signals.
 pub const STACK: usize = 64 << 10;
@@ -103,24 +104,15 @@ impl Thread {
         } else {
             (CLOCK_THREAD_CPUTIME_ID, PERIOD_NS)
         };
-        let (stack, period) = (
-            [&raw const *self as usize, 0, STACK],
-            [0, period, 0, period],
-        );
-        let (mut event, mut timer) = ([0u32; 16], 0u32);
-        // SAFETY: `describe` checked for FSGSBASE. Each call gets the structure that it
-        // expects: `stack_t`, `struct sigevent` and `struct itimerspec`.
+        let stack = [&raw const *self as usize, 0, STACK];
+        // SAFETY: `describe` checked for FSGSBASE, and `stack` is a `stack_t`.
         unsafe {
             asm!("wrgsbase {}", in(reg) self, options(nostack));
             call_or_exit(Sysno::sigaltstack, [stack.as_ptr() as usize]);
-            let id = call_or_exit(Sysno::gettid, []) as u32;
-            event[2..5].copy_from_slice(&[signals::TIMER, SIGEV_THREAD_ID, id]);
-            let (event, id) = (event.as_ptr() as usize, &raw mut timer as usize);
-            call_or_exit(Sysno::timer_create, [clock as usize, event, id]);
-            let period = period.as_ptr() as usize;
-            call_or_exit(Sysno::timer_settime, [timer as usize, 0, period]);
         }
+        Timer::new(clock, Purpose::Tick).set(period, period);
         if plan().emulated != 0 {
+            self.cpu.attach();
             forbidden::forbid();
         }
     }
@@ -165,11 +157,11 @@ impl Thread {
                 left = self.enclu(EENTER, [first, second, ticked, 0]);
                 continue;
             }
-            // With nothing pending it was an interrupt that concerns the host alone.
+            // With nothing pending it was an interrupt or a page fault that concerns the host alone.
             let why = self.pending.swap(0, Relaxed);
-            if why & FAULT != 0 {
+            if why != TICK {
                 self.count(Counter::Traps);
-            } else if why != 0 {
+            } else {
                 self.count(Counter::Ticks);
                 exits::publish_offsets();
             }

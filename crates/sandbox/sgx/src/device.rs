@@ -9,8 +9,9 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use limen_protocol::enclave::{PAGE, XFRM};
+use rustix::fs::{StatVfsMountFlags, fstatvfs};
 use sgx_isa::{Miscselect, Secinfo, Secs, Sigstruct};
 
 use crate::load::{Driver, Page};
@@ -37,13 +38,23 @@ struct AddPages {
 /// Opens [`DEVICE`], or says why that cannot be done.
 pub fn open_device() -> Result<File> {
     let opened = File::options().read(true).write(true).open(DEVICE);
-    opened.map_err(|error| match error.kind() {
+    let device = opened.map_err(|error| match error.kind() {
         ErrorKind::NotFound => {
             anyhow!("there is no {DEVICE}: the CPU, the firmware or the kernel has no SGX")
         }
         ErrorKind::PermissionDenied => anyhow!("{DEVICE} is not ours to open: join its group"),
         _ => anyhow!("cannot open {DEVICE}: {error}"),
-    })
+    })?;
+    check_executable(&device).map(|()| device)
+}
+
+/// The enclave's code is a mapping of the device.
+fn check_executable(device: &File) -> Result<()> {
+    ensure!(
+        !fstatvfs(device)?.f_flag.contains(StatVfsMountFlags::NOEXEC),
+        "{DEVICE} is on a file system that is mounted noexec, so no enclave can run: mount -o remount,exec /dev"
+    );
+    Ok(())
 }
 
 /// The state components that the kernel has enabled, of those that an enclave may have.
@@ -64,15 +75,24 @@ impl Device {
 
     /// # Safety
     /// `argument` must be the request's structure, with valid addresses in it.
+    unsafe fn ioctl_once<T>(&self, request: u64, argument: &mut T) -> io::Result<()> {
+        // SAFETY: the caller vouches that `argument` is this request's structure.
+        match unsafe { libc::ioctl(self.0.as_raw_fd(), request, ptr::from_mut(argument)) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    /// For a request that has done nothing when a signal interrupts it.
+    ///
+    /// # Safety
+    /// As for [`Self::ioctl_once`].
     unsafe fn ioctl<T>(&self, request: u64, argument: &mut T) -> io::Result<()> {
         loop {
             // SAFETY: the caller vouches that `argument` is this request's structure.
-            if unsafe { libc::ioctl(self.0.as_raw_fd(), request, ptr::from_mut(argument)) } == 0 {
-                return Ok(());
-            }
-            let error = io::Error::last_os_error();
-            if error.kind() != ErrorKind::Interrupted {
-                return Err(error);
+            match unsafe { self.ioctl_once(request, argument) } {
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                outcome => return outcome,
             }
         }
     }
@@ -95,27 +115,27 @@ impl Driver for Device {
 
     fn add(
         &mut self,
-        mut offset: u64,
-        mut pages: &[Page],
+        offset: u64,
+        pages: &[Page],
         info: &Secinfo,
         is_measured: bool,
-    ) -> Result<()> {
-        // A signal cuts a request short.
-        while !pages.is_empty() {
-            let mut request = AddPages {
-                src: pages.as_ptr(),
-                offset,
-                length: size_of_val(pages) as u64,
-                secinfo: info,
-                flags: is_measured.into(),
-                count: 0,
-            };
-            // SAFETY: it names the pages and the SECINFO, both borrowed here.
-            unsafe { self.ioctl(ADD_PAGES, &mut request) }.context("EADD failed")?;
-            offset += request.count;
-            pages = &pages[limen_protocol::size(request.count) / PAGE..];
+    ) -> Result<Option<usize>> {
+        let mut request = AddPages {
+            src: pages.as_ptr(),
+            offset,
+            length: size_of_val(pages) as u64,
+            secinfo: info,
+            flags: is_measured.into(),
+            count: 0,
+        };
+        // SAFETY: it names the pages and the SECINFO, both borrowed here.
+        match unsafe { self.ioctl_once(ADD_PAGES, &mut request) } {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => Ok(None),
+            Err(error) if error.kind() != ErrorKind::Interrupted => {
+                Err(error).context("EADD failed")
+            }
+            _ => Ok(Some(limen_protocol::size(request.count) / PAGE)),
         }
-        Ok(())
     }
 
     fn init(self, signature: &Sigstruct) -> Result<OwnedFd> {
@@ -133,6 +153,22 @@ mod tests {
     use std::process::{Command, Stdio};
 
     use super::*;
+
+    #[test]
+    fn a_mount_that_forbids_execution_is_named() {
+        check_executable(&File::open("/proc/self/exe").unwrap()).unwrap();
+        let mounts = std::fs::read_to_string("/proc/self/mounts").unwrap();
+        let rows: Vec<Vec<_>> = mounts.lines().map(|it| it.split(' ').collect()).collect();
+        let is_only = |path| rows.iter().filter(|row| row[1] == path).count() == 1;
+        let mut noexec = rows
+            .iter()
+            .filter(|row| row[3].contains("noexec") && is_only(row[1]));
+        let Some(folder) = noexec.find_map(|row| File::open(row[1]).ok()) else {
+            limen_test::skip!("nothing is mounted noexec");
+        };
+        let why = check_executable(&folder).unwrap_err().to_string();
+        assert!(why.contains("remount,exec"), "{why}");
+    }
 
     #[test]
     fn the_requests_are_those_of_the_kernels_header() {

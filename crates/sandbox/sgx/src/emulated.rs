@@ -19,12 +19,13 @@ use crate::{hex, signature};
 const CHUNK: usize = 256;
 
 pub struct Emulated {
-    /// The measured pages, at their addresses.
+    /// The measured pages, at their addresses. After EINIT, the SECS is in the hole at the start.
     file: File,
     secs: Option<Secs>,
     hash: Sha256,
     /// Pages come in rising order, so none comes twice.
     next: u64,
+    requests: usize,
 }
 
 /// A block of the measurement: an instruction's name, and then its operands.
@@ -60,6 +61,7 @@ impl Emulated {
             secs: None,
             hash: Sha256::new(),
             next: 0,
+            requests: 0,
         })
     }
 }
@@ -96,10 +98,20 @@ impl Driver for Emulated {
         pages: &[Page],
         info: &Secinfo,
         is_measured: bool,
-    ) -> Result<()> {
+    ) -> Result<Option<usize>> {
+        if offset < self.next {
+            return Ok(None);
+        }
+        // As if signals came: one cuts a request short, and one makes Linux start it over.
+        self.requests += 1;
+        let (is_cut, is_restarted) = (self.requests % 8 == 1, self.requests % 8 == 5);
+        let pages = match is_cut || is_restarted {
+            true => &pages[..pages.len().div_ceil(2)],
+            false => pages,
+        };
         let size = self.secs.as_ref().context("EADD before ECREATE")?.size;
         let (end, flags) = (offset + size_of_val(pages) as u64, info.flags);
-        let fits = offset % PAGE as u64 == 0 && offset >= self.next && end <= size;
+        let fits = offset % PAGE as u64 == 0 && end <= size;
         ensure!(fits, "EADD failed: no free pages are at {offset:#x}");
         let is_tcs = flags == PageType::Tcs.into();
         let is_plain = flags.page_type() == PageType::Reg as u8
@@ -124,11 +136,11 @@ impl Driver for Emulated {
         }
         self.hash.update(blocks);
         self.next = end;
-        Ok(())
+        Ok((!is_restarted).then_some(pages.len()))
     }
 
     fn init(self, signed: &Sigstruct) -> Result<OwnedFd> {
-        let secs = self.secs.context("EINIT before ECREATE")?;
+        let mut secs = self.secs.context("EINIT before ECREATE")?;
         signature::verify(signed).context("EINIT failed")?;
         let measured: crate::Hash = self.hash.finalize().into();
         ensure!(
@@ -147,6 +159,10 @@ impl Driver for Emulated {
             differences == [0; 3],
             "EINIT failed: the enclave's attributes are not the signed ones"
         );
+        secs.attributes.flags |= AttributesFlags::INIT;
+        (secs.mrenclave, secs.mrsigner) = (measured, signature::mrsigner(signed));
+        (secs.isvprodid, secs.isvsvn) = (signed.isvprodid, signed.isvsvn);
+        self.file.write_all_at(secs.as_ref(), 0)?;
         Ok(self.file.into())
     }
 }

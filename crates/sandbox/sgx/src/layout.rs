@@ -52,6 +52,8 @@ impl Segment {
 pub struct Layout {
     pub(crate) size: u64,
     pub(crate) is_debug: bool,
+    pub(crate) product: u16,
+    pub(crate) security_version: u16,
     pub(crate) segments: Vec<Segment>,
 }
 
@@ -169,6 +171,8 @@ impl Layout {
         Ok(Self {
             size: terms.size,
             is_debug: terms.is_debug(),
+            product: terms.product,
+            security_version: terms.security_version,
             segments,
         })
     }

@@ -31,9 +31,15 @@ pub trait Driver {
     fn features(&self) -> (u64, Miscselect);
     /// ECREATE.
     fn create(&mut self, secs: &Secs) -> Result<()>;
-    /// EADD for each page, and EEXTEND if its contents are measured.
-    fn add(&mut self, offset: u64, pages: &[Page], info: &Secinfo, is_measured: bool)
-    -> Result<()>;
+    /// EADD for each page, and EEXTEND if its contents are measured. Gives how many were added,
+    /// which a signal can make fewer. `None` is `EBUSY`: the first page is there already.
+    fn add(
+        &mut self,
+        offset: u64,
+        pages: &[Page],
+        info: &Secinfo,
+        is_measured: bool,
+    ) -> Result<Option<usize>>;
     /// EINIT. Gives the descriptor to map.
     fn init(self, signature: &Sigstruct) -> Result<OwnedFd>;
 }
@@ -82,7 +88,13 @@ pub fn build(mut driver: impl Driver, layout: &Layout, signature: &Sigstruct) ->
                 page.0[..bytes.len()].copy_from_slice(bytes);
                 page.0[bytes.len()..].fill(0);
             }
-            driver.add((segment.start + done) as u64, pages, &info, is_measured)?;
+            let mut added = 0;
+            while added < pages.len() {
+                let offset = (segment.start + done + added * PAGE) as u64;
+                // After a stop signal Linux starts the request over, and forgets how far it had got.
+                // So step over what is there. EINIT would notice a page that is not.
+                added += (driver.add(offset, &pages[added..], &info, is_measured)?).unwrap_or(1);
+            }
         }
     }
     driver.init(signature)
@@ -94,13 +106,14 @@ pub fn memory_file(name: &str) -> Result<File> {
 }
 
 /// The file that `limen_protocol::plan` describes.
-fn plan(layout: &Layout, options: Options) -> Result<OwnedFd> {
+fn plan(layout: &Layout, options: Options, max_memory: Option<u64>) -> Result<OwnedFd> {
     let is_emulated = options.cpu == Cpu::Emulated;
     let header = [
         layout.size,
         is_emulated.into(),
         options.exit_per_call.into(),
         options.inject_fault as u64,
+        max_memory.unwrap_or(u64::MAX),
     ];
     // `SecinfoFlags` has R, W and X where `PROT_*` has them.
     let access = SecinfoFlags::R | SecinfoFlags::W | SecinfoFlags::X;
@@ -113,7 +126,7 @@ fn plan(layout: &Layout, options: Options) -> Result<OwnedFd> {
             it.kind as u64,
         ]
     });
-    let words = [header].into_iter().chain(rows).flatten();
+    let words = header.into_iter().chain(rows.flatten());
     let mut file = memory_file("limen-plan")?;
     file.write_all(&words.flat_map(u64::to_le_bytes).collect::<Vec<_>>())?;
     Ok(file.into())
@@ -126,12 +139,14 @@ pub fn load(
     options: Options,
     sandbox: &mut Sandbox,
 ) -> Result<()> {
+    // The runner applies this limit, since RLIMIT_DATA does not count the driver's pages.
+    let max_memory = sandbox.limits.memory.take();
     let files = limen_host::without_size_limit(|| {
         let enclave = match options.cpu {
             Cpu::Real => Device::open().and_then(|device| build(device, layout, signature)),
             Cpu::Emulated => Emulated::new().and_then(|it| build(it, layout, signature)),
         };
-        Ok(enclave.and_then(|enclave| Ok([plan(layout, options)?, enclave])))
+        Ok(enclave.and_then(|enclave| Ok([plan(layout, options, max_memory)?, enclave])))
     })??;
     sandbox.enclave = Some(Arc::new(files));
     sandbox.image = crate::RUNNER;

@@ -129,6 +129,8 @@ pub fn sign(layout: &Layout, key: &Key) -> Result<Sigstruct> {
         .attributes_flags(flags(layout.is_debug), u64::MAX)
         .attributes_xfrm(3, !u64::from(XFRM) | 3)
         .miscselect(Miscselect::empty(), !Miscselect::EXINFO.bits())
+        .isvprodid(layout.product)
+        .isvsvn(layout.security_version)
         .unsigned_sig();
     let (modulus, root) = match key {
         Key::Throwaway => throwaway(&message(&signature)),

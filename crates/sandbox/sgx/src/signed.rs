@@ -67,6 +67,7 @@ fn terms(manifest: &Manifest, program: &Path, hash: &Hash, pins: &Pins) -> Resul
         enclave.vprocs.unwrap_or(DEFAULT_THREADS) as usize,
     )?;
     terms.signals = enclave.signals;
+    (terms.product, terms.security_version) = (enclave.product, enclave.security_version);
     terms.insecure = (Config::DEBUG * u64::from(enclave.is_debug))
         | (Config::ARGUMENTS * u64::from(enclave.takes_any_arguments));
     terms.add(Term::Manifest, &[hash]);

@@ -16,6 +16,9 @@ pub struct Terms {
     pub(crate) signals: u64,
     pub(crate) insecure: u64,
     pub(crate) records: Vec<u8>,
+    /// ISVPRODID and ISVSVN, which are signed beside the measurement.
+    pub(crate) product: u16,
+    pub(crate) security_version: u16,
 }
 
 impl Terms {
@@ -39,6 +42,8 @@ impl Terms {
             signals: 0,
             insecure: 0,
             records: Vec::new(),
+            product: 0,
+            security_version: 0,
         })
     }
 

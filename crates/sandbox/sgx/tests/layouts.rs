@@ -9,6 +9,8 @@ use sgx_isa::{Enclu, Tcs};
 fn leaves_and_the_tcs_are_as_sgx_isa_has_them() {
     let theirs = [Enclu::EEnter, Enclu::EResume, Enclu::EExit].map(|it| it as u64);
     assert_eq!([leaf::EENTER, leaf::ERESUME, leaf::EEXIT], theirs);
+    let theirs = [Enclu::EReport, Enclu::EGetkey].map(|it| it as u64);
+    assert_eq!([leaf::EREPORT, leaf::EGETKEY], theirs);
     assert_eq!(8 * tcs::OSSA, offset_of!(Tcs, ossa));
     assert_eq!(8 * tcs::NSSA + 4, offset_of!(Tcs, nssa));
     assert_eq!(8 * tcs::OENTRY, offset_of!(Tcs, oentry));

@@ -35,6 +35,10 @@ pub struct Enclave {
     pub size: Option<u64>,
     /// The most virtual processors.
     pub vprocs: Option<u32>,
+    /// ISVPRODID, which tells one signer's programs apart.
+    pub product: u16,
+    /// ISVSVN. An enclave cannot open what one with a higher number has sealed.
+    pub security_version: u16,
     /// The host's signals that reach the program; bit 0 is signal 1.
     pub signals: u64,
     /// Insecure: the host can read and trace the enclave.
@@ -47,6 +51,12 @@ pub struct Enclave {
 pub fn signal_names(set: u64) -> Vec<&'static str> {
     let listed = SIGNALS.iter().filter(|it| (set >> (it.1 - 1)) & 1 != 0);
     listed.map(|it| it.0).collect()
+}
+
+/// A number for a SIGSTRUCT.
+pub(super) fn read_u16(item: &Item) -> Result<u16> {
+    let number = item.word().ok().and_then(|word| word.trim().parse().ok());
+    number.ok_or_else(|| item.invalid("expected a number from 0 to 65535"))
 }
 
 impl Enclave {

@@ -85,6 +85,12 @@ keys! {
     enclave.vprocs ["threads", "maxthreads"], |to, item| {
         item.count().map(|count| to.manifest.enclave.vprocs = Some(count))
     };
+    enclave.product ["isvprodid", "productid"], |to, item| {
+        super::enclave::read_u16(item).map(|number| to.manifest.enclave.product = number)
+    };
+    enclave.security_version ["isvsvn", "svn"], |to, item| {
+        super::enclave::read_u16(item).map(|number| to.manifest.enclave.security_version = number)
+    };
     enclave.signals [], |to, item| {
         let items = item.list(|item| Ok(item.clone()))?;
         items.iter().try_for_each(|item| to.manifest.enclave.read_signal(item))

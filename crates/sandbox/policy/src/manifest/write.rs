@@ -121,6 +121,9 @@ pub fn write(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> (String, 
         to.paths("pin", &enclave.pin),
         (enclave.size).map(|bytes| format!("size = \"{}\"", Size(bytes))),
         (enclave.vprocs).map(|count| format!("vprocs = {count}")),
+        (enclave.product > 0).then(|| format!("product = {}", enclave.product)),
+        (enclave.security_version > 0)
+            .then(|| format!("security_version = {}", enclave.security_version)),
         words("signals", &super::signal_names(enclave.signals)),
         words("insecure", &enclave.weaknesses()),
     ];
@@ -177,6 +180,8 @@ mod tests {
                 pin: paths(&mut rng),
                 size: rng.bool().then(|| 1 << rng.u8(25..36)),
                 vprocs: rng.bool().then(|| rng.u32(1..)),
+                product: rng.u16(..3),
+                security_version: rng.u16(..),
                 signals: rng.u64(..8),
                 is_debug: rng.bool(),
                 takes_any_arguments: rng.bool(),

@@ -25,11 +25,14 @@ fn name(file: &File) -> String {
     })
 }
 
+fn is_pinned(file: &File) -> bool {
+    matches!(file.downcast(), Some(Inside::Pinned(..)))
+}
+
 /// A signed enclave maps nothing else. Even without `PROT_EXEC`, a library's relocations
 /// would give the host control.
 pub fn check_mappable(file: &File) -> Result<()> {
-    let is_pinned = matches!(file.downcast(), Some(Inside::Pinned(..)));
-    if !is_pinned && !terms::allow(Config::UNPINNED) {
+    if !is_pinned(file) && !terms::allow(Config::UNPINNED) {
         warn(format_args!(
             "refused to map {}, which is not pinned; add it to enclave.pin and sign again",
             name(file)
@@ -52,11 +55,17 @@ pub fn map_file(
         if protection & PROT_WRITE != 0 {
             file.check(Direction::Out).map_err(|_| Errno::EACCES)?;
         }
-        warn(format_args!(
-            "an enclave cannot share a mapping of {}, so that fails with ENODEV; --backend process can",
-            name(file)
-        ));
-        return Err(Errno::ENODEV);
+        // A pinned file never changes, so a copy is as good as the file.
+        if !is_pinned(file) {
+            let name = name(file);
+            // glibc then reads that one, and nothing is lost.
+            if !name.ends_with("/gconv-modules.cache") {
+                warn(format_args!(
+                    "an enclave cannot share a mapping of {name}, so that fails with ENODEV; --backend process can"
+                ));
+            }
+            return Err(Errno::ENODEV);
+        }
     }
     check_mappable(file)?;
     if offset > i64::MAX as usize {

@@ -7,13 +7,14 @@
 
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use core::sync::atomic::{AtomicU8, AtomicU64};
 
-use limen_protocol::enclave::{Exit, HEAP};
+use limen_protocol::enclave::{Exit, HEAP, Protected};
 use linux_raw_sys::general::*;
 
 use super::entry::leave;
 use super::terms::config;
+use crate::lock::Locked;
 use crate::runtime::{OWN_FAILURE, fatal};
 use crate::{Errno, PAGE, Result, user};
 
@@ -26,9 +27,16 @@ const FROM_FILE: u8 = 32;
 const SHARED: u8 = 64;
 
 const READ_WRITE: u32 = PROT_READ | PROT_WRITE;
+/// What glibc reserves for a thread's own heap. Without that it makes do with plain mappings.
+const GLIBC_ARENAS: [usize; 2] = [64 << 20, 128 << 20];
+
+const FULL: &str = "the enclave is full; raise --enclave-size (enclave.size in a manifest)";
+const OVER_LIMIT: &str = "refused more memory; raise --max-memory (limits.memory in a manifest)";
+const UNMAPPABLE: &str = "the host cannot map more of the enclave; see vm.max_map_count";
 
 static CHANGES: AtomicU64 = AtomicU64::new(0);
-static RAN_OUT: AtomicBool = AtomicBool::new(false);
+/// What to tell the user about the last call that has failed.
+static SHORTAGE: Locked<Option<&str>> = Locked::new(None);
 
 /// A byte for each page below the heap's end.
 #[inline]
@@ -53,8 +61,13 @@ fn ask_host(range: &Range<usize>, protection: u32) -> Result<()> {
     // We read the code that faults.
     let read = if protection == 0 { 0 } else { PROT_READ };
     let (start, len) = ((range.start * PAGE) as u64, (range.len() * PAGE) as u64);
-    let [failed, _] = leave(Exit::Protect, [start, len, (protection | read).into()]);
-    (failed == 0).then_some(()).ok_or(Errno::ENOMEM)
+    let [outcome, _] = leave(Exit::Protect, [start, len, (protection | read).into()]);
+    if outcome == Protected::Done as u64 {
+        return Ok(());
+    }
+    let is_limit = outcome == Protected::OverLimit as u64;
+    SHORTAGE.replace(Some(if is_limit { OVER_LIMIT } else { UNMAPPABLE }));
+    Err(Errno::ENOMEM)
 }
 
 /// The pages must be writable, and be nobody's but the caller's.
@@ -67,10 +80,7 @@ pub fn init() {
     let first = config().heap_end as usize / PAGE;
     let own = first..first + first.div_ceil(PAGE);
     if ask_host(&own, READ_WRITE).is_err() {
-        fatal(
-            OWN_FAILURE,
-            format_args!("the host refuses the enclave its memory"),
-        );
+        fatal(OWN_FAILURE, format_args!("{}", shortage().unwrap_or(FULL)));
     }
     zero(own);
 }
@@ -82,8 +92,7 @@ pub fn changes() -> u64 {
 
 /// What to tell the user, if the heap has had no room since the last call.
 pub fn shortage() -> Option<&'static str> {
-    let why = "the enclave is full; raise --enclave-size (enclave.size in a manifest)";
-    RAN_OUT.swap(false, Relaxed).then_some(why)
+    SHORTAGE.take()
 }
 
 /// Where the heap of `brk` starts.
@@ -149,7 +158,7 @@ fn find_room(count: usize, from_top: bool) -> Result<Range<usize>> {
         true => end_of_run((bottom..end).rev(), count),
         false => upward(end / 8).or_else(|| upward(bottom)),
     };
-    RAN_OUT.store(first.is_none(), Relaxed);
+    SHORTAGE.replace(first.is_none().then_some(FULL));
     first.map(|first| first..first + count).ok_or(Errno::ENOMEM)
 }
 
@@ -190,6 +199,21 @@ fn occupy(range: Range<usize>, protection: u32, marks: u8) -> Result {
     Ok(range.start * PAGE)
 }
 
+/// Addresses that a program only reserves take room too, but "full" would be the wrong word.
+fn explain(len: usize, protection: u32, flags: u32) {
+    if protection != PROT_NONE || flags & MAP_STACK != 0 {
+        return;
+    }
+    SHORTAGE.take();
+    if flags & MAP_NORESERVE == 0 || !GLIBC_ARENAS.contains(&len) {
+        let [wanted, size] = [len.div_ceil(1 << 20), config().size as usize >> 20];
+        crate::sys::warn(format_args!(
+            "refused to reserve {wanted} MiB of addresses, which must fit in the enclave's {size} MiB; \
+             if the program cannot do without, raise --enclave-size (enclave.size in a manifest)"
+        ));
+    }
+}
+
 /// `mmap` without a file.
 pub fn map(start: usize, len: usize, protection: u32, flags: u32) -> Result {
     if len == 0
@@ -204,7 +228,9 @@ pub fn map(start: usize, len: usize, protection: u32, flags: u32) -> Result {
         let hinted = span(start & !(PAGE - 1), len)?;
         match is_free(&hinted) {
             true => hinted,
-            false => find_room(hinted.len(), false)?,
+            false => {
+                find_room(hinted.len(), false).inspect_err(|_| explain(len, protection, flags))?
+            }
         }
     } else {
         let range = Some(span(start, len)?).filter(fits).ok_or(Errno::ENOMEM)?;

@@ -1,0 +1,15 @@
+//! An enclave's keys and secrets, for use inside it and outside.
+
+#![no_std]
+
+pub mod emulated;
+
+/// The security versions that a sealing key belongs to.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Versions {
+    /// CPUSVN, which a microcode update raises.
+    pub cpu: [u8; 16],
+    /// ISVSVN, which the signer raises.
+    pub enclave: u16,
+}
