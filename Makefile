@@ -1,6 +1,6 @@
 # The one entry point. Plain `make` installs what is missing and builds everything.
 #
-#   make demo          run Redis in the sandbox, and search the Linux source by AnyCall
+#   make demo          run a build and Redis in the sandbox, and search the Linux source by AnyCall
 #   make test          linters, host tests and guest tests
 #   make guest-test    rebuild the kernel and run the guest tests [T=filter] [DEBUG=1]
 #   make test-full     the same, the guest tests on the debug kernel, and the long tests

@@ -3,7 +3,8 @@
 #
 # usage: setup.sh [full|bench|source|kernel|package]
 #
-# "full" adds the large packages that only the long tests use, and "bench" adds gVisor. The others are
+# "full" adds the large packages that only the long tests use, and "bench" what the benchmarks
+# compare with: bubblewrap, and in the cache Debian 13's gVisor and sandlock. The others are
 # for `limen kernel`, and install only what it takes to unpack Linux, to build and boot it, or to package it.
 set -euo pipefail
 
@@ -21,13 +22,14 @@ packages=(
 	# The kernel's own selftests
 	libcap-dev
 	# Programs for the library OS. redis-tools has the server too, and starts no service.
-	musl-tools procps redis-tools sqlite3
+	musl-tools procps redis-tools sqlite3 wrk
 	# What the servers below link with
 	libevent-2.1-7 libpcre2-8-0 libsasl2-2
 )
 # Installing these would start services, nginx on every address. So they are only unpacked.
 servers=(memcached nginx nginx-common redis-server)
 readonly unpacked=${XDG_CACHE_HOME:-$HOME/.cache}/limen/servers
+readonly peers=${unpacked%/*}/peers sandlock=0.9.0
 
 say() { echo "setup: $*" >&2; }
 die() {
@@ -78,6 +80,17 @@ unpack_servers() (
 	mv -T root "$unpacked" || [ -d "$unpacked" ]
 )
 
+# Debian 12's gVisor is years older, and 13's runs there as it is.
+unpack_gvisor() (
+	say "unpacking Debian 13's gVisor into $peers"
+	mkdir -p "$peers/bin"
+	work=$(mktemp -d "$peers.XXXXXX")
+	trap 'rm -rf "$work"' EXIT
+	bash "$(dirname "$0")/../kernel/debian.sh" trixie "$work" runsc
+	dpkg-deb --extract "$work"/runsc_*.deb "$work/root"
+	mv "$work/root/usr/bin/runsc" "$peers/bin/"
+)
+
 case ${1:-} in
 source) packages=("${for_source[@]}") servers=() ;;
 kernel) packages=("${for_kernel[@]}" qemu-system-x86) servers=() ;;
@@ -99,7 +112,7 @@ whole=false
 case ${1:-} in
 '') whole=true ;;
 full) whole=true packages+=(golang-go nodejs "libpython$python-testsuite") ;;
-bench) whole=true packages+=(runsc) ;;
+bench) whole=true packages+=(bubblewrap) ;;
 source | kernel | package) ;;
 *) die "usage: setup.sh [full|bench|source|kernel|package]" ;;
 esac
@@ -135,4 +148,12 @@ fi
 
 if [[ " ${packages[*]} " = *" ${rust[0]} "* ]]; then
 	rust_is_complete || die "Debian's Rust is older than $min_rust here: upgrade ${rust[*]}"
+fi
+
+if [ "${1:-}" = bench ]; then
+	[ -x "$peers/bin/runsc" ] || unpack_gvisor
+	# The benchmarks say so if a peer is missing, and go on.
+	[ -x "$peers/bin/sandlock" ] ||
+		cargo install --locked --no-default-features --root "$peers" "sandlock-cli@$sandlock" ||
+		say "going on without sandlock, which does not build here"
 fi

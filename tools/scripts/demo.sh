@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Load Redis natively and in `limen run`. Then search the Linux source for shell scripts
-# under the Limen kernel, by AnyCall and by plain system calls. `make demo` runs this.
+# Build a C program and load Redis, natively and in `limen run`. Then search the Linux source for
+# shell scripts under the Limen kernel, by AnyCall and by plain system calls. `make demo` runs this.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -51,8 +51,14 @@ in_guest() {
 		'They leave out the cycles that a crossing costs on hardware.'
 }
 
-redis() {
+sandbox() {
 	local results
+	echo "demo: make -j2 of 31 C files, natively and after 'limen run --rw . --'" >&2
+	results=$("$limen" bench libos --only everyday --jobs build --variants native,limen --rounds 3)
+	printf '\n%-20s %14s %14s %8s\n' 'Time, ms' native 'limen run' ratio
+	awk '$1 != "build" { next }
+		{ median[$2] = $3 }
+		$2 == "limen/native" { printf "%-20s %14d %14d %8.2f\n\n", "make -j2", median["native"], median["limen"], $3 }' <<<"$results"
 	echo "demo: redis-server --bind 127.0.0.1 --save '', natively and after 'limen run --net --'" >&2
 	results=$("$limen" bench libos --only redis --variants native,limen --rounds 3 --slice 15)
 	printf '\n%-20s %14s %14s %8s\n' 'Redis, requests/s' native 'limen run' ratio
@@ -67,13 +73,13 @@ case ${1:-} in
 	in_guest
 	exit
 	;;
---redis)
-	redis
+--sandbox)
+	sandbox
 	exit
 	;;
 esac
 
-redis
+sandbox
 
 tree=$(kernel/kernel.sh tree)
 parts=(.) memory=3G

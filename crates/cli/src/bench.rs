@@ -14,8 +14,11 @@ enum Part {
     /// getpid, vector open and close, and file search, beside io_uring
     #[command(after_help = "Example:\n  limen bench anycall --only native --tree /usr/share")]
     Anycall(AnycallArgs),
-    /// System calls, files, threads, fork and servers in `limen run`, beside Linux and gVisor
-    #[command(after_help = "Example:\n  limen bench libos --only redis --variants native,limen")]
+    /// Everyday jobs, system calls and servers in `limen run`, beside Linux and other sandboxes
+    #[command(
+        after_help = "Examples:\n  limen bench libos --only redis --variants native,limen\n  \
+                            limen bench libos --only everyday --jobs build,git --rounds 5"
+    )]
     Libos(libos::Options),
     /// Redis in `limen run` under the Limen kernel, with each of its ways to batch calls
     #[command(after_help = "Example:\n  limen bench delegates")]

@@ -1,5 +1,7 @@
 //! `limen bench libos` gives every figure. What the figures are is no test's business.
 
+use std::path::Path;
+
 use limen_bench::libos::unpacked;
 use limen_test::compile::scratch;
 use limen_test::place::Place;
@@ -8,7 +10,7 @@ use serde_json::Value;
 
 use crate::LIMEN;
 
-fn bench(path: &str, args: &[&str]) -> Value {
+fn bench(path: &str, cache: &Path, args: &[&str]) -> Value {
     let dir = scratch();
     let brief = ["bench", "libos", "--json", "--rounds", "1", "--slice", "1"];
     let mut command = Place::Linux.command(dir.path(), LIMEN, &brief);
@@ -16,15 +18,25 @@ fn bench(path: &str, args: &[&str]) -> Value {
         .args(args)
         .env("PATH", path)
         .env("TMPDIR", dir.path())
-        .env("XDG_CACHE_HOME", unpacked().ancestors().nth(2).unwrap());
+        .env("XDG_CACHE_HOME", cache);
     serde_json::from_slice(&run(&mut command).exits(0).stdout).unwrap()
 }
 
 #[test]
 fn every_experiment_gives_its_figures() {
-    let report = bench("/usr/bin:/bin", &["--variants", "native,limen"]);
+    let unpacked = unpacked();
+    let cache = unpacked.ancestors().nth(2).unwrap();
+    let report = bench("/usr/bin:/bin", cache, &["--variants", "native,limen"]);
     let results = report["results"].as_array().unwrap();
     for (name, variant) in [
+        ("build", "limen/native"),
+        ("sqlite-cpu", "limen/native"),
+        ("everyday-geomean", "limen/native"),
+        ("busy-shell-growth", "limen/native"),
+        ("deep", "limen/native"),
+        ("wake", "limen/native"),
+        ("saturated-cpu-get", "limen/native"),
+        ("nginx-wrk-1k", "limen/native"),
         ("mutex-8t", "native/limen"),
         ("getppid-1t", "native/limen"),
         ("fstat-added", "limen"),
@@ -57,6 +69,7 @@ fn every_experiment_gives_its_figures() {
 fn it_goes_on_without_gvisor() {
     let report = bench(
         "/nowhere",
+        Path::new("/nowhere"),
         &["--only", "start", "--variants", "native,gvisor"],
     );
     assert_eq!(report["results"].as_array().unwrap().len(), 1);

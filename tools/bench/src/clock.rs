@@ -45,3 +45,17 @@ pub fn time(work: impl FnOnce() -> Result<()>) -> Result<f64> {
     work()?;
     Ok(start.elapsed().as_secs_f64() * 1e9)
 }
+
+/// The user and system time of all reaped children, in milliseconds.
+pub fn childrens_cpu_time() -> f64 {
+    // SAFETY: all zeros are a valid rusage, and getrusage() writes only to it.
+    let usage = unsafe {
+        let mut usage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_CHILDREN, &raw mut usage);
+        usage
+    };
+    [usage.ru_utime, usage.ru_stime]
+        .iter()
+        .map(|time| time.tv_sec as f64 * 1e3 + time.tv_usec as f64 / 1e3)
+        .sum()
+}

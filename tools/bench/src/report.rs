@@ -157,7 +157,7 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
             f,
-            "{:<22} {:<22} {:>11} {:>11} {:>11}  unit",
+            "{:<26} {:<22} {:>11} {:>11} {:>11}  unit",
             "name", "variant", "median", "min", "max"
         )?;
         for Figure {
@@ -172,7 +172,7 @@ impl fmt::Display for Report {
             let digits = if *median < 20.0 { 3 } else { 0 };
             writeln!(
                 f,
-                "{name:<22} {variant:<22} {median:>11.digits$} {min:>11.digits$} {max:>11.digits$}  {unit}"
+                "{name:<26} {variant:<22} {median:>11.digits$} {min:>11.digits$} {max:>11.digits$}  {unit}"
             )?;
         }
         self.machine

@@ -214,6 +214,41 @@ static long fork_children(const char *program, long span)
 	return count;
 }
 
+static void *wait_for_byte(void *pipe_end)
+{
+	char byte;
+
+	__atomic_add_fetch(&counter, 1, __ATOMIC_RELAXED);
+	CHECK(read(*(int *)pipe_end, &byte, 1) == 1);
+	return NULL;
+}
+
+static long wake_threads(long count)
+{
+	pthread_t *threads = calloc(count, sizeof(*threads));
+	pthread_attr_t small_stack;
+	int ends[2];
+
+	CHECK(threads && !pipe(ends) && !pthread_attr_init(&small_stack));
+	CHECK(!pthread_attr_setstacksize(&small_stack, 64 << 10));
+	counter = 0;
+	for (long i = 0; i < count; i++)
+		CHECK(!pthread_create(&threads[i], &small_stack, wait_for_byte, &ends[0]));
+	while (__atomic_load_n(&counter, __ATOMIC_RELAXED) < count)
+		usleep(1000);
+	/* The last of them have yet to reach the call. */
+	usleep(20000);
+
+	start = now();
+	for (long i = 0; i < count; i++)
+		CHECK(write(ends[1], data, 1) == 1);
+	for (long i = 0; i < count; i++)
+		CHECK(!pthread_join(threads[i], NULL));
+	CHECK(!close(ends[0]) && !close(ends[1]));
+	free(threads);
+	return count;
+}
+
 static long run(const char *name, long number, long span)
 {
 	if (!strcmp(name, "getppid"))
@@ -228,6 +263,8 @@ static long run(const char *name, long number, long span)
 		return on_threads(increment, number, span);
 	if (!strcmp(name, "switch") && number == 2)
 		return on_threads(NULL, number, span);
+	if (!strcmp(name, "wake"))
+		return wake_threads(number);
 	if (!strcmp(name, "write"))
 		return write_file(number, span);
 	if (!strcmp(name, "read"))

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::MAGIC;
 use crate::Report;
-use crate::clock::{Clock, time};
+use crate::clock::{Clock, childrens_cpu_time, time};
 use crate::report::{Samples, interleave};
 
 /// Each is a shell command that prints a line for each match. $0 is `limen`, $1 the tree
@@ -33,20 +33,6 @@ const VARIANTS: [(&str, &str); 5] = [
            grep -axF "$2"; [ $? -le 1 ]"#,
     ),
 ];
-
-/// The user and system time of all children so far, in milliseconds.
-fn childrens_cpu_time() -> f64 {
-    // SAFETY: all zeros are a valid rusage, and getrusage() writes only to it.
-    let usage = unsafe {
-        let mut usage = std::mem::zeroed();
-        libc::getrusage(libc::RUSAGE_CHILDREN, &raw mut usage);
-        usage
-    };
-    [usage.ru_utime, usage.ru_stime]
-        .iter()
-        .map(|time| time.tv_sec as f64 * 1e3 + time.tv_usec as f64 / 1e3)
-        .sum()
-}
 
 pub fn run(report: &mut Report, limen: &Path, tree: &Path) -> Result<()> {
     limen_anycall::uring_support()

@@ -1,5 +1,6 @@
 //! A command that is being measured, with all the processes that it starts.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io::Read;
 use std::process::{Child, Command, Stdio};
@@ -162,13 +163,21 @@ impl Job {
 
     /// Runs `work`, and gives the CPU seconds that all the job's processes used meanwhile.
     pub fn cpu_during<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
-        let processes = self.processes();
-        let total = || -> Result<f64> {
-            let sum: Option<f64> = processes.iter().copied().map(cpu_seconds).sum();
-            sum.with_context(|| format!("a process of {} has ended", self.program))
+        let times = || -> HashMap<i32, f64> {
+            let time = |pid| Some((pid, cpu_seconds(pid)?));
+            self.processes().into_iter().filter_map(time).collect()
         };
-        let before = total()?;
-        Ok((work()?, total()? - before))
+        // A server may listen before it has started its workers.
+        let (before, result, after) = (times(), work()?, times());
+        ensure!(
+            before.keys().all(|pid| after.contains_key(pid)),
+            "a process of {} has ended",
+            self.program
+        );
+        Ok((
+            result,
+            after.values().sum::<f64>() - before.values().sum::<f64>(),
+        ))
     }
 }
 

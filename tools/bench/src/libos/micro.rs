@@ -139,14 +139,28 @@ pub fn fork(setup: &Setup, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// From the fork until the command has been reaped.
+/// From the first byte, of one for each thread, until all have ended.
+pub fn wake(setup: &Setup, report: &mut Report) -> Result<()> {
+    let threads = u32::try_from(setup.options.scaled(4000))?;
+    let table = measure(setup, report, Cpus::Both, &["wake"], &[threads])?;
+    let column = table.column(|round| round[0] * f64::from(threads) / 1e6);
+    column.add(report, "wake", Unit::Time("ms"));
+    Ok(())
+}
+
+/// From the fork until the command has been reaped. A round has the median of several.
 pub fn start(setup: &Setup, report: &mut Report) -> Result<()> {
-    let table = setup.rounds(report, "/bin/true", |variant| {
-        let mut command = setup.command(variant, Cpus::Both, "/bin/true");
-        Ok(vec![time(|| Job::output(&mut command).map(drop))?])
+    let table = setup.rounds_of(setup.variants(), report, "/bin/true", |variant| {
+        let once = |_| {
+            let mut command = setup.offline_command(variant, Cpus::Both, "/bin/true");
+            time(|| Job::output(&mut command).map(drop))
+        };
+        let runs = 0..setup.options.scaled(9);
+        let mut times = runs.map(once).collect::<Result<Vec<_>>>()?;
+        times.sort_by(f64::total_cmp);
+        Ok(vec![times[times.len() / 2]])
     })?;
-    table
-        .column(|round| round[0] / 1e6)
-        .add_values(report, "start", "ms");
+    let column = table.column(|round| round[0] / 1e6);
+    column.add_against(Variant::Bubblewrap, report, "start", Unit::Time("ms"));
     Ok(())
 }

@@ -1,12 +1,15 @@
 //! The experiments of "SGXKernel: A Library Operating System Optimized for Intel SGX" by
-//! Tian, Zhang, Xing and Yan, for `limen run` beside native Linux and gVisor.
+//! Tian, Zhang, Xing and Yan, and everyday jobs, for `limen run` beside native Linux and other
+//! sandboxes.
 
 mod client;
 mod enclave;
+mod everyday;
 mod job;
 mod micro;
 mod options;
 mod programs;
+mod project;
 mod redis;
 mod servers;
 mod setup;
@@ -36,6 +39,10 @@ pub fn run(limen: &Path, options: &Options) -> Result<Report> {
     let setup = Setup::new(limen, options, &mut report)?;
     for experiment in options.experiments() {
         let run = match experiment {
+            Experiment::Everyday => everyday::jobs,
+            Experiment::Busy => everyday::busy,
+            Experiment::Deep => everyday::deep,
+            Experiment::Wake => micro::wake,
             Experiment::Mutex => micro::mutex,
             Experiment::Calls => micro::calls,
             Experiment::Write => micro::write,
@@ -44,6 +51,8 @@ pub fn run(limen: &Path, options: &Options) -> Result<Report> {
             Experiment::Start => micro::start,
             Experiment::Fork => micro::fork,
             Experiment::Redis => redis::throughput,
+            Experiment::RedisSaturated => servers::redis,
+            Experiment::NginxWrk => servers::nginx_under_wrk,
             Experiment::Enclave => enclave::run,
             Experiment::Idle => redis::idle,
             Experiment::Nginx => servers::nginx,

@@ -1,11 +1,23 @@
 //! Which measurements to make.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
 
+/// The default of `--slice`.
+const SLICE: u16 = 40;
+
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Experiment {
+    /// The jobs of --jobs, start-up included, and their geometric mean
+    Everyday,
+    /// The same jobs while others keep both CPUs busy
+    Busy,
+    /// find, in a tree 3,000 folders deep
+    Deep,
+    /// Waking 4,000 threads that wait on one pipe
+    Wake,
     /// Figure 3: threads that increment a counter under a mutex
     Mutex,
     /// Figure 5: getppid, fstat, and open with close, by thread count
@@ -22,14 +34,38 @@ pub enum Experiment {
     Fork,
     /// Table 4: Redis under redis-benchmark
     Redis,
+    /// Redis under a client that does less than the server, with and without pipelining
+    RedisSaturated,
     /// The CPU time of a Redis that has nothing to do
     Idle,
     /// nginx with two workers, serving files with and without an access log
     Nginx,
+    /// nginx with an access log, under wrk
+    NginxWrk,
     /// memcached with four threads
     Memcached,
     /// An emulated enclave's exits, and switchless against an exit for each call
     Enclave,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Everyday {
+    /// make -j2 of small C files
+    Build,
+    /// git status, checkout and grep on a large tree
+    Git,
+    /// Unpacking that tree, and removing it
+    Unpack,
+    /// find and grep -r in it
+    Search,
+    /// Python's start, with imports
+    Python,
+    /// A shell loop of short pipelines
+    Shell,
+    /// One long pipeline
+    Pipeline,
+    /// SQLite, with a transaction for each row
+    Sqlite,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -38,6 +74,10 @@ pub enum Variant {
     Native,
     /// limen run
     Limen,
+    /// limen run with --ro .git/hooks and --hide .env inside its --rw folder
+    LimenNested,
+    /// limen run with --overlay in place of --rw
+    LimenOverlay,
     /// limen run --io epoll
     LimenEpoll,
     /// limen run --write-through
@@ -46,14 +86,28 @@ pub enum Variant {
     SgxEmu,
     /// limen run --backend sgx-emu --exit-per-call
     ExitPerCall,
+    /// bwrap, for the everyday jobs, deep and start
+    Bubblewrap,
+    /// sandlock run, for the same
+    Sandlock,
     /// runsc --rootless --network=host do
     Gvisor,
 }
 
+/// As the command line spells it.
+pub fn name_of(value: impl ValueEnum) -> String {
+    let value = value.to_possible_value().expect("no value is hidden");
+    value.get_name().into()
+}
+
 impl Variant {
     pub fn name(self) -> String {
-        let value = self.to_possible_value().expect("no variant is hidden");
-        value.get_name().into()
+        name_of(self)
+    }
+
+    /// Whether it is another project's sandbox, which may be missing or fail.
+    pub fn is_peer(self) -> bool {
+        matches!(self, Self::Bubblewrap | Self::Sandlock | Self::Gvisor)
     }
 }
 
@@ -63,20 +117,26 @@ pub struct Options {
     /// Run only these experiments
     #[arg(long, value_delimiter = ',', value_name = "LIST")]
     only: Vec<Experiment>,
+    /// Run only these everyday jobs
+    #[arg(long, value_delimiter = ',', value_name = "LIST")]
+    jobs: Vec<Everyday>,
     /// Where to run them
     #[arg(
         long,
         value_delimiter = ',',
         value_name = "LIST",
-        default_value = "native,limen,gvisor"
+        default_value = "native,limen,bubblewrap,sandlock,gvisor"
     )]
     variants: Vec<Variant>,
     /// How often to measure each variant
     #[arg(long, value_name = "N", default_value_t = 15, value_parser = clap::value_parser!(u16).range(1..))]
     pub(super) rounds: u16,
-    /// Milliseconds for each small measurement; a server's test takes 10 times that, and idling 25
-    #[arg(long, value_name = "MS", default_value_t = 40, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    /// Milliseconds for each small measurement; a server's test takes 10 times that, and idling 25. The jobs' sizes follow it
+    #[arg(long, value_name = "MS", default_value_t = SLICE, value_parser = clap::value_parser!(u16).range(1..=1000))]
     slice: u16,
+    /// The limen to measure [default: this one]
+    #[arg(long, value_name = "FILE")]
+    pub(super) limen: Option<PathBuf>,
     /// More options for `limen run`, separated by spaces
     #[arg(
         long,
@@ -105,6 +165,15 @@ impl Options {
 
     pub(super) fn variants(&self) -> Vec<Variant> {
         chosen(&self.variants)
+    }
+
+    pub(super) fn jobs(&self) -> Vec<Everyday> {
+        chosen(&self.jobs)
+    }
+
+    /// A size that is right for the default slice, in proportion to this one.
+    pub(super) fn scaled(&self, size: usize) -> usize {
+        (size * usize::from(self.slice)).div_ceil(SLICE.into())
     }
 
     pub(super) fn slice(&self) -> Duration {

@@ -11,6 +11,13 @@ pub fn unpacked() -> PathBuf {
     cache.map_or_else(home, Into::into).join("limen/servers")
 }
 
+/// Another sandbox: the one that `scripts/setup.sh bench` has put in the cache, or else the name
+/// to look for on the path.
+pub fn peer(name: &str) -> PathBuf {
+    let cached = unpacked().with_file_name("peers/bin").join(name);
+    if cached.exists() { cached } else { name.into() }
+}
+
 /// A server that is installed, or else unpacked.
 pub fn find_server(name: &str) -> io::Result<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();

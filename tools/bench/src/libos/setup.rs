@@ -2,8 +2,10 @@
 
 use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Signal, set_parent_process_death_signal};
@@ -12,9 +14,16 @@ use tempfile::TempDir;
 
 use super::job::Job;
 use super::options::{Options, Variant};
+use super::programs::peer;
 use super::table::Table;
 use crate::Report;
 use crate::report::turns;
+
+/// These give about what `limen run --rw` gives. The folder follows.
+const BUBBLEWRAP: &str = "--unshare-all --die-with-parent --ro-bind / / --dev /dev --proc /proc \
+                          --tmpfs /tmp --bind";
+const SANDLOCK: &str =
+    "run -r /usr -r /bin -r /lib -r /etc -r /proc -r /dev -w /dev/null -w /tmp -w";
 
 /// Where a command may run, with all its processes and threads.
 #[derive(Clone, Copy)]
@@ -28,8 +37,11 @@ pub enum Cpus {
 
 pub struct Setup<'a> {
     pub options: &'a Options,
-    limen: &'a Path,
+    limen: PathBuf,
     dir: TempDir,
+    /// Each run with an overlay gets a new store in here.
+    stores: TempDir,
+    stores_made: AtomicUsize,
     /// The same one twice, if there is no other.
     cpus: [usize; 2],
     variants: Vec<Variant>,
@@ -55,11 +67,16 @@ pub fn leave_out(report: &mut Report, what: &str, error: &anyhow::Error) {
 }
 
 impl<'a> Setup<'a> {
-    pub fn new(limen: &'a Path, options: &'a Options, report: &mut Report) -> Result<Self> {
+    pub fn new(limen: &Path, options: &'a Options, report: &mut Report) -> Result<Self> {
+        let limen = options.limen.as_deref().unwrap_or(limen);
+        let folder = || tempfile::tempdir().context("cannot make a temporary folder");
         let mut setup = Self {
             options,
-            limen,
-            dir: tempfile::tempdir().context("cannot make a temporary folder")?,
+            limen: (limen.canonicalize())
+                .with_context(|| format!("cannot find {}", limen.display()))?,
+            dir: folder()?,
+            stores: folder()?,
+            stores_made: AtomicUsize::new(0),
             cpus: two_cpus()?,
             variants: options.variants(),
         };
@@ -71,11 +88,11 @@ impl<'a> Setup<'a> {
         if !options.run_options.is_empty() {
             report.note("run options", options.run_options.as_str());
         }
-        if setup.variants.contains(&Variant::Gvisor) {
-            let mut trial = setup.command(Variant::Gvisor, Cpus::Both, "/bin/true");
+        for peer in options.variants().into_iter().filter(|it| it.is_peer()) {
+            let mut trial = setup.command(peer, Cpus::Both, "/bin/true");
             if let Err(error) = Job::output(&mut trial) {
-                leave_out(report, "gvisor", &error);
-                setup.variants.retain(|&variant| variant != Variant::Gvisor);
+                leave_out(report, &peer.name(), &error);
+                setup.variants.retain(|&variant| variant != peer);
             }
         }
         ensure!(!setup.variants.is_empty(), "there is nothing to measure");
@@ -97,35 +114,79 @@ impl<'a> Setup<'a> {
         set
     }
 
+    /// All that were chosen and work here.
+    pub fn variants(&self) -> &[Variant] {
+        &self.variants
+    }
+
+    /// Runs `program` with the folder to write in, and the network.
     pub fn command(&self, variant: Variant, cpus: Cpus, program: impl AsRef<OsStr>) -> Command {
-        let limen = |options: &[&str]| {
-            let mut command = Command::new(self.limen);
-            command.args(["run", "--net", "--rw"]).arg(self.dir());
-            command
-                .args(options)
-                .args(self.options.run_options.split_whitespace());
-            if matches!(cpus, Cpus::OneSpare) && !self.options.run_options.contains("--vprocs") {
-                command.args(["--vprocs", "1"]);
-            }
-            command.arg("--").arg(&program);
+        self.command_with(&["--net"], variant, cpus, program.as_ref())
+    }
+
+    /// The same, without the network in `limen run`.
+    pub fn offline_command(&self, variant: Variant, cpus: Cpus, program: &str) -> Command {
+        self.command_with(&[], variant, cpus, program.as_ref())
+    }
+
+    /// The start of a command line for `limen run`, up to its program.
+    fn limen(&self, grants: &[&str], variant: Variant, cpus: Cpus) -> Command {
+        let mut command = Command::new(&self.limen);
+        command.arg("run").args(grants);
+        if variant == Variant::LimenOverlay {
+            let store = self.stores_made.fetch_add(1, Relaxed).to_string();
+            command.arg("--changes").arg(self.stores.path().join(store));
+            command.arg("--overlay").arg(self.dir());
+        } else {
+            command.arg("--rw").arg(self.dir());
+        }
+        command.args::<&[&str], _>(match variant {
+            Variant::LimenNested => &["--ro", ".git/hooks", "--hide", ".env"],
+            Variant::LimenEpoll => &["--io", "epoll"],
+            Variant::Unbuffered => &["--write-through"],
+            Variant::SgxEmu => &["--backend", "sgx-emu"],
+            Variant::ExitPerCall => &["--backend", "sgx-emu", "--exit-per-call"],
+            _ => &[],
+        });
+        command.args(self.options.run_options.split_whitespace());
+        if matches!(cpus, Cpus::OneSpare) && !self.options.run_options.contains("--vprocs") {
+            command.args(["--vprocs", "1"]);
+        }
+        command.arg("--");
+        command
+    }
+
+    fn command_with(
+        &self,
+        grants: &[&str],
+        variant: Variant,
+        cpus: Cpus,
+        program: &OsStr,
+    ) -> Command {
+        let start = |name, words: &str| {
+            let mut command = Command::new(peer(name));
+            command.args(words.split_whitespace());
             command
         };
         let mut command = match variant {
-            Variant::Native => Command::new(&program),
-            Variant::Limen => limen(&[]),
-            Variant::LimenEpoll => limen(&["--io", "epoll"]),
-            Variant::Unbuffered => limen(&["--write-through"]),
-            Variant::SgxEmu => limen(&["--backend", "sgx-emu"]),
-            Variant::ExitPerCall => limen(&["--backend", "sgx-emu", "--exit-per-call"]),
-            Variant::Gvisor => {
-                // Without the first two, runsc changes the machine's network settings.
-                let mut command = Command::new("runsc");
-                command
-                    .args(["--rootless", "--network=host", "do"])
-                    .arg(&program);
+            Variant::Native => Command::new(program),
+            Variant::Bubblewrap => {
+                let mut command = start("bwrap", BUBBLEWRAP);
+                command.args([self.dir(); 2]).arg("--");
                 command
             }
+            Variant::Sandlock => {
+                let mut command = start("sandlock", SANDLOCK);
+                command.arg(self.dir()).arg("--");
+                command
+            }
+            // Without the first two, runsc changes the machine's network settings.
+            Variant::Gvisor => start("runsc", "--rootless --network=host do"),
+            _ => self.limen(grants, variant, cpus),
         };
+        if variant != Variant::Native {
+            command.arg(program);
+        }
         let set = self.cpu_set(cpus);
         // SAFETY: the closure makes two system calls and allocates nothing.
         unsafe {
@@ -138,14 +199,17 @@ impl<'a> Setup<'a> {
         command
     }
 
-    /// Measures the variants in turns. `measure` gives the same list of figures each time.
+    /// Measures the variants in turns, except those that are set up for everyday jobs only.
+    /// `measure` gives the same list of figures each time.
     pub fn rounds(
         &self,
         report: &mut Report,
         title: &str,
         measure: impl FnMut(Variant) -> Result<Vec<f64>>,
     ) -> Result<Table> {
-        self.rounds_of(&self.variants, report, title, measure)
+        let mut variants = self.variants.clone();
+        variants.retain(|it| !matches!(it, Variant::Bubblewrap | Variant::Sandlock));
+        self.rounds_of(&variants, report, title, measure)
     }
 
     /// The same, for an experiment with variants of its own.
@@ -165,8 +229,8 @@ impl<'a> Setup<'a> {
             }
             match measure(variant) {
                 Ok(figures) => table.push(variant, figures),
-                Err(error) if variant == Variant::Gvisor => {
-                    leave_out(report, &format!("gvisor for {title}"), &error);
+                Err(error) if variant.is_peer() => {
+                    leave_out(report, &format!("{} for {title}", variant.name()), &error);
                     table.remove(variant);
                 }
                 Err(error) => return Err(error.context(format!("{title}, {}", variant.name()))),

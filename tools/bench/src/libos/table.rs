@@ -4,11 +4,15 @@ use super::options::Variant;
 use crate::Report;
 use crate::report::{Samples, paired};
 
-/// What a figure counts. Ratios are put so that above 1 is better than native.
+/// What a figure counts.
 #[derive(Clone, Copy)]
 pub enum Unit {
+    /// Its ratio is native's over the variant's, so above 1 is better, as in the paper.
     Cost(&'static str),
+    /// Its ratio is the variant's over native's, so above 1 is better.
     Rate(&'static str),
+    /// Its ratio is the variant's over native's, so above 1 is slower.
+    Time(&'static str),
 }
 
 /// For each variant, each round's list of figures.
@@ -36,6 +40,22 @@ impl Table {
         if let Some((_, rounds)) = self.0.iter_mut().find(|(own, _)| *own == variant) {
             rounds.push(figures);
         }
+    }
+
+    /// The tables' figures side by side, round by round, for the variants that all of them have.
+    pub fn join(tables: &[Self]) -> Self {
+        let mut joined = Self(tables[0].0.clone());
+        for table in &tables[1..] {
+            joined.0.retain_mut(|(variant, rounds)| {
+                let Some((_, more)) = table.0.iter().find(|(own, _)| own == variant) else {
+                    return false;
+                };
+                let pairs = rounds.iter_mut().zip(more);
+                pairs.for_each(|(round, more)| round.extend(more));
+                true
+            });
+        }
+        joined
     }
 
     /// One figure, computed from each round's list.
@@ -71,7 +91,7 @@ impl Table {
     }
 }
 
-fn geometric_mean<'a>(values: impl ExactSizeIterator<Item = &'a f64>) -> f64 {
+pub fn geometric_mean<'a>(values: impl ExactSizeIterator<Item = &'a f64>) -> f64 {
     let count = values.len() as f64;
     (values.map(|value| value.ln()).sum::<f64>() / count).exp()
 }
@@ -98,16 +118,16 @@ impl Column {
         self.add_against(Variant::Native, report, name, unit);
     }
 
-    /// The same, with ratios that are above 1 where a variant is better than `base`.
+    /// The same, with ratios to `base`.
     pub fn add_against(&self, base: Variant, report: &mut Report, name: &str, unit: Unit) {
-        let (Unit::Cost(text) | Unit::Rate(text)) = unit;
+        let (Unit::Cost(text) | Unit::Rate(text) | Unit::Time(text)) = unit;
         self.add_values(report, name, text);
         let base_name = base.name();
         for (variant, samples, own) in self.beside(base) {
             let (other, base) = ((&*variant, &**samples), (&*base_name, &**own));
             match unit {
                 Unit::Cost(_) => report.add_ratio(name, base, other, text),
-                Unit::Rate(_) => report.add_ratio(name, other, base, text),
+                Unit::Rate(_) | Unit::Time(_) => report.add_ratio(name, other, base, text),
             }
         }
     }
@@ -123,6 +143,21 @@ impl Column {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_mean_has_only_the_variants_that_ran_every_job() {
+        let mut tables = [2.0, 8.0].map(|time| {
+            let mut table = Table::new(&[Variant::Limen, Variant::Gvisor]);
+            table.push(Variant::Limen, vec![time]);
+            table.push(Variant::Gvisor, vec![time]);
+            table
+        });
+        tables[1].remove(Variant::Gvisor);
+        assert_eq!(
+            Table::join(&tables).0,
+            [(Variant::Limen, vec![vec![2.0, 8.0]])]
+        );
+    }
 
     #[test]
     fn a_ratio_above_one_is_better_than_native() {
