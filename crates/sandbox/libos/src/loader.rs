@@ -106,6 +106,22 @@ impl Source for Executable {
     }
 }
 
+/// The size of a file of the host's, if it may be run.
+fn program_size(file: &File) -> crate::Result {
+    let size = match open_status::size(file) {
+        Some(size) => size as usize,
+        None => file.call(request::Seek {
+            offset: 0,
+            whence: SEEK_END,
+        })?,
+    };
+    file.call(request::Access {
+        at: AT_EACCESS,
+        mode: X_OK,
+    })?;
+    Ok(size)
+}
+
 impl Executable {
     fn named(path: &[u8]) -> Result<Self> {
         Self::open(&PathRef::named(AT_FDCWD, path.to_vec(), true)?)
@@ -117,17 +133,7 @@ impl Executable {
         if file.kind != Kind::File {
             return Err(Failure::Format(Errno::EACCES, "it is not a regular file"));
         }
-        let size = match open_status::size(&file) {
-            Some(size) => size as usize,
-            None => file.call(request::Seek {
-                offset: 0,
-                whence: SEEK_END,
-            })?,
-        };
-        file.call(request::Access {
-            at: AT_EACCESS,
-            mode: X_OK,
-        })?;
+        let size = platform::view::program_size(&file).unwrap_or_else(|| program_size(&file))?;
         let mut executable = Self {
             file,
             size,
@@ -332,6 +338,9 @@ impl Program {
         let name = self.path.rsplit(|&byte| byte == b'/').next().unwrap_or(&[]);
         let (name, mut slot) = (&name[..name.len().min(15)], Slot::take());
         sys::set_name(thread::current(), name);
+        if !platform::view::shows_command_line() {
+            return Ok(());
+        }
         let mut line = self.arguments.join(&0);
         line.push(0);
         line.truncate(BUFFER - name.len());

@@ -396,13 +396,20 @@ impl Drop for File {
             .for_each(|it| it.withdraw());
         let mut all = ALL.borrow_mut();
         all.files[self.handle as usize] = Weak::new();
-        all.dropped.push(Handle(self.handle));
+        if self.has_host_file() {
+            all.dropped.push(Handle(self.handle));
+        } else {
+            all.free.push(core::cmp::Reverse(self.handle));
+        }
     }
 }
 
 /// What closing one of a file's descriptors does. Gives a deferred error, if there
 /// is one. Unless the program will hear of that, it fails the run.
 pub fn close(file: Rc<File>, is_heard: bool) -> Result {
+    if !file.has_host_file() {
+        return Ok(0);
+    }
     let handle = file.handle;
     if Rc::strong_count(&file) == 1 {
         // Such a close cannot fail, and ends no lock.

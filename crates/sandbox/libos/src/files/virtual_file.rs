@@ -1,6 +1,6 @@
 //! Files whose contents the library OS serves itself.
 //!
-//! Each still has a file of the host's behind it, which answers `fstat` and the like.
+//! Most still have a file of the host's behind them, which answers `fstat` and the like.
 
 use core::any::Any;
 
@@ -12,6 +12,11 @@ use crate::{Errno, Result};
 /// What such a file does. An offset may be [`HERE`](limen_protocol::call::HERE).
 pub trait VirtualFile: Any {
     fn as_any(&self) -> &dyn Any;
+
+    /// If not, the delegate has nothing under its handle, and hears nothing of its end.
+    fn has_host_file(&self) -> bool {
+        true
+    }
 
     fn read(&self, _file: &File, _to: &Buffers, _offset: u64) -> Result {
         Err(Errno::EINVAL)
@@ -59,6 +64,12 @@ impl File {
     #[inline]
     pub fn as_virtual(&self) -> Option<&dyn VirtualFile> {
         self.contents.get().map(|it| &**it)
+    }
+
+    /// See [`VirtualFile::has_host_file`].
+    #[inline]
+    pub fn has_host_file(&self) -> bool {
+        self.as_virtual().is_none_or(VirtualFile::has_host_file)
     }
 
     /// Its contents, if they are a `T`.

@@ -11,6 +11,7 @@ mod frames;
 mod local;
 #[cfg(not(feature = "enclave"))]
 mod process;
+pub mod view;
 
 use alloc::vec::Vec;
 

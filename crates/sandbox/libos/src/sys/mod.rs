@@ -33,6 +33,7 @@ pub use self::processes::is_first;
 pub use self::trace::signal_name;
 use crate::cpu::Frame;
 use crate::lock::Locked;
+use crate::platform::view;
 use crate::task::{handler, time};
 use crate::{Errno, Result, link};
 
@@ -138,7 +139,7 @@ pub fn serve(frame: &mut Frame) {
             .for_each(|line| line.end(Ok(frame.registers.rax)));
     }
     let result = match call {
-        Some(call) => calls::dispatch(call, arguments, frame),
+        Some(call) => view::serve(call, arguments, |it| calls::dispatch(call, it, frame)),
         None => Err(unsupported(format_args!("system call {number}"))),
     };
     line.into_iter().for_each(|line| line.end(result));

@@ -28,7 +28,7 @@ pub struct PathRef {
 }
 
 /// Splits a path that goes through one of our descriptors, which only we know.
-fn through_descriptor(path: &[u8]) -> Option<(i32, &[u8])> {
+pub fn through_descriptor(path: &[u8]) -> Option<(i32, &[u8])> {
     let standard = [&b"/dev/stdin"[..], b"/dev/stdout", b"/dev/stderr"];
     if let Some(fd) = standard.iter().position(|&name| name == path) {
         return Some((fd as i32, &[]));
@@ -88,6 +88,7 @@ impl PathRef {
             None if dir == AT_FDCWD || path[0] == b'/' => (None, path),
             None => (Some(table::get(dir)?), path),
         };
+        let (start, path) = platform::view::redirect(start, path, follows)?;
         let follow = if follows { 0 } else { AT_SYMLINK_NOFOLLOW };
         Ok(Self {
             start,
