@@ -3,6 +3,7 @@
 mod audit;
 mod bench;
 mod cc;
+mod changes;
 mod doctor;
 mod du;
 mod enclave;
@@ -42,6 +43,8 @@ enum Command {
     Du(du::Args),
     /// Run an unmodified program in a sandbox
     Run(run::Args),
+    /// Review, apply or discard what a run with --overlay has changed
+    Changes(changes::Args),
     /// Measure and sign a program as an SGX enclave
     Sign(sign::Args),
     /// Make a key, sign SBPF's VM library, or have the kernel trust a key
@@ -66,6 +69,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => return run::run(args),
         Command::Audit(args) => ("audit", audit::run(args)),
         Command::Cc(args) => ("cc", cc::run(args)),
+        Command::Changes(args) => ("changes", changes::run(args)),
         Command::Doctor(args) => ("doctor", doctor::run(args)),
         Command::Bench(args) => ("bench", bench::run(args)),
         Command::Fetches(args) => ("fetches", fetches::run(args)),

@@ -40,12 +40,21 @@ enum Io {
 )]
 #[expect(missing_docs, reason = "clap would show it as the help")]
 pub struct Args {
-    /// Let the program read this file or folder
+    /// Let the program read this file or folder. Inside a writable folder, protect it
     #[arg(long, value_name = "PATH")]
     ro: Vec<PathBuf>,
     /// Let it read and change this file or folder
     #[arg(long, value_name = "PATH")]
     rw: Vec<PathBuf>,
+    /// Make this file or folder seem missing, even inside a granted folder
+    #[arg(long, value_name = "PATH")]
+    hide: Vec<PathBuf>,
+    /// Let it read this folder and change a copy, which `limen changes` reviews and applies
+    #[arg(long, value_name = "DIR")]
+    overlay: Vec<PathBuf>,
+    /// Keep the overlays' changes in this folder, and go on from those that it has [default: a new one]
+    #[arg(long, value_name = "STORE")]
+    changes: Option<PathBuf>,
     /// Allow all TCP and UDP traffic
     #[arg(long)]
     net: bool,
@@ -110,11 +119,14 @@ fn say(message: impl Display) {
 }
 
 pub(crate) fn run(args: Args) -> ExitCode {
-    let status = prepare(&args).and_then(|(mut sandbox, manifest)| match &args.learn {
-        _ if !enclose(&args, &manifest, &mut sandbox)? => Ok(OWN_FAILURE),
-        Some(file) => learn(&sandbox, &manifest, file),
-        // SAFETY: nothing on the way here starts a thread.
-        None => Ok(unsafe { sandbox.run() }),
+    let status = prepare(&args).and_then(|(mut sandbox, manifest)| {
+        let _store = crate::changes::NewStore::if_needed(&mut sandbox.grants)?;
+        match &args.learn {
+            _ if !enclose(&args, &manifest, &mut sandbox)? => Ok(OWN_FAILURE),
+            Some(file) => learn(&sandbox, &manifest, file),
+            // SAFETY: nothing on the way here starts a thread.
+            None => Ok(unsafe { sandbox.run() }),
+        }
     });
     ExitCode::from(status.unwrap_or_else(|error| {
         say(error);
@@ -176,6 +188,13 @@ fn manifest(args: &Args) -> Result<Manifest> {
     let mut manifest = file.map_or(Ok(Manifest::default()), Manifest::load)?;
     manifest.ro.extend_from_slice(&args.ro);
     manifest.rw.extend_from_slice(&args.rw);
+    manifest.hide.extend_from_slice(&args.hide);
+    manifest.overlay.extend_from_slice(&args.overlay);
+    manifest.changes = args.changes.clone().or(manifest.changes);
+    anyhow::ensure!(
+        manifest.changes.is_none() || !manifest.overlay.is_empty(),
+        "--changes needs --overlay, to say which folder's changes it keeps"
+    );
     manifest.net |= args.net;
     manifest.listen.extend_from_slice(&args.listen);
     manifest.connect.extend_from_slice(&args.connect);
@@ -185,12 +204,10 @@ fn manifest(args: &Args) -> Result<Manifest> {
     limits.memory = args.max_memory.map(|size| size.0).or(limits.memory);
     limits.processes = args.max_processes.or(limits.processes);
     limits.descriptors = args.max_descriptors.or(limits.descriptors);
-    if let Some(file) = file.filter(|file| manifest.lets_change(file)) {
-        say(format_args!(
-            "the program can change {}, and so grant its next run more; keep it outside the rw paths",
-            quoted(file)
-        ));
-    }
+    // Or the program could grant its next run more.
+    manifest
+        .protect
+        .extend(file.filter(|file| file.is_file()).map(PathBuf::from));
     Ok(manifest)
 }
 

@@ -101,16 +101,3 @@ fn nothing_runs_under_a_wrong_manifest() {
         assert_eq!(outcome.exits(2).complains(&[complaint]).text(), "");
     }
 }
-
-#[test]
-fn a_manifest_that_the_program_can_change_earns_a_warning() {
-    let site = site("paths.rw = 'out'");
-    assert_eq!(
-        site.run("--manifest app/limen.toml", ":").exits(0).stderr,
-        ""
-    );
-    let outcome = site.run("--manifest app/limen.toml --rw app", ":");
-    outcome
-        .exits(0)
-        .complains(&["the program can change 'app/limen.toml'"]);
-}

@@ -355,10 +355,10 @@ fn tmp_is_private_but_for_what_is_granted() {
             );
             assert_eq!(guest.finish()[0], hint);
             assert!(site.is_cleaned_up());
-            assert!(
-                start(&["--rw", outside]).finish()[0]
-                    .contains("are private, and go when the run ends")
-            );
+
+            let mut guest = start(&["--rw", outside]);
+            assert_eq!(guest.write(&format!("{outside}-journal"), "").err(), DENIED);
+            guest.finish();
 
             let mut guest = start(&["--rw", "/tmp"]);
             guest.write(outside, "shared").unwrap();

@@ -11,6 +11,7 @@ mod garbage;
 mod gate;
 mod guest;
 mod liar;
+mod nested;
 mod network;
 mod processes;
 mod site;

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
+use limen_policy::overlay::Store;
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::io::Errno;
 
@@ -37,8 +38,17 @@ fn executable(file: &Path) -> Result<PathBuf, Errno> {
     path::absolute(file).map_err(|error| errno(&error))
 }
 
-/// The program's absolute path.
-pub fn find(name: &OsStr, search: Option<&OsStr>) -> Result<PathBuf, Unusable> {
+/// The program's absolute path. It may be one that an earlier run left in a store of `changes`.
+pub fn find(
+    name: &OsStr,
+    search: Option<&OsStr>,
+    changes: Option<&Path>,
+) -> Result<PathBuf, Unusable> {
+    let store = changes.and_then(|path| Store::open(path).ok());
+    let executable = |file: &Path| match (&store, path::absolute(file)) {
+        (Some(store), Ok(path)) if store.has_file(&path) => Ok(path),
+        _ => executable(file),
+    };
     let unusable = |file: &Path, error| Unusable {
         status: if error == Errno::NOENT { 127 } else { 126 },
         message: format!("cannot run {}: {}", quoted(file), cause(error)),

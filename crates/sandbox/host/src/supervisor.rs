@@ -28,7 +28,11 @@ use limen_policy::learn::Recorder;
 pub unsafe fn run(sandbox: &Sandbox, recorder: Option<Recorder>) -> u8 {
     let name = sandbox.command.first().cloned().unwrap_or_default();
     let search = sandbox.environment.get(std::ffi::OsStr::new("PATH"));
-    match program::find(&name, search.map(AsRef::as_ref)) {
+    match program::find(
+        &name,
+        search.map(AsRef::as_ref),
+        sandbox.grants.changes.as_deref(),
+    ) {
         // SAFETY: by the contract there is one thread, and `find` starts none.
         Ok(program) => unsafe { supervise(sandbox, &program, recorder) }.unwrap_or_else(|error| {
             say(format_args!("{error:#}"));

@@ -14,6 +14,16 @@ pub struct Grants {
     pub read: Vec<PathBuf>,
     /// Files and folders to read and change.
     pub write: Vec<PathBuf>,
+    /// Files and folders that seem missing.
+    pub hide: Vec<PathBuf>,
+    /// Files and folders that no grant makes writable. This grants nothing.
+    pub protect: Vec<PathBuf>,
+    /// Folders to read, and to change in a copy.
+    pub overlay: Vec<PathBuf>,
+    /// The store of those copies.
+    pub changes: Option<PathBuf>,
+    /// The program's home. Unless it is granted, its dot names are private.
+    pub home: Option<PathBuf>,
     /// All TCP and UDP traffic.
     pub net: bool,
     /// Addresses to serve on. Port 0 is any port.

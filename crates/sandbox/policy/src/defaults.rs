@@ -9,6 +9,7 @@ pub const READ: &[&str] = &[
     "/lib32",
     "/lib64",
     "/etc/alternatives",
+    "/etc/debian_version",
     "/etc/gai.conf",
     "/etc/group",
     "/etc/host.conf",

@@ -15,7 +15,7 @@ use crate::lock;
 use crate::say::{cause, say};
 
 /// Which of [`Used`]'s sets a note is for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Use {
     Examined,
     Read,

@@ -6,14 +6,16 @@
 //! | Folder | Holds | Uses |
 //! |---|---|---|
 //! | `manifest/` | The TOML format: reading, writing and learning it | |
-//! | `fs/` | The granted files, held open, and the private folders | |
-//! | `view/` | Path resolution and /proc, for one process | `fs/` |
+//! | `overlay/` | Overlays: their store, their layers during a run, and applying them | |
+//! | `fs/` | The granted files, held open, and the private folders | `overlay/` |
+//! | `view/` | Path resolution and /proc, for one process | `fs/`, `overlay/` |
 
 // Most of this crate is public only so that limen-host can reach it.
 #![allow(missing_docs)]
 
 mod config;
 mod defaults;
+mod dirs;
 pub mod fault;
 pub mod fs;
 pub mod hints;
@@ -21,6 +23,7 @@ pub mod ids;
 pub mod learn;
 mod manifest;
 pub mod net;
+pub mod overlay;
 mod policy;
 pub mod registry;
 pub mod ruleset;

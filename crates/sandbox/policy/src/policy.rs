@@ -1,25 +1,21 @@
 //! What the program may reach. It is fixed for the run, and decided on
 //! descriptors: a path is resolved once, and the call acts on what was found.
 
-use std::io::{ErrorKind, IsTerminal};
 use std::os::fd::{AsRawFd, RawFd};
-use std::path::{self, Path};
+use std::path::Path;
 use std::sync::Arc;
-use std::{env, fs};
 
-use anyhow::{Context, Result, anyhow};
-use rustix::fs::{OFlags, fcntl_getfl};
-use rustix::stdio::{stderr, stdin, stdout};
-use rustix::termios::tcgetsid;
+use anyhow::{Context, Result};
 
-use crate::fs::file::{Access, FileRef, Mounts, proc_fd_path};
-use crate::fs::tmp::PrivateTmp;
+use crate::fs::file::{FileRef, Mounts};
+use crate::fs::setup::Setup;
+use crate::fs::tmp::{MoveLog, PrivateTmp};
 use crate::fs::tree::Tree;
 use crate::fs::unix::UnixSockets;
 use crate::learn::{Recorder, Use};
 use crate::net::Network;
-use crate::say::{cause, quoted, say};
-use crate::{Grants, defaults, lock};
+use crate::overlay::Store;
+use crate::{Grants, lock};
 
 /// What all of a run's processes share.
 pub struct Policy {
@@ -33,6 +29,7 @@ pub struct Policy {
     pub terminals: [Option<usize>; 2],
     /// The caller's working directory.
     pub start: FileRef,
+    pub(crate) moves: Option<MoveLog>,
 }
 
 impl Policy {
@@ -42,72 +39,19 @@ impl Policy {
         program: &Path,
         recorder: Option<Recorder>,
     ) -> Result<(Self, Option<PrivateTmp>)> {
-        let mut tree = Tree::new().context("cannot open / and /proc")?;
-        for (paths, access) in [
-            (defaults::READ, Access::Read),
-            (defaults::DEVICES, Access::Device),
-        ] {
-            // No system has them all.
-            paths
-                .iter()
-                .for_each(|path| _ = tree.grant(path.as_ref(), access));
-        }
-        for path in defaults::TRAVERSABLE {
-            _ = tree.insert(path.as_ref());
-        }
-        show_terminals(&mut tree);
-        let terminals = ["/dev/tty", "/dev/pts"].map(|path| tree.insert(path.as_ref()).ok());
-        let mut grant = |path: &Path, access| {
-            path::absolute(path)
-                .and_then(|path| Ok(tree.grant(&path, access)?))
-                .map_err(|error| {
-                    let is_new = access == Access::Write && error.kind() == ErrorKind::NotFound;
-                    let advice = if is_new {
-                        "; to let the program create it, grant its folder"
-                    } else {
-                        ""
-                    };
-                    anyhow!("cannot grant {}: {}{advice}", quoted(path), cause(error))
-                })
-        };
-        grant(program, Access::Read)?;
-        let mut given = Vec::new();
-        for (paths, access) in [(&grants.read, Access::Read), (&grants.write, Access::Write)] {
-            for path in paths {
-                given.push((path, access, grant(path, access)?));
-            }
-        }
-        let unix = UnixSockets::new(&grants.unix, &mut tree)?;
-        let cwd = env::current_dir()
-            .ok()
-            .and_then(|cwd| tree.insert(&cwd).ok());
-
-        let mut tmp = None;
-        tree.finish(&mut tmp)?;
-        for (path, access, node) in given {
-            if tree.is_proc(node) {
-                say(format_args!(
-                    "{} is in /proc, which no flag opens further",
-                    quoted(path)
-                ));
-            } else if access == Access::Write && tree.is_file_in_private(node) {
-                say(format_args!(
-                    "files made beside {} are private, and go when the run ends; to keep them, grant its folder",
-                    quoted(path)
-                ));
-            } else if access == Access::Read && tree.is_in_writable(node) {
-                say(format_args!(
-                    "{} stays writable, as it is in a --rw folder",
-                    quoted(path)
-                ));
-            }
-        }
-        let start = match cwd {
-            Some(node) => tree.file(node),
-            None => tree
-                .unnamed_cwd()
-                .context("cannot open the working directory")?,
-        };
+        let Setup {
+            tree,
+            unix,
+            terminals,
+            cwd,
+            tmp,
+            store,
+        } = Setup::new(grants, program)?;
+        let start = cwd.map_or_else(|| tree.unnamed_cwd(), |node| tree.cwd(node));
+        let start = start.context("cannot open the working directory")?;
+        let moves = tmp.as_ref().map(PrivateTmp::move_log).transpose();
+        let moves = moves.context("cannot make the private folders")?;
+        store.into_iter().for_each(Store::keep_locked);
         let policy = Self {
             tree,
             mounts: Mounts::default(),
@@ -116,6 +60,7 @@ impl Policy {
             recorder,
             terminals,
             start,
+            moves,
         };
         Ok((policy, tmp))
     }
@@ -139,6 +84,13 @@ impl Policy {
         self.held()
             .map(|fd| fd.as_raw_fd())
             .chain(recorder)
+            .chain(self.moves.iter().map(|log| log.0.as_raw_fd()))
+            .chain(
+                self.tree
+                    .overlays
+                    .iter()
+                    .flat_map(|it| it.layers.descriptors()),
+            )
             .collect()
     }
 
@@ -146,22 +98,5 @@ impl Policy {
     pub fn lock_for_fork(&self) -> impl Sized {
         let recorder = self.recorder.as_ref().map(|it| lock(&it.noted));
         (lock(&self.mounts.0), lock(&self.network.senders), recorder)
-    }
-}
-
-/// Lets the program find its terminal's name, and open /dev/tty if that is its stdin anyway.
-fn show_terminals(tree: &mut Tree) {
-    for terminal in [stdin(), stdout(), stderr()]
-        .iter()
-        .filter(|fd| fd.is_terminal())
-    {
-        if let Ok(name) = fs::read_link(proc_fd_path(terminal)) {
-            _ = tree.insert(&name);
-        }
-    }
-    if tcgetsid(stdin()).is_ok()
-        && fcntl_getfl(stdin()).is_ok_and(|flags| flags.contains(OFlags::RDWR))
-    {
-        _ = tree.grant("/dev/tty".as_ref(), Access::Device);
     }
 }

@@ -92,10 +92,10 @@ pub fn for_delegate<'a>(
             .add_rule(PathBeneath::new(file, rights))
             .map(drop)
     };
-    let all = is_learning.then(|| (&policy.tree.node(ROOT).file.fd, Access::Write, true));
-    for (file, access, is_folder) in policy.tree.grants().chain(all) {
+    let all = is_learning.then(|| (&*policy.tree.node(ROOT).file.fd, Access::Write, true));
+    for (file, access, is_folder) in policy.tree.grants().into_iter().chain(all) {
         let mut rights = match access {
-            Access::None | Access::Read => READ,
+            Access::Hidden | Access::None | Access::Read => READ,
             Access::Device => READ | WRITE,
             Access::Write => AccessFs::from_all(KNOWN) & !NEVER,
         };

@@ -260,9 +260,14 @@ impl Call<'_> {
         if entry.found.is_some() {
             return fail(Errno::ADDRINUSE);
         }
-        if entry.folder.access < Access::Write && !unix.names(&entry.folder, &entry.name) {
-            self.deny_socket("listening on", &entry)?;
-        }
+        let entry = if entry.folder.access == Access::Write || entry.folder.position.is_some() {
+            self.vacant(entry, false)?
+        } else {
+            if !unix.names(&entry.folder, &entry.name) {
+                self.deny_socket("listening on", &entry)?;
+            }
+            entry
+        };
         // There is no `bindat`.
         let through = [proc_fd_path(&entry.folder).as_bytes(), &entry.spelling()].join(&b'/');
         let host_address = unix_address(&through);

@@ -86,7 +86,7 @@ impl Call<'_> {
         let (policy, meta) = (&self.view().policy, Meta::of(&fd)?);
         let mut handle = Handle::received(fd)?;
         if meta.is_dir() {
-            handle.file.access = policy.tree.access_above(&handle.file.fd, meta.id);
+            handle.file = self.view().classify(handle.file.fd, true)?;
         } else if handle.flags().bits() & O_ACCMODE.unsigned_abs() == 0 {
             handle.file.access = handle.file.access.min(Access::Read);
         }

@@ -120,6 +120,9 @@ impl Call<'_> {
     pub(super) fn dirents(&self, request::Dirents { room }: request::Dirents) -> Result<usize> {
         let (folder, len) = (self.handle()?, self.payload(0, room).len() as u64);
         self.offload_if(folder.slow)?;
+        if self.view().policy.tree.has_own_listing(&folder.file) {
+            return Ok(self.give(&self.view().list(&folder.file, size(len))?, room));
+        }
         // SAFETY: `len` bytes fit the buffer.
         Ok(size(unsafe {
             sys::call(libc::SYS_getdents64, [fd(folder), self.out(), len])

@@ -6,37 +6,17 @@
 use limen_protocol::call::CWD;
 
 use limen_protocol::request;
-use rustix::fs::{
-    AtFlags, FileType, RenameFlags, linkat, mkdirat, mknodat, renameat_with, symlinkat, unlinkat,
-};
+use rustix::fs::{AtFlags, FileType, RenameFlags, linkat, mkdirat, mknodat, symlinkat};
 use rustix::io::Errno;
 use rustix::path::DecInt;
 
 use super::{Call, permissions};
 use crate::fault::{Result, fail};
 use crate::sys::int;
-use limen_policy::fs::file::Access;
-use limen_policy::learn::Use;
+use limen_policy::view::change::{Change, refuse_set_id};
 use limen_policy::view::walk::{Entry, Found, Last};
 
 impl Call<'_> {
-    /// Checks that an entry may be made, replaced or removed.
-    pub(super) fn need_entry(&self, action: &str, entry: &Entry) -> Result<()> {
-        if entry.folder.access < Access::Write {
-            self.view()
-                .deny(action, &entry.folder, Some(&entry.name), Use::Write)?;
-        }
-        // The way to a grant is like a mount point. The kernel refuses dots by itself.
-        let is_node = entry
-            .found
-            .as_ref()
-            .is_some_and(|found| found.file.node.is_some());
-        if is_node && !matches!(&entry.name[..], b"." | b"..") {
-            return fail(Errno::BUSY);
-        }
-        Ok(())
-    }
-
     /// A socket is granted by its name, so the host's must keep theirs. As no call moves
     /// one, none can be put under a name between this check and the call either.
     fn need_movable(&self, file: Option<&Found>) -> Result<()> {
@@ -50,12 +30,17 @@ impl Call<'_> {
         }
     }
 
-    fn vacant(&self, entry: Entry) -> Result<Entry> {
+    /// Checks that an entry may be made, and gives it with the folder to make it in.
+    pub(super) fn vacant(&self, entry: Entry, is_folder: bool) -> Result<Entry> {
         if entry.found.is_some() {
             return fail(Errno::EXIST);
         }
-        self.need_entry("creating", &entry)?;
-        Ok(entry)
+        self.view().need_entry("creating", &entry, is_folder)?;
+        if !is_folder {
+            self.view().need_file_entry(&entry)?;
+        }
+        let folder = self.view().writable_folder(&entry)?;
+        Ok(Entry { folder, ..entry })
     }
 
     /// Where the second path of `Rename` or `Link` ends. The first has been checked.
@@ -73,7 +58,7 @@ impl Call<'_> {
     }
 
     pub(super) fn mkdir(&self, request::Mkdir { mode }: request::Mkdir) -> Result<()> {
-        let entry = self.vacant(self.entry(Last::Entry)?)?;
+        let entry = self.vacant(self.entry(Last::Entry)?, true)?;
         mkdirat(&entry.folder, entry.spelling(), permissions(mode))?;
         Ok(())
     }
@@ -87,7 +72,8 @@ impl Call<'_> {
             }
             _ => return fail(Errno::INVAL),
         };
-        let entry = self.vacant(self.entry(Last::Entry)?)?;
+        refuse_set_id(permissions(mode))?;
+        let entry = self.vacant(self.entry(Last::Entry)?, false)?;
         mknodat(&entry.folder, entry.spelling(), kind, permissions(mode), 0)?;
         Ok(())
     }
@@ -95,7 +81,7 @@ impl Call<'_> {
     pub(super) fn symlink(&self, request::Symlink { text_len }: request::Symlink) -> Result<()> {
         let entry = self.entry(Last::Entry)?;
         let text = self.text(self.request.path_len(), text_len)?;
-        let entry = self.vacant(entry)?;
+        let entry = self.vacant(entry, false)?;
         symlinkat(text, &entry.folder, entry.spelling())?;
         Ok(())
     }
@@ -116,10 +102,9 @@ impl Call<'_> {
                 .unix
                 .is_the_hosts(&found.file, &found.meta)
         {
-            self.need_entry("removing", &entry)?;
+            self.view().need_entry("removing", &entry, false)?;
         }
-        unlinkat(&entry.folder, entry.spelling(), flags)?;
-        Ok(())
+        self.view().unlink(&entry, flags)
     }
 
     pub(super) fn rename(&self, args: request::Rename) -> Result<()> {
@@ -133,22 +118,18 @@ impl Call<'_> {
             self.second_entry(args.to_dir.0, args.to_len)?,
         );
         old.found.as_ref().ok_or(Errno::NOENT)?;
-        self.need_entry("moving", &old)?;
-        self.need_entry("creating", &new)?;
+        if flags == RenameFlags::NOREPLACE && new.found.is_some() {
+            return fail(Errno::EXIST);
+        }
+        self.view().need_entry("moving", &old, false)?;
+        self.view().need_entry("creating", &new, false)?;
         self.need_movable(old.found.as_ref())?;
         self.need_movable(
             new.found
                 .as_ref()
                 .filter(|_| flags.contains(RenameFlags::EXCHANGE)),
         )?;
-        renameat_with(
-            &old.folder,
-            old.spelling(),
-            &new.folder,
-            new.spelling(),
-            flags,
-        )?;
-        Ok(())
+        self.view().rename(&old, &new, flags)
     }
 
     pub(super) fn link(&self, args: request::Link) -> Result<()> {
@@ -156,11 +137,15 @@ impl Call<'_> {
             0 => self.subject(Last::Keep)?,
             _ => self.subject(Last::Follow)?,
         };
-        let new = self.vacant(self.second_entry(args.to_dir.0, args.to_len)?)?;
+        let new = self.vacant(self.second_entry(args.to_dir.0, args.to_len)?, false)?;
+        self.view().need_same_overlay(&old.file, &new.folder)?;
         // Under its new name it would be writable.
-        self.view().need(&old.file, Access::Write)?;
+        let old = self.view().writable(old, Change::Attributes)?;
         let (folder, name) = (&self.view().descriptors, DecInt::from_fd(&old.file));
         self.need_movable(Some(&old))?;
+        // It may be a file with no name, which the sandbox has made by itself.
+        refuse_set_id(old.meta.mode)?;
+        self.view().note_link(&old, &new.folder)?;
         linkat(
             folder,
             name,

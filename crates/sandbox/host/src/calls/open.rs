@@ -17,6 +17,7 @@ use crate::fault::{Fault, Result, fail};
 use limen_policy::fs::file::{Access, FileRef, Meta, Storage};
 use limen_policy::fs::terminals;
 use limen_policy::fs::tree::ROOT;
+use limen_policy::view::change::{Change, refuse_set_id};
 use limen_policy::view::proc_self::SyntheticFile;
 use limen_policy::view::walk::{Entry, Found, Last, SAME_ACCESS};
 
@@ -129,7 +130,7 @@ impl Call<'_> {
             }
             return match entry.found.take() {
                 Some(found) => self.open_found(found, flags, mode),
-                None => match self.create(&entry, flags, mode) {
+                None => match self.create(entry, flags, mode) {
                     Err(Fault::Errno(Errno::EXIST)) if last != Last::Entry => continue,
                     created => created,
                 },
@@ -156,11 +157,12 @@ impl Call<'_> {
         self.open_found(found, flags, mode)
     }
 
-    fn create(&self, entry: &Entry, flags: OFlags, mode: Mode) -> Result<Handle> {
+    fn create(&self, entry: Entry, flags: OFlags, mode: Mode) -> Result<Handle> {
         if !flags.contains(OFlags::CREATE) {
             return Err(self.view().missing(&entry.folder, &entry.name, "--ro"));
         }
-        self.need_entry("creating", entry)?;
+        refuse_set_id(mode)?;
+        let entry = self.vacant(entry, false)?;
         // With O_EXCL the kernel follows no link that has taken the name since.
         let exclusive = (flags & PASSED) | ALWAYS | OFlags::CREATE | OFlags::EXCL;
         fresh(
@@ -171,7 +173,7 @@ impl Call<'_> {
     }
 
     pub(super) fn open_found(&self, found: Found, flags: OFlags, mode: Mode) -> Result<Handle> {
-        let (view, mut file, meta) = (self.view(), found.file, found.meta);
+        let (view, mut file, mut meta) = (self.view(), found.file, found.meta);
         // In a session of the program's making, /dev/tty is a terminal that it has made too.
         let is_tty = file.node.is_some() && file.node == view.policy.terminals[0];
         if is_tty && !flags.contains(OFlags::PATH) && self.has_own_session() {
@@ -188,7 +190,8 @@ impl Call<'_> {
             return Ok(Handle::new(file, &meta, flags, None)?);
         }
         if flags.contains(OFlags::TMPFILE) {
-            view.need(&file, Access::Write)?;
+            refuse_set_id(mode)?;
+            let file = view.writable(Found::new(file, meta), Change::Entries)?.file;
             let fd = view.reopen(&file, (flags & (PASSED | OFlags::EXCL)) | ALWAYS, mode)?;
             return fresh(&file, fd, flags);
         }
@@ -198,14 +201,17 @@ impl Call<'_> {
                 return fail(Errno::ISDIR);
             }
             FileType::Directory if file.storage == Storage::Proc => return fail(Errno::ACCESS),
-            _ => view.need(
-                &file,
-                if writes(flags) {
-                    Access::Device
+            // Both ends of an overlay's FIFO must be the copy's.
+            kind if writes(flags) || (kind == FileType::Fifo && file.position.is_some()) => {
+                let truncates = flags.contains(OFlags::TRUNC);
+                let change = if truncates {
+                    Change::Truncation
                 } else {
-                    Access::Read
-                },
-            )?,
+                    Change::Contents
+                };
+                Found { file, meta, .. } = view.writable(Found::new(file, meta), change)?;
+            }
+            _ => view.need(&file, Access::Read)?,
         }
 
         let may_wait = !flags.contains(OFlags::NONBLOCK);

@@ -1,11 +1,12 @@
 //! Calls that examine a file or change its attributes, by path or by handle.
 
 use std::ffi::CString;
+use std::mem::offset_of;
 
 use limen_protocol::call::{CWD, PATH_MAX};
 
 use limen_protocol::request;
-use rustix::fs::{AtFlags, FileType, chmodat, fstat};
+use rustix::fs::{AtFlags, FileType, chmodat, fstat, major, minor};
 use rustix::io::Errno;
 use rustix::path::DecInt;
 
@@ -13,11 +14,15 @@ use super::{Call, permissions};
 use crate::fault::{Result, fail};
 use crate::sys::{self, fd, input, int, lock, word};
 use limen_policy::fs::file::proc_fd_path;
-use limen_policy::fs::file::{Access, FileRef, Meta};
+use limen_policy::fs::file::{Access, FileRef, Meta, open_path};
 use limen_policy::view::View;
+use limen_policy::view::change::{Change, refuse_set_id};
 use limen_policy::view::walk::{Entry, Found, Last, defer_if_remote};
 
 const EMPTY_PATH: u64 = word(libc::AT_EMPTY_PATH);
+
+/// The link count of an overlay's merged folder. It tells `find` not to count subfolders by it.
+const UNKNOWN_LINKS: u32 = 1;
 
 pub(super) fn last(at: u32) -> Last {
     match int(at.into()) & libc::AT_SYMLINK_NOFOLLOW {
@@ -81,10 +86,18 @@ impl Call<'_> {
         self.resolve(self.origin(), &self.text(0, self.request.path_len())?, last)
     }
 
+    /// An overlay's folder as it is now, if it is still there.
+    fn refreshed(&self, file: FileRef) -> FileRef {
+        match file.position {
+            Some(_) => self.view().current(file.clone(), true).unwrap_or(file),
+            None => file,
+        }
+    }
+
     /// The file that a path call is about, if the program may know of it.
     pub(super) fn subject(&self, last: Last) -> Result<Found> {
         if !self.has_path() {
-            let file = self.origin()?;
+            let file = self.refreshed(self.origin()?);
             defer_if_remote(&file, self.on_worker)?;
             return Ok(Found::new(file.clone(), Meta::of(file)?));
         }
@@ -108,10 +121,10 @@ impl Call<'_> {
     /// The file whose attributes a path call changes.
     fn changeable(&self, at: u32) -> Result<Found> {
         let found = self.subject(last(at))?;
-        if !self.view().policy.unix.is_own(&found.meta) {
-            self.view().need(&found.file, Access::Write)?;
+        if self.view().policy.unix.is_own(&found.meta) && found.file.position.is_none() {
+            return Ok(found);
         }
-        Ok(found)
+        self.view().writable(found, Change::Attributes)
     }
 
     #[inline]
@@ -120,10 +133,18 @@ impl Call<'_> {
         self.payload(0, size_of::<libc::stat>()).prefetch(true);
         let stat = |file: &FileRef| {
             // SAFETY: the structure fits the buffer.
-            unsafe { sys::call(libc::SYS_fstat, [fd(file), self.out()]) }
+            unsafe { sys::call(libc::SYS_fstat, [fd(file), self.out()]) }?;
+            if let Some(lower) = self.view().lower_folder(file) {
+                let fields = [lower.st_dev, lower.st_ino, UNKNOWN_LINKS.into()];
+                self.buffer.write(
+                    offset_of!(libc::stat, st_dev),
+                    fields.map(u64::to_ne_bytes).as_flattened(),
+                );
+            }
+            Ok::<_, Errno>(())
         };
         match &self.handle {
-            Some(handle) if !self.has_path() => {
+            Some(handle) if !self.has_path() && handle.file.position.is_none() => {
                 defer_if_remote(&handle.file, self.on_worker)?;
                 stat(&handle.file)?
             }
@@ -142,6 +163,21 @@ impl Call<'_> {
                 [fd(&file), input(c""), flags, mask.into(), self.out()],
             )
         }?;
+        if let Some(lower) = self.view().lower_folder(&file) {
+            let device = [major(lower.st_dev), minor(lower.st_dev)].map(u32::to_ne_bytes);
+            self.buffer.write(
+                offset_of!(libc::statx, stx_dev_major),
+                device.as_flattened(),
+            );
+            self.buffer.write(
+                offset_of!(libc::statx, stx_ino),
+                &lower.st_ino.to_ne_bytes(),
+            );
+            self.buffer.write(
+                offset_of!(libc::statx, stx_nlink),
+                &UNKNOWN_LINKS.to_ne_bytes(),
+            );
+        }
         Ok(())
     }
 
@@ -157,7 +193,20 @@ impl Call<'_> {
         if mode & !(libc::R_OK | libc::W_OK | libc::X_OK) != 0 {
             return fail(Errno::INVAL);
         }
-        let file = self.subject(last(at))?.file;
+        let mut file = self.subject(last(at))?.file;
+        // Tools ask this of their home before they make a dot folder in it.
+        if let Some(private) = self
+            .view()
+            .policy
+            .tree
+            .dot_names(&file)
+            .filter(|_| mode & libc::W_OK != 0)
+        {
+            file = private.clone();
+        }
+        if file.position.is_some() {
+            file.access = Access::Write;
+        }
         // This is a question, so the answer comes without a hint.
         let is_strict = self.view().policy.recorder.is_none();
         let lacks = |bit, access| is_strict && mode & bit != 0 && file.access < access;
@@ -202,9 +251,10 @@ impl Call<'_> {
             return fail(Errno::NOTDIR);
         }
         // This needs the permission to search it, as `chdir` does.
-        let (fd, _) = limen_policy::fs::file::open_path(&folder.file, b".")?;
+        let (fd, _) = open_path(&folder.file, b".")?;
         let fd = fd.into();
-        *lock(&self.view().cwd) = FileRef { fd, ..folder.file };
+        let folder = self.view().lasting(FileRef { fd, ..folder.file })?;
+        *lock(&self.view().cwd) = folder;
         Ok(())
     }
 
@@ -212,6 +262,9 @@ impl Call<'_> {
         let file = self.changeable(at)?;
         if file.meta.kind == FileType::Symlink {
             return fail(Errno::OPNOTSUPP);
+        }
+        if !file.meta.is_dir() {
+            refuse_set_id(permissions(mode))?;
         }
         chmodat(
             &self.view().descriptors,
@@ -259,8 +312,15 @@ impl Call<'_> {
             unsafe { self.numeric(libc::SYS_ftruncate, [len, 0, 0]) }?;
             return Ok(());
         }
-        let file = self.subject(Last::Follow)?.file;
-        self.view().need(&file, Access::Device)?;
+        let change = if len == 0 {
+            Change::Truncation
+        } else {
+            Change::Contents
+        };
+        let file = self
+            .view()
+            .writable(self.subject(Last::Follow)?, change)?
+            .file;
         // It waits for whoever has a lease on the file.
         self.offload_if(true)?;
         let path = CString::new(proc_fd_path(&file)).map_err(|_| Errno::INVAL)?;

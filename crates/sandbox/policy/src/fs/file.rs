@@ -1,7 +1,7 @@
 //! A descriptor together with what the policy says of it.
 
 use std::collections::HashSet;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use rustix::fs::{
@@ -9,17 +9,33 @@ use rustix::fs::{
 };
 use rustix::io::Result;
 
+pub use crate::dirs::proc_fd_path;
 use crate::fault::{self, Fault};
 use crate::lock;
+use crate::overlay::Position;
 
 /// What may be done to a file, or to all that is in a folder. Each level includes the lower ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
+    /// It seems missing.
+    Hidden,
     None,
     Read,
     /// Write its contents, but change neither its names nor its attributes.
     Device,
     Write,
+}
+
+/// Where a file's changes go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Area {
+    Host,
+    /// Nowhere: the user has taken access to it away.
+    Restricted,
+    /// To a folder that goes when the run ends.
+    Private,
+    /// To the store of the tree's overlay of this index.
+    Overlay(usize),
 }
 
 /// What a file system is like.
@@ -149,11 +165,6 @@ impl Meta {
     }
 }
 
-/// A path that leads to a descriptor's file, whatever has become of its names.
-pub fn proc_fd_path(file: impl AsFd) -> String {
-    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
-}
-
 /// Takes hold of one name in a folder, without opening or following it.
 pub fn open_path(folder: impl AsFd, name: &[u8]) -> Result<(OwnedFd, Meta)> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -169,6 +180,9 @@ pub struct FileRef {
     pub storage: Storage,
     /// Where it is in the policy's tree, if it is there.
     pub node: Option<usize>,
+    pub area: Area,
+    /// Set for an overlay's lower files and merged folders. Their access is `Read`.
+    pub position: Option<Arc<Position>>,
 }
 
 impl FileRef {
@@ -179,12 +193,17 @@ impl FileRef {
             access,
             storage,
             node: None,
+            area: Area::Host,
+            position: None,
         }
     }
 
     /// Something in this folder, on the same mount.
     pub fn child(&self, fd: OwnedFd) -> Self {
-        Self::new(fd, self.access, self.storage)
+        Self {
+            area: self.area,
+            ..Self::new(fd, self.access, self.storage)
+        }
     }
 
     /// Whether it may be examined, and entered if it is a folder.

@@ -1,32 +1,93 @@
-//! The private /tmp and its kin, in a folder of the host that nobody else can enter.
+//! The private folders, in a folder of the host that nobody else can enter.
+//!
+//! They go when the run ends. But what the program moved there from the host, or wrote there as
+//! its working directory, was not meant to go, so that is kept and the user is told where.
 
-use std::ffi::CStr;
-use std::fs::{self, Permissions};
-use std::os::fd::OwnedFd;
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::Write;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use anyhow::{Result, anyhow};
-use rustix::fs::{AtFlags, Dir, Mode, OFlags, chmod, openat, renameat, unlinkat};
+use rustix::fs::{CWD, Mode, OFlags, Stat, fstat, renameat};
 use rustix::io::Errno;
 
-use super::file::open_path;
-use super::file::proc_fd_path;
+use super::file::{Meta, open_path};
+use crate::dirs::{self, despite_mode, is_dir};
 use crate::say::{cause, quoted, say};
 
 /// The folders that each run has its own of.
 pub const PRIVATE: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
-const FOLDER: OFlags = OFlags::DIRECTORY
-    .union(OFlags::NOFOLLOW)
-    .union(OFlags::CLOEXEC);
+/// The file in the outer folder that lists what has been moved in.
+const MOVED: &str = "moved";
+
+/// The most kept files that are named one by one.
+const MAX_NAMED: usize = 10;
+
+struct Folder {
+    /// In the outer folder.
+    name: String,
+    /// Where it is for the program.
+    path: Vec<u8>,
+    is_cwd: bool,
+}
 
 /// Removed when dropped.
 pub struct PrivateTmp {
     /// It keeps others out, whatever mode the program gives to its /tmp.
     outer: PathBuf,
     outer_fd: OwnedFd,
+    folders: Vec<Folder>,
+}
+
+/// Where delegates note what is moved from the host into a private folder.
+pub struct MoveLog(pub(crate) File);
+
+/// Ways to know a file again: as itself, and as the copy that `mv` makes across file systems.
+fn signatures(meta: &Meta, status: &Stat) -> [Vec<u8>; 2] {
+    let size = if is_dir(status) { 0 } else { status.st_size };
+    [
+        format!(
+            "file {} {} {:?}",
+            meta.id.device, meta.id.inode, meta.birth_time
+        )
+        .into(),
+        format!("copy {size} {} {}", status.st_mtime, status.st_mtime_nsec).into(),
+    ]
+}
+
+/// How to know a file that has lost all its names but one.
+fn last_name(meta: &Meta) -> Vec<u8> {
+    format!("last {} {}", meta.id.device, meta.id.inode).into()
+}
+
+impl MoveLog {
+    /// Notes a file that gets a second name in a private folder. It is kept if it loses the first.
+    pub fn note_link(&self, meta: &Meta) -> rustix::io::Result<()> {
+        let record = [&last_name(meta)[..], b"\0"].concat();
+        (&self.0).write_all(&record).map_err(dirs::errno)
+    }
+
+    /// `to` is the new path, as the program knows it.
+    pub fn note(&self, file: impl AsFd, to: &[u8]) -> rustix::io::Result<()> {
+        let [itself, copy] = signatures(&Meta::of(&file)?, &fstat(&file)?);
+        let records = [&itself[..], &copy, to, b""].join(&0);
+        (&self.0).write_all(&records).map_err(dirs::errno)
+    }
+}
+
+fn private_folder(prefix: &str, parent: &Path) -> io::Result<tempfile::TempDir> {
+    tempfile::Builder::new()
+        .prefix(prefix)
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir_in(parent)
+        .map_err(|error| io::Error::from(error.kind()))
 }
 
 impl PrivateTmp {
@@ -41,79 +102,124 @@ impl PrivateTmp {
     }
 
     fn make_in(parent: &Path) -> io::Result<Self> {
-        let outer = tempfile::Builder::new()
-            .prefix("limen-run-")
-            .permissions(Permissions::from_mode(0o700))
-            .tempdir_in(parent.canonicalize()?)
-            .map_err(|error| io::Error::from(error.kind()))?;
+        let outer = private_folder("limen-run-", &parent.canonicalize()?)?;
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         Ok(Self {
-            outer_fd: rustix::fs::open(outer.path(), FOLDER, Mode::empty())?,
+            outer_fd: rustix::fs::open(outer.path(), flags, Mode::empty())?,
             outer: outer.keep(),
+            folders: Vec::new(),
         })
     }
 
-    /// Makes the folder that stands for one of [`PRIVATE`].
-    pub fn add(&self, path: &str) -> io::Result<PathBuf> {
-        let folder = self.outer.join(path[1..].replace('/', "-"));
+    /// Makes the folder that stands for `path`.
+    pub fn add(&mut self, path: &[u8], is_cwd: bool) -> io::Result<PathBuf> {
+        let shared = PRIVATE.iter().find(|it| it.as_bytes() == path);
+        let (name, mode) = match shared {
+            Some(path) => (path[1..].replace('/', "-"), 0o1777),
+            None => (self.folders.len().to_string(), 0o755),
+        };
+        let folder = self.outer.join(&name);
         fs::create_dir(&folder)?;
-        fs::set_permissions(&folder, Permissions::from_mode(0o1777))?;
+        fs::set_permissions(&folder, Permissions::from_mode(mode))?;
+        self.folders.push(Folder {
+            name,
+            path: path.into(),
+            is_cwd,
+        });
         Ok(folder)
     }
 
-    /// The program chose the depth and the modes. So this does not descend: it
-    /// lifts each folder that is not empty to the top, where its turn comes.
-    fn empty(&self) -> rustix::io::Result<()> {
-        let mut lifted = 0u64;
-        let mut again = true;
-        while std::mem::take(&mut again) {
-            each_entry(&self.outer_fd, |name| {
-                if remove(&self.outer_fd, name)? {
-                    return Ok(());
+    pub fn move_log(&self) -> io::Result<MoveLog> {
+        File::options()
+            .append(true)
+            .create(true)
+            .open(self.outer.join(MOVED))
+            .map(MoveLog)
+    }
+
+    /// The folder that holds them all.
+    pub fn outer(&self) -> BorrowedFd<'_> {
+        self.outer_fd.as_fd()
+    }
+
+    /// Takes out what must outlast the run, and says where it is.
+    fn rescue(&self) -> io::Result<()> {
+        let log = match fs::read(self.outer.join(MOVED)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            log => log?,
+        };
+        let moved: HashSet<_> = log.split(|&byte| byte == 0).collect();
+        let (mut kept, mut count) = (None::<PathBuf>, 0);
+        for top in self
+            .folders
+            .iter()
+            .filter(|it| it.is_cwd || !log.is_empty())
+        {
+            let root = dirs::open_folder(&self.outer_fd, top.name.as_bytes())?;
+            dirs::walk(root.as_fd(), &mut |folder, name, status, path| {
+                let path = [&top.path, path].concat();
+                let (file, meta) = despite_mode(folder, || open_path(folder, name))?;
+                let was_moved = moved.contains(&path[..])
+                    || (status.st_nlink == 1 && moved.contains(&last_name(&meta)[..]))
+                    || signatures(&meta, status)
+                        .iter()
+                        .any(|it| moved.contains(&it[..]));
+                if !was_moved && !top.is_cwd {
+                    return Ok(true);
                 }
-                again = true;
-                let folder = openat(&self.outer_fd, name, FOLDER, Mode::empty())?;
-                each_entry(&folder, |name| {
-                    if !remove(&folder, name)? {
-                        lifted += 1;
-                        renameat(&folder, name, &self.outer_fd, format!("lifted-{lifted}"))?;
-                    }
-                    Ok(())
-                })
+                let mut keep = || {
+                    let home = match &kept {
+                        Some(home) => home,
+                        None => kept.insert(
+                            private_folder(
+                                "limen-kept-",
+                                self.outer.parent().unwrap_or(&self.outer),
+                            )?
+                            .keep(),
+                        ),
+                    };
+                    let to = home.join(OsStr::from_bytes(&path[1..]));
+                    fs::create_dir_all(to.parent().unwrap_or(home))?;
+                    despite_mode(folder, || {
+                        despite_mode(&file, || renameat(folder, name, CWD, &to))
+                    })?;
+                    io::Result::Ok(to)
+                };
+                let to = keep().map_err(dirs::errno)?;
+                count += 1;
+                if count <= MAX_NAMED {
+                    say(format_args!(
+                        "{} was in a private folder, which goes when the run ends; it is now {}",
+                        quoted(OsStr::from_bytes(&path)),
+                        quoted(to)
+                    ));
+                }
+                Ok(false)
             })?;
+        }
+        if let Some(kept) = kept.filter(|_| count > MAX_NAMED) {
+            say(format_args!(
+                "{} more are in {}",
+                count - MAX_NAMED,
+                quoted(kept)
+            ));
         }
         Ok(())
     }
 }
 
-fn each_entry(
-    folder: &OwnedFd,
-    mut each: impl FnMut(&CStr) -> rustix::io::Result<()>,
-) -> rustix::io::Result<()> {
-    Dir::read_from(folder)?.try_for_each(|entry| match entry?.file_name() {
-        name if name == c"." || name == c".." => Ok(()),
-        name => each(name),
-    })
-}
-
-/// Removes an entry. A folder that is not empty is made ours to change instead.
-fn remove(folder: &OwnedFd, name: &CStr) -> rustix::io::Result<bool> {
-    let removed = match unlinkat(folder, name, AtFlags::empty()) {
-        Err(Errno::ISDIR) => unlinkat(folder, name, AtFlags::REMOVEDIR),
-        result => result,
-    };
-    match removed {
-        Ok(()) | Err(Errno::NOENT) => Ok(true),
-        Err(Errno::NOTEMPTY | Errno::EXIST) => {
-            let (full, _) = open_path(folder, name.to_bytes())?;
-            chmod(proc_fd_path(&full), Mode::RWXU).map(|()| false)
-        }
-        Err(error) => Err(error),
-    }
-}
-
 impl Drop for PrivateTmp {
     fn drop(&mut self) {
-        match self.empty().and_then(|()| rustix::fs::rmdir(&self.outer)) {
+        if !self.outer.exists() {
+            return;
+        }
+        if let Err(error) = self.rescue() {
+            let (outer, cause) = (quoted(&self.outer), cause(error));
+            return say(format_args!(
+                "the private folders stay in {outer}, since they may hold your files: {cause}"
+            ));
+        }
+        match dirs::empty(&self.outer_fd).and_then(|()| rustix::fs::rmdir(&self.outer)) {
             Ok(()) | Err(Errno::NOENT) => {}
             Err(error) => say(format_args!(
                 "cannot remove {}: {}",

@@ -1,196 +1,110 @@
-//! The granted files and the way to each, held open from the start of the run.
+//! The paths that rules name, and the way to each, held open from the start of the run.
 //!
-//! Access changes only at a node. Whatever else is in a folder has that folder's
-//! access, so a walk that leaves the tree downwards needs no further check. No
-//! node is kept where the program could rename it.
+//! Access changes only at a node, and the deepest node above a file decides. Whatever else is in
+//! a folder has that folder's access, so a walk that leaves the tree downwards needs no further
+//! check. The program can neither move, remove nor replace a node. `rules.rs` builds the tree.
 
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
-use std::sync::Arc;
 
-use anyhow::Context;
-use rustix::fs::{CWD, FileType, Mode, OFlags, readlinkat};
-use rustix::io::{Errno, Result};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Result;
 
-use super::file::{Access, FileRef, Identity, Meta, Storage, open_path};
-use super::tmp::{PRIVATE, PrivateTmp};
+use super::file::{Access, Area, FileRef, Identity, Meta, Storage, open_path};
+use super::rules::Rules;
+use crate::dirs::open_folder;
+use crate::overlay::{Layer, Overlay, TOP, is_within, join};
 
 pub const ROOT: usize = 0;
-const PROC: usize = 1;
+pub(super) const PROC: usize = 1;
 /// Linux's limit on the symbolic links in one path.
 pub const MAX_LINKS: usize = 40;
 
 pub struct Node {
+    /// Of a node that goes by name, only the access and the area count.
     pub file: FileRef,
     pub meta: Meta,
     pub parent: usize,
-    name: Vec<u8>,
-    children: Vec<usize>,
-    /// What was granted on this very node.
-    granted: Access,
+    /// It is looked up in its folder at each use, since it may be missing, or may be replaced
+    /// by the host or by a copy in an overlay.
+    pub is_by_name: bool,
+    /// A node below it takes access away.
+    pub is_guarded: bool,
+    /// A Unix socket in it is granted by name.
+    pub(super) has_sockets: bool,
+    pub(super) name: Vec<u8>,
+    pub(super) children: Vec<usize>,
+    pub(super) rules: Rules,
+    /// If it is a private folder, the host's folder that it stands for.
+    pub(super) host: Option<FileRef>,
+    /// If it is a home, the private folder that has its dot names.
+    pub(super) dot_names: Option<FileRef>,
+    /// That private folder, or an overlay's upper one. Going up from below leads there.
+    pub(super) alias: Option<Identity>,
 }
 
-/// Where a private folder is in the tree.
-struct PrivateFolder {
-    node: usize,
-    /// What it hides.
-    real: FileRef,
-    /// Where it is for the program, and on the host.
-    path: &'static str,
-    host_path: Vec<u8>,
+impl Node {
+    pub fn name(&self) -> &[u8] {
+        &self.name
+    }
+
+    /// Whether it seems missing.
+    pub fn is_hidden(&self) -> bool {
+        self.file.access == Access::Hidden && !self.rules.is_way
+    }
+
+    /// Whether the program may make it, as a folder on the way to a protected path.
+    pub fn may_be_made(&self) -> bool {
+        self.is_by_name && self.file.access == Access::Write && !self.children.is_empty()
+    }
 }
 
 pub struct Tree {
     /// Parents come before their children.
-    nodes: Vec<Node>,
-    /// The host's folders that a run has its own of.
-    shared: Vec<(usize, &'static str)>,
-    private_folders: Vec<PrivateFolder>,
+    pub(super) nodes: Vec<Node>,
+    /// For each private folder and upper layer, its path on the host and the program's.
+    pub(super) renamed: Vec<(Vec<u8>, Vec<u8>)>,
+    pub overlays: Vec<Overlay>,
+}
+
+/// Whether programs keep a journal or a lock for `file` under `name`. Were that private,
+/// the file would lose what the journal holds.
+fn is_companion(name: &[u8], file: &[u8], is_writable: bool) -> bool {
+    let stem = file
+        .iter()
+        .rposition(|&byte| byte == b'.')
+        .map_or(file, |dot| &file[..dot]);
+    let unhidden = name.strip_prefix(b".").unwrap_or(name);
+    let extends = |name: &[u8]| matches!(name.strip_prefix(file), Some([next, ..]) if !next.is_ascii_alphanumeric());
+    matches!(
+        name.strip_prefix(file),
+        Some(b"-wal" | b"-shm" | b"-journal")
+    ) || (is_writable && (extends(name) || extends(unhidden)))
+        || (is_writable
+            && matches!(
+                name.strip_prefix(stem),
+                Some(b".wal" | b".journal" | b".log" | b".lck")
+            ))
 }
 
 impl Tree {
-    pub fn new() -> Result<Self> {
-        let (fd, meta) = open_path(CWD, b"/")?;
-        let storage = Storage::of(&fd)?;
-        let mut tree = Self {
-            nodes: Vec::new(),
-            shared: Vec::new(),
-            private_folders: Vec::new(),
+    /// The working directory, from its node. In an overlay it is copied up, like any later one.
+    pub fn cwd(&self, index: usize) -> Result<FileRef> {
+        let file = self.file(index);
+        let Some(overlay) = self.overlay(&file).filter(|_| file.position.is_none()) else {
+            return Ok(file);
         };
-        tree.push(ROOT, b"", FileRef::new(fd, Access::None, storage), meta);
-        let proc = tree.add(ROOT, b"proc")?;
-        if tree.nodes[proc].file.storage != Storage::Proc {
-            return Err(Errno::NOENT);
-        }
-        for path in PRIVATE {
-            let node = tree.insert(path.as_ref());
-            tree.shared.extend(node.map(|node| (node, path)));
-        }
-        Ok(tree)
-    }
-
-    fn push(&mut self, parent: usize, name: &[u8], mut file: FileRef, meta: Meta) -> usize {
-        let index = self.nodes.len();
-        file.node = Some(index);
-        self.nodes.push(Node {
-            file,
-            meta,
-            parent,
-            name: name.into(),
-            children: Vec::new(),
-            granted: Access::None,
-        });
-        if index != ROOT {
-            self.nodes[parent].children.push(index);
-        }
-        index
-    }
-
-    fn add(&mut self, parent: usize, name: &[u8]) -> Result<usize> {
-        let folder = &self.nodes[parent].file;
-        let (fd, meta) = open_path(folder, name)?;
-        let mut file = folder.child(fd);
-        if meta.is_mount {
-            file.storage = Storage::of(&file)?;
-        }
-        Ok(self.push(parent, name, file, meta))
-    }
-
-    fn descend(&mut self, mut at: usize, path: &[u8], links: &mut usize) -> Result<usize> {
-        if path.starts_with(b"/") {
-            at = ROOT;
-        }
-        for name in path.split(|&byte| byte == b'/') {
-            if self.is_proc(at) {
-                break;
-            }
-            let next = match (name, self.child(at, name)) {
-                (b"" | b".", _) => at,
-                (b"..", _) => self.nodes[at].parent,
-                (_, Some(child)) => child,
-                (_, None) => self.add(at, name)?,
-            };
-            at = if self.nodes[next].meta.kind == FileType::Symlink {
-                *links = links.checked_sub(1).ok_or(Errno::LOOP)?;
-                let text = readlinkat(&self.nodes[next].file, c"", Vec::new())?;
-                self.descend(at, text.as_bytes(), links)?
-            } else {
-                next
-            };
-        }
-        Ok(at)
-    }
-
-    /// Adds an absolute path, with the folders and links on the way. It stops at /proc.
-    pub fn insert(&mut self, path: &Path) -> Result<usize> {
-        self.descend(ROOT, path.as_os_str().as_bytes(), &mut { MAX_LINKS })
-    }
-
-    pub fn grant(&mut self, path: &Path, access: Access) -> Result<usize> {
-        let node = self.insert(path)?;
-        self.nodes[node].granted = self.nodes[node].granted.max(access);
-        Ok(node)
-    }
-
-    /// Ends the building: hands access down, cuts off the nodes that change nothing,
-    /// and lays private folders over the shared ones that are neither named nor writable.
-    pub fn finish(&mut self, private: &mut Option<PrivateTmp>) -> anyhow::Result<()> {
-        for index in 0..self.nodes.len() {
-            let inherited = self.nodes[self.nodes[index].parent].file.access;
-            let node = &mut self.nodes[index];
-            if node.file.storage != Storage::Proc {
-                node.file.access = node.granted.max(inherited);
-            }
-        }
-        let mut hidden = std::mem::take(&mut self.shared);
-        hidden.retain(|&(index, _)| {
-            let node = &self.nodes[index];
-            node.granted == Access::None && node.file.access != Access::Write
-        });
-        for index in (PROC + 1..self.nodes.len()).rev() {
-            let (node, parent) = (&self.nodes[index], self.nodes[index].parent);
-            let inherited = self.nodes[parent].file.access;
-            let matters = inherited == Access::None
-                || node.file.access > inherited
-                || !node.children.is_empty()
-                || hidden
-                    .iter()
-                    .any(|&(node, _)| node == index || node == parent);
-            if !matters {
-                self.nodes[parent].children.retain(|&child| child != index);
-                self.nodes[index].file.node = None;
-            }
-        }
-        for (node, path) in hidden {
-            let private = match private {
-                Some(private) => private,
-                None => private.insert(PrivateTmp::new()?),
-            };
-            private
-                .add(path)
-                .and_then(|folder| Ok(self.mount_private(node, path, &folder)?))
-                .with_context(|| format!("cannot make a private {path}"))?;
-        }
-        Ok(())
-    }
-
-    fn mount_private(&mut self, node: usize, path: &'static str, folder: &Path) -> Result<()> {
-        let host_path = folder.as_os_str().as_bytes().to_vec();
-        let (fd, meta) = open_path(CWD, &host_path)?;
-        let storage = Storage::of(&fd)?;
-        let mut file = FileRef::new(fd, Access::Write, storage);
-        file.node = Some(node);
-        let mut real = std::mem::replace(&mut self.nodes[node].file, file);
-        real.node = None;
-        (self.nodes[node].meta, self.nodes[node].granted) = (meta, Access::Write);
-        self.private_folders.push(PrivateFolder {
-            node,
-            real,
-            path,
-            host_path,
-        });
-        Ok(())
+        let path = join(
+            TOP,
+            &self.path(index)[overlay.layers.root.as_os_str().len()..],
+        );
+        let position = Some(overlay.position(&path, Layer::Upper).into());
+        let fd = open_folder(overlay.copy_up(&path, true)?, b".")?.into();
+        Ok(FileRef {
+            fd,
+            access: Access::Read,
+            position,
+            ..file
+        })
     }
 
     /// A working directory that no path leads to.
@@ -198,33 +112,62 @@ impl Tree {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         let fd = rustix::fs::open("/proc/self/cwd", flags, Mode::empty())?;
         let (storage, id) = (Storage::of(&fd)?, Meta::of(&fd)?.id);
-        let access = self.access_above(&fd, id);
-        Ok(FileRef::new(fd, access, storage))
+        let (access, area) = self.inherited(&fd, id, false);
+        Ok(FileRef {
+            area,
+            ..FileRef::new(fd, access, storage)
+        })
     }
 
-    /// The access of a folder, from the nearest node above where it is now.
-    pub fn access_above(&self, folder: &OwnedFd, mut id: Identity) -> Access {
-        let mut upper = None;
+    /// What a folder inherits from the nearest node above where it is now. Nodes that go by name
+    /// cannot be told on the way up, so below a folder that has one the answer is "nothing",
+    /// unless the folder `is_deep`: further down than any path reaches.
+    pub(crate) fn inherited(
+        &self,
+        folder: &OwnedFd,
+        mut id: Identity,
+        is_deep: bool,
+    ) -> (Access, Area) {
+        let mut above = None;
         loop {
             if let Some(node) = self.find(id) {
-                return node.file.access;
+                let has_names = node
+                    .children
+                    .iter()
+                    .any(|&child| self.nodes[child].is_by_name);
+                return match (node.alias == Some(id), &node.dot_names) {
+                    (true, Some(private)) => (private.access, private.area),
+                    (true, None) if is_deep => (Access::Write, node.file.area),
+                    _ if has_names && !is_deep => (Access::None, Area::Restricted),
+                    _ => (node.file.access, node.file.area),
+                };
             }
-            match open_path(upper.as_ref().unwrap_or(folder), b"..") {
-                Ok((fd, meta)) if meta.id != id => (upper, id) = (Some(fd), meta.id),
-                _ => return Access::None,
+            match open_path(above.as_ref().unwrap_or(folder), b"..") {
+                Ok((fd, meta)) if meta.id != id => (above, id) = (Some(fd), meta.id),
+                _ => return (Access::None, Area::Host),
             }
         }
     }
 
+    /// Whether [`Self::inherited`] tells all that there is to know of a folder.
+    pub(crate) fn is_held_open(&self) -> bool {
+        self.overlays.is_empty() && !self.kept().any(|node| node.is_by_name)
+    }
+
+    fn kept(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.iter().filter(|node| node.file.node.is_some())
+    }
+
     pub fn find(&self, id: Identity) -> Option<&Node> {
-        let mut kept = self.nodes.iter().filter(|node| node.file.node.is_some());
-        kept.find(|node| node.meta.id == id)
+        self.kept()
+            .find(|node| !node.is_by_name && (node.meta.id == id || node.alias == Some(id)))
     }
 
     pub fn node(&self, index: usize) -> &Node {
         &self.nodes[index]
     }
 
+    /// The file of a node that does not go by name.
     pub fn file(&self, index: usize) -> FileRef {
         self.nodes[index].file.clone()
     }
@@ -232,6 +175,29 @@ impl Tree {
     pub fn child(&self, index: usize, name: &[u8]) -> Option<usize> {
         let mut children = self.nodes[index].children.iter().copied();
         children.find(|&child| self.nodes[child].name == name)
+    }
+
+    /// The node of a folder's entry.
+    pub fn entry(&self, folder: &FileRef, name: &[u8]) -> Option<&Node> {
+        Some(&self.nodes[self.child(folder.node?, name)?])
+    }
+
+    /// The child that is this file, and takes access away or leads to one that does. A file system
+    /// that ignores case has other names for it, and so has a hard link.
+    pub(crate) fn guarded_child(&self, index: usize, id: Identity) -> Option<usize> {
+        self.nodes[index].children.iter().copied().find(|&child| {
+            let node = &self.nodes[child];
+            let is_guarded = node.is_guarded || node.file.area != self.nodes[index].file.area;
+            is_guarded && node.rules.existed && node.meta.id == id
+        })
+    }
+
+    /// A node's path, as the program knows it.
+    pub fn path(&self, index: usize) -> Vec<u8> {
+        match self.nodes[index].parent {
+            ROOT => [b"/", &self.nodes[index].name[..]].concat(),
+            parent => [&self.path(parent)[..], &self.nodes[index].name].join(&b'/'),
+        }
     }
 
     pub fn proc(&self) -> &Node {
@@ -242,49 +208,137 @@ impl Tree {
         self.nodes[index].file.storage == Storage::Proc
     }
 
-    /// Whether a node is writable through the grant of a folder above it.
-    pub fn is_in_writable(&self, index: usize) -> bool {
-        let node = &self.nodes[index];
-        node.file.access == Access::Write && node.granted != Access::Write
-    }
-
-    /// Whether a node is a file whose neighbours are a private folder's.
-    pub fn is_file_in_private(&self, index: usize) -> bool {
-        let node = &self.nodes[index];
-        !node.meta.is_dir() && self.hidden_by(&self.nodes[node.parent].file).is_some()
-    }
-
     /// The host's folder, if `folder` is a private one.
     pub fn hidden_by(&self, folder: &FileRef) -> Option<&FileRef> {
-        let mut private_folders = self.private_folders.iter();
-        Some(
-            &private_folders
-                .find(|private| folder.node == Some(private.node))?
-                .real,
-        )
+        self.nodes[folder.node?].host.as_ref()
+    }
+
+    /// The private folder that has the dot names of `folder`, if that is a home.
+    pub fn dot_names(&self, folder: &FileRef) -> Option<&FileRef> {
+        self.nodes[folder.node?].dot_names.as_ref()
+    }
+
+    /// The home whose dot names `folder` has, if it is such a private folder.
+    pub fn home_of(&self, folder: &FileRef) -> Option<&FileRef> {
+        if folder.area != Area::Private || folder.node.is_some() {
+            return None;
+        }
+        let home = self.nodes.iter().find(|node| node.dot_names.is_some())?;
+        (home.alias == Some(Meta::of(folder).ok()?.id)).then_some(&home.file)
+    }
+
+    /// Whether a folder is a node below a home that has private dot names.
+    pub(crate) fn is_in_home(&self, folder: &FileRef) -> bool {
+        let mut above = std::iter::successors(folder.node, |&it| {
+            (it != ROOT).then(|| self.nodes[it].parent)
+        });
+        above.any(|it| self.nodes[it].dot_names.is_some())
+    }
+
+    /// Whether a name belongs with a file that is granted in the same folder.
+    pub(crate) fn is_companion(&self, folder: &FileRef, name: &[u8]) -> bool {
+        let children = folder
+            .node
+            .map_or(&[][..], |node| &self.nodes[node].children);
+        children
+            .iter()
+            .map(|&child| &self.nodes[child])
+            .any(|file| {
+                let is_granted = file.rules.given.is_some() && file.file.access >= Access::Read;
+                is_granted
+                    && !file.meta.is_dir()
+                    && is_companion(name, &file.name, file.file.access == Access::Write)
+            })
+    }
+
+    /// Whether a folder's listing differs from the host's.
+    pub fn has_own_listing(&self, folder: &FileRef) -> bool {
+        let hides = |node: usize| {
+            self.nodes[node]
+                .children
+                .iter()
+                .any(|&it| self.nodes[it].is_hidden())
+        };
+        folder.position.is_some() || folder.node.is_some_and(hides)
+    }
+
+    /// The overlay that a file is in.
+    pub fn overlay(&self, file: &FileRef) -> Option<&Overlay> {
+        match file.area {
+            Area::Overlay(index) => Some(&self.overlays[index]),
+            _ => None,
+        }
     }
 
     /// A path of the host, as the program knows it.
     pub fn program_path(&self, path: Vec<u8>) -> Vec<u8> {
-        for folder in &self.private_folders {
-            if let Some(rest @ ([] | [b'/', ..])) = path.strip_prefix(&folder.host_path[..]) {
-                return [folder.path.as_bytes(), rest].concat();
+        match self.renamed.iter().find(|(host, _)| is_within(&path, host)) {
+            Some((host, program)) if program == b"/" && path.len() > host.len() => {
+                path[host.len()..].into()
             }
+            Some((host, program)) => [program, &path[host.len()..]].concat(),
+            None => path,
         }
-        path
     }
 
-    /// What was granted, and whether it is a folder.
-    pub fn grants(&self) -> impl Iterator<Item = (&Arc<OwnedFd>, Access, bool)> {
-        let granted =
-            |node: &&Node| node.granted != Access::None && node.file.storage != Storage::Proc;
-        let nodes = self.nodes.iter().filter(granted);
-        nodes.map(|node| (&node.file.fd, node.granted, node.meta.is_dir()))
+    /// The files that a delegate opens, each with its access and whether it is a folder.
+    /// This is more than the policy allows: it has no rule that takes access away.
+    pub fn grants(&self) -> Vec<(&OwnedFd, Access, bool)> {
+        let mut grants = Vec::new();
+        for node in self
+            .nodes
+            .iter()
+            .filter(|node| node.file.storage != Storage::Proc)
+        {
+            let (file, rules) = (&node.file, &node.rules);
+            let is_granted =
+                rules.given.is_some() || rules.default >= Access::Read || node.host.is_some();
+            let is_host = !matches!(file.area, Area::Overlay(_));
+            if is_granted && is_host && rules.existed && file.access >= Access::Read {
+                grants.push((&*file.fd, file.access, node.meta.is_dir()));
+            }
+            grants.extend(node.dot_names.iter().map(|it| (&*it.fd, it.access, true)));
+        }
+        for Overlay { layers, .. } in &self.overlays {
+            grants.extend([
+                (&layers.lower, Access::Read, true),
+                (&layers.folder, Access::Write, true),
+            ]);
+        }
+        grants
     }
 
-    /// All that it holds open.
+    /// All the files that it holds open, but for the overlays' layers.
     pub fn held(&self) -> impl Iterator<Item = &FileRef> {
-        let hidden = self.private_folders.iter().map(|folder| &folder.real);
-        self.nodes.iter().map(|node| &node.file).chain(hidden)
+        self.nodes.iter().flat_map(|node| {
+            [&node.file]
+                .into_iter()
+                .chain(&node.host)
+                .chain(&node.dot_names)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_companion;
+
+    #[test]
+    fn journals_and_locks_belong_with_their_file() {
+        for name in [
+            "x.db-wal",
+            "x.db-journal",
+            "x.db.tmp",
+            "x.db~",
+            ".x.db.swp",
+            "x.wal",
+        ] {
+            assert!(is_companion(name.as_bytes(), b"x.db", true), "{name}");
+        }
+        for name in ["x.db2", "x.c", "x", "y.db-wal"] {
+            assert!(!is_companion(name.as_bytes(), b"x.db", true), "{name}");
+        }
+        assert!(is_companion(b"x.db-wal", b"x.db", false));
+        assert!(!is_companion(b"x.db.gz", b"x.db", false));
     }
 }

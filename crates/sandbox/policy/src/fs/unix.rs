@@ -35,6 +35,7 @@ impl Named {
             return Err(Errno::ISDIR.into());
         };
         let folder = tree.insert(folder)?;
+        tree.nodes[folder].has_sockets = true;
         Ok(Self {
             folder: tree.file(folder),
             folder_id: tree.node(folder).meta.id,

@@ -39,6 +39,14 @@ pub struct Manifest {
     pub ro: Vec<PathBuf>,
     /// Files and folders to read and change.
     pub rw: Vec<PathBuf>,
+    /// Files and folders that seem missing.
+    pub hide: Vec<PathBuf>,
+    /// Files and folders that no grant makes writable. This grants nothing.
+    pub protect: Vec<PathBuf>,
+    /// Folders to read, and to change in a copy.
+    pub overlay: Vec<PathBuf>,
+    /// The store of those copies.
+    pub changes: Option<PathBuf>,
     /// All TCP and UDP traffic.
     pub net: bool,
     /// Addresses to serve on.
@@ -65,6 +73,16 @@ impl Manifest {
         Ok(Grants {
             read: self.ro.clone(),
             write: self.rw.clone(),
+            hide: self.hide.clone(),
+            protect: self.protect.clone(),
+            overlay: self.overlay.clone(),
+            changes: self.changes.clone(),
+            home: self
+                .variables()
+                .find(|it| it.0 == "HOME")
+                .map(|it| it.1)
+                .or_else(|| env::var_os("HOME"))
+                .map(PathBuf::from),
             net: self.net,
             listen: resolve(&self.listen)?,
             connect: resolve(&self.connect)?,
@@ -77,13 +95,6 @@ impl Manifest {
         self.environment.iter().filter_map(|(name, value)| {
             Some((name.clone(), value.clone().or_else(|| env::var_os(name))?))
         })
-    }
-
-    /// Whether the program could change this file, which exists.
-    pub fn lets_change(&self, file: &Path) -> bool {
-        let mut grants = self.rw.iter().filter_map(|path| path.canonicalize().ok());
-        file.canonicalize()
-            .is_ok_and(|file| grants.any(|grant| file.starts_with(grant)))
     }
 }
 

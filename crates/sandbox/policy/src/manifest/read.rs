@@ -45,6 +45,16 @@ keys! {
     paths.rw ["write", "readwrite", "writable"], |to, item| {
         item.list(|item| to.path(item)).map(|paths| to.manifest.rw = paths)
     };
+    paths.hide ["hidden", "deny", "mask"], |to, item| {
+        item.list(|item| to.path(item)).map(|paths| to.manifest.hide = paths)
+    };
+    paths.protect [], |to, item| {
+        item.list(|item| to.path(item)).map(|paths| to.manifest.protect = paths)
+    };
+    paths.overlay ["cow"], |to, item| {
+        item.list(|item| to.path(item)).map(|paths| to.manifest.overlay = paths)
+    };
+    paths.changes ["store"], |to, item| to.path(item).map(|path| to.manifest.changes = Some(path));
     network.all ["net"], |to, item| item.boolean().map(|all| to.manifest.net = all);
     network.listen ["bind"], |to, item| item.list(endpoint).map(|list| to.manifest.listen = list);
     network.connect [], |to, item| item.list(endpoint).map(|list| to.manifest.connect = list);

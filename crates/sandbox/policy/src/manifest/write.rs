@@ -79,7 +79,15 @@ pub fn write(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> (String, 
         text: format!("version = {VERSION}\n"),
         left_out: Vec::new(),
     };
-    let paths = [to.paths("ro", &manifest.ro), to.paths("rw", &manifest.rw)];
+    let paths = [
+        to.paths("ro", &manifest.ro),
+        to.paths("rw", &manifest.rw),
+        to.paths("hide", &manifest.hide),
+        to.paths("protect", &manifest.protect),
+        to.paths("overlay", &manifest.overlay),
+        (manifest.changes.as_ref())
+            .and_then(|path| Some(format!("changes = {}", string(to.utf8(path.as_os_str())?)))),
+    ];
     to.section("paths", paths);
 
     let network = [
@@ -157,6 +165,10 @@ mod tests {
             let mut manifest = Manifest {
                 ro: paths(&mut rng),
                 rw: paths(&mut rng),
+                hide: paths(&mut rng),
+                protect: paths(&mut rng),
+                overlay: paths(&mut rng),
+                changes: paths(&mut rng).pop(),
                 net: rng.bool(),
                 listen: vec!["[::1]:80".parse().unwrap(); rng.usize(..3)],
                 connect: vec!["db:5432".parse().unwrap(); rng.usize(..3)],

@@ -1,5 +1,8 @@
 //! The file system as one of the program's processes sees it.
 
+pub mod change;
+mod layered;
+mod listing;
 pub mod proc_self;
 mod procfs;
 pub mod walk;
@@ -15,7 +18,7 @@ use rustix::io::Errno;
 use rustix::path::DecInt;
 
 use crate::fault::{Fault, Result};
-use crate::fs::file::{Access, FileRef, Meta, Storage, open_path};
+use crate::fs::file::{Access, Area, FileRef, Meta, Storage, open_path};
 use crate::ids::Ids;
 use crate::learn::Use;
 use crate::say::{quoted, shell_word};
@@ -41,6 +44,7 @@ pub struct View {
     pub ids: Ids,
     /// The pid of the process that it runs in.
     pub sandbox_pid: i32,
+    listing: Mutex<Option<listing::Listing>>,
 }
 
 impl View {
@@ -58,6 +62,7 @@ impl View {
             image: Mutex::new(image),
             ids,
             sandbox_pid,
+            listing: Mutex::default(),
             policy,
         })
     }
@@ -111,8 +116,16 @@ impl View {
         }
     }
 
+    /// Denies what the user has taken away. No flag is suggested, and no run learns it.
+    pub fn refuse(&self, _action: &str, _file: &FileRef, _name: Option<&[u8]>) -> Fault {
+        Errno::ACCESS.into()
+    }
+
     /// Denies a file, or the entry `name` of a folder, with a hint. A run that learns allows it.
     pub fn deny(&self, action: &str, file: &FileRef, name: Option<&[u8]>, what: Use) -> Result<()> {
+        if what != Use::Unix && matches!(file.area, Area::Restricted | Area::Overlay(_)) {
+            return Err(self.refuse(action, file, name));
+        }
         let flag = match what {
             Use::Write => "--rw",
             Use::Unix => "--unix",
@@ -132,6 +145,9 @@ impl View {
     /// Gives `ENOENT`, with a hint if the entry is one that a private folder hides.
     pub fn missing(&self, folder: &FileRef, name: &[u8], flag: &str) -> Fault {
         let real = self.policy.tree.hidden_by(folder);
+        let real = real.filter(|real| {
+            real.area == Area::Host && self.policy.tree.entry(folder, name).is_none()
+        });
         if let Some((real, Ok((hidden, _)))) = real.map(|real| (real, open_path(real, name))) {
             self.hint("seeing the host's", &real.child(hidden), None, flag);
         }
@@ -151,7 +167,7 @@ impl View {
     pub fn need(&self, file: &FileRef, access: Access) -> Result<()> {
         let (action, what) = match access {
             _ if file.access >= access => return Ok(()),
-            Access::None | Access::Read => ("reading", Use::Read),
+            Access::Hidden | Access::None | Access::Read => ("reading", Use::Read),
             Access::Device => ("writing", Use::Write),
             Access::Write => ("changing", Use::Write),
         };

@@ -5,6 +5,7 @@
 //! to a descriptor, so a name that is swapped meanwhile leads nowhere new.
 
 use std::borrow::Cow;
+use std::os::fd::AsFd;
 
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, openat2, readlinkat};
 use rustix::io::Errno;
@@ -13,7 +14,7 @@ use super::View;
 use super::proc_self::ProcSelfFile;
 use super::procfs::Progress;
 use crate::fault::{Fault, Result, fail};
-use crate::fs::file::{Access, FileRef, Meta, Storage, open_path};
+use crate::fs::file::{Access, Area, FileRef, Meta, Storage, open_path};
 use crate::fs::terminals;
 use crate::fs::tree::{MAX_LINKS, Node, ROOT};
 
@@ -151,14 +152,17 @@ impl View {
             match (folder.node.map(|node| tree.child(node, name)), name) {
                 (_, b"" | b"..") => return None,
                 (_, b".") => {}
-                (Some(Some(child)), _) if tree.node(child).meta.is_dir() => {
+                (Some(Some(child)), _)
+                    if tree.node(child).meta.is_dir() && !tree.node(child).is_by_name =>
+                {
                     folder = &tree.node(child).file;
                 }
                 (Some(Some(_)), _) => return None,
                 _ => {
                     let is_plain = folder.access >= Access::Read
                         && folder.storage == Storage::Local
-                        && tree.hidden_by(folder).is_none();
+                        && folder.position.is_none()
+                        && !self.is_stepwise(folder);
                     let rest = &path[path.len() - name.len() - rest.len()..];
                     let goes_up = rest.split(is_slash).any(|name| name == b"..");
                     return (is_plain && !goes_up).then_some((folder, rest));
@@ -182,37 +186,41 @@ impl View {
             if folder.storage == Storage::Proc {
                 return self.walk_proc(folder, path, last);
             }
+            if folder.position.is_some() {
+                *folder = self.current(folder.clone(), may_block)?;
+            }
             let (name, rest) = first_name(path);
             let name = if name.is_empty() { b"." } else { name };
             let is_last = rest.iter().all(is_slash);
-            let found = match (folder.node.map(|node| (node, tree.node(node))), name) {
-                (Some((_, node)), _) if !node.meta.is_dir() => return fail(Errno::NOTDIR),
-                (Some((_, node)), b".") => Some(node.into()),
-                (Some((_, node)), b"..") => Some(tree.node(node.parent).into()),
-                (node, _) => node
-                    .and_then(|(index, _)| tree.child(index, name))
-                    .map(|child| tree.node(child).into()),
-            };
-            let found: Option<Found> = if found.is_some() {
-                found
-            } else {
-                let hidden = tree.hidden_by(folder);
-                if let Some(real) = hidden {
-                    if self.policy.unix.names(real, name) {
-                        *folder = real.clone();
-                    }
+            let open = folder
+                .node
+                .map(|node| tree.node(node))
+                .filter(|node| !node.is_by_name);
+            let child = folder.node.and_then(|node| tree.child(node, name));
+            let found = match (open, name, child) {
+                (Some(node), ..) if !node.meta.is_dir() => return fail(Errno::NOTDIR),
+                (Some(node), b".", _) => Some(node.into()),
+                (Some(node), b"..", _) if !tree.node(node.parent).is_by_name => {
+                    Some(tree.node(node.parent).into())
                 }
-                defer_if_remote(folder, may_block)?;
-                if let Some((folders, rest)) =
-                    leading_folders(path).filter(|_| may_batch && hidden.is_none())
-                {
-                    may_batch = false;
-                    if let Some(reached) = open_folders(folder, folders)? {
-                        (*folder, path) = (reached, rest);
-                        continue;
+                (_, _, Some(child)) => self.enter(folder, child, may_block)?,
+                _ => {
+                    let is_stepwise = self.is_stepwise(folder);
+                    if let Some(other) = self.redirect(folder, name) {
+                        *folder = other.clone();
                     }
+                    defer_if_remote(folder, may_block)?;
+                    if let Some((folders, rest)) =
+                        leading_folders(path).filter(|_| may_batch && !is_stepwise)
+                    {
+                        may_batch = false;
+                        if let Some(reached) = self.open_folders(folder, folders)? {
+                            (*folder, path) = (reached, rest);
+                            continue;
+                        }
+                    }
+                    self.step_in_tree(folder, name, may_block)?
                 }
-                self.step(folder, name, may_block)?
             };
 
             let slash = !rest.is_empty();
@@ -247,26 +255,135 @@ impl View {
         }
     }
 
-    /// One step that the tree does not know.
+    /// Whether the next name in a folder needs a look of its own, so that it cannot be batched.
+    fn is_stepwise(&self, folder: &FileRef) -> bool {
+        let tree = &self.policy.tree;
+        let is_special = |node| tree.node(node).is_guarded || tree.node(node).is_by_name;
+        folder.node.is_some_and(is_special)
+            || folder.access == Access::Hidden
+            || tree.hidden_by(folder).or(tree.dot_names(folder)).is_some()
+    }
+
+    /// The folder that really has a name, where a private folder and the host's share a path.
+    fn redirect(&self, folder: &FileRef, name: &[u8]) -> Option<&FileRef> {
+        let (policy, tree) = (&self.policy, &self.policy.tree);
+        let is_the_hosts = |host: &FileRef, is_in_home: bool| {
+            policy.unix.names(host, name)
+                || tree.is_companion(folder, name)
+                // A run that learns is to find out which of the user's settings it needs.
+                || (is_in_home && policy.recorder.is_some() && host.area == Area::Host && open_path(host, name).is_ok())
+        };
+        match (tree.hidden_by(folder), tree.dot_names(folder)) {
+            _ if matches!(name, b"." | b"..") => None,
+            (Some(host), _) => is_the_hosts(host, tree.is_in_home(folder)).then_some(host),
+            (_, Some(private)) if name.starts_with(b".") && !is_the_hosts(folder, true) => {
+                Some(private)
+            }
+            _ => None,
+        }
+    }
+
+    /// The step from a folder to one of its nodes.
+    fn enter(&self, folder: &FileRef, index: usize, may_block: bool) -> Result<Option<Found>> {
+        let node = self.policy.tree.node(index);
+        if node.is_hidden() {
+            return Ok(None);
+        }
+        if !node.is_by_name {
+            return Ok(Some(node.into()));
+        }
+        defer_if_remote(folder, may_block)?;
+        Ok(self.step(folder, node.name(), may_block)?.map(|mut found| {
+            let file = &mut found.file;
+            file.node = Some(index);
+            if node.file.access < Access::Write {
+                file.access = file.access.min(node.file.access);
+                (file.area, file.position) = (node.file.area, None);
+            }
+            found
+        }))
+    }
+
+    /// One step by a name that is not a node's. It may lead to one all the same.
+    fn step_in_tree(
+        &self,
+        folder: &FileRef,
+        name: &[u8],
+        may_block: bool,
+    ) -> Result<Option<Found>> {
+        let (tree, is_dots) = (&self.policy.tree, matches!(name, b"." | b".."));
+        if folder.access == Access::Hidden && !is_dots && !self.policy.unix.names(folder, name) {
+            return Ok(None);
+        }
+        let found = self.step(folder, name, may_block)?;
+        let guarded = folder
+            .node
+            .filter(|&node| tree.node(node).is_guarded && !is_dots);
+        match guarded
+            .zip(found.as_ref())
+            .and_then(|(node, it)| tree.guarded_child(node, it.meta.id))
+        {
+            Some(child) => self.enter(folder, child, may_block),
+            None => Ok(found),
+        }
+    }
+
+    /// Many steps down in one call, unless a link or a mount is among them.
+    fn open_folders(&self, folder: &FileRef, names: &[u8]) -> Result<Option<FileRef>> {
+        if let (Some(overlay), Some(at)) = (self.policy.tree.overlay(folder), &folder.position) {
+            return Ok(overlay
+                .lookup_folders(folder.as_fd(), at, names)?
+                .map(|it| folder.in_overlay(it)));
+        }
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        match openat2(folder, names, flags, Mode::empty(), SAME_ACCESS) {
+            Ok(fd) => Ok(Some(folder.child(fd))),
+            Err(error @ (Errno::NOENT | Errno::NOTDIR)) => fail(error),
+            Err(_) => Ok(None),
+        }
+    }
+
+    /// One step that the tree has no descriptor for.
     fn step(&self, folder: &FileRef, name: &[u8], may_block: bool) -> Result<Option<Found>> {
-        let (fd, meta) = match open_path(folder, name) {
+        let tree = &self.policy.tree;
+        let opened = match (tree.overlay(folder), &folder.position, name) {
+            (_, _, b".") => open_path(folder, name).map(|(fd, meta)| {
+                (
+                    FileRef {
+                        fd: fd.into(),
+                        ..folder.clone()
+                    },
+                    meta,
+                )
+            }),
+            (_, _, b"..") => {
+                let (fd, meta) = open_path(folder, name)?;
+                if let Some(node) = tree.find(meta.id) {
+                    return Ok(Some(node.into()));
+                }
+                // Someone may have moved the folder out of its grant.
+                let above = self.current(self.classify(fd.into(), may_block)?, may_block)?;
+                return Ok(Some(Found::new(above, meta)));
+            }
+            (Some(overlay), Some(at), _) => {
+                overlay
+                    .lookup(folder.as_fd(), at, name)
+                    .and_then(|located| {
+                        let meta = Meta::of(&located.0)?;
+                        Ok((folder.in_overlay(located), meta))
+                    })
+            }
+            _ => open_path(folder, name).map(|(fd, meta)| (folder.child(fd), meta)),
+        };
+        let (mut file, meta) = match opened {
             Err(Errno::NOENT) => return Ok(None),
             result => result?,
         };
-        let (tree, goes_up) = (&self.policy.tree, name == b"..");
-        let mut file = folder.child(fd);
-        if goes_up {
-            if let Some(node) = tree.find(meta.id) {
-                return Ok(Some(node.into()));
-            }
-            // Someone may have moved the folder out of its grant.
-            file.access = tree.access_above(&file.fd, meta.id);
-        }
-        if goes_up || meta.is_mount {
+        if meta.is_mount {
             file.storage = self.policy.mounts.storage(&file, meta.id, may_block)?;
         }
         if file.storage == Storage::Proc {
-            file.access = Access::None;
+            (file.access, file.position) = (Access::None, None);
         }
         if meta.kind == FileType::CharacterDevice && terminals::is_own(&meta) {
             file.access = file.access.max(Access::Device);
@@ -283,15 +400,5 @@ impl View {
             }
         }
         Ok(())
-    }
-}
-
-/// Many steps down in one call, unless a link or a mount is among them.
-fn open_folders(folder: &FileRef, folders: &[u8]) -> Result<Option<FileRef>> {
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    match openat2(folder, folders, flags, Mode::empty(), SAME_ACCESS) {
-        Ok(fd) => Ok(Some(folder.child(fd))),
-        Err(error @ (Errno::NOENT | Errno::NOTDIR)) => fail(error),
-        Err(_) => Ok(None),
     }
 }

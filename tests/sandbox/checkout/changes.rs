@@ -1,0 +1,89 @@
+//! `limen changes`.
+
+use crate::script;
+
+#[test]
+fn list_and_diff_show_each_change_and_git_applies_the_patch() {
+    script(
+        r#"seq 20 | tee edited gone mode opened >'odd name' && cp -a . ../copy
+        overlaid 'sed -i s/7/seven/ edited "odd name"; rm gone; chmod +x mode; : >>opened
+            mkdir new; printf "a\r\nb" >new/file; ln -s /etc/passwd link'
+        same "$(printf '%s\n' 'M edited' 'D gone' 'A link -> /etc/passwd' 'M mode' 'A new/' \
+            'A new/file' 'M odd name')" "$(changes list)"
+        same 'A new/file' "$(changes list new/file)"
+        changes diff | git -C ../copy apply --whitespace=nowarn
+        changes apply
+        same "$(tree ../copy)" "$(tree .)""#,
+    );
+}
+
+#[test]
+fn some_paths_are_applied_and_others_discarded() {
+    script(
+        r#"mkdir old && echo old | tee a b old/c >old/d
+        overlaid 'echo new | tee a >b; rm -r old; mkdir -p x/y; touch x/y/z x/other'
+        changes apply a x/y/z
+        changes discard b old/c
+        same $'D old/d\nA x/other' "$(changes list)"
+        same $'new\nold\nold' "$(overlaid 'cat a b old/*')"
+        changes discard
+        same '' "$(changes list)"
+        same $'new\nold\nold\nold\nx/y/z' "$(cat a b old/*; find x -type f)""#,
+    );
+}
+
+#[test]
+fn what_the_host_has_changed_since_is_refused() {
+    script(
+        r#"mkdir folder && echo old | tee edited removed vanished folder/a >fine
+        overlaid 'echo new | tee edited vanished added >fine; rm -r removed folder'
+        echo own | tee edited removed added >folder/b && rm vanished
+        same 5 "$(changes list | grep -c 'changed on the host')"
+        fails "cannot apply '$PWD/edited': it has changed on the host" changes apply
+        same $'own\nown\nown\nown\nnew' "$(cat edited removed added folder/* fine)"
+        [ ! -e vanished ]
+        same new "$(overlaid 'cat edited')""#,
+    );
+}
+
+#[test]
+fn nothing_is_written_through_a_link() {
+    script(
+        r#"mkdir a b ../outside && echo kept >../outside/file && ln ../outside/file twin
+        before=$(tree ../outside)
+        overlaid 'rmdir a; ln -s ../outside a; ln -s ../outside/file c; echo new | tee twin >b/file'
+        rmdir b && ln -s ../outside b
+        fails "cannot apply '$PWD/b'" changes apply
+        fails '' overlaid 'echo new >a/file'
+        changes discard b
+        overlaid 'rm a c; mkdir a; echo new | tee a/file >c'
+        changes apply a/file c
+        same $'new\nnew' "$(cat a/file c)"
+        same "$before" "$(tree ../outside)""#,
+    );
+}
+
+#[test]
+fn names_stay_text() {
+    script(
+        r#"overlaid 'touch "$(printf "a\033[2J\nA b")"'
+        same 1 "$(changes list | wc -l)"
+        same 0 "$({ changes list; changes diff; } | grep -c $'\033' || :)""#,
+    );
+}
+
+#[test]
+fn a_wrong_store_is_refused_with_the_reason() {
+    script(
+        r#"fails '--changes needs --overlay' limen run --changes ../store -- true
+        fails 'No such file' changes list
+        fails 'is not a store' limen run --overlay . --changes .. -- true
+        fails "cannot overlay 'typo'" limen run --overlay typo --changes ../store -- true
+        overlaid 'touch a'
+        fails 'in use' flock ../store limen changes apply ../store
+        fails 'is not in a folder' changes apply /etc
+        echo 'limen changes 2' >../store/version
+        fails 'needs a newer limen' changes apply
+        fails 'needs a newer limen' overlaid true"#,
+    );
+}
