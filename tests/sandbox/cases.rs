@@ -122,6 +122,11 @@ topics! {
     children: "children", GLIBC, Place::spread;
     sharing: "sharing", GLIBC, networked;
     events: "events", GLIBC, networked;
+    scheduling: "scheduling", GLIBC, one_and_many_processors;
+    limits: "limits", GLIBC, Place::spread;
+    attributes: "attributes", GLIBC, Place::spread;
+    filesystems: "filesystems", GLIBC, Place::spread;
+    locks: "locks", GLIBC, one_and_many_processors;
     raw: "raw", GLIBC, Place::spread;
     libc_dynamic: "libc", GLIBC, networked;
     libc_no_pie: "libc", compile::NO_PIE, networked;

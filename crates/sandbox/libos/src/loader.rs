@@ -278,12 +278,15 @@ fn build_stack(start: &Program, program: &Image, base: usize) -> Result<usize> {
         (AT_SECURE, (uid != euid || gid != egid).into()),
         (AT_NULL, 0),
     ];
+    let auxv = words.len();
     words.extend(
         named
             .chain(passed_on)
             .chain(own)
             .flat_map(|(key, value)| [key as usize, value]),
     );
+    sys::prctl::AUXV.replace(words[auxv..].into());
+    space::FIRST_STACK.replace(bottom - STACK_GUARD..bottom + size);
     let pointer = (strings_at - 8 * words.len()) & !15;
     user::write_all(pointer, &words)?;
     Ok(pointer)

@@ -11,8 +11,10 @@
 use core::cell::{OnceCell, RefCell};
 use core::marker::PhantomData;
 use core::ops::Deref;
-use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicUsize};
+
+use limen_protocol::layout::MAX_VPROCS;
 
 use crate::platform;
 
@@ -75,12 +77,29 @@ fn contend() {
     }
 }
 
+/// By processor: whether it is in [`unlocked`].
+static IS_WAITING: [AtomicBool; MAX_VPROCS] = [const { AtomicBool::new(false) }; MAX_VPROCS];
+
+/// Whether that processor must take the lock before it runs the program again.
+pub fn is_waiting(index: usize) -> bool {
+    IS_WAITING[index].load(Relaxed)
+}
+
+/// In a child, whose other processors are gone.
+pub fn after_fork() {
+    IS_WAITING.iter().for_each(|it| it.store(false, Relaxed));
+}
+
 /// Runs `wait` without the lock.
 #[inline]
 pub fn unlocked<T>(wait: impl FnOnce() -> T + Send) -> T {
-    Held::prove().release();
+    let (held, is_waiting) = (Held::prove(), &IS_WAITING[platform::vproc_index()]);
+    // Relaxed: these change, and are read, under the lock.
+    is_waiting.store(true, Relaxed);
+    held.release();
     let result = wait();
     acquire();
+    is_waiting.store(false, Relaxed);
     result
 }
 

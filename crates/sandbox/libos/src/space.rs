@@ -1,25 +1,36 @@
 //! Which addresses are the program's. Every mapping of its passes through here.
 
 use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
 use core::ops::Range;
 
-use linux_raw_sys::general::{MAP_PRIVATE, MAP_TYPE, MREMAP_DONTUNMAP};
+use linux_raw_sys::general::{MAP_PRIVATE, MAP_TYPE, MREMAP_DONTUNMAP, RLIMIT_AS};
 
 use crate::lock::Locked;
-use crate::{PAGE, Result, platform};
+use crate::{Errno, PAGE, Result, platform, sys};
 
 /// Ends by starts. No two ranges touch.
 #[derive(Default)]
-struct Ranges(BTreeMap<usize, usize>);
+pub struct Ranges(BTreeMap<usize, usize>);
 
 impl Ranges {
+    pub const fn new() -> Self {
+        Self(BTreeMap::new())
+    }
+
+    #[inline]
+    pub fn meets(&self, range: Range<usize>) -> bool {
+        let last = self.0.range(..range.end).next_back();
+        !range.is_empty() && last.is_some_and(|(_, &end)| range.start < end)
+    }
+
     fn contains(&self, address: usize) -> bool {
         let last = self.0.range(..=address).next_back();
         last.is_some_and(|(_, &end)| address < end)
     }
 
     /// Puts a range in, or takes it out.
-    fn set(&mut self, range: Range<usize>, is_in: bool) {
+    pub fn set(&mut self, range: Range<usize>, is_in: bool) {
         let mut hull = range.clone();
         while let Some((&start, &end)) = self.0.range(..=range.end).next_back() {
             if end < range.start {
@@ -42,7 +53,58 @@ const SHARED: usize = 1;
 /// A child does not get these.
 const WITHHELD: usize = 2;
 
-static SETS: Locked<[Ranges; 3]> = Locked::new([const { Ranges(BTreeMap::new()) }; 3]);
+static SETS: Locked<[Ranges; 3]> = Locked::new([const { Ranges::new() }; 3]);
+
+/// It is mapped whole from the start, where Linux's grows.
+pub static FIRST_STACK: Locked<Range<usize>> = Locked::new(0..0);
+/// What Linux has of a new stack.
+const STACK_AT_FIRST: usize = 128 << 10;
+
+pub fn mapped() -> Vec<Range<usize>> {
+    let sets = SETS.borrow();
+    sets[MAPPED]
+        .0
+        .iter()
+        .map(|(&start, &end)| start..end)
+        .collect()
+}
+
+/// The same, without the part of the first stack that lies far below this stack pointer.
+pub fn in_use(stack_pointer: usize) -> Vec<Range<usize>> {
+    let (mut ranges, stack) = (
+        Ranges(SETS.borrow()[MAPPED].0.clone()),
+        FIRST_STACK.borrow(),
+    );
+    let top = if stack.contains(&stack_pointer) {
+        stack_pointer & !(PAGE - 1)
+    } else {
+        stack.end
+    };
+    ranges.set(
+        stack.start..top.saturating_sub(STACK_AT_FIRST).max(stack.start),
+        false,
+    );
+    ranges
+        .0
+        .into_iter()
+        .map(|(start, end)| start..end)
+        .collect()
+}
+
+/// Fails if `len` more bytes would pass `RLIMIT_AS`. What is mapped in `replaced` goes first.
+#[inline]
+pub fn admit(len: usize, replaced: Range<usize>) -> Result<()> {
+    let limit = sys::limits::soft(RLIMIT_AS);
+    if limit == u64::MAX {
+        return Ok(());
+    }
+    let overlap =
+        |it: &Range<usize>| (it.start.max(replaced.start)..it.end.min(replaced.end)).len();
+    let kept: usize = in_use(0).iter().map(|it| it.len() - overlap(it)).sum();
+    (kept.saturating_add(len) as u64 <= limit)
+        .then_some(())
+        .ok_or(Errno::ENOMEM)
+}
 
 /// For a range that the platform has accepted.
 fn pages(start: usize, len: usize) -> Range<usize> {

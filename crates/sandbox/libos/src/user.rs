@@ -209,7 +209,6 @@ impl Buffers {
     }
 
     /// Fills our own bytes from offset `at` on.
-    #[allow(dead_code, reason = "only an enclave's own files take bytes so")]
     pub fn load(&self, mut at: usize, mut to: &mut [u8]) -> Result<()> {
         for &[start, len] in core::iter::once(&self.first).chain(&self.rest) {
             let skipped = at.min(len);

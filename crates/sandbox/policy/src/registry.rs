@@ -19,6 +19,8 @@ pub enum Table {
     Terminals,
     /// The spills of TCP sockets that were sent to another process.
     Spills,
+    /// The hashes of the library OS's messages.
+    Remarks,
 }
 
 /// A value, and the descriptor that was stored with it.

@@ -105,7 +105,10 @@ pub fn for_delegate<'a>(
         allow(file.as_fd(), rights).context("cannot add a Landlock rule")?;
     }
     // A rule cannot name files that come and go. Landlock shuts other processes' private ones anyway.
-    allow(policy.tree.proc().file.as_fd(), AccessFs::ReadFile.into())?;
+    allow(
+        policy.tree.proc().file.as_fd(),
+        AccessFs::ReadFile | AccessFs::ReadDir,
+    )?;
     for &node in policy.terminals.iter().flatten() {
         allow(
             policy.tree.node(node).file.as_fd(),

@@ -202,8 +202,6 @@ pub struct Host {
     pub uname: [AtomicU64; 49],
     /// Soft and hard, by resource.
     pub limits: [[AtomicU64; 2]; 16],
-    /// What `getpriority` gives.
-    pub priority: AtomicU64,
 }
 
 /// The measured page below the image.

@@ -23,6 +23,7 @@ pub mod plan;
 pub mod queue;
 pub mod reply;
 pub mod request;
+pub mod scheduling;
 pub mod seccomp;
 pub mod stream;
 pub mod wakeup;

@@ -414,6 +414,27 @@ requests! {
     /// `setgroups`. The groups start the buffer.
     SetGroups { count: usize }, errnos: PROCESS;
 
+    /// Fills the buffer with the [`Scheduling`](crate::scheduling::Scheduling) of one of the
+    /// run's processes, or for 0 of this one.
+    GetScheduling { pid: i32 }, errnos: PROCESS;
+    /// Gives all threads of that process the one in the buffer, if that takes no privilege.
+    SetScheduling { pid: i32 }, errnos: PROCESS;
+    /// Fills the buffer with the pids of the run's processes in a group, or of a user, and gives
+    /// their size. An `id` of 0 is this process's own.
+    Members { is_user: bool, id: i32 } -> usize, max: crate::layout::BUFFER, errnos: PROCESS;
+    /// `prlimit`, for a limit that [the host enforces](crate::scheduling::is_hosts_limit). No hard
+    /// limit rises. It leaves the old `struct rlimit` in the buffer.
+    Limit { pid: i32, resource: u32, sets: bool, soft: u64, hard: u64 }, errnos: PROCESS;
+    /// `membarrier` with `MEMBARRIER_CMD_GLOBAL`.
+    Membarrier {};
+    /// `sync`.
+    SyncAll {};
+    /// Fills the buffer with a `struct cachestat`.
+    Cachestat { offset: u64, len: u64 }, errnos: FILE;
+    /// `name_to_handle_at`. Gives the size of what the buffer has: a mount's id, and then a
+    /// `struct file_handle`.
+    NameToHandle(path) { at: u32 } -> usize, max: 140u32, errnos: WALK;
+
     /// `timerfd_create`.
     Timerfd { new: NewHandle, clock: i32 } -> Description, errnos: FILE | NEW;
     /// Leaves a timerfd's old `struct itimerspec` in the buffer. If it `sets`, it takes a new one.

@@ -306,6 +306,8 @@ fn no_reply_outside_the_contract_passes() {
                             Op::Socket | Op::Pipe | Op::Timerfd | Op::Inotify | Op::OpenPeer =>
                                 value == 0 && Description::decode(0, reply.extra).is_ok(),
                             Op::Getcwd => value < 4096,
+                            Op::Members => value <= limen_protocol::layout::BUFFER as u64,
+                            Op::NameToHandle => value <= 140,
                             Op::Umask => value <= 0o777,
                             Op::Seek | Op::Fcntl => i64::try_from(value) == Ok(reply.result),
                             _ => value == 0,

@@ -132,8 +132,6 @@ unsafe fn describe(stack: *const usize) {
         for (resource, limit) in HOST.limits.iter().enumerate() {
             call_or_exit(Sysno::prlimit64, [0, resource, 0, limit.as_ptr() as usize]);
         }
-        let priority = call_or_exit(Sysno::getpriority, []);
-        HOST.priority.store(priority as u64, Relaxed);
     }
     HOST.region.store(REGION.load(Relaxed) as u64, Relaxed);
     HOST.exit_per_call.store(plan().exit_per_call, Relaxed);

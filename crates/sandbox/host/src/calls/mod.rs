@@ -9,12 +9,14 @@ mod control;
 mod credentials;
 mod events;
 mod files;
+mod filesystems;
 mod names;
 mod open;
 mod options;
 mod paths;
 mod processes;
 mod ready;
+mod scheduling;
 mod sockets;
 mod terminal;
 
@@ -137,6 +139,15 @@ handlers! {
     SetSession => set_session,
     SetIds => set_ids,
     SetGroups => set_groups,
+
+    GetScheduling => get_scheduling,
+    SetScheduling => set_scheduling,
+    Members => members,
+    Limit => limit,
+    Membarrier => membarrier,
+    SyncAll => sync_all,
+    Cachestat => cachestat,
+    NameToHandle => name_to_handle,
 
     Timerfd => timerfd,
     Timer => timer,

@@ -34,10 +34,14 @@ fn is_settable(level: i32, name: i32) -> bool {
                 | SO_TIMESTAMP
                 | SO_TIMESTAMPNS
                 | SO_PASSCRED
+                | SO_NO_CHECK
+                | SO_MAX_PACING_RATE
+                | SO_INCOMING_CPU
         ),
         IPPROTO_TCP => matches!(
             name,
             TCP_CORK
+                | TCP_THIN_LINEAR_TIMEOUTS
                 | TCP_DEFER_ACCEPT
                 | TCP_FASTOPEN
                 | TCP_KEEPCNT
@@ -60,6 +64,8 @@ fn is_settable(level: i32, name: i32) -> bool {
                 | IP_MULTICAST_TTL
                 | IP_PKTINFO
                 | IP_RECVERR
+                | IP_MINTTL
+                | IP_MULTICAST_ALL
                 | IP_RECVTOS
                 | IP_RECVTTL
                 | IP_TOS
@@ -71,6 +77,9 @@ fn is_settable(level: i32, name: i32) -> bool {
                 | IPV6_MULTICAST_HOPS
                 | IPV6_MULTICAST_LOOP
                 | IPV6_RECVERR
+                | IPV6_DONTFRAG
+                | IPV6_MINHOPCOUNT
+                | IPV6_MULTICAST_ALL
                 | IPV6_RECVHOPLIMIT
                 | IPV6_RECVPKTINFO
                 | IPV6_RECVTCLASS
@@ -88,7 +97,18 @@ fn is_readable(level: i32, name: i32) -> bool {
             (level, name),
             (
                 SOL_SOCKET,
-                SO_ACCEPTCONN | SO_DOMAIN | SO_ERROR | SO_PEERCRED | SO_PROTOCOL | SO_TYPE
+                SO_ACCEPTCONN
+                    | SO_DOMAIN
+                    | SO_ERROR
+                    | SO_PEERCRED
+                    | SO_PROTOCOL
+                    | SO_TYPE
+                    | SO_PRIORITY
+                    | SO_MARK
+                    | SO_DEBUG
+                    | SO_BINDTODEVICE
+                    | SO_COOKIE
+                    | SO_MEMINFO
             ) | (IPPROTO_TCP, TCP_CONGESTION | TCP_INFO)
                 | (IPPROTO_IP, IP_MTU)
                 | (IPPROTO_IPV6, IPV6_MTU)

@@ -3,10 +3,12 @@
 //! Work goes in rounds. A round gathers the sends that the log holds and the
 //! receives that the edges allow, and gives them to the engine as one batch.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use limen_policy::registry::Table;
 use limen_protocol::command::{Encoded, LogCommand};
 use limen_protocol::layout::{BUFFER, HANDLES, Region, STREAMS, TEXT};
 use limen_protocol::log::{COMMAND, REMARK, Reader, Record, TRACE};
@@ -189,7 +191,13 @@ impl Buffers {
                 let mut line = vec![0; bytes.len().min(TEXT)];
                 log.read(bytes.start, &mut line);
                 let prefix = if number == REMARK { "limen run: " } else { "" };
-                self.text.extend([prefix, &escaped(&line), "\n"]);
+                let mut hash = DefaultHasher::new();
+                hash.write(&line);
+                let key = hash.finish().to_ne_bytes();
+                // Another process of the run may have said it.
+                if number == TRACE || Table::Remarks.put(&key, &[], None) != Ok(None) {
+                    self.text.extend([prefix, &escaped(&line), "\n"]);
+                }
             }
             _ => self.gather.add(log, bytes),
         }

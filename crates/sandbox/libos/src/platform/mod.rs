@@ -15,6 +15,7 @@ pub mod view;
 
 use alloc::vec::Vec;
 
+pub use self::back_end::requeue_shared;
 pub use self::back_end::{
     EXTRA_COMPONENTS, SHARES_MEMORY, TRAMPOLINE_REACH, WATCHERS_HAVE_NEWS, Watcher, admits_signal,
     adopt_eventfd, adopt_pipe, advise, as_one_store, await_reply, backoff, break_start,
@@ -32,6 +33,9 @@ pub use self::local::{local, region, vproc_index};
 use self::process as back_end;
 use crate::cpu::Fault;
 use crate::task::signal::Info;
+
+/// The most futexes that one [`Watcher`] waits for.
+pub const WATCHED_WORDS: usize = 127;
 
 /// Why the program was stopped at an instruction that is not a rewritten call.
 #[derive(Clone, Copy)]
@@ -59,8 +63,6 @@ pub struct Boot {
     pub groups: Vec<u32>,
     /// The CPUs that the virtual processors may use.
     pub affinity: Vec<u8>,
-    /// What the `getpriority` system call gives.
-    pub priority: usize,
 }
 
 impl Boot {

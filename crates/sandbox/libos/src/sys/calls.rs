@@ -2,17 +2,21 @@
 //! shows them, and what serves it.
 
 use limen_protocol::request::{self, ProcessQuery};
+use linux_raw_sys::general::{__NR_file_getattr, __NR_file_setattr, __NR_mseal};
 use linux_raw_sys::general::{
     AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW, CLOCK_MONOTONIC, O_CREAT, O_TRUNC, O_WRONLY,
 };
 use syscalls::Sysno;
 
 use super::credentials::{self, GROUP, USER};
+use super::{aio, capabilities, filesystems, inspection, limits, locking};
 use super::{
     clocks, descriptors, events, exec, fork, identity, io, memory, paths, polling, processes,
     signals, sockets, threads, unsupported,
 };
+use super::{openat2, prctl, scheduling};
 use crate::cpu::Frame;
+use crate::task::{futex, membarrier};
 use crate::{Errno, Result};
 
 macro_rules! calls {
@@ -38,6 +42,19 @@ macro_rules! calls {
             }
         }
     };
+}
+
+/// The calls that are too new for [`Sysno`].
+#[cold]
+#[allow(non_upper_case_globals, reason = "the kernel's names")]
+pub fn dispatch_new(number: usize, [first, second, third, .., fifth, _]: [usize; 6]) -> Result {
+    match number as u32 {
+        __NR_mseal => locking::mseal(first, second, third),
+        __NR_file_getattr | __NR_file_setattr => {
+            filesystems::file_attributes(first as i32, second, fifth as u32)
+        }
+        _ => Err(unsupported(format_args!("system call {number}"))),
+    }
 }
 
 const CWD: i32 = AT_FDCWD;
@@ -66,10 +83,20 @@ calls! { frame;
     fdatasync "d" (fd) => io::flush(fd, request::Fsync { data_only: true }),
     syncfs "d" (fd) => io::flush(fd, request::Syncfs {}),
     sync_file_range "dllx" (fd, offset, len, flags) => io::flush(fd, request::SyncRange { offset, len, flags }),
-    sync "" () => io::sync(),
+    sync "" () => filesystems::sync(),
     ftruncate "dl" (fd, len) => io::resize(fd, request::Truncate { len }),
     fallocate "dxll" (fd, mode, offset, len) => io::resize(fd, request::Fallocate { mode, offset, len }),
-    fadvise64 | readahead "dlld" (fd) => io::advise(fd),
+    fadvise64 "dlld" (fd, at, len, advice) => filesystems::fadvise(fd, at, len, advice),
+    readahead "dlu" (fd) => filesystems::readahead(fd),
+    cachestat "dppx" (fd, range, to, flags) => filesystems::cachestat(fd, range, to, flags),
+    io_setup "dp" (count, id) => aio::setup(count, id),
+    io_destroy "p" (id) => aio::destroy(id),
+    io_submit "plp" (id, count, blocks) => aio::submit(id, count, blocks),
+    io_cancel "ppp" (id, block) => aio::cancel(id, block),
+    io_getevents "pllpp" (id, least, most, to, timeout) => aio::get_events(id, least, most, to, timeout),
+    io_pgetevents "pllppp" (id, least, most, to, timeout, mask) => aio::pget_events(id, [least, most], to, timeout, mask),
+    // Runtimes try this and do well without, so it is not named.
+    io_uring_setup "dp" () => Err(Errno::ENOSYS),
 
     // Descriptors
     close "d" (fd) => descriptors::close(fd),
@@ -99,6 +126,7 @@ calls! { frame;
     open "sOo" (path, flags, mode) => paths::open(CWD, path, flags, mode),
     openat "asOo" (dir, path, flags, mode) => paths::open(dir, path, flags, mode),
     creat "so" (path, mode) => paths::open(CWD, path, O_CREAT | O_WRONLY | O_TRUNC, mode),
+    openat2 "aspu" (dir, path, how, size) => openat2::openat2(dir, path, how, size),
     stat "sp" (path, to) => paths::stat(CWD, path, to, 0),
     lstat "sp" (path, to) => paths::stat(CWD, path, to, NOFOLLOW),
     fstat "dp" (fd, to) => paths::fstat(fd, to),
@@ -142,6 +170,12 @@ calls! { frame;
     fchdir "d" (fd) => paths::PathRef::of(fd)?.call(request::Chdir {}),
     getcwd "pu" (to, len) => paths::getcwd(to, len),
     umask "o" (mask) => paths::umask(mask),
+    name_to_handle_at "asppx" (dir, path, to, mount, flags) => filesystems::name_to_handle(dir, path, to, mount, flags),
+    chroot "s" (path) => filesystems::chroot(path),
+    ustat "xp" (device, to) => filesystems::ustat(device, to),
+    sysfs "dpp" (option, argument, to) => filesystems::sysfs(option, argument, to),
+    // Tools try these, and read /proc without them.
+    statmount | listmount "ppux" () => Err(Errno::ENOSYS),
     getxattr | lgetxattr | setxattr | lsetxattr "sspu" () => Err(Errno::EOPNOTSUPP),
     fgetxattr | fsetxattr "dspu" () => Err(Errno::EOPNOTSUPP),
     listxattr | llistxattr | removexattr | lremovexattr "sp" () => Err(Errno::EOPNOTSUPP),
@@ -190,6 +224,13 @@ calls! { frame;
     mlock "pu" (start, len) => crate::platform::pin(start, len, 0),
     mlock2 "pux" (start, len, flags) => crate::platform::pin(start, len, flags),
     munlock "pu" (start, len) => crate::platform::unpin(start, len),
+    mlockall "x" (flags) => locking::mlockall(flags, frame.registers.rsp),
+    munlockall "" () => locking::munlockall(),
+    process_vm_readv "dpupux" (pid, ours, count, theirs, their_count, flags) => inspection::copy_memory(pid, [[ours, count], [theirs, their_count]], flags, false),
+    process_vm_writev "dpupux" (pid, ours, count, theirs, their_count, flags) => inspection::copy_memory(pid, [[ours, count], [theirs, their_count]], flags, true),
+    // Kernels may lack these, so programs try them and do well without.
+    get_mempolicy | set_mempolicy | mbind | map_shadow_stack | memfd_secret | userfaultfd "px" () => Err(Errno::ENOSYS),
+    pkey_alloc "xx" () => Err(Errno::ENOSYS),
     brk "p=" (end) => Ok(memory::brk(end)),
 
     // Threads
@@ -197,22 +238,35 @@ calls! { frame;
     clone3 "pu" (arguments, size) => threads::clone3(frame, arguments, size),
     exit "d?" (status) => processes::exit(status),
     exit_group "d?" (status) => processes::exit_group(status),
-    futex "pdxppx" (word, operation, value, fourth, other, last) => crate::task::futex::futex(word, operation, value, fourth, other, last),
+    futex "pdxppx" (word, operation, value, fourth, other, last) => futex::futex(word, operation, value, fourth, other, last),
+    futex_waitv "pdxpd" (array, count, flags, timeout, clock) => futex::waitv(array, count, flags, timeout, clock),
+    membarrier "xx" (command, flags) => membarrier::membarrier(command, flags),
     gettid "" () => Ok(threads::tid()),
     set_tid_address "p" (word) => threads::set_tid_address(word),
     set_robust_list "pu" (head, size) => threads::set_robust_list(head, size),
     get_robust_list "dpp" (tid, head, size) => threads::get_robust_list(tid, head, size),
     arch_prctl "xp" (code, address) => threads::arch_prctl(code, address),
     sched_yield "" () => threads::sched_yield(),
-    sched_getaffinity "dup" (tid, len, to) => threads::sched_getaffinity(tid, len, to),
-    sched_setaffinity "dup" (tid, len, from) => threads::sched_setaffinity(tid, len, from),
-    sched_getscheduler "d" (tid) => threads::find(tid).map(|_| 0),
-    sched_getparam "dp" (tid, to) => threads::sched_getparam(tid, to),
-    sched_get_priority_max "d" (policy) => threads::priority_bound(policy, 99),
-    sched_get_priority_min "d" (policy) => threads::priority_bound(policy, 1),
-    getcpu "pp" (cpu, node) => threads::getcpu(cpu, node),
     // Every C library tries this at start and does well without, so it is not named.
     rseq "pxxx" () => Err(Errno::ENOSYS),
+
+    // Scheduling
+    sched_getaffinity "dup" (id, len, to) => scheduling::getaffinity(id, len, to),
+    sched_setaffinity "dup" (id, len, from) => scheduling::setaffinity(id, len, from),
+    sched_getscheduler "d" (id) => scheduling::getscheduler(id),
+    sched_setscheduler "ddp" (id, policy, from) => scheduling::setscheduler(id, Some(policy), from),
+    sched_getparam "dp" (id, to) => scheduling::getparam(id, to),
+    sched_setparam "dp" (id, from) => scheduling::setscheduler(id, None, from),
+    sched_getattr "dpux" (id, to, size, flags) => scheduling::getattr(id, to, size, flags),
+    sched_setattr "dpx" (id, from, flags) => scheduling::setattr(id, from, flags),
+    sched_get_priority_max "d" (policy) => scheduling::priority_bound(policy, 99),
+    sched_get_priority_min "d" (policy) => scheduling::priority_bound(policy, 1),
+    sched_rr_get_interval "dp" (id, to) => scheduling::rr_get_interval(id, to),
+    getpriority "dd" (which, id) => scheduling::getpriority(which, id),
+    setpriority "ddd" (which, id, nice) => scheduling::setpriority(which, id, nice),
+    ioprio_get "dd" (which, id) => scheduling::ioprio_get(which, id),
+    ioprio_set "ddx" (which, id, priority) => scheduling::ioprio_set(which, id, priority),
+    getcpu "pp" (cpu, node) => scheduling::getcpu(cpu, node),
 
     // Processes
     fork "" () => fork::fork(),
@@ -250,6 +304,8 @@ calls! { frame;
     clock_getres "dp" (clock, to) => clocks::clock_getres(clock, to),
     gettimeofday "pp" (to, zone) => clocks::gettimeofday(to, zone),
     time "p" (to) => clocks::time(to),
+    settimeofday "pp" (from) => clocks::settimeofday(from),
+    clock_settime "dp" (clock, from) => clocks::clock_settime(clock, from),
     nanosleep "pp" (length, left) => clocks::sleep(CLOCK_MONOTONIC, 0, length, left),
     clock_nanosleep "dxpp" (clock, flags, time, left) => clocks::sleep(clock, flags, time, left),
     alarm "d" (seconds) => clocks::alarm(seconds),
@@ -279,14 +335,18 @@ calls! { frame;
     setresgid "ddd" (real, effective, saved) => credentials::set(Sysno::setresgid, &[real, effective, saved]),
     getgroups "dp" (count, to) => credentials::getgroups(count, to),
     setgroups "dp" (count, from) => credentials::setgroups(count, from),
-    getrlimit "dp" (resource, old) => identity::prlimit(0, resource, 0, old),
-    setrlimit "dp" (resource, new) => identity::prlimit(0, resource, new, 0),
-    prlimit64 "ddpp" (pid, resource, new, old) => identity::prlimit(pid, resource, new, old),
-    getpriority "dd" () => Ok(crate::kernel::BOOT.priority),
-    setpriority "ddd" () => Err(Errno::EACCES),
-    // Node tries these and does well without, so they are not named.
-    capget | pkey_alloc "pp" () => Err(Errno::ENOSYS),
-    prctl "dp" (option, argument) => identity::prctl(option, argument),
+    getrlimit "dp" (resource, old) => limits::prlimit(0, resource, 0, old),
+    setrlimit "dp" (resource, new) => limits::prlimit(0, resource, new, 0),
+    prlimit64 "ddpp" (pid, resource, new, old) => limits::prlimit(pid, resource, new, old),
+    setfsuid "d" (id) => credentials::set_for_files(USER, id),
+    setfsgid "d" (id) => credentials::set_for_files(GROUP, id),
+    capget "pp" (header, to) => capabilities::capget(header, to),
+    capset "pp" (header, from) => capabilities::capset(header, from),
+    prctl "dxxxx" (option, first, second, third, fourth) => prctl::prctl(option, [first, second, third, fourth]),
+    personality "x" (new) => prctl::personality(new),
+    kcmp "ddddd" (pid, other, kind, fd, other_fd) => inspection::kcmp([pid, other], kind, [fd, other_fd]),
+    // A program asks this for the version of Landlock, and does without.
+    landlock_create_ruleset "pux" () => Err(Errno::ENOSYS),
     uname "p" (to) => identity::uname(to),
     sysinfo "p" (to) => identity::sysinfo(to),
     getrandom "pux" (to, len, flags) => identity::getrandom(to, len, flags),

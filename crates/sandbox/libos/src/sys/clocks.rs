@@ -41,12 +41,56 @@ pub fn time(to: usize) -> Result {
 fn check_wall_clock(clock: u32) -> Result<()> {
     match clock {
         CLOCK_REALTIME | CLOCK_MONOTONIC | CLOCK_BOOTTIME | CLOCK_TAI => Ok(()),
-        CLOCK_THREAD_CPUTIME_ID => Err(Errno::EINVAL),
         _ => time::read(clock as i32).and(Err(Errno::EOPNOTSUPP)),
     }
 }
 
+/// Sleeps until other threads have used that much time.
+fn sleep_on_cpu_clock(clock: i32, flags: u32, time: usize, left: usize) -> Result {
+    if time::absolute_name(clock) == time::absolute_name(CLOCK_THREAD_CPUTIME_ID as i32) {
+        return Err(Errno::EINVAL);
+    }
+    let (time, is_absolute) = (
+        time::from_timespec(user::read(time)?)?,
+        flags & TIMER_ABSTIME != 0,
+    );
+    let end = if is_absolute {
+        time
+    } else {
+        time + time::read(clock)?
+    };
+    while let Some(rest @ 1..) = end.checked_sub(time::read(clock)?) {
+        // All processors together cannot use it up any sooner.
+        let soonest = (rest / crate::link::settings().vprocs as u64).max(SECOND / 1000);
+        if wait::pause(time::after(soonest)) == Err(Errno::ERESTARTSYS) {
+            user::write_optional(if is_absolute { 0 } else { left }, time::timespec(rest))?;
+            return Err(Errno::EINTR);
+        }
+    }
+    Ok(0)
+}
+
+/// The machine's clocks are not the sandbox's to set.
+pub fn settimeofday(from: usize) -> Result {
+    user::read_optional(from)?
+        .map(time::from_timeval)
+        .transpose()?;
+    Err(Errno::EPERM)
+}
+
+pub fn clock_settime(clock: u32, from: usize) -> Result {
+    if clock != CLOCK_REALTIME {
+        return Err(Errno::EINVAL);
+    }
+    user::read(from)
+        .and_then(time::from_timespec)
+        .and(Err(Errno::EPERM))
+}
+
 pub fn sleep(clock: u32, flags: u32, time: usize, left: usize) -> Result {
+    if clock != CLOCK_THREAD_CPUTIME_ID && time::is_cpu_clock(clock as i32) {
+        return sleep_on_cpu_clock(clock as i32, flags, time, left);
+    }
     check_wall_clock(clock)?;
     let (time, is_absolute) = (
         time::from_timespec(user::read(time)?)?,
@@ -125,14 +169,10 @@ pub fn setitimer(which: u32, new: usize, old: usize) -> Result {
 }
 
 pub fn timer_create(clock: i32, event: usize, id_at: usize) -> Result {
-    // C libraries pass the process's clock by its negative name.
-    let is_cpu = clock == CLOCK_PROCESS_CPUTIME_ID as i32 || (clock < 0 && clock & 4 == 0);
-    let clock = if is_cpu {
-        CLOCK_PROCESS_CPUTIME_ID
+    let clock = time::absolute_name(clock) as u32;
+    if time::is_cpu_clock(clock as i32) {
+        time::read(clock as i32)?;
     } else {
-        clock as u32
-    };
-    if !is_cpu {
         check_wall_clock(clock)?;
     }
     let mut timers = TIMERS.borrow_mut();

@@ -97,3 +97,14 @@ pub fn setgroups(count: u32, from: usize) -> Result {
     GROUPS.replace(groups);
     Ok(0)
 }
+
+/// `setfsuid` or `setfsgid`. They fail only by changing nothing, which the caller sees by asking again.
+pub fn set_for_files(whose: usize, id: u32) -> Result {
+    let [real, effective, saved] = ids()[whose];
+    if id != effective && id != u32::MAX && (id == real || id == saved || ids()[USER][1] == 0) {
+        super::warn(format_args!(
+            "files are always accessed with the effective ids, so setfsuid and setfsgid are refused"
+        ));
+    }
+    Ok(effective as usize)
+}

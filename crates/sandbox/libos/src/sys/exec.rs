@@ -11,7 +11,7 @@ use crate::cpu::{self, Extended, Frame};
 use crate::files::{file, table};
 use crate::loader::Program;
 use crate::task::timer::TIMERS;
-use crate::task::{futex, signal, thread};
+use crate::task::{robust, signal, thread};
 use crate::{Errno, PAGE, Result, user};
 
 /// Linux's limit on one argument or variable, with its NUL.
@@ -63,7 +63,7 @@ pub fn execveat(
     thread::end_others()?;
     // From here on there is no program to return to.
     let me = thread::current();
-    futex::abandon_all(me);
+    robust::abandon_all(me);
     me.futex.reset();
     thread::become_leader();
     for fd in (0..table::size() as i32).filter(|&fd| table::close_on_exec(fd, None) == Ok(true)) {
@@ -73,6 +73,7 @@ pub fn execveat(
     TIMERS.borrow_mut().retain(|&id, _| id < 0);
     processes::note_child_action();
     credentials::after_exec();
+    super::after_exec();
     fork::release_parent();
     memory::after_exec();
     cpu::set_fs_base(0);

@@ -61,6 +61,7 @@ fn split(extra: Option<&Rc<File>>) -> Result<(usize, Option<Rc<File>>)> {
         let extra = sharing::after_fork(files, extra);
         link::after_fork();
         thread::become_leader();
+        super::after_fork();
         return Ok((0, extra));
     };
     let len = files.iter().map(|file| file.handle as usize / 8 + 1).max();

@@ -209,23 +209,8 @@ pub fn flush(fd: i32, request: impl Request<Reply = ()>) -> Result {
     table::get(fd)?.call(request).map(|()| 0)
 }
 
-/// Hands the host what is buffered. Its disks are not the sandbox's to flush.
-pub fn sync() -> Result {
-    link::sync();
-    Ok(0)
-}
-
 pub fn resize(fd: i32, request: impl Request<Reply = ()>) -> Result {
     let file = table::get(fd)?;
     let _changing = file.change();
     file.call(request).map(|()| 0)
-}
-
-/// Advice may be ignored.
-pub fn advise(fd: i32) -> Result {
-    if table::get(fd)?.is_pollable() {
-        Err(Errno::ESPIPE)
-    } else {
-        Ok(0)
-    }
 }

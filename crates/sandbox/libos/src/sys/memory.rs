@@ -7,6 +7,8 @@ use limen_protocol::reply::Kind;
 use limen_protocol::request;
 use linux_raw_sys::general::*;
 
+use super::locking;
+use super::prctl::{self, READ_IMPLIES_EXEC};
 use crate::files::file::File;
 use crate::files::output::HAS_SHARED_MAPPING;
 use crate::files::table;
@@ -97,6 +99,12 @@ fn is_zero_device(file: &File) -> Result<bool> {
     Ok(u64::from_ne_bytes(device) == ZERO)
 }
 
+/// What `READ_IMPLIES_EXEC` makes of a protection.
+fn implied(protection: u32) -> u32 {
+    let is_implied = protection & PROT_READ != 0 && prctl::has_personality(READ_IMPLIES_EXEC);
+    protection | if is_implied { PROT_EXEC } else { 0 }
+}
+
 pub fn mmap(
     start: usize,
     len: usize,
@@ -105,6 +113,14 @@ pub fn mmap(
     fd: i32,
     offset: usize,
 ) -> Result {
+    let replaced = if flags & MAP_FIXED != 0 { len } else { 0 };
+    locking::check_unsealed(start, replaced)?;
+    space::admit(len, start..start.saturating_add(replaced))?;
+    let start = map(start, len, implied(protection), flags, fd, offset)?;
+    locking::lock_new(start, len).map(|()| start)
+}
+
+fn map(start: usize, len: usize, protection: u32, flags: u32, fd: i32, offset: usize) -> Result {
     if offset % PAGE != 0 {
         return Err(Errno::EINVAL);
     }
@@ -132,25 +148,37 @@ pub fn mmap(
 }
 
 pub fn munmap(start: usize, len: usize) -> Result {
+    locking::check_unsealed(start, len)?;
     touch(start, len);
     space::unmap(start, len)
 }
 
 pub fn mprotect(start: usize, len: usize, protection: u32) -> Result {
+    locking::check_unsealed(start, len)?;
     touch(start, len);
     // The first stack has its whole size from the start, so nothing grows down.
-    limited(platform::protect(start, len, protection & !PROT_GROWSDOWN))
+    limited(platform::protect(
+        start,
+        len,
+        implied(protection) & !PROT_GROWSDOWN,
+    ))
 }
 
 pub fn mremap(start: usize, len: usize, new_len: usize, flags: u32, to: usize) -> Result {
+    locking::check_unsealed(start, len)?;
+    if new_len > len {
+        space::admit(new_len - len, 0..0)?;
+    }
     touch(start, len);
     if flags & MREMAP_FIXED != 0 {
+        locking::check_unsealed(to, new_len)?;
         touch(to, new_len);
     }
     limited(space::remap(start, len, new_len, flags, to))
 }
 
 pub fn madvise(start: usize, len: usize, advice: u32) -> Result {
+    locking::check_advice(start, len, advice)?;
     if advice == MADV_DONTNEED {
         touch(start, len);
     }
@@ -175,13 +203,12 @@ pub fn brk(end: usize) -> usize {
     {
         None => false,
         Some(new) if new < old => space::unmap(new, old - new).is_ok(),
-        Some(new) if new > old => space::map(
-            old,
-            new - old,
-            PROT_READ | PROT_WRITE,
-            MAP_PRIVATE | MAP_FIXED_NOREPLACE,
-        )
-        .is_ok(),
+        Some(new) if new > old => {
+            let (len, flags) = (new - old, MAP_PRIVATE | MAP_FIXED_NOREPLACE);
+            space::admit(len, 0..0).is_ok()
+                && space::map(old, len, PROT_READ | PROT_WRITE, flags).is_ok()
+                && locking::lock_new(old, len).is_ok()
+        }
         Some(_) => true,
     };
     if moved {

@@ -1,19 +1,28 @@
 //! The system calls. [`calls`] lists them; each other module has one family.
 
+mod aio;
 mod ancillary;
 mod calls;
+mod capabilities;
 mod clocks;
 mod credentials;
 pub mod descriptors;
 mod events;
 mod exec;
+mod filesystems;
 mod fork;
 mod identity;
+mod inspection;
 mod io;
+pub mod limits;
+mod locking;
 pub mod memory;
+mod openat2;
 pub mod paths;
 mod polling;
+pub mod prctl;
 pub mod processes;
+mod scheduling;
 mod signals;
 mod sockets;
 mod threads;
@@ -28,25 +37,56 @@ use limen_protocol::log::REMARK;
 use syscalls::Sysno;
 
 pub use self::credentials::{ids, uid};
-pub use self::identity::{descriptor_limit, out_of_descriptors, set_name, stack_limit};
+pub use self::identity::set_name;
+pub use self::limits::{descriptor_limit, out_of_descriptors, stack_limit};
 pub use self::processes::is_first;
 pub use self::trace::signal_name;
 use crate::cpu::Frame;
 use crate::lock::Locked;
 use crate::platform::view;
-use crate::task::{handler, time};
-use crate::{Errno, Result, link};
+use crate::task::{handler, membarrier, time};
+use crate::{Errno, PAGE, Result, link, user};
 
 /// How many unsupported calls are named.
 const MAX_NAMED: usize = 256;
 
 pub fn init() {
     time::init();
-    identity::init();
+    limits::init();
     credentials::init();
     processes::init();
     memory::init();
     crate::files::sharing::LOCK.set(Default::default());
+}
+
+/// In a child: ends what it does not inherit of the smaller families' state.
+fn after_fork() {
+    aio::forget();
+    locking::after_fork();
+    scheduling::adopt();
+}
+
+/// The same for a new program.
+fn after_exec() {
+    aio::forget();
+    locking::after_exec();
+    membarrier::after_exec();
+    prctl::after_exec();
+    scheduling::adopt();
+}
+
+/// Reads a structure that later kernels may extend, and whose size the program gives. What it
+/// lacks of `T` is zero, and what it has beyond must be.
+fn read_extensible<T: user::Plain>(from: usize, size: usize) -> Result<T> {
+    if size > PAGE {
+        return Err(Errno::E2BIG);
+    }
+    let mut bytes = user::read_all::<u8>(from, size)?;
+    if bytes.iter().skip(size_of::<T>()).any(|&byte| byte != 0) {
+        return Err(Errno::E2BIG);
+    }
+    bytes.resize(size_of::<T>(), 0);
+    user::read(bytes.as_ptr() as usize)
 }
 
 /// How many calls [`serve`] has begun. It changes under the lock alone.
@@ -78,7 +118,7 @@ pub fn describe(errno: Errno) -> &'static str {
     }
 }
 
-/// Tells the user something, once.
+/// Tells the user something. The delegate sees to it that a run says it once.
 #[cold]
 pub fn warn(what: fmt::Arguments<'_>) {
     static SAID: Locked<BTreeSet<String>> = Locked::new(BTreeSet::new());
@@ -140,11 +180,14 @@ pub fn serve(frame: &mut Frame) {
     }
     let result = match call {
         Some(call) => view::serve(call, arguments, |it| calls::dispatch(call, it, frame)),
-        None => Err(unsupported(format_args!("system call {number}"))),
+        None => calls::dispatch_new(number, arguments),
     };
     line.into_iter().for_each(|line| line.end(result));
     if result == Err(Errno::ERESTARTSYS) {
         handler::interrupt_call(frame);
+    } else if result == Err(Errno::ERESTARTNOINTR) {
+        // As in `interrupt_call`, but whatever the handler's flags are.
+        frame.registers.rip -= 2;
     } else {
         frame.registers.rax = encode(result);
     }

@@ -98,6 +98,16 @@ impl PathRef {
         })
     }
 
+    /// A name in a folder, or in the working directory, taken as it is.
+    pub fn within(start: Option<Rc<File>>, name: &[u8]) -> Self {
+        Self {
+            start,
+            path: name.into(),
+            follow: 0,
+            listing: None,
+        }
+    }
+
     /// From a call's arguments. The flags are `AT_EMPTY_PATH` and `AT_SYMLINK_NOFOLLOW`.
     #[inline]
     pub fn at(dir: i32, path: usize, flags: u32) -> Result<Self> {

@@ -54,6 +54,9 @@ pub fn poll(array: usize, count: u32, timeout: i32) -> Result {
 
 /// Stores how much of a timeout is left, as Linux does when it can.
 fn store_left(to: usize, deadline: u64, form: fn(u64) -> [u64; 2]) {
+    if super::prctl::has_personality(super::prctl::STICKY_TIMEOUTS) {
+        return;
+    }
     if deadline != 0 {
         let _ = user::write_optional(to, form(deadline.saturating_sub(time::now())));
     }

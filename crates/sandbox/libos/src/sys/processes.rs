@@ -13,7 +13,7 @@ use crate::lock::Locked;
 use crate::task::signal::{self, IGNORE, Info};
 use crate::task::timer::NEVER;
 use crate::task::wait::{Queue, WaitToken};
-use crate::task::{futex, thread, time};
+use crate::task::{robust, thread, time};
 use crate::{Errno, Result, platform, user};
 
 /// The first process's parent, which is outside; in a child, [`CHILD`].
@@ -64,7 +64,7 @@ pub fn setsid() -> Result {
 
 pub fn exit_group(status: i32) -> ! {
     super::fork::release_parent();
-    thread::all().into_iter().for_each(futex::abandon_all);
+    thread::all().into_iter().for_each(robust::abandon_all);
     platform::exit(status)
 }
 

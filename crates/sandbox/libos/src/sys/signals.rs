@@ -111,7 +111,9 @@ fn send(pid: i32, tid: Option<i32>, info: Info) -> Result {
     if tid.is_some_and(|tid| tid <= 0 || pid <= 0) {
         return Err(Errno::EINVAL);
     }
-    if pid != identity::pid() {
+    // Any thread's id stands for its process.
+    let is_thread = tid.is_none() && pid > 0 && thread::find(pid as u32).is_some();
+    if pid != identity::pid() && !is_thread {
         // Of another process's threads, only the first can be named.
         if tid.is_some_and(|tid| tid != pid) {
             return Err(Errno::ESRCH);

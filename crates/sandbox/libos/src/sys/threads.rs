@@ -4,11 +4,10 @@ use linux_raw_sys::general::*;
 
 use super::{fork, unsupported};
 use crate::cpu::{self, Frame};
-use crate::kernel::BOOT;
 use crate::task::handler::USER_END;
 use crate::task::thread::{self, Thread};
 use crate::task::{sched, signal};
-use crate::{Errno, PAGE, Result, link, platform, user};
+use crate::{Errno, Result, link, platform, user};
 
 const ARCH_GET_FS: u32 = 0x1003;
 /// What makes a thread, and what else one may ask for.
@@ -47,6 +46,9 @@ pub fn clone(
     if (has(CLONE_THREAD) && !has(CLONE_SIGHAND)) || (has(CLONE_SIGHAND) && !has(CLONE_VM)) {
         return Err(Errno::EINVAL);
     }
+    if has(CLONE_FS) && has(CLONE_NEWNS | CLONE_NEWUSER) {
+        return Err(Errno::EINVAL);
+    }
     if has(CLONE_SETTLS) && tls >= USER_END {
         return Err(Errno::EPERM);
     }
@@ -82,6 +84,7 @@ pub fn clone(
         }
         return Ok(pid);
     }
+    super::limits::admit_thread()?;
     sched::start_all();
     let mut frame = *frame;
     frame.registers.rax = 0;
@@ -95,6 +98,8 @@ pub fn clone(
         cpu::fs_base()
     });
     new.extended.borrow_mut().save();
+    new.attributes
+        .replace(thread::current().attributes.borrow().inherited());
     new.name.set(thread::current().name.get());
     new.futex
         .clear_tid
@@ -109,14 +114,14 @@ pub fn clone(
 }
 
 pub fn clone3(frame: &mut Frame, arguments: usize, size: usize) -> Result {
-    if size > PAGE {
-        return Err(Errno::E2BIG);
-    }
     if size < CLONE_ARGS_SIZE_VER0 as usize {
         return Err(Errno::EINVAL);
     }
-    let [flags, _, child, parent, signal, stack, stack_size, tls]: [usize; 8] =
-        user::read(arguments)?;
+    let [flags, _, child, parent, signal, stack, stack_size, tls, ..]: [usize; 11] =
+        super::read_extensible(arguments, size)?;
+    if signal > 64 || (stack == 0) != (stack_size == 0) {
+        return Err(Errno::EINVAL);
+    }
     clone(
         frame,
         flags | signal,
@@ -161,53 +166,4 @@ pub fn sched_yield() -> Result {
         crate::lock::unlocked(platform::yield_now);
     }
     Ok(0)
-}
-
-pub fn sched_getaffinity(tid: i32, len: u32, to: usize) -> Result {
-    let mask = &BOOT.affinity;
-    let used = mask
-        .iter()
-        .rposition(|&byte| byte != 0)
-        .map_or(0, |last| last + 1);
-    if len % 8 != 0 || (len as usize) < used {
-        return Err(Errno::EINVAL);
-    }
-    find(tid)?;
-    let len = mask.len().min(len as usize);
-    user::write_all(to, &mask[..len]).map(|()| len)
-}
-
-/// Threads belong to virtual processors and not to CPUs, so a valid mask changes nothing.
-pub fn sched_setaffinity(tid: i32, len: u32, from: usize) -> Result {
-    let wanted = user::read_all::<u8>(from, BOOT.affinity.len().min(len as usize))?;
-    find(tid)?;
-    let meets = wanted
-        .iter()
-        .zip(&BOOT.affinity)
-        .any(|(wanted, allowed)| wanted & allowed != 0);
-    if meets { Ok(0) } else { Err(Errno::EINVAL) }
-}
-
-pub fn sched_getparam(tid: i32, to: usize) -> Result {
-    find(tid)?;
-    user::write(to, 0u32).map(|()| 0)
-}
-
-pub fn priority_bound(policy: u32, realtime: usize) -> Result {
-    match policy {
-        SCHED_FIFO | SCHED_RR => Ok(realtime),
-        SCHED_NORMAL | SCHED_BATCH | SCHED_IDLE | SCHED_DEADLINE => Ok(0),
-        _ => Err(Errno::EINVAL),
-    }
-}
-
-/// Gives each virtual processor one of the allowed CPUs.
-pub fn getcpu(cpu: usize, node: usize) -> Result {
-    let is_allowed = |cpu: &usize| (BOOT.affinity[cpu / 8] >> (cpu % 8)) & 1 != 0;
-    let mut allowed = (0..8 * BOOT.affinity.len()).filter(is_allowed).cycle();
-    user::write_optional(
-        cpu,
-        allowed.nth(platform::local().index).unwrap_or(0) as u32,
-    )?;
-    user::write_optional(node, 0u32).map(|()| 0)
 }

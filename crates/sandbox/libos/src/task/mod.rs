@@ -1,8 +1,12 @@
 //! The program's threads, and what they wait for.
 
+pub mod attributes;
 pub mod futex;
 pub mod handler;
 mod idle;
+pub mod membarrier;
+mod pi;
+pub mod robust;
 pub mod sched;
 pub mod shared;
 pub mod signal;

@@ -26,7 +26,9 @@ pub struct Vproc {
     /// The idle loop's place while a thread runs.
     idle_stack_pointer: Cell<usize>,
     /// The cycle at which the current thread was switched in.
-    since: Cell<u64>,
+    pub(super) since: Cell<u64>,
+    /// How many ticks it has taken.
+    pub(super) ticks: Cell<u64>,
     /// The current thread has outrun a turn, so only ticks make this processor look for news.
     pub(super) is_compute_bound: Cell<bool>,
     pub(super) idle: Idle,
@@ -40,6 +42,7 @@ pub fn init() {
         queue: RefCell::default(),
         idle_stack_pointer: Cell::new(0),
         since: Cell::new(0),
+        ticks: Cell::new(0),
         is_compute_bound: Cell::new(false),
         idle: Idle::new(),
     };
@@ -68,6 +71,7 @@ pub fn after_fork() {
     }
     this_vproc().since.set(platform::cycles());
     idle::after_fork();
+    lock::after_fork();
 }
 
 #[inline]
@@ -215,6 +219,7 @@ pub fn exit() -> ! {
 #[cold]
 pub fn tick() {
     let here = this_vproc();
+    here.ticks.set(here.ticks.get() + 1);
     let had_turn = here.burst() > TURN;
     here.is_compute_bound.set(had_turn);
     link::poll();

@@ -5,13 +5,14 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use limen_protocol::layout::MAX_WATCHERS;
 
-use super::wait::{self, Queue, WaitToken};
-use super::{time, timer};
+use super::futex::Key;
+use super::time;
+use super::wait::{self, Queue};
 use crate::lock::Locked;
-use crate::platform::{WATCHERS_HAVE_NEWS, Watcher};
+use crate::platform::{WATCHED_WORDS, WATCHERS_HAVE_NEWS, Watcher};
 use crate::{Errno, Result};
 
-/// Without a watcher, a wait ends after so many nanoseconds as if it had been woken.
+/// Without a watcher, a wait ends after so many nanoseconds as if the word had changed.
 const POLL_PERIOD: u64 = 1_000_000;
 
 /// The idle watchers, and how many there are in all.
@@ -46,38 +47,62 @@ fn take_watcher() -> Option<&'static Watcher> {
     idle.pop().or_else(start)
 }
 
-/// The caller has found `expected` in the word.
-pub fn wait(word: usize, expected: u32, deadline: u64) -> Result {
-    let outcome = match take_watcher() {
-        Some(watcher) => watch(watcher, word, expected, deadline),
-        None => match wait::pause(deadline.min(time::after(POLL_PERIOD))) {
-            Err(Errno::ETIMEDOUT) if !time::has_passed(deadline) => Ok(0),
-            outcome => outcome.map(|()| 0),
-        },
-    };
-    match deadline {
-        timer::NEVER => outcome,
-        _ => outcome.map_err(wait::never_restart),
-    }
+/// The waits that the host makes for one thread.
+pub struct Watch {
+    /// Each watcher, with the indices of its words among the thread's.
+    watchers: Vec<(&'static Watcher, Vec<usize>)>,
+    /// Some words have no watcher.
+    polls: bool,
 }
 
-fn watch(watcher: &'static Watcher, word: usize, expected: u32, deadline: u64) -> Result {
-    watcher.watch(word, expected);
-    let mut failure = None;
-    let was_woken = loop {
-        let token = WaitToken::take();
+impl Watch {
+    /// For those of the keys that are shared, if any is.
+    #[inline]
+    pub fn start(keys: &[Key]) -> Option<Self> {
+        keys.iter().any(|key| key.is_shared).then(|| Self::of(keys))
+    }
+
+    fn of(keys: &[Key]) -> Self {
+        let shared: Vec<_> = (0..keys.len()).filter(|&at| keys[at].is_shared).collect();
+        let start = |indices: &[usize]| {
+            let watcher = take_watcher()?;
+            let words = indices.iter().map(|&at| (keys[at].word, keys[at].expected));
+            watcher.watch(words, keys[indices[0]].bits);
+            Some((watcher, indices.to_vec()))
+        };
+        let watchers: Vec<_> = shared.chunks(WATCHED_WORDS).filter_map(start).collect();
+        let polls = watchers.len() < shared.len().div_ceil(WATCHED_WORDS);
+        Self { watchers, polls }
+    }
+
+    /// As [`wait::pause`], but it fails with `EAGAIN` once a watcher's wait has ended.
+    pub fn pause(&self, deadline: u64) -> Result<()> {
         WAITERS.borrow().join();
-        match watcher.outcome() {
-            Some(was_woken) => break was_woken,
-            // A wake-up that it has taken meanwhile must not be lost.
-            None if failure.is_some() => token.wait_uninterruptibly(),
-            None => failure = token.wait(deadline).err().inspect(|_| watcher.cancel()),
+        if self.watchers.iter().any(|it| it.0.outcome().is_some()) {
+            return Err(Errno::EAGAIN);
         }
-    };
-    POOL.borrow_mut().0.push(watcher);
-    if was_woken {
-        Ok(0)
-    } else {
-        Err(failure.unwrap_or(Errno::EAGAIN))
+        if !self.polls {
+            return wait::pause(deadline);
+        }
+        wait::pause(deadline.min(time::after(POLL_PERIOD)))?;
+        Err(if time::has_passed(deadline) {
+            Errno::ETIMEDOUT
+        } else {
+            Errno::EAGAIN
+        })
+    }
+
+    /// Ends the waits, and gives the index of a word that was woken.
+    pub fn finish(self) -> Option<usize> {
+        self.watchers.iter().for_each(|it| it.0.cancel());
+        let mut woken = None;
+        for (watcher, indices) in self.watchers {
+            while watcher.outcome().is_none() {
+                WAITERS.borrow().wait_uninterruptibly();
+            }
+            woken = woken.or(watcher.outcome().flatten().map(|at| indices[at]));
+            POOL.borrow_mut().0.push(watcher);
+        }
+        woken
     }
 }

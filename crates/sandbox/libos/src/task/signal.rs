@@ -87,8 +87,13 @@ struct Pending {
 
 impl Pending {
     fn add(&mut self, info: Info) -> Result<()> {
+        let most = match info.code {
+            // These have their place already.
+            0.. | SI_TIMER => MAX_QUEUED,
+            _ => MAX_QUEUED.min(sys::limits::soft(RLIMIT_SIGPENDING) as usize),
+        };
         if self.set & bit(info.signal) == 0 || info.signal >= SIGRTMIN {
-            if info.signal >= SIGRTMIN && self.queue.len() >= MAX_QUEUED {
+            if info.signal >= SIGRTMIN && self.queue.len() >= most {
                 return Err(Errno::EAGAIN);
             }
             self.set |= bit(info.signal);
@@ -192,6 +197,9 @@ pub fn set_action(signal: u32, action: Action) {
 /// Ends the program as a signal does.
 pub fn die(signal: u32) -> ! {
     let status = 128 + signal as i32;
+    thread::all()
+        .into_iter()
+        .for_each(super::robust::abandon_all);
     platform::region()
         .setting(Setting::Fatal)
         .store(signal.into(), Relaxed);

@@ -10,8 +10,9 @@ use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::PROT_NONE;
 
+use super::attributes::Attributes;
 use super::wait::Queue;
-use super::{futex, sched, signal};
+use super::{futex, robust, sched, signal};
 use crate::cpu::{Extended, Frame, SWITCH_WORDS};
 use crate::lock::Locked;
 use crate::runtime::{OWN_FAILURE, fatal};
@@ -51,6 +52,7 @@ pub struct Thread {
     pub futex: futex::Waiter,
     pub signals: RefCell<signal::PerThread>,
     pub name: Cell<[u8; 16]>,
+    pub attributes: RefCell<Attributes>,
     /// The last rewrite that a fault of this thread was blamed on.
     pub rewrites_seen: Cell<u64>,
 }
@@ -117,6 +119,7 @@ fn allocate() -> Result<&'static Thread> {
         futex: futex::Waiter::default(),
         signals: RefCell::default(),
         name: Cell::default(),
+        attributes: RefCell::default(),
         rewrites_seen: Cell::new(0),
     })))
 }
@@ -170,6 +173,7 @@ pub fn after_fork() {
         }
     }
     me.futex.reset();
+    me.attributes.replace_with(|it| it.inherited());
     me.cycles.set(0);
     me.time_shown.set(0);
     me.time_lost.set(0);
@@ -211,7 +215,7 @@ pub fn spawn_first() {
 /// Ends the current thread, and with the last one the program.
 pub fn exit(status: i32) -> ! {
     let me = current();
-    futex::leave(me);
+    robust::leave(me);
     let mut threads = THREADS.borrow_mut();
     if me.tid.get() == link::pid() {
         threads.status = status;

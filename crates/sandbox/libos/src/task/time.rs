@@ -33,6 +33,17 @@ pub fn is_cpu_clock(id: i32) -> bool {
         )
 }
 
+/// Another name for a clock, which means the same in every thread.
+pub fn absolute_name(id: i32) -> i32 {
+    // As `read` decodes them.
+    let is_own_thread = id as u32 == CLOCK_THREAD_CPUTIME_ID || (id >> 2 == -1 && id != -1);
+    if is_own_thread {
+        (!(thread::current().tid.get() as i32) << 3) | 6
+    } else {
+        id
+    }
+}
+
 /// How long a thread has had a virtual processor. The host may have put that
 /// aside meanwhile, so all threads together get no more than the whole process's time.
 fn time_of(thread: &thread::Thread) -> u64 {
@@ -61,7 +72,12 @@ pub fn read(id: i32) -> Result<u64> {
         0.. => platform::clock(id as u32),
         _ if id & 3 == 3 => Err(Errno::EINVAL),
         _ if id & 4 != 0 && owner == 0 => Ok(time_of(thread::current())),
-        _ if id & 4 != 0 => thread::find(owner).map(time_of).ok_or(Errno::EINVAL),
+        // The id has room for only the low bits of a thread's.
+        _ if id & 4 != 0 => {
+            let is_it = |thread: &thread::Thread| thread.tid.get() << 3 == owner << 3;
+            let found = thread::find(owner).or_else(|| thread::find_by(is_it));
+            found.map(time_of).ok_or(Errno::EINVAL)
+        }
         _ if owner == 0 || owner == link::pid() => platform::clock(CLOCK_PROCESS_CPUTIME_ID),
         _ => Err(Errno::EINVAL),
     }

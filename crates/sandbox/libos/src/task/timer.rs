@@ -2,13 +2,12 @@
 
 use alloc::collections::BTreeMap;
 
-use linux_raw_sys::general::{CLOCK_MONOTONIC, CLOCK_PROCESS_CPUTIME_ID};
+use linux_raw_sys::general::CLOCK_MONOTONIC;
 
 use super::signal::{self, Info};
 use super::thread::{self, Thread};
 use super::{sched, time};
 use crate::lock::Locked;
-use crate::platform;
 
 /// The deadline of a wait without one.
 pub const NEVER: u64 = u64::MAX;
@@ -35,7 +34,7 @@ pub struct Timer {
 
 impl Timer {
     fn counts_cpu(&self) -> bool {
-        self.clock == CLOCK_PROCESS_CPUTIME_ID
+        time::is_cpu_clock(self.clock as i32)
     }
 
     /// The present, on the scale of `expiry`.
@@ -45,7 +44,7 @@ impl Timer {
         } else {
             CLOCK_MONOTONIC
         };
-        platform::clock(clock).unwrap_or(0)
+        time::read(clock as i32).unwrap_or(0)
     }
 
     /// Its interval, and the time until it fires.

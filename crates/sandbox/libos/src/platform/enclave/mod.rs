@@ -166,7 +166,11 @@ pub fn fork() -> Result<Option<usize>> {
 
 pub fn cancel_fork() {}
 
-pub fn wake_shared<T>(_word: usize, _most: T) -> Result {
+pub fn requeue_shared(_word: usize, _to_wake: usize, _to_move: usize, _to: usize) -> Result {
+    Ok(0)
+}
+
+pub fn wake_shared(_word: usize, _bits: u32, _most: usize) -> Result {
     Ok(0)
 }
 
@@ -179,11 +183,11 @@ impl Watcher {
         Err(Errno::ENOSYS)
     }
 
-    pub fn watch(&self, _word: usize, _expected: u32) {
+    pub fn watch(&self, _words: impl Iterator<Item = (usize, u32)>, _bits: u32) {
         match *self {}
     }
 
-    pub fn outcome(&self) -> Option<bool> {
+    pub fn outcome(&self) -> Option<Option<usize>> {
         match *self {}
     }
 

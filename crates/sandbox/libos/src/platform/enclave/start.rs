@@ -90,7 +90,6 @@ fn gather() -> Boot {
         limits: host.limits.each_ref().map(limit),
         groups: groups.map(u32::from_ne_bytes).collect(),
         affinity: fetch(&host.affinity),
-        priority: (host.priority.load(Relaxed) as usize).clamp(1, 40),
     };
     Bytes::new(&host.uname).read(0, &mut boot.uname);
     boot.uname.chunks_mut(65).for_each(|field| field[64] = 0);

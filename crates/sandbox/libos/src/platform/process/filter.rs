@@ -39,6 +39,8 @@ const FUTEX_OPERATIONS: &[u32] = &[
     FUTEX_WAIT_BITSET_PRIVATE,
     FUTEX_WAKE,
     FUTEX_WAKE_PRIVATE,
+    FUTEX_WAKE_BITSET,
+    FUTEX_REQUEUE,
 ];
 
 /// No clock of another process or of a device.

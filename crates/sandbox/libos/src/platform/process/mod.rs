@@ -29,7 +29,7 @@ pub use self::trust::{
     admits_signal, as_one_store, await_reply, backoff, catch_up_with_time, check_copy, deliver,
     is_debug, last_yield, share, vet,
 };
-pub use self::watcher::{WATCHERS_HAVE_NEWS, Watcher, wake_shared};
+pub use self::watcher::{WATCHERS_HAVE_NEWS, Watcher, requeue_shared, wake_shared};
 use super::local::{Local, REGION, local, region};
 use super::{Futex, Interrupt};
 use crate::{Errno, PAGE, Result, lock};

@@ -205,7 +205,6 @@ unsafe fn gather(stack: *const usize) -> Boot {
             limits: [[0; 2]; 16],
             groups: alloc::vec![0; must(Sysno::getgroups, [])],
             affinity: alloc::vec![0; 1024],
-            priority: must(Sysno::getpriority, []),
         };
         must(Sysno::uname, [boot.uname.as_mut_ptr() as usize]);
         for (resource, limit) in boot.limits.iter_mut().enumerate() {

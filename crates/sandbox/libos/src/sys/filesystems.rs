@@ -1,0 +1,135 @@
+//! The seldom-used calls about files and file systems.
+
+use alloc::vec::Vec;
+use core::mem::offset_of;
+
+use limen_protocol::call::HERE;
+use limen_protocol::reply::Kind;
+use limen_protocol::request;
+use linux_raw_sys::general::*;
+
+use super::paths::PathRef;
+use crate::files::file::Direction;
+use crate::files::table;
+use crate::link::Slot;
+use crate::user::{self, Buffers};
+use crate::{Errno, PAGE, Result};
+
+const MAX_HANDLE_SIZE: u32 = 128;
+const LAST_ADVICE: u32 = POSIX_FADV_NOREUSE;
+
+pub fn sync() -> Result {
+    crate::link::call(request::SyncAll {}).map(|()| 0)
+}
+
+/// Advice may be ignored.
+pub fn fadvise(fd: i32, _offset: i64, len: i64, advice: u32) -> Result {
+    PathRef::opened(fd)?;
+    if table::get(fd)?.is_pollable() {
+        Err(Errno::ESPIPE)
+    } else if len < 0 || advice > LAST_ADVICE {
+        Err(Errno::EINVAL)
+    } else {
+        Ok(0)
+    }
+}
+
+/// So may this.
+pub fn readahead(fd: i32) -> Result {
+    let file = table::get(fd)?;
+    file.check(Direction::In)?;
+    (file.kind == Kind::File).then_some(0).ok_or(Errno::EINVAL)
+}
+
+pub fn cachestat(fd: i32, range: usize, to: usize, flags: u32) -> Result {
+    let (file, [offset, len]) = (table::get(fd)?, user::read(range)?);
+    if flags != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let mut slot = Slot::take();
+    slot.call(file.handle, request::Cachestat { offset, len })?;
+    user::deliver(slot.bytes(0, size_of::<cachestat>()), to).map(|()| 0)
+}
+
+/// A handle identifies a file. Opening one by it takes a privilege that the sandbox lacks.
+pub fn name_to_handle(dir: i32, path: usize, to: usize, mount_at: usize, flags: u32) -> Result {
+    if flags & !(AT_EMPTY_PATH | AT_SYMLINK_FOLLOW | AT_HANDLE_FID) != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let (place, mut slot) = (PathRef::at(dir, path, flags & AT_EMPTY_PATH)?, Slot::take());
+    let at = flags & (AT_SYMLINK_FOLLOW | AT_HANDLE_FID);
+    let len = place.call_in(&mut slot, request::NameToHandle { at })?;
+    let (mut bytes, room) = (slot.get(len.max(12)), user::read::<u32>(to)?);
+    if room > MAX_HANDLE_SIZE {
+        return Err(Errno::EINVAL);
+    }
+    let size = bytes.len() as u32 - 12;
+    bytes[4..8].copy_from_slice(&size.to_ne_bytes());
+    user::write_all(mount_at, &bytes[..4])?;
+    if size > room {
+        return user::write(to, size).and(Err(Errno::EOVERFLOW));
+    }
+    user::write_all(to, &bytes[4..]).map(|()| 0)
+}
+
+fn field(slot: &Slot, offset: usize) -> u64 {
+    let mut bytes = [0; 8];
+    slot.bytes(offset, 8).read(0, &mut bytes);
+    u64::from_ne_bytes(bytes)
+}
+
+/// Inode flags and project quotas are out of reach, as on a file system without them.
+pub fn file_attributes(dir: i32, path: usize, flags: u32) -> Result {
+    let place = PathRef::at(dir, path, flags)?;
+    place.call(request::Stat { at: place.follow })?;
+    Err(Errno::EOPNOTSUPP)
+}
+
+/// It fails as it does for a user without `CAP_SYS_CHROOT`.
+pub fn chroot(path: usize) -> Result {
+    PathRef::at(AT_FDCWD, path, 0)?.open(O_PATH | O_DIRECTORY, 0)?;
+    super::warn(format_args!(
+        "chroot is not supported, and fails with EPERM"
+    ));
+    Err(Errno::EPERM)
+}
+
+/// The host's mounts are out of sight, but for those of the root and the working directory.
+pub fn ustat(device: u32, to: usize) -> Result {
+    for path in [b"/", b"."] {
+        let (place, mut slot) = (PathRef::within(None, path), Slot::take());
+        place.call_in(&mut slot, request::Stat { at: 0 })?;
+        if field(&slot, offset_of!(stat, st_dev)) == device.into() {
+            place.call_in(&mut slot, request::Statfs {})?;
+            let blocks = field(&slot, offset_of!(statfs, f_bfree)) as u32;
+            let inodes = field(&slot, offset_of!(statfs, f_ffree));
+            return user::write(to, [blocks.into(), inodes, 0, 0]).map(|()| 0);
+        }
+    }
+    Err(Errno::EINVAL)
+}
+
+/// It looks up the kinds of file system that /proc/filesystems lists.
+pub fn sysfs(option: u32, argument: usize, to: usize) -> Result {
+    let list = PathRef::named(AT_FDCWD, b"/proc/filesystems".into(), true)?.open(O_RDONLY, 0)?;
+    let mut text = alloc::vec![0u8; PAGE];
+    let len = list.read(&Buffers::one(text.as_mut_ptr() as usize, PAGE)?, HERE)?;
+    let lines = text[..len].split(|&byte| byte == b'\n');
+    let name = |line: &'_ [u8]| Some(line.split(|&byte| byte == b'\t').nth(1)?.to_vec());
+    let names: Vec<_> = lines.filter_map(name).collect();
+    match option {
+        1 => {
+            let wanted = user::path(argument)?;
+            names
+                .iter()
+                .position(|it| *it == wanted)
+                .ok_or(Errno::EINVAL)
+        }
+        2 => {
+            let name = names.get(argument as u32 as usize).ok_or(Errno::EINVAL)?;
+            user::write_all(to, &[name, &b"\0"[..]].concat()).map(|()| 0)
+        }
+        3 => Ok(names.len()),
+        _ => Err(Errno::EINVAL),
+    }
+}
