@@ -3,7 +3,8 @@
 #   make demo          run a build and Redis in the sandbox, and search the Linux source by AnyCall
 #   make test          linters, host tests and guest tests
 #   make guest-test    rebuild the kernel and run the guest tests [T=filter] [DEBUG=1]
-#   make test-full     the same, the guest tests on the debug kernel, and the long tests
+#   make test-full     the same, the guest tests on the debug kernel, and the long tests [LTP=checkout]
+#   make ltp           compare the Linux Test Project's results natively and in the sandbox [LTP=checkout]
 #   make deb           build target/limen_VERSION_amd64.deb
 #   make bench         run every benchmark, and plot them in target/bench/report.html
 #   make fuzz          fuzz each parser for 10 minutes
@@ -24,7 +25,7 @@ GUEST_KERNEL := kernel
 GUEST_FLAGS :=
 endif
 
-.PHONY: all setup kernel kernel-debug tools demo lint host-test guest-test test test-full bench deb fuzz soak clean
+.PHONY: all setup kernel kernel-debug tools demo lint host-test guest-test test test-full ltp bench deb fuzz soak clean
 # Each step uses every core by itself.
 .NOTPARALLEL:
 
@@ -71,7 +72,8 @@ guest-test: $(GUEST_KERNEL) tools
 test test-full: TARGETS := --workspace --lib --bins --tests
 test: all lint host-test guest-test
 
-test-full: test kernel-debug
+test-full: test kernel-debug $(if $(LTP),ltp)
+	$(if $(LTP),,@echo 'skipped: the Linux Test Project; name its checkout with LTP=DIR')
 	scripts/setup.sh full
 	tools/scripts/guest-test.sh --debug $(if $(T),'$(T)')
 	tools/scripts/soak.sh 60
@@ -83,6 +85,11 @@ test-full: test kernel-debug
 	kernel/verifence/upstream.sh
 	rm -rf target/patches && target/release/limen kernel export target/patches
 	kernel/check-export.sh target/patches
+
+ltp: tools
+	$(if $(LTP),,$(error name a checkout of github.com/linux-test-project/ltp with LTP=DIR))
+	scripts/setup.sh ltp
+	tests/sandbox/ltp/compare.py '$(LTP)'
 
 bench: all
 	scripts/setup.sh bench

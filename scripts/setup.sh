@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Install what building and testing Limen needs and this Debian machine lacks.
 #
-# usage: setup.sh [full|bench|source|kernel|package]
+# usage: setup.sh [full|ltp|bench|source|kernel|package]
 #
-# "full" adds the large packages that only the long tests use, and "bench" what the benchmarks
-# compare with: bubblewrap, and in the cache Debian 13's gVisor and sandlock. The others are
-# for `limen kernel`, and install only what it takes to unpack Linux, to build and boot it, or to package it.
+# "full" adds the large packages that only the long tests use, "ltp" what builds the
+# Linux Test Project, and "bench" what the benchmarks compare with: bubblewrap, and in the cache
+# Debian 13's gVisor and sandlock. The others are for `limen kernel`, and install only what it
+# takes to unpack Linux, to build and boot it, or to package it.
 set -euo pipefail
 
 readonly min_rust=1.85
@@ -112,9 +113,10 @@ whole=false
 case ${1:-} in
 '') whole=true ;;
 full) whole=true packages+=(golang-go nodejs "libpython$python-testsuite") ;;
+ltp) whole=true packages+=(autoconf automake) ;;
 bench) whole=true packages+=(bubblewrap) ;;
 source | kernel | package) ;;
-*) die "usage: setup.sh [full|bench|source|kernel|package]" ;;
+*) die "usage: setup.sh [full|ltp|bench|source|kernel|package]" ;;
 esac
 
 if $whole && ! rust_is_complete; then
