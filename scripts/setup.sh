@@ -23,7 +23,7 @@ packages=(
 	# The kernel's own selftests
 	libcap-dev
 	# Programs for the library OS. redis-tools has the server too, and starts no service.
-	musl-tools procps redis-tools sqlite3 wrk
+	acl attr musl-tools procps redis-tools sqlite3 wrk
 	# What the servers below link with
 	libevent-2.1-7 libpcre2-8-0 libsasl2-2
 )
@@ -112,7 +112,7 @@ esac
 whole=false
 case ${1:-} in
 '') whole=true ;;
-full) whole=true packages+=(golang-go nodejs "libpython$python-testsuite") ;;
+full) whole=true packages+=(default-jdk-headless golang-go nodejs npm python3-psutil python3-venv "libpython$python-testsuite") ;;
 ltp) whole=true packages+=(autoconf automake) ;;
 bench) whole=true packages+=(bubblewrap) ;;
 source | kernel | package) ;;

@@ -127,6 +127,10 @@ topics! {
     attributes: "attributes", GLIBC, Place::spread;
     filesystems: "filesystems", GLIBC, Place::spread;
     locks: "locks", GLIBC, one_and_many_processors;
+    ipc: "ipc", GLIBC, Place::spread;
+    procfs: "procfs", GLIBC, one_and_many_processors;
+    xattrs: "xattrs", GLIBC, Place::spread;
+    interfaces: "interfaces", GLIBC, networked;
     raw: "raw", GLIBC, Place::spread;
     libc_dynamic: "libc", GLIBC, networked;
     libc_no_pie: "libc", compile::NO_PIE, networked;

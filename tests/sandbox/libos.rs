@@ -12,6 +12,7 @@ mod libos {
     mod bench;
     mod coverage;
     mod loading;
+    mod private;
     mod process;
     mod reports;
     mod streams;

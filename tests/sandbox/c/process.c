@@ -9,7 +9,6 @@
 #include <sys/resource.h>
 #include <sys/sysinfo.h>
 #include <sys/utsname.h>
-#include <sys/xattr.h>
 #include <termios.h>
 
 #include "case.h"
@@ -201,12 +200,10 @@ CASE(bounds_of_the_main_stack)
 
 ROLE(unsupported)
 {
-	const long calls[] = { SYS_ptrace, SYS_mount, SYS_msgctl, 1000, -1 };
+	const long calls[] = { SYS_reboot, SYS_mount, SYS_swapon, 1000, -1 };
 
 	for (size_t i = 0; i < 3 * ARRAY_SIZE(calls); i++)
 		FAILS(syscall(calls[i % ARRAY_SIZE(calls)], -1L, 0L, 0L, 0L, 0L, 0L), ENOSYS);
-	FAILS(getxattr(".", "user.a", buf, 1), EOPNOTSUPP);
-	FAILS(fsetxattr(create("f", ""), "user.a", "b", 1, 0), EOPNOTSUPP);
 }
 
 ROLE(traced)

@@ -277,43 +277,47 @@ fn proc_shows_its_list_and_no_more() {
                     .unwrap()
                     .starts_with("MemTotal:")
             );
-            for process in ["self", &own.to_string()] {
-                let command = guest.read(&format!("/proc/{process}/cmdline")).unwrap();
-                assert!(command.ends_with("/remote"), "{command}");
-                let len = guest
-                    .at(Op::Readlink, CWD, &format!("/proc/{process}/exe"), &[500])
-                    .unwrap();
-                assert_eq!(guest.text(len), command);
-                let stat = guest.read(&format!("/proc/{process}/stat")).unwrap();
-                assert!(
-                    stat.starts_with(&format!("{own} (remote) R {tester} {own} ")),
-                    "{stat}"
-                );
-                let status = guest.read(&format!("/proc/{process}/status")).unwrap();
-                assert!(
-                    status.contains(&format!("\nPid:\t{own}\nPPid:\t{tester}\n")),
-                    "{status}"
-                );
-            }
+            let stat = guest.read(&format!("/proc/.host/{own}/stat")).unwrap();
+            assert!(stat.starts_with(&format!("{own} (")), "{stat}");
+            let status = guest.read("/proc/.host/self/status").unwrap();
+            assert!(
+                status.contains(&format!("\nPid:\t{own}\nPPid:\t{tester}\n")),
+                "{status}"
+            );
             let proc = guest.open("/proc", O_PATH).unwrap();
-            for path in [
-                "/proc/self/mem",
-                "/proc/thread-self/mem",
-                "/proc/self/environ",
-                "/proc/sys/../self/./mem",
-                "rw/memory",
-                &format!("/proc/{own}/mem"),
-                &format!("/proc/{tester}/cmdline"),
-                &format!("/proc/{tester}/cwd/Cargo.toml"),
-                &format!("/proc/self/../{tester}/mem"),
-                &format!("/proc/self/root{}", site.absolute("secret/file")),
-                "/proc",
-                "/proc/self",
-            ] {
-                assert_eq!(guest.open(path, O_RDONLY).err(), DENIED, "{path} {flags:?}");
+            let secret = site.absolute("secret/file");
+            for top in ["/proc", "/proc/.host"] {
+                for path in [
+                    "self/mem",
+                    "thread-self/mem",
+                    "sys/../self/./mem",
+                    &format!("{own}/mem"),
+                    "self/net/tcp",
+                ] {
+                    let path = format!("{top}/{path}");
+                    assert_eq!(
+                        guest.open(&path, O_RDONLY).err(),
+                        DENIED,
+                        "{path} {flags:?}"
+                    );
+                }
+                for path in [
+                    format!("{top}/{tester}"),
+                    format!("{top}/{tester}/cmdline"),
+                    format!("{top}/{tester}/cwd/Cargo.toml"),
+                    format!("{top}/self/../{tester}/mem"),
+                ] {
+                    let error = guest.open(&path, O_RDONLY).err();
+                    assert_eq!(error, Some(Errno::NOENT), "{path} {flags:?}");
+                }
             }
+            assert_eq!(guest.open("rw/memory", O_RDONLY).err(), DENIED);
+            let through_root = guest.open(&format!("/proc/self/root{secret}"), O_RDONLY);
+            assert_eq!(through_root.err(), Some(Errno::REMOTE));
+            let through_root = guest.open(&format!("/proc/.host/self/root{secret}"), O_RDONLY);
+            assert_eq!(through_root.err(), DENIED);
             assert_eq!(guest.open_at(proc, "self/mem", O_RDWR).err(), DENIED);
-            assert_eq!(guest.open("/proc/self/comm", O_WRONLY).err(), DENIED);
+            assert_eq!(guest.open("/proc/.host/self/comm", O_WRONLY).err(), DENIED);
             assert_eq!(guest.finish(), [""; 0]);
         }
     });

@@ -74,7 +74,7 @@ fn trace_shows_calls_as_strace_does() {
 
 #[test]
 fn an_unsupported_call_is_named_once() {
-    let names = ["ptrace", "mount", "msgctl", "1000"];
+    let names = ["reboot", "mount", "swapon", "1000"];
     for place in Place::delegates(&[]) {
         let outcome = Role::new(&place, "process", "unsupported").start().finish();
         let stderr = outcome.exits(0).stderr;

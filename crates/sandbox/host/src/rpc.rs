@@ -70,6 +70,13 @@ methods! {
     Put,
     /// `(table)`, with a key: gives what was put, or `ENOENT`.
     Get,
+    /// `(pid)`: gives the lowest pid of the run's from that one on, and its sandbox.
+    NextProcess,
+    /// `(pid, file)`, with an [`Inspected`](crate::keeper::Inspected): gives that file of the
+    /// process's sandbox, and where its host stack starts.
+    Inspect,
+    /// `()`, with a socket: a connection to the run's [IPC server](crate::ipc).
+    ConnectIpc,
     /// `(status, signal, failed, six counters)`, with a bitmap of the calls made: the delegate is about to end.
     Exiting,
 }

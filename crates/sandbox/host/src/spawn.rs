@@ -63,15 +63,20 @@ fn image_file(image: &[u8]) -> io::Result<OwnedFd> {
     Ok(file.into())
 }
 
+/// A memory file of zeroes whose size cannot change.
+pub fn sized_memory_file(name: &str, size: u64) -> Result<OwnedFd> {
+    without_size_limit(|| {
+        let file = memory_file(name, MemfdFlags::NOEXEC_SEAL)?;
+        ftruncate(&file, size)?;
+        fcntl_add_seals(&file, FIXED_SIZE)?;
+        Ok(file)
+    })
+}
+
 impl Channels {
     /// Also gives the other end of `fd_sender`.
     pub fn new() -> Result<(Self, OwnedFd)> {
-        let file = without_size_limit(|| {
-            let file = memory_file("limen-region", MemfdFlags::NOEXEC_SEAL)?;
-            ftruncate(&file, layout::SIZE as u64)?;
-            fcntl_add_seals(&file, FIXED_SIZE)?;
-            Ok(file)
-        })?;
+        let file = sized_memory_file("limen-region", layout::SIZE as u64)?;
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
         let (fd_sender, borrow) = socketpair(family, SocketType::DGRAM, flags, None)?;

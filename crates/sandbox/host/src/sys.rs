@@ -16,6 +16,9 @@ use rustix::time::{ClockId, clock_gettime};
 pub const F_SETSIG: i32 = 10;
 pub const F_GETSIG: i32 = 11;
 
+/// What `statfs` gives for a pipe with no name.
+pub const PIPEFS_MAGIC: i64 = 0x5049_5045;
+
 /// Makes a system call.
 ///
 /// # Safety

@@ -41,6 +41,7 @@ pub fn install(image: &Path, name: &str) -> Result<()> {
 pub fn build(folder: &str, package: &str, feature: &str, name: &str) -> Result<()> {
     for input in [
         "../attest/src",
+        "../ipc/src",
         "../libos",
         "../protocol/src",
         "../../../Cargo.toml",

@@ -78,6 +78,9 @@ fn leave(frame: &mut Frame, held: Held) {
         ticked.store(false, Relaxed);
         sched::tick();
     }
+    if sys::tracer::exists() {
+        sys::tracer::wait_while_stopped();
+    }
     handler::deliver(frame);
     held.release();
 }

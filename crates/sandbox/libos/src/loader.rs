@@ -4,7 +4,7 @@ use alloc::rc::Rc;
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use limen_protocol::layout::{BUFFER, TEXT};
+use limen_protocol::layout::TEXT;
 use limen_protocol::reply::Kind;
 use limen_protocol::request;
 use linux_raw_sys::auxvec::*;
@@ -16,7 +16,7 @@ use crate::elf::{self, ET_EXEC, Layout, Malformed, Source, require};
 use crate::files::file::File;
 use crate::files::open_status;
 use crate::kernel::BOOT;
-use crate::link::Slot;
+use crate::procfs::card;
 use crate::runtime::fatal;
 use crate::sys::paths::PathRef;
 use crate::sys::{self, memory};
@@ -289,6 +289,14 @@ fn build_stack(start: &Program, program: &Image, base: usize) -> Result<usize> {
     space::FIRST_STACK.replace(bottom - STACK_GUARD..bottom + size);
     let pointer = (strings_at - 8 * words.len()) & !15;
     user::write_all(pointer, &words)?;
+    let ends = [0, arguments.len(), arguments.len() + environment.len()];
+    let layout = card::Layout {
+        entry: program.entry,
+        stack: pointer,
+        strings: ends.map(|index| strings_at + offsets[index]),
+    };
+    let auxv = pointer + 8 * auxv..pointer + 8 * words.len();
+    card::set_program(&start.main.executable.file, layout, auxv);
     Ok(pointer)
 }
 
@@ -339,24 +347,8 @@ impl Program {
         registers.rsp = build_stack(&self, &main, base)?;
 
         let name = self.path.rsplit(|&byte| byte == b'/').next().unwrap_or(&[]);
-        let (name, mut slot) = (&name[..name.len().min(15)], Slot::take());
         sys::set_name(thread::current(), name);
-        if !platform::view::shows_command_line() {
-            return Ok(());
-        }
-        let mut line = self.arguments.join(&0);
-        line.push(0);
-        line.truncate(BUFFER - name.len());
-        slot.put(0, name);
-        slot.put(name.len(), &line);
-        // It is only for /proc.
-        let _ = slot.call(
-            self.main.executable.file.handle,
-            request::Exec {
-                name_len: name.len(),
-                command_line_len: line.len(),
-            },
-        );
+        card::set_current(true);
         Ok(())
     }
 }

@@ -6,7 +6,7 @@
 //! - [`lock`] guards all state.
 //! - [`task`] has threads, their scheduler, timers and signals.
 //! - [`link`] talks to the delegate, and [`files`] builds descriptors on it.
-//! - [`sys`] has the system calls.
+//! - [`sys`] has the system calls, and [`procfs`] what only we know of /proc.
 
 #![no_std]
 #![no_main]
@@ -26,6 +26,7 @@ mod link;
 mod loader;
 mod lock;
 mod platform;
+mod procfs;
 mod rewrite;
 mod runtime;
 mod space;

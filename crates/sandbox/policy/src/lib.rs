@@ -14,6 +14,7 @@
 #![allow(missing_docs)]
 
 mod config;
+mod configuration;
 mod defaults;
 mod dirs;
 pub mod fault;

@@ -31,6 +31,10 @@ pub const ADDRESS: usize = 128;
 pub const PATH_MAX: usize = 4096;
 /// Above any process id.
 pub const PID_LIMIT: u32 = 1 << 22;
+/// The longest name of an extended attribute.
+pub const XATTR_NAME: usize = 255;
+/// Its largest value, and the largest list of names.
+pub const XATTR_VALUE: usize = 64 << 10;
 /// The largest socket option.
 pub const OPTION: usize = 4096;
 

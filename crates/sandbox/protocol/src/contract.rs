@@ -21,12 +21,16 @@ const ANY: u128 = set(&[1, 5, 9, 12, 13, 22, 95]);
 pub(crate) const FILE: u128 = set(&[
     2, 3, 6, 11, 16, 19, 20, 21, 25, 26, 27, 28, 29, 30, 75, 116, 122,
 ]);
-/// EEXIST, EXDEV, EMLINK, ERANGE, ENAMETOOLONG, ENOTEMPTY, ELOOP.
-pub(crate) const PATH: u128 = set(&[17, 18, 31, 34, 36, 39, 40]);
+/// EEXIST, EXDEV, EMLINK, ERANGE, ENAMETOOLONG, ENOTEMPTY, ELOOP, EREMOTE.
+pub(crate) const PATH: u128 = set(&[17, 18, 31, 34, 36, 39, 40, 66]);
 /// ENFILE, EMFILE.
 pub(crate) const NEW: u128 = set(&[23, 24]);
 /// EDEADLK, ENOLCK.
 pub(crate) const LOCK: u128 = set(&[35, 37]);
+/// E2BIG, ENODATA.
+pub(crate) const XATTR: u128 = set(&[7, 61]);
+/// E2BIG, ENOMSG, EIDRM, EMSGSIZE, ETIMEDOUT.
+pub(crate) const IPC: u128 = set(&[7, 42, 43, 90, 110]);
 /// ESRCH, ECHILD, EAGAIN.
 pub(crate) const PROCESS: u128 = set(&[3, 10, 11]);
 pub(crate) const BROKEN_PIPE: u128 = set(&[32]);

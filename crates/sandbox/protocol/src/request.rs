@@ -11,8 +11,10 @@
 //! from [`CWD`](crate::call::CWD). The path starts the slot's buffer. Without a path it acts
 //! on the handle itself, as with `AT_EMPTY_PATH`. A field called `at` holds `AT_*` flags.
 
-use crate::call::{ADDRESS, PATH_MAX, PID_LIMIT, RawReply, RawRequest};
-use crate::contract::{BROKEN_PIPE, FILE, LOCK, NET, NEW, PATH, PROCESS, check_result};
+use crate::call::{ADDRESS, PATH_MAX, PID_LIMIT, RawReply, RawRequest, XATTR_VALUE};
+use crate::contract::{BROKEN_PIPE, FILE, IPC, LOCK, NET, NEW, PATH, PROCESS, XATTR, check_result};
+use crate::interfaces::MAX_ANSWER;
+use crate::layout::BUFFER;
 use crate::reply::{Description, Ids, Opened, Received, Reply, Waited};
 use crate::{Corrupt, size, split};
 
@@ -51,10 +53,14 @@ pub trait Request: Copy {
 pub trait PathRequest: Request {}
 
 /// What a request's field can be. It takes one word, and a signed one is sign-extended.
-trait Field {
+pub trait Field {
+    /// Whether it is an [`OtherHandle`].
     const IS_HANDLE: bool = false;
+    /// Whether it is a [`NewHandle`].
     const IS_NEW_HANDLE: bool = false;
+    /// For the wire.
     fn to_word(self) -> u64;
+    /// From the wire, where any word may be.
     fn from_word(word: u64) -> Self;
 }
 
@@ -289,6 +295,14 @@ requests! {
     Truncate(path) { len: u64 }, errnos: WALK;
     /// `chdir`.
     Chdir(path) {}, errnos: WALK;
+    /// The name follows the path. Gives the size of the value, which is in the buffer.
+    GetXattr(path) { at: u32, name_len: usize } -> usize, max: XATTR_VALUE, errnos: WALK | XATTR;
+    /// Gives the size of the names, which are in the buffer.
+    ListXattrs(path) { at: u32 } -> usize, max: XATTR_VALUE, errnos: WALK | XATTR;
+    /// The name follows the path, and the value follows that.
+    SetXattr(path) { at: u32, name_len: usize, len: usize, flags: u32 }, errnos: WALK | XATTR;
+    /// The name follows the path.
+    RemoveXattr(path) { at: u32, name_len: usize }, errnos: WALK | XATTR;
 
     /// Describes an inherited or received handle, or fails with `EBADF`.
     Describe {} -> Description;
@@ -363,6 +377,25 @@ requests! {
     /// unused handles, which the descriptors that come get in turn. It may give a deferred error.
     Receive { len: usize, flags: u32, control_room: usize, new_handles: usize }
         -> Received, max: len, errnos: FILE | PATH | NET, check: check_control;
+    /// Takes `NETLINK_ROUTE` messages from the socket with that port, which may be the first that
+    /// it sends. Gives the size of the answer, which is in the buffer.
+    QueryRoutes { len: usize, port: u32, is_first: bool } -> usize, max: MAX_ANSWER, errnos: NET | NEW;
+    /// An `ioctl` that takes and leaves a `struct ifreq` in the buffer, or for `SIOCGIFCONF` fills
+    /// it with them. Gives their size.
+    QueryInterface { command: u32 } -> usize, max: MAX_ANSWER, errnos: FILE | NET | NEW;
+
+    /// The buffer has a call of `limen-ipc` and its data, and gets its result as a word and its
+    /// data. Gives their size. The handle and `socket`, if they are open, go with the call. It
+    /// waits no longer than until the monotonic clock reaches `deadline`.
+    Ipc { len: usize, socket: OtherHandle, deadline: u64 } -> usize, max: BUFFER, errnos: WALK | IPC;
+    /// As [`Ipc`], for a call that gives a descriptor and never waits.
+    IpcOpen { len: usize, new: NewHandle } -> Opened, max: 8u32, errnos: WALK | IPC;
+
+    /// Reads the [`Part`](crate::procfs::Part) with that number from the card of one of the run's
+    /// processes, less its first `skip` bytes. Gives their size.
+    ReadCard { pid: i32, part: usize, skip: usize } -> usize, max: BUFFER, errnos: FILE | NEW;
+    /// Gives the size of the path of the file that a process has mapped at an address.
+    MappedPath { pid: i32, address: usize } -> usize, max: PATH_MAX, errnos: FILE | NEW;
 
     /// From now on, raises the handle's line at each edge, as `EPOLLET` sees them.
     Watch {}, errnos: FILE;
@@ -395,8 +428,6 @@ requests! {
     /// For delegate 0: makes a delegate for the sandbox that has been cloned since
     /// [`PrepareFork`], and gives its pid. The buffer is a bitmap of the handles that it gets.
     Fork { sandbox: i32, bitmap_len: usize } -> usize, max: PID_LIMIT - 1, errnos: PROCESS;
-    /// The handle is now the program. The buffer has its name, then its command line.
-    Exec { name_len: usize, command_line_len: usize }, errnos: FILE | NEW;
     /// `waitid`, without waiting.
     Wait { id_type: u32, id: i32, options: u32 } -> Waited, max: PID_LIMIT - 1, errnos: PROCESS;
     /// Says whether children leave no zombie.

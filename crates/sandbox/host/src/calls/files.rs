@@ -120,6 +120,9 @@ impl Call<'_> {
     pub(super) fn dirents(&self, request::Dirents { room }: request::Dirents) -> Result<usize> {
         let (folder, len) = (self.handle()?, self.payload(0, room).len() as u64);
         self.offload_if(folder.slow)?;
+        if folder.file.storage == limen_policy::fs::file::Storage::Proc {
+            return Ok(self.give(&self.view().list_proc(&folder.file, size(len))?, room));
+        }
         if self.view().policy.tree.has_own_listing(&folder.file) {
             return Ok(self.give(&self.view().list(&folder.file, size(len))?, room));
         }
@@ -137,6 +140,10 @@ impl Call<'_> {
         );
         // Each datagram's address is the policy's to check.
         if from.kind() == Kind::MessageSocket || target.kind() == Kind::MessageSocket {
+            return fail(Errno::INVAL);
+        }
+        // The kernel would copy the host's text.
+        if from.synthetic.is_some() {
             return fail(Errno::INVAL);
         }
         if from.is_terminal && !self.on_worker {

@@ -10,15 +10,19 @@ mod credentials;
 mod events;
 mod files;
 mod filesystems;
+mod interfaces;
+mod ipc;
 mod names;
 mod open;
 mod options;
 mod paths;
 mod processes;
+mod procfs;
 mod ready;
 mod scheduling;
 mod sockets;
 mod terminal;
+mod xattrs;
 
 use std::ffi::c_long;
 use std::sync::Arc;
@@ -88,6 +92,10 @@ handlers! {
     Utimens => utimens,
     Truncate => truncate,
     Chdir => chdir,
+    GetXattr => get_xattr,
+    ListXattrs => list_xattrs,
+    SetXattr => set_xattr,
+    RemoveXattr => remove_xattr,
 
     Describe => describe,
     Close => close,
@@ -120,6 +128,13 @@ handlers! {
     SetOption => set_option,
     Send => send,
     Receive => receive,
+    QueryRoutes => query_routes,
+    QueryInterface => query_interface,
+
+    Ipc => ipc,
+    IpcOpen => ipc_open,
+    ReadCard => read_card,
+    MappedPath => mapped_path,
 
     Watch => watch,
     Poll => poll,
@@ -130,7 +145,6 @@ handlers! {
 
     PrepareFork => prepare_fork,
     Fork => served_by_the_loop,
-    Exec => exec,
     Wait => wait,
     AutoReap => auto_reap,
     Kill => kill,

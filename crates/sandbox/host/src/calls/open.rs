@@ -14,11 +14,11 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use super::{Call, permissions};
 use crate::delegate::handle::Handle;
 use crate::fault::{Fault, Result, fail};
-use limen_policy::fs::file::{Access, FileRef, Meta, Storage};
+use limen_policy::fs::file::{Access, FileRef, Meta};
 use limen_policy::fs::terminals;
 use limen_policy::fs::tree::ROOT;
 use limen_policy::view::change::{Change, refuse_set_id};
-use limen_policy::view::proc_self::SyntheticFile;
+use limen_policy::view::proc_text::SyntheticFile;
 use limen_policy::view::walk::{Entry, Found, Last, SAME_ACCESS};
 
 /// The flags that reach the host. Linux too ignores those that it does not know.
@@ -141,6 +141,8 @@ impl Call<'_> {
 
     fn open_anew(&self, flags: OFlags, mode: Mode) -> Result<Handle> {
         let mut found = self.subject(Last::Follow)?;
+        let synthetic = self.handle.as_ref().and_then(|it| it.synthetic.as_ref());
+        found.synthetic = synthetic.map(|it| crate::sys::lock(it).kind);
         if let Some(held) = self.handle.as_ref().map(|handle| handle.flags()) {
             let gains = (reads(flags) && !reads(held)) || (writes(flags) && !writes(held));
             if flags.contains(OFlags::PATH) {
@@ -187,7 +189,9 @@ impl Call<'_> {
         }
         if flags.contains(OFlags::PATH) {
             view.need_visible(&file)?;
-            return Ok(Handle::new(file, &meta, flags, None)?);
+            let mut handle = Handle::new(file, &meta, flags, None)?;
+            handle.synthetic = found.synthetic.map(|it| SyntheticFile::new(it).into());
+            return Ok(handle);
         }
         if flags.contains(OFlags::TMPFILE) {
             refuse_set_id(mode)?;
@@ -200,7 +204,6 @@ impl Call<'_> {
             FileType::Directory if writes(flags) || flags.contains(OFlags::CREATE) => {
                 return fail(Errno::ISDIR);
             }
-            FileType::Directory if file.storage == Storage::Proc => return fail(Errno::ACCESS),
             // Both ends of an overlay's FIFO must be the copy's.
             kind if writes(flags) || (kind == FileType::Fifo && file.position.is_some()) => {
                 let truncates = flags.contains(OFlags::TRUNC);
@@ -300,6 +303,5 @@ fn fresh(folder: &FileRef, fd: OwnedFd, flags: OFlags) -> Result<Handle> {
 
 /// Whether a FIFO is one with no name, which opens at once.
 fn is_pipe(fifo: &FileRef) -> bool {
-    const PIPEFS: i64 = 0x5049_5045;
-    rustix::fs::fstatfs(fifo).is_ok_and(|stat| stat.f_type == PIPEFS)
+    rustix::fs::fstatfs(fifo).is_ok_and(|stat| stat.f_type == crate::sys::PIPEFS_MAGIC)
 }

@@ -78,7 +78,7 @@ impl Call<'_> {
             Some(b'/') => self.view().policy.start.clone(),
             Some(_) => origin?,
         };
-        self.view().resolve(origin, path, last, self.on_worker)
+        self.unless_redirected(self.view().resolve(origin, path, last, self.on_worker)?)
     }
 
     /// Where the request's path ends.
@@ -119,7 +119,7 @@ impl Call<'_> {
     }
 
     /// The file whose attributes a path call changes.
-    fn changeable(&self, at: u32) -> Result<Found> {
+    pub(super) fn changeable(&self, at: u32) -> Result<Found> {
         let found = self.subject(last(at))?;
         if self.view().policy.unix.is_own(&found.meta) && found.file.position.is_none() {
             return Ok(found);

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{P_ALL, P_PGID, P_PID, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU};
-use limen_protocol::layout::{BUFFER, Setting};
+use limen_protocol::layout::Setting;
 use limen_protocol::reply::Waited;
 use limen_protocol::request::{self, ProcessQuery};
 use limen_protocol::{size, split};
@@ -13,12 +13,7 @@ use rustix::io::Errno;
 use super::Call;
 use crate::fault::{Result, fail};
 use crate::rpc::{self, Method, Target};
-use crate::say::escaped;
-use crate::sys::{self, input, int, lock, output, word};
-use limen_policy::view::Image;
-
-/// The most bytes in a process's name.
-const NAME: usize = 15;
+use crate::sys::{self, input, int, output, word};
 
 fn own_pid() -> i32 {
     int(std::process::id().into())
@@ -49,16 +44,6 @@ impl Call<'_> {
 
     pub(super) fn prepare_fork(&self, _: request::PrepareFork) -> Result<()> {
         self.process.prepare_child()
-    }
-
-    pub(super) fn exec(&self, args: request::Exec) -> Result<()> {
-        let name_len = args.name_len.min(NAME);
-        *lock(&self.view().image) = Image {
-            program: self.view().path_of(self.handle()?)?,
-            name: escaped(&self.copy(0, name_len)),
-            command_line: self.copy(name_len, args.command_line_len.min(BUFFER - NAME)),
-        };
-        Ok(())
     }
 
     /// The host's pid for one of the run's processes, or for 0.

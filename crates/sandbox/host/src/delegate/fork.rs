@@ -67,7 +67,7 @@ impl Process {
             )
         };
         let mut handles: Vec<_> = (0..).take(8 * bitmap.len()).map(copy).collect();
-        let (mut cwd, image) = (lock(&self.view.cwd).clone(), lock(&self.view.image).clone());
+        let mut cwd = lock(&self.view.cwd).clone();
         let (rpc_socket, event_socket) = (rpc::pair()?, rpc::pair()?);
 
         let frozen = (self.view.policy.lock_for_fork(), lock(&SOCKET));
@@ -113,7 +113,7 @@ impl Process {
                 run: Arc::clone(&self.run),
                 region: channels.map()?,
                 channels,
-                view: View::new(policy, cwd, image, self.run.ids, sandbox)?,
+                view: View::new(policy, cwd, self.run.ids, sandbox)?,
                 handles,
                 event_socket: event_socket.1,
                 has_own_sched_group: self.has_own_sched_group.load(Relaxed),

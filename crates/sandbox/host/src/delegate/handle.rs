@@ -16,7 +16,7 @@ use super::spill::Spill;
 use crate::fault::{Result, corrupt, fail};
 use crate::sys::{self, fd, lock, word};
 use limen_policy::fs::file::{Access, FileRef, Meta, Storage};
-use limen_policy::view::proc_self::SyntheticFile;
+use limen_policy::view::proc_text::SyntheticFile;
 
 /// The major number of /dev/null and its kin.
 const MEMORY_DEVICES: u32 = 1;

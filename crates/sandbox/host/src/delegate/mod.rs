@@ -76,6 +76,7 @@ pub struct Process {
     pub fd_sender: OwnedFd,
     pub run: Arc<Run>,
     pub inbox: Inbox,
+    pub ipc: crate::ipc::Pool,
     /// See [`Setting::OwnSchedGroup`].
     pub has_own_sched_group: AtomicBool,
     /// The channels of the next child.
@@ -107,6 +108,7 @@ impl Process {
             poller: Poller::new(parts.channels.wake, sources, run.delegates)?,
             fd_sender: parts.channels.fd_sender,
             inbox,
+            ipc: Default::default(),
             has_own_sched_group: parts.has_own_sched_group.into(),
             child_channels: Mutex::new(None),
             drained: AtomicU64::new(0),

@@ -2,6 +2,7 @@
 //! stays outside the Landlock domain. It is the parent of every sandbox and orphan,
 //! carries signals between the run's processes, and cleans up after the last of them.
 
+mod inspection;
 mod processes;
 mod serving;
 
@@ -25,6 +26,7 @@ use crate::rpc;
 use crate::say::{self, say};
 use crate::server;
 use crate::{OWN_FAILURE, Sandbox};
+pub use inspection::Inspected;
 use limen_policy::Policy;
 use limen_policy::fs::tmp::PrivateTmp;
 use processes::{Member, ProcessTable};

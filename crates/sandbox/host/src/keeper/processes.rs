@@ -216,6 +216,18 @@ impl ProcessTable {
         usage
     }
 
+    /// `Method::NextProcess`. A zombie stands for its own sandbox.
+    pub fn next(&mut self, from: i32) -> Result<rpc::Packet> {
+        self.reap_orphans();
+        let all = self.members.keys().chain(self.zombies.keys()).copied();
+        let pid = all.filter(|&pid| pid >= from).min().ok_or(Errno::SRCH)?;
+        let sandbox = self.members.get(&pid).and_then(|it| it.sandbox);
+        Ok(rpc::Packet::answer(&[
+            word(pid),
+            word(sandbox.unwrap_or(pid)),
+        ]))
+    }
+
     /// `Method::SharesFiles`.
     pub fn shares_files(&self, pid: i32) -> bool {
         self.has_passed || self.members.values().any(|it| it.ancestor == Some(pid))

@@ -16,12 +16,12 @@ use rustix::process::{Pid, Signal};
 use syscalls::Sysno;
 
 use super::processes::{Member, ProcessTable};
-use crate::OWN_FAILURE;
 use crate::containment::{CloneGate, KillSwitch};
 use crate::delegate::Run;
 use crate::registry::Tables;
 use crate::rpc::{self, FORWARDED, Method, Packet, SUPERVISOR_GONE, Target};
 use crate::say::{say, signal_name};
+use crate::{OWN_FAILURE, ipc};
 
 use crate::sys::{self, int, word};
 
@@ -34,6 +34,7 @@ pub const INTERRUPTED: u8 = u8::MAX;
 const SUPERVISOR: i32 = -1;
 const CHILDREN: i32 = -2;
 const GATE: i32 = -3;
+const IPC: i32 = -4;
 
 pub struct Keeper {
     run: Arc<Run>,
@@ -45,6 +46,8 @@ pub struct Keeper {
     children: OwnedFd,
     switch: Option<KillSwitch>,
     gate: Option<CloneGate>,
+    /// Made at the first call.
+    ipc: Option<ipc::Server>,
     /// The first process awaits the supervisor's going on.
     is_stopped: bool,
     /// The group to which the run last handed the caller's terminal.
@@ -73,6 +76,7 @@ impl Keeper {
             children: sys::signalfd(1 << (libc::SIGCHLD - 1))?,
             switch: Some(switch),
             gate: None,
+            ipc: None,
             is_stopped: false,
             foreground: None,
             has_named_limit: false,
@@ -103,6 +107,7 @@ impl Keeper {
                 SUPERVISOR => self.read_supervisor(),
                 CHILDREN => self.reap(),
                 GATE => self.open_gate(),
+                IPC => self.serve_ipc(),
                 pid => self.serve_delegate(pid),
             }
         }
@@ -308,6 +313,12 @@ impl Keeper {
             Method::Resume => member.signal_sandbox(SIGCONT),
             Method::Abort => member.signal_sandbox(SIGKILL),
             Method::Passed => self.table.has_passed = true,
+            Method::ConnectIpc => self.connect_ipc(asked.fds.pop().ok_or(Errno::MFILE)?)?,
+            Method::NextProcess => return self.table.next(int(a)).map(Some),
+            Method::Inspect => {
+                let sandbox = self.table.members.get(&int(a)).and_then(|it| it.sandbox);
+                return super::inspection::inspect(sandbox.ok_or(Errno::SRCH)?, b).map(Some);
+            }
             Method::Put => return self.tables.put(asked).map(Some),
             Method::Get => return self.tables.get(&asked).map(Some),
             Method::Exiting => {
@@ -326,6 +337,29 @@ impl Keeper {
             }
         }
         Ok(Some(Packet::default()))
+    }
+
+    fn serve_ipc(&mut self) {
+        for notice in self.ipc.iter_mut().flat_map(ipc::Server::serve) {
+            let (signal, code) = (notice.signal.into(), word(libc::SI_MESGQ));
+            let words = [rpc::SIGNAL, signal, code, notice.sender, notice.value];
+            _ = self
+                .table
+                .members
+                .get(&notice.pid)
+                .map(|it| it.tell(&words));
+        }
+    }
+
+    fn connect_ipc(&mut self, socket: OwnedFd) -> Result<()> {
+        let server = match self.ipc.take() {
+            Some(server) => server,
+            None => {
+                let server = ipc::Server::new(self.run.ids)?;
+                self.watch(&server, IPC).map(|()| server)?
+            }
+        };
+        self.ipc.insert(server).accept(socket)
     }
 
     fn check_limit(&mut self) -> Result<()> {

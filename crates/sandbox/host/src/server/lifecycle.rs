@@ -22,7 +22,7 @@ use crate::say::{escaped, quoted, say, signal_name};
 use crate::spawn::Launch;
 use crate::sys::{self, exit, int, lock, word};
 use crate::{OWN_FAILURE, Sandbox};
-use limen_policy::view::{Image, View};
+use limen_policy::view::View;
 use limen_policy::{Policy, ruleset};
 
 /// Descriptors that the delegate needs beside the policy's and the program's.
@@ -158,21 +158,11 @@ impl First<'_> {
         rpc::call_with(Method::First, &[word(pid)], &[], gate.as_slice())
             .context("cannot reach the keeper")?;
 
-        let words = self
-            .sandbox
-            .command
-            .iter()
-            .map(|word| [word.as_bytes(), &[0]].concat());
-        let image = Image {
-            program: self.program.as_os_str().as_bytes().into(),
-            name: escaped(self.program.file_name().unwrap_or_default().as_bytes()),
-            command_line: words.flatten().collect(),
-        };
         let made = || {
             let handles = inherited.map(|fd| fd.map(Handle::inherited).transpose());
             let (cwd, policy) = (self.policy.start.clone(), Arc::new(self.policy));
             Process::new(Parts {
-                view: View::new(policy, cwd, image, run.ids, pid)?,
+                view: View::new(policy, cwd, run.ids, pid)?,
                 handles: handles.into_iter().collect::<Result<_, _>>()?,
                 run,
                 region,

@@ -15,6 +15,7 @@ pub mod view;
 
 use alloc::vec::Vec;
 
+pub use self::back_end::ipc;
 pub use self::back_end::requeue_shared;
 pub use self::back_end::{
     EXTRA_COMPONENTS, SHARES_MEMORY, TRAMPOLINE_REACH, WATCHERS_HAVE_NEWS, Watcher, admits_signal,

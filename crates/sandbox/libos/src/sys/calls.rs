@@ -14,6 +14,7 @@ use super::{
     clocks, descriptors, events, exec, fork, identity, io, memory, paths, polling, processes,
     signals, sockets, threads, unsupported,
 };
+use super::{mqueue, netlink, sysv, tracer, xattrs};
 use super::{openat2, prctl, scheduling};
 use crate::cpu::Frame;
 use crate::task::{futex, membarrier};
@@ -166,7 +167,7 @@ calls! { frame;
     futimesat "asp" (dir, path, times) => paths::utimes(dir, path, times),
     utimensat "aspA" (dir, path, times, flags) => paths::utimensat(dir, path, times, flags),
     truncate "sl" (path, len) => paths::truncate(path, len),
-    chdir "s" (path) => paths::PathRef::at(CWD, path, 0)?.call(request::Chdir {}),
+    chdir "s" (path) => paths::chdir(path),
     fchdir "d" (fd) => paths::PathRef::of(fd)?.call(request::Chdir {}),
     getcwd "pu" (to, len) => paths::getcwd(to, len),
     umask "o" (mask) => paths::umask(mask),
@@ -176,13 +177,41 @@ calls! { frame;
     sysfs "dpp" (option, argument, to) => filesystems::sysfs(option, argument, to),
     // Tools try these, and read /proc without them.
     statmount | listmount "ppux" () => Err(Errno::ENOSYS),
-    getxattr | lgetxattr | setxattr | lsetxattr "sspu" () => Err(Errno::EOPNOTSUPP),
-    fgetxattr | fsetxattr "dspu" () => Err(Errno::EOPNOTSUPP),
-    listxattr | llistxattr | removexattr | lremovexattr "sp" () => Err(Errno::EOPNOTSUPP),
-    flistxattr | fremovexattr "dp" () => Err(Errno::EOPNOTSUPP),
+    getxattr "sspu" (path, name, to, room) => xattrs::get(xattrs::path(path)?, name, to, room),
+    lgetxattr "sspu" (path, name, to, room) => xattrs::get(xattrs::link(path)?, name, to, room),
+    fgetxattr "dspu" (fd, name, to, room) => xattrs::get(paths::PathRef::opened(fd)?, name, to, room),
+    listxattr "spu" (path, to, room) => xattrs::list(xattrs::path(path)?, to, room),
+    llistxattr "spu" (path, to, room) => xattrs::list(xattrs::link(path)?, to, room),
+    flistxattr "dpu" (fd, to, room) => xattrs::list(paths::PathRef::opened(fd)?, to, room),
+    setxattr "sspux" (path, name, from, len, flags) => xattrs::set(xattrs::path(path)?, name, from, len, flags),
+    lsetxattr "sspux" (path, name, from, len, flags) => xattrs::set(xattrs::link(path)?, name, from, len, flags),
+    fsetxattr "dspux" (fd, name, from, len, flags) => xattrs::set(paths::PathRef::opened(fd)?, name, from, len, flags),
+    removexattr "ss" (path, name) => xattrs::remove(xattrs::path(path)?, name),
+    lremovexattr "ss" (path, name) => xattrs::remove(xattrs::link(path)?, name),
+    fremovexattr "ds" (fd, name) => xattrs::remove(paths::PathRef::opened(fd)?, name),
+
+    // System V IPC and message queues
+    shmget "xuo" (key, size, flags) => sysv::shmget(key, size, flags),
+    shmat "dpo=" (id, address, flags) => sysv::shmat(id, address, flags),
+    shmdt "p" (address) => sysv::shmdt(address),
+    shmctl "ddp" (id, command, buffer) => sysv::shmctl(id, command, buffer),
+    semget "xdo" (key, count, flags) => sysv::semget(key, count, flags),
+    semop "dpu" (id, operations, count) => sysv::semtimedop(id, operations, count, 0),
+    semtimedop "dpup" (id, operations, count, timeout) => sysv::semtimedop(id, operations, count, timeout),
+    semctl "dddp" (id, number, command, argument) => sysv::semctl(id, number, command, argument),
+    msgget "xo" (key, flags) => sysv::msgget(key, flags),
+    msgsnd "dpuo" (id, message, len, flags) => sysv::msgsnd(id, message, len, flags),
+    msgrcv "dpulo" (id, to, room, kind, flags) => sysv::msgrcv(id, to, room, kind, flags),
+    msgctl "ddp" (id, command, buffer) => sysv::msgctl(id, command, buffer),
+    mq_open "sOop" (name, flags, mode, attributes) => mqueue::open(name, flags, mode, attributes),
+    mq_unlink "s" (name) => mqueue::unlink(name),
+    mq_timedsend "dWudp" (fd, from, len, priority, timeout) => mqueue::send(fd, from, len, priority, timeout),
+    mq_timedreceive "dRupp" (fd, to, room, priority, timeout) => mqueue::receive(fd, to, room, priority, timeout),
+    mq_getsetattr "dpp" (fd, new, old) => mqueue::attributes(fd, new, old),
+    mq_notify "dp" (fd, event) => mqueue::notify(fd, event),
 
     // Sockets
-    socket "dxd" (family, kind, protocol) => sockets::socket(family, kind, protocol),
+    socket "dxd" (family, kind, protocol) => netlink::socket(family, kind, protocol),
     socketpair "dxdp" (family, kind, protocol, to) => sockets::socketpair(family, kind, protocol, to),
     bind "dpd" (fd, address, len) => sockets::bind(fd, address, len),
     connect "dpd" (fd, address, len) => sockets::connect(fd, address, len),
@@ -275,6 +304,7 @@ calls! { frame;
     execveat "asppA" (dir, path, arguments, environment, flags) => exec::execveat(frame, dir, path, [arguments, environment], flags),
     wait4 "dpxp" (pid, status, options, usage) => processes::wait4(pid, status, options, usage),
     waitid "ddpxp" (kind, id, info, options, usage) => processes::waitid(kind, id, info, options, usage),
+    ptrace "ddpp" (request, tid, address, data) => tracer::ptrace(request, tid, address, data),
     getppid "" () => processes::getppid(),
     getpgrp "" () => processes::query(ProcessQuery::Group, 0),
     getpgid "d" (pid) => processes::query(ProcessQuery::Group, pid),

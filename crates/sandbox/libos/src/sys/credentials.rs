@@ -3,6 +3,7 @@
 use alloc::vec::Vec;
 
 use limen_protocol::call::NO_HANDLE;
+use limen_protocol::procfs::Part;
 use limen_protocol::request;
 use linux_raw_sys::auxvec::{AT_EGID, AT_EUID, AT_GID, AT_UID};
 use linux_raw_sys::general::NGROUPS_MAX;
@@ -11,6 +12,7 @@ use syscalls::Sysno;
 use crate::kernel::BOOT;
 use crate::link::{self, Slot};
 use crate::lock::Locked;
+use crate::procfs::card;
 use crate::{Errno, Result, user};
 
 pub const USER: usize = 0;
@@ -24,10 +26,15 @@ pub fn init() {
     let keys = [[AT_UID, AT_EUID, AT_EUID], [AT_GID, AT_EGID, AT_EGID]];
     IDS.replace(keys.map(|keys| keys.map(|key| BOOT.auxiliary(key) as u32)));
     GROUPS.replace(BOOT.groups.clone());
+    card::add(Part::Ids, &[card::extent(IDS.as_ptr())]);
 }
 
 pub fn ids() -> [[u32; 3]; 2] {
     *IDS.borrow()
+}
+
+pub fn groups() -> Vec<u32> {
+    GROUPS.borrow().clone()
 }
 
 pub fn uid() -> u32 {
@@ -76,7 +83,7 @@ pub fn after_exec() {
 }
 
 pub fn getgroups(room: i32, to: usize) -> Result {
-    let groups = GROUPS.borrow();
+    let groups = groups();
     match usize::try_from(room) {
         Ok(0) => {}
         Ok(room) if room >= groups.len() => user::write_all(to, &groups)?,

@@ -6,7 +6,9 @@ use limen_protocol::call::{NO_HANDLE, ioctl_sizes};
 use limen_protocol::reply::{Description, Kind};
 use limen_protocol::request::{self, NewHandle};
 use linux_raw_sys::general::*;
-use linux_raw_sys::ioctl::{FIOASYNC, FIOCLEX, FIONBIO, FIONCLEX, FIONREAD, TIOCGPTPEER};
+use linux_raw_sys::ioctl::{
+    FIOASYNC, FIOCLEX, FIONBIO, FIONCLEX, FIONREAD, SIOCGIFMAP, SIOCGIFNAME, TIOCGPTPEER,
+};
 
 use super::{descriptor_limit, unsupported};
 use crate::files::file::{self, File, Handle};
@@ -109,7 +111,10 @@ pub fn memfd_create(name: usize, flags: u32) -> Result {
 }
 
 pub fn close(fd: i32) -> Result {
-    file::close(table::remove(fd)?, true)
+    file::close(
+        table::remove(fd).inspect(super::mqueue::before_close)?,
+        true,
+    )
 }
 
 pub fn close_range(first: u32, last: u32, flags: u32) -> Result {
@@ -259,6 +264,9 @@ pub fn ioctl(fd: i32, request: u32, argument: usize) -> Result {
             let open =
                 |slot: &mut Slot, new| slot.call(file.handle, request::OpenPeer { new, flags });
             return Ok(create(flags, open)?.0);
+        }
+        SIOCGIFNAME..=SIOCGIFMAP if file.is_socket() => {
+            return super::netlink::interface_ioctl(request, argument);
         }
         FIONREAD => {
             if let Some(contents) = file.as_virtual() {

@@ -66,6 +66,7 @@ pub fn execveat(
     robust::abandon_all(me);
     me.futex.reset();
     thread::become_leader();
+    crate::procfs::card::set_current(false);
     for fd in (0..table::size() as i32).filter(|&fd| table::close_on_exec(fd, None) == Ok(true)) {
         let _ = descriptors::close_range(fd as u32, fd as u32, 0);
     }
@@ -74,6 +75,7 @@ pub fn execveat(
     processes::note_child_action();
     credentials::after_exec();
     super::after_exec();
+    super::sysv::before_exec();
     fork::release_parent();
     memory::after_exec();
     cpu::set_fs_base(0);

@@ -124,6 +124,9 @@ fn map(start: usize, len: usize, protection: u32, flags: u32, fd: i32, offset: u
     if offset % PAGE != 0 {
         return Err(Errno::EINVAL);
     }
+    if flags & MAP_FIXED != 0 {
+        super::sysv::before_unmap(start, len);
+    }
     if flags & MAP_ANONYMOUS == 0 {
         let file = table::get(fd)?;
         if file.flags.get() & O_PATH != 0 {
@@ -149,6 +152,7 @@ fn map(start: usize, len: usize, protection: u32, flags: u32, fd: i32, offset: u
 
 pub fn munmap(start: usize, len: usize) -> Result {
     locking::check_unsealed(start, len)?;
+    super::sysv::before_unmap(start, len);
     touch(start, len);
     space::unmap(start, len)
 }

@@ -5,7 +5,7 @@ mod ancillary;
 mod calls;
 mod capabilities;
 mod clocks;
-mod credentials;
+pub mod credentials;
 pub mod descriptors;
 mod events;
 mod exec;
@@ -17,6 +17,8 @@ mod io;
 pub mod limits;
 mod locking;
 pub mod memory;
+mod mqueue;
+mod netlink;
 mod openat2;
 pub mod paths;
 mod polling;
@@ -25,8 +27,11 @@ pub mod processes;
 mod scheduling;
 mod signals;
 mod sockets;
+pub mod sysv;
 mod threads;
 mod trace;
+pub mod tracer;
+mod xattrs;
 
 use alloc::collections::BTreeSet;
 use alloc::string::String;
@@ -103,6 +108,12 @@ pub fn encode(result: Result) -> usize {
     result.unwrap_or_else(|errno| (-errno.into_raw()) as usize)
 }
 
+/// Makes a call as the program would. It must be one that leaves the registers alone.
+pub fn call(call: Sysno, given: &[usize]) -> Result {
+    let arguments = core::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
+    calls::dispatch(call, arguments, &mut Frame::default())
+}
+
 /// An errno's text.
 pub fn describe(errno: Errno) -> &'static str {
     // For these, the kernel's words are not those that users know from the C library.
@@ -150,7 +161,7 @@ pub fn answer_unlocked(frame: &mut Frame) -> bool {
     const GETTIMEOFDAY: usize = Sysno::gettimeofday as usize;
     let [first, second, ..] = arguments(frame);
     let result = match frame.registers.rax {
-        _ if link::settings().trace => return false,
+        _ if link::settings().trace || tracer::exists() => return false,
         GETPID => identity::getpid(),
         GETPPID if is_first() => processes::getppid(),
         GETTIMEOFDAY => clocks::gettimeofday(first, second),
@@ -179,7 +190,9 @@ pub fn serve(frame: &mut Frame) {
             .for_each(|line| line.end(Ok(frame.registers.rax)));
     }
     let result = match call {
-        Some(call) => view::serve(call, arguments, |it| calls::dispatch(call, it, frame)),
+        Some(call) => netlink::intercept(call, arguments)
+            .or_else(|| tracer::exists().then(|| tracer::intercept(call, arguments))?)
+            .unwrap_or_else(|| view::serve(call, arguments, |it| calls::dispatch(call, it, frame))),
         None => calls::dispatch_new(number, arguments),
     };
     line.into_iter().for_each(|line| line.end(result));

@@ -11,11 +11,10 @@ use linux_raw_sys::general::*;
 
 use crate::files::file::{File, Handle};
 use crate::files::inode;
-use crate::files::listing::{Listing, OpenListing};
 use crate::files::open_status::{self, Status};
 use crate::files::table::{self, Reservation};
 use crate::link::{self, Slot};
-use crate::{Errno, Result, platform, user};
+use crate::{Errno, Result, platform, procfs, user};
 
 /// A path and where it starts; or, with no path, an open file.
 pub struct PathRef {
@@ -23,8 +22,10 @@ pub struct PathRef {
     path: Vec<u8>,
     /// `AT_SYMLINK_NOFOLLOW`, or 0.
     pub follow: u32,
-    /// Set if the path stands in for a folder that we list.
-    listing: Option<Listing>,
+    /// Set if the path stands in for something in /proc that we serve.
+    node: Option<procfs::Node>,
+    /// The delegate has sent us here from another path.
+    is_redirected: bool,
 }
 
 /// Splits a path that goes through one of our descriptors, which only we know.
@@ -56,7 +57,8 @@ impl PathRef {
             start: Some(table::get(fd)?),
             path: Vec::new(),
             follow: 0,
-            listing: None,
+            node: None,
+            is_redirected: false,
         })
     }
 
@@ -69,32 +71,56 @@ impl PathRef {
     }
 
     pub fn named(dir: i32, mut path: Vec<u8>, follows: bool) -> Result<Self> {
-        let in_descriptors =
-            |dir: Rc<File>| matches!(dir.downcast(), Some(OpenListing(Listing::Descriptors, _)));
-        if path.first().is_some_and(u8::is_ascii_digit) && table::get(dir).is_ok_and(in_descriptors)
-        {
-            path.splice(..0, *b"/dev/fd/");
-        }
-        let listing = Listing::named(&path);
-        if listing.is_some() {
-            path = b"/proc/self/".into();
-        }
-        let (start, path) = match through_descriptor(&path) {
-            Some((fd, rest)) => (
-                Some(table::get(fd).map_err(|_| Errno::ENOENT)?),
-                rest.to_vec(),
-            ),
-            None if path.is_empty() => return Err(Errno::ENOENT),
-            None if dir == AT_FDCWD || path[0] == b'/' => (None, path),
-            None => (Some(table::get(dir)?), path),
+        let mut start = match path.first() {
+            None => return Err(Errno::ENOENT),
+            Some(&first) if first == b'/' || dir == AT_FDCWD => None,
+            Some(_) => Some(table::get(dir)?),
         };
+        if let Some(folder) = start.as_ref().and_then(procfs::folder_path) {
+            (start, path) = (None, [folder.as_bytes(), b"/", &path].concat());
+        }
+        let mut node = None;
+        if !platform::view::shows_command_line() {
+            if let Some((fd, rest)) = through_descriptor(&path) {
+                (start, path) = (
+                    Some(table::get(fd).map_err(|_| Errno::ENOENT)?),
+                    rest.into(),
+                );
+            }
+        } else if procfs::concerns(&path) {
+            match procfs::locate(path, follows)? {
+                procfs::Place::Path(on_host, found) => (path, node) = (on_host, found),
+                procfs::Place::Descriptor(fd, rest) => {
+                    (start, path) = (Some(table::get(fd)?), rest)
+                }
+            }
+        }
         let (start, path) = platform::view::redirect(start, path, follows)?;
         let follow = if follows { 0 } else { AT_SYMLINK_NOFOLLOW };
         Ok(Self {
             start,
             path,
             follow,
-            listing,
+            node,
+            is_redirected: false,
+        })
+    }
+
+    /// After `EREMOTE`: where the delegate has found that the path leads in /proc.
+    #[cold]
+    fn redirected(&self, slot: &Slot) -> Result<Self> {
+        let mut path = slot.get(PATH_MAX as usize);
+        path.truncate(path.iter().position(|&byte| byte == 0).unwrap_or(0));
+        // An enclave's host could send any path to the program's own secrets.
+        if !platform::SHARES_MEMORY {
+            return Err(Errno::EACCES);
+        }
+        if self.is_redirected {
+            return Err(Errno::ELOOP);
+        }
+        Ok(Self {
+            is_redirected: true,
+            ..Self::named(AT_FDCWD, path, self.follow == 0)?
         })
     }
 
@@ -104,7 +130,8 @@ impl PathRef {
             start,
             path: name.into(),
             follow: 0,
-            listing: None,
+            node: None,
+            is_redirected: false,
         }
     }
 
@@ -136,10 +163,21 @@ impl PathRef {
         self.start.as_ref().map_or(CWD, |file| file.handle)
     }
 
+    /// Where in a request's buffer its path ends.
+    pub fn path_len(&self) -> usize {
+        self.path.len()
+    }
+
     /// Makes a request about it, in a slot whose buffer the caller fills or reads.
     #[inline]
     pub fn call_in<R: PathRequest>(&self, slot: &mut Slot, request: R) -> Result<R::Reply> {
-        slot.call_at(self.handle(), &self.path, request)
+        match slot.call_at(self.handle(), &self.path, request) {
+            Err(Errno::EREMOTE) if !matches!(R::OP, Op::Open | Op::Readlink) => {
+                let place = self.redirected(slot)?;
+                place.call_in(slot, request)
+            }
+            outcome => outcome,
+        }
     }
 
     /// Makes a request about it that gives nothing.
@@ -163,7 +201,7 @@ impl PathRef {
     }
 
     /// As [`call`](Self::call), with a text after the path.
-    fn call_with(&self, text: &[u8], request: impl PathRequest<Reply = ()>) -> Result {
+    pub fn call_with(&self, text: &[u8], request: impl PathRequest<Reply = ()>) -> Result {
         let mut slot = Slot::take();
         slot.put(self.path.len(), text);
         self.call_in(&mut slot, request).map(|()| 0)
@@ -179,16 +217,14 @@ impl PathRef {
     }
 
     pub fn open(&self, flags: u32, mode: u32) -> Result<Rc<File>> {
+        if let Some(node) = &self.node {
+            return node.open(flags, |flags| self.open_on_host(flags, 0));
+        }
         let on_host = || self.open_on_host(flags, mode);
         platform::open(self.start.as_ref(), &self.path, flags, on_host)
     }
 
     fn open_on_host(&self, flags: u32, mode: u32) -> Result<Rc<File>> {
-        let flags = if self.listing.is_some() {
-            O_PATH
-        } else {
-            flags
-        };
         let (handle, mut slot) = (Handle::take()?, Slot::take().interruptible(true));
         let (mut status, changes) = ([0; size_of::<Status>()], link::changes());
         let only_reads = flags & (O_ACCMODE | O_TRUNC | O_PATH) == O_RDONLY;
@@ -202,7 +238,13 @@ impl PathRef {
                 mode,
                 stat_room,
             },
-        )?;
+        );
+        if matches!(opened, Err(Errno::EREMOTE)) {
+            let place = self.redirected(&slot)?;
+            drop(slot);
+            return place.open(flags, mode);
+        }
+        let opened = opened?;
         let file = File::new(
             handle,
             opened.description,
@@ -213,19 +255,35 @@ impl PathRef {
             open_status::keep(&file, status, changes);
         }
         drop(slot);
-        if let Some(listing) = self.listing {
-            file.flags.set(O_DIRECTORY);
-            file.make_virtual(OpenListing(listing, 0.into()));
-        }
         if flags & O_TRUNC != 0 {
             file.change();
         }
         Ok(file)
     }
+
+    fn link_text(&self, room: usize) -> Result<Vec<u8>> {
+        if let Some(node) = &self.node {
+            return node.link_text();
+        }
+        let mut slot = Slot::take();
+        match self.call_in(&mut slot, request::Readlink { room }) {
+            Err(Errno::EREMOTE) => {
+                let place = self.redirected(&slot)?;
+                drop(slot);
+                place.link_text(room)
+            }
+            len => Ok(slot.get(len?)),
+        }
+    }
 }
 
 pub fn open(dir: i32, path: usize, flags: u32, mode: u32) -> Result {
-    let place = PathRef::at(dir, path, 0)?;
+    let follow = if flags & O_NOFOLLOW == 0 {
+        0
+    } else {
+        AT_SYMLINK_NOFOLLOW
+    };
+    let place = PathRef::at(dir, path, follow)?;
     let fd = Reservation::lowest()?;
     Ok(fd.open(place.open(flags, mode & 0o7777)?, flags & O_CLOEXEC != 0))
 }
@@ -262,15 +320,11 @@ pub fn readlink(dir: i32, path: usize, to: usize, len: i32) -> Result {
         .ok()
         .filter(|&len| len > 0)
         .ok_or(Errno::EINVAL)?;
-    let (len, is_named) = (len.min(PATH_MAX as usize), user::read::<u8>(path)? != 0);
-    let place = PathRef::at(dir, path, if dir == AT_FDCWD { 0 } else { AT_EMPTY_PATH })?;
-    let mut slot = Slot::take();
-    let len = if is_named && place.path.is_empty() {
-        slot.call(place.handle(), request::PathOf { room: len })?
-    } else {
-        place.call_in(&mut slot, request::Readlink { room: len })?
-    };
-    user::deliver(slot.bytes(0, len), to).map(|()| len)
+    let empty = if dir == AT_FDCWD { 0 } else { AT_EMPTY_PATH };
+    let place = PathRef::at(dir, path, empty | AT_SYMLINK_NOFOLLOW)?;
+    let text = place.link_text(len.min(PATH_MAX as usize))?;
+    let len = len.min(text.len());
+    user::write_all(to, &text[..len]).map(|()| len)
 }
 
 pub fn mkdir(dir: i32, path: usize, mode: u16) -> Result {
@@ -383,6 +437,18 @@ pub fn truncate(path: usize, len: u64) -> Result {
     PathRef::at(AT_FDCWD, path, 0)?.call(request::Truncate { len })?;
     inode::change_all();
     Ok(0)
+}
+
+pub fn chdir(path: usize) -> Result {
+    let place = PathRef::at(AT_FDCWD, path, 0)?;
+    if place
+        .node
+        .as_ref()
+        .is_some_and(|node| !node.can_be_entered())
+    {
+        return Err(Errno::EACCES);
+    }
+    place.call(request::Chdir {})
 }
 
 pub fn getcwd(to: usize, size: usize) -> Result {

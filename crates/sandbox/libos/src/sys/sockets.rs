@@ -43,7 +43,7 @@ fn read_address(from: usize, len: i32) -> Result<Vec<u8>> {
 }
 
 /// Stores as much of an address as `*len_at` has room for, and its whole length there.
-fn store_address(address: &[u8], to: usize, len_at: usize) -> Result {
+pub fn store_address(address: &[u8], to: usize, len_at: usize) -> Result {
     let room = usize::try_from(user::read::<i32>(len_at)?).map_err(|_| Errno::EINVAL)?;
     user::write_all(to, &address[..address.len().min(room)])?;
     user::write(len_at, address.len() as u32).map(|()| 0)
@@ -66,17 +66,19 @@ pub fn socket(family: i32, flags: u32, protocol: i32) -> Result {
 }
 
 pub fn socketpair(family: i32, flags: u32, protocol: i32, to: usize) -> Result {
-    create_pair(to, flags, || {
-        let handles = [Handle::take()?, Handle::take()?];
-        let description = link::call(request::SocketPair {
-            new: handles[0].as_new(),
-            new_peer: handles[1].as_new(),
-            family,
-            kind: (flags & !MODES) as i32,
-            protocol,
-        })?;
-        Ok(handles.map(|handle| File::new(handle, description, flags)))
-    })
+    create_pair(to, flags, || open_pair(family, flags, protocol))
+}
+
+pub fn open_pair(family: i32, flags: u32, protocol: i32) -> Result<[Rc<File>; 2]> {
+    let handles = [Handle::take()?, Handle::take()?];
+    let description = link::call(request::SocketPair {
+        new: handles[0].as_new(),
+        new_peer: handles[1].as_new(),
+        family,
+        kind: (flags & !MODES) as i32,
+        protocol,
+    })?;
+    Ok(handles.map(|handle| File::new(handle, description, flags)))
 }
 
 pub fn listen(fd: i32, backlog: i32) -> Result {

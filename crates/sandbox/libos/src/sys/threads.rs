@@ -52,6 +52,9 @@ pub fn clone(
     if has(CLONE_SETTLS) && tls >= USER_END {
         return Err(Errno::EPERM);
     }
+    if flags == super::tracer::FLAGS {
+        return super::tracer::start(|| clone(frame, THREAD as usize, stack, [0, 0], 0));
+    }
     let kind = flags & !(OPTIONAL as usize | CLONE_CLEAR_SIGHAND as usize);
     if kind != THREAD as usize {
         let is_process = [0, CLONE_VFORK, BORROWING]

@@ -121,6 +121,12 @@ pub fn cycles_of(thread: &Thread) -> u64 {
     thread.cycles.get() + VPROCS.iter().find(runs).map_or(0, Vproc::burst)
 }
 
+/// Whether a thread has a processor.
+pub fn is_running(thread: &Thread) -> bool {
+    let mut running = VPROCS.iter().filter_map(|vproc| vproc.current.get());
+    running.any(|it| core::ptr::eq(it, thread))
+}
+
 pub fn start_first(thread: &'static Thread) {
     thread.state.set(State::Runnable);
     VPROCS[0].queue.borrow_mut().push_back(thread);
@@ -220,6 +226,8 @@ pub fn exit() -> ! {
 pub fn tick() {
     let here = this_vproc();
     here.ticks.set(here.ticks.get() + 1);
+    let me = thread::current();
+    me.cycles_at_tick.set(me.cycles.get() + here.burst());
     let had_turn = here.burst() > TURN;
     here.is_compute_bound.set(had_turn);
     link::poll();

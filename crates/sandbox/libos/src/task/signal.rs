@@ -4,12 +4,14 @@ use alloc::collections::VecDeque;
 use core::sync::atomic::Ordering::Relaxed;
 
 use limen_protocol::layout::Setting;
+use limen_protocol::procfs::Part;
 use limen_protocol::request;
 use linux_raw_sys::general::*;
 
 use super::sched;
 use super::thread::{self, Thread};
 use crate::lock::Locked;
+use crate::procfs::card;
 use crate::runtime::fatal;
 use crate::user::Plain;
 use crate::{Errno, Result, link, platform, sys, user};
@@ -158,7 +160,15 @@ static SHARED: Locked<Pending> = Locked::new(Pending {
     queue: VecDeque::new(),
 });
 
+/// Where a thread's blocked and pending signals are, for its record in the card.
+pub fn extents_of(thread: &Thread) -> [[usize; 2]; 2] {
+    let signals = thread.signals.borrow();
+    [&signals.blocked, &signals.pending.set].map(|mask| card::extent(mask))
+}
+
 pub fn init() {
+    let shared = card::extent(&SHARED.borrow().set);
+    card::add(Part::Signals, &[shared, card::extent(ACTIONS.as_ptr())]);
     for index in limen_protocol::bitmap::ones(link::setting(Setting::Ignored) & !UNBLOCKABLE) {
         ACTIONS.borrow_mut()[index as usize].handler = IGNORE;
     }

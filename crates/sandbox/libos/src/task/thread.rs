@@ -15,6 +15,7 @@ use super::wait::Queue;
 use super::{futex, robust, sched, signal};
 use crate::cpu::{Extended, Frame, SWITCH_WORDS};
 use crate::lock::Locked;
+use crate::procfs::card;
 use crate::runtime::{OWN_FAILURE, fatal};
 use crate::{Errno, PAGE, Result, link, platform};
 
@@ -24,6 +25,7 @@ pub const FIRST_TID: u32 = (1 << 22) + 1;
 const LAST_TID: u32 = (1 << 30) - 1;
 const STACK: usize = 64 << 10;
 
+#[repr(u8)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
     /// Running, or in a queue.
@@ -43,6 +45,8 @@ pub struct Thread {
     /// Cycles that it ran, in all and the last time.
     pub cycles: Cell<u64>,
     pub burst: Cell<u64>,
+    /// Its cycles in all at the last tick, for /proc: it may run for long with no switch.
+    pub cycles_at_tick: Cell<u64>,
     /// What its CPU clock last showed.
     pub time_shown: Cell<u64>,
     /// How much of its running is known to have been the host's time instead.
@@ -104,7 +108,7 @@ fn allocate() -> Result<&'static Thread> {
         platform::unmap(stack, STACK)?;
         return Err(Errno::EAGAIN);
     }
-    Ok(Box::leak(Box::new(Thread {
+    let thread = Box::leak(Box::new(Thread {
         tid: Cell::new(0),
         state: Cell::new(State::Ended),
         frame: (stack + STACK - size_of::<Frame>()) as *mut Frame,
@@ -113,6 +117,7 @@ fn allocate() -> Result<&'static Thread> {
         extended: RefCell::new(Extended::initial()),
         cycles: Cell::new(0),
         burst: Cell::new(0),
+        cycles_at_tick: Cell::new(0),
         time_shown: Cell::new(0),
         time_lost: Cell::new(0),
         notices: Cell::new(0),
@@ -121,7 +126,9 @@ fn allocate() -> Result<&'static Thread> {
         name: Cell::default(),
         attributes: RefCell::default(),
         rewrites_seen: Cell::new(0),
-    })))
+    }));
+    card::add_thread(thread);
+    Ok(thread)
 }
 
 /// A blocked thread that will return to the program with `frame` once it is woken.
@@ -144,6 +151,7 @@ pub fn create(frame: &Frame, blocked_signals: u64) -> Result<&'static Thread> {
     thread.tid.set(tid);
     thread.state.set(State::Blocked);
     thread.cycles.set(0);
+    thread.cycles_at_tick.set(0);
     thread.time_shown.set(0);
     thread.time_lost.set(0);
     // Until it shows otherwise, a new thread is worth a processor of its own.
@@ -175,6 +183,7 @@ pub fn after_fork() {
     me.futex.reset();
     me.attributes.replace_with(|it| it.inherited());
     me.cycles.set(0);
+    me.cycles_at_tick.set(0);
     me.time_shown.set(0);
     me.time_lost.set(0);
     super::time::CPU_TIME_GIVEN.replace(0);
@@ -185,6 +194,7 @@ pub fn become_leader() {
     let (me, mut threads) = (current(), THREADS.borrow_mut());
     me.tid.set(link::pid());
     (threads.live, threads.next_tid) = ([(link::pid(), me)].into(), first_tid());
+    card::set_current(true);
 }
 
 /// Has the other threads end, and waits for them. Fails if another has been quicker.

@@ -44,12 +44,16 @@ pub fn absolute_name(id: i32) -> i32 {
     }
 }
 
+/// How long so many cycles take.
+pub fn of_cycles(count: u64) -> u64 {
+    let (time, cycles) = (now() - START.0, platform::cycles().saturating_sub(START.1));
+    (u128::from(count) * u128::from(time) / u128::from(cycles.max(1))) as u64
+}
+
 /// How long a thread has had a virtual processor. The host may have put that
 /// aside meanwhile, so all threads together get no more than the whole process's time.
 fn time_of(thread: &thread::Thread) -> u64 {
-    let (time, cycles) = (now() - START.0, platform::cycles().saturating_sub(START.1));
-    let had = u128::from(sched::cycles_of(thread)) * u128::from(time) / u128::from(cycles.max(1));
-    let had = (had as u64).saturating_sub(thread.time_lost.get());
+    let had = of_cycles(sched::cycles_of(thread)).saturating_sub(thread.time_lost.get());
     let (shown, mut given) = (thread.time_shown.get(), CPU_TIME_GIVEN.borrow_mut());
     let all = platform::clock(CLOCK_PROCESS_CPUTIME_ID).unwrap_or(u64::MAX);
     let claimed = had.saturating_sub(shown);

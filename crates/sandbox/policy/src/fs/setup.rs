@@ -133,6 +133,9 @@ fn grant_defaults(tree: &mut Tree) -> [Option<usize>; 2] {
             .iter()
             .for_each(|path| _ = tree.grant(path.as_ref(), access));
     }
+    for path in crate::configuration::public("/etc".as_ref()) {
+        _ = tree.grant(&path, Access::Read);
+    }
     // The program may find its terminal's name, and open /dev/tty if that is its stdin anyway.
     for terminal in [stdin(), stdout(), stderr()]
         .iter()

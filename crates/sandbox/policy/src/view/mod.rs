@@ -3,7 +3,9 @@
 pub mod change;
 mod layered;
 mod listing;
-pub mod proc_self;
+mod mounts;
+pub mod proc_text;
+pub mod processes;
 mod procfs;
 pub mod walk;
 
@@ -24,23 +26,11 @@ use crate::learn::Use;
 use crate::say::{quoted, shell_word};
 use crate::{Policy, defaults, hints};
 
-/// What a process runs.
-#[derive(Clone)]
-pub struct Image {
-    /// What /proc/self/exe points to.
-    pub program: Vec<u8>,
-    /// What Linux would call the process.
-    pub name: String,
-    /// The arguments, each ended by NUL.
-    pub command_line: Vec<u8>,
-}
-
 pub struct View {
     pub policy: Arc<Policy>,
     pub cwd: Mutex<FileRef>,
     /// The delegate's /proc/self/fd, through which calls that take only paths act on a descriptor.
     pub descriptors: OwnedFd,
-    pub image: Mutex<Image>,
     pub ids: Ids,
     /// The pid of the process that it runs in.
     pub sandbox_pid: i32,
@@ -51,7 +41,6 @@ impl View {
     pub fn new(
         policy: Arc<Policy>,
         cwd: FileRef,
-        image: Image,
         ids: Ids,
         sandbox_pid: i32,
     ) -> rustix::io::Result<Self> {
@@ -59,7 +48,6 @@ impl View {
         Ok(Self {
             cwd: Mutex::new(cwd),
             descriptors: openat(&policy.tree.proc().file, "self/fd", flags, Mode::empty())?,
-            image: Mutex::new(image),
             ids,
             sandbox_pid,
             listing: Mutex::default(),

@@ -11,7 +11,7 @@ use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, openat2, readlinkat};
 use rustix::io::Errno;
 
 use super::View;
-use super::proc_self::ProcSelfFile;
+use super::proc_text::ProcFile;
 use super::procfs::Progress;
 use crate::fault::{Fault, Result, fail};
 use crate::fs::file::{Access, Area, FileRef, Meta, Storage, open_path};
@@ -40,7 +40,7 @@ pub struct Found {
     /// A link's text, where it is not the host's.
     pub text: Option<Vec<u8>>,
     /// Set if it is not to be read as it is.
-    pub synthetic: Option<ProcSelfFile>,
+    pub synthetic: Option<ProcFile>,
 }
 
 /// Where a path ends. Nothing has been checked against the policy yet.
@@ -184,7 +184,7 @@ impl View {
         let mut may_batch = true;
         loop {
             if folder.storage == Storage::Proc {
-                return self.walk_proc(folder, path, last);
+                return self.walk_proc(folder, path);
             }
             if folder.position.is_some() {
                 *folder = self.current(folder.clone(), may_block)?;

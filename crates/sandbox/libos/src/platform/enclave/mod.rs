@@ -8,6 +8,7 @@ mod clock;
 mod entry;
 mod exceptions;
 mod inside;
+pub mod ipc;
 mod keys;
 mod mapping;
 mod memory;

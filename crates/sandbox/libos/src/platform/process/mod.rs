@@ -6,6 +6,7 @@ mod files;
 mod filter;
 mod fork;
 mod gate;
+pub mod ipc;
 mod start;
 mod trust;
 mod watcher;

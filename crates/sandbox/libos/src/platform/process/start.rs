@@ -250,6 +250,10 @@ unsafe extern "C" fn start(stack: *const usize) -> ! {
         // SAFETY: as above, and the kernel says where its vDSO is.
         let boot = unsafe {
             let boot = gather(stack);
+            // The count of arguments has been read, and /proc tells the keeper where it was.
+            stack
+                .cast_mut()
+                .write(&raw const crate::procfs::card::CARD as usize);
             match boot.auxiliary(AT_SYSINFO_EHDR) {
                 0 => {}
                 base => clock::init(base),

@@ -1,0 +1,41 @@
+//! Opens a sandbox's private files in /proc for a delegate. Under Yama only an ancestor may, and
+//! a delegate that has changed its user may not.
+
+use std::fs;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, Result};
+
+use crate::rpc::Packet;
+
+/// Where `startstack` is among the fields of `stat` that follow the name.
+const STACK_FIELD: usize = 25;
+
+/// The files that can be asked for.
+#[derive(Clone, Copy)]
+pub enum Inspected {
+    Memory,
+    Maps,
+}
+
+fn stack_start(sandbox: i32) -> Option<u64> {
+    let stat = fs::read(format!("/proc/{sandbox}/stat")).ok()?;
+    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+    let mut fields = std::str::from_utf8(after_name).ok()?.split_whitespace();
+    fields.nth(STACK_FIELD)?.parse().ok()
+}
+
+/// Answers `Method::Inspect` for one of the run's sandboxes.
+pub fn inspect(sandbox: i32, file: u64) -> Result<Packet> {
+    let name = if file == Inspected::Memory as u64 {
+        "mem"
+    } else {
+        "maps"
+    };
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+    let file = rustix::fs::open(format!("/proc/{sandbox}/{name}"), flags, Mode::empty())?;
+    Ok(Packet {
+        fds: vec![file],
+        ..Packet::answer(&[stack_start(sandbox).ok_or(Errno::SRCH)?])
+    })
+}
