@@ -92,6 +92,12 @@ impl Job {
         let _ = self.finish();
     }
 
+    /// Sends it a signal, and waits for success.
+    pub fn stop(self, signal: Signal) -> Result<()> {
+        kill_process(Pid::from_child(&self.child), signal)?;
+        self.finish().map(drop)
+    }
+
     /// Runs a command that must succeed, and gives its stdout.
     pub fn output(command: &mut Command) -> Result<String> {
         Self::start(command)?.finish()

@@ -8,6 +8,7 @@ mod everyday;
 mod job;
 mod micro;
 mod options;
+mod postgres;
 mod programs;
 mod project;
 mod redis;
@@ -25,6 +26,7 @@ pub(crate) use job::Job;
 pub use job::family;
 use options::Experiment;
 pub use options::Options;
+pub use postgres::postgres_programs;
 pub use programs::{find_server, server_program, unpacked};
 use setup::Setup;
 
@@ -57,6 +59,7 @@ pub fn run(limen: &Path, options: &Options) -> Result<Report> {
             Experiment::Idle => redis::idle,
             Experiment::Nginx => servers::nginx,
             Experiment::Memcached => servers::memcached,
+            Experiment::Postgres => postgres::throughput,
         };
         run(&setup, &mut report)?;
     }

@@ -44,6 +44,8 @@ pub enum Experiment {
     NginxWrk,
     /// memcached with four threads
     Memcached,
+    /// PostgreSQL under pgbench, with 8 clients. It runs only if it is named
+    Postgres,
     /// An emulated enclave's exits, and switchless against an exit for each call
     Enclave,
 }
@@ -160,7 +162,9 @@ fn chosen<T: ValueEnum + PartialEq>(list: &[T]) -> Vec<T> {
 
 impl Options {
     pub(super) fn experiments(&self) -> Vec<Experiment> {
-        chosen(&self.only)
+        let mut experiments = chosen(&self.only);
+        experiments.retain(|&it| it != Experiment::Postgres || !self.only.is_empty());
+        experiments
     }
 
     pub(super) fn variants(&self) -> Vec<Variant> {
