@@ -18,6 +18,8 @@ packages=(
 	ca-certificates pkg-config clang-19 qemu-system-x86
 	# SBPF: uBPF's build and bindings, and signing
 	cmake libclang1-19 openssl
+	# limen attest fetches collateral with it
+	curl
 	# Linters and tests
 	sparse shellcheck python3-pip ripgrep strace
 	# The kernel's own selftests

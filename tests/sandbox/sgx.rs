@@ -8,6 +8,7 @@ mod debian;
 
 mod sgx {
     mod app;
+    mod attestation;
     mod enclave;
     mod hardware;
     mod hostile;

@@ -30,6 +30,15 @@ pub struct Args {
     /// With SGX: leave the enclave for each call. This is slow, and for comparison only
     #[arg(long)]
     exit_per_call: bool,
+    /// With SGX: where an enclave that has an owner waits for `limen attest`
+    #[arg(long, value_name = "ADDR:PORT")]
+    attest: Option<limen_policy::Endpoint>,
+    /// With SGX: run only a signed enclave that has this measurement
+    #[arg(long, value_name = "HEX", value_parser = crate::attest::hash)]
+    mrenclave: Option<[u8; 32]>,
+    /// With SGX: run only an enclave of this signer
+    #[arg(long, value_name = "HEX", value_parser = crate::attest::hash)]
+    mrsigner: Option<[u8; 32]>,
     /// For tests: have the enclave's host misbehave
     #[arg(long, hide = true, value_parser = fault)]
     inject_fault: Option<InjectedFault>,
@@ -43,7 +52,11 @@ fn fault(name: &str) -> Result<InjectedFault, &'static str> {
 impl Args {
     /// Whether any is given.
     pub fn any(&self) -> bool {
-        self.enclave_size.is_some() || self.exit_per_call || self.inject_fault.is_some()
+        self.enclave_size.is_some()
+            || self.attest.is_some()
+            || self.mrenclave.or(self.mrsigner).is_some()
+            || self.exit_per_call
+            || self.inject_fault.is_some()
     }
 }
 
@@ -127,11 +140,23 @@ pub fn enclose(
     let (terms, layout, signature) = match file.filter(|_| manifest.enclave.program.is_some()) {
         Some(file) => {
             let signed = Signed::load(file)?;
+            limen_sgx::require_measurement(&signed.signature, args.mrenclave)?;
+            for signer in [args.mrsigner, manifest.enclave.mrsigner] {
+                limen_sgx::require_signer(&signed.signature, signer)?;
+            }
             check_agreement(args, &signed, manifest, sandbox)?;
             grant_pins(&signed, sandbox);
             (signed.terms, signed.layout, signed.signature)
         }
         None => {
+            ensure!(
+                (args
+                    .mrenclave
+                    .or(args.mrsigner)
+                    .or(manifest.enclave.mrsigner))
+                .is_none(),
+                "a signer or a measurement is required, but no manifest with an enclave.program was signed"
+            );
             let size = args.enclave_size.map(|it| it.0).or(manifest.enclave.size);
             let most = manifest.enclave.vprocs.map_or(usize::MAX, |it| it as usize);
             let terms = Terms::debug(size, sandbox.vprocs.min(most))?;
@@ -146,7 +171,8 @@ pub fn enclose(
         exit_per_call: args.exit_per_call,
         inject_fault: args.inject_fault.unwrap_or_default(),
     };
-    limen_sgx::load(&layout, &signature, options, sandbox)?;
+    let listener = crate::attest::listen(args.attest.as_ref(), &manifest.enclave)?;
+    limen_sgx::load(&layout, &signature, options, listener, sandbox)?;
     let emulator =
         (cpu == Cpu::Emulated).then(|| "the emulator keeps no secret from the host".into());
     Ok(emulator.into_iter().chain(terms.weaknesses()).collect())

@@ -1,5 +1,6 @@
 //! The `limen` command. Each subcommand has a module with its `Args` and `run`.
 
+mod attest;
 mod audit;
 mod bench;
 mod cc;
@@ -47,6 +48,8 @@ enum Command {
     Changes(changes::Args),
     /// Measure and sign a program as an SGX enclave
     Sign(sign::Args),
+    /// Verify an SGX enclave's quote, and hand the enclave its owner's secrets
+    Attest(attest::Args),
     /// Make a key, sign SBPF's VM library, or have the kernel trust a key
     Sbpf(sbpf::Args),
     /// Load BPF objects with the Spectre defences off and on, and show their barriers
@@ -67,6 +70,7 @@ pub fn main() -> ExitCode {
     let (name, result) = match Command::parse() {
         Command::Vm(args) => return vm::run(args),
         Command::Run(args) => return run::run(args),
+        Command::Attest(args) => ("attest", attest::run(args)),
         Command::Audit(args) => ("audit", audit::run(args)),
         Command::Cc(args) => ("cc", cc::run(args)),
         Command::Changes(args) => ("changes", changes::run(args)),

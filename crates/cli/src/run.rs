@@ -138,7 +138,9 @@ pub(crate) fn run(args: Args) -> ExitCode {
 fn enclose(args: &Args, manifest: &Manifest, sandbox: &mut Sandbox) -> Result<bool> {
     let cpu = match args.backend {
         Backend::Process if args.enclave.any() => {
-            anyhow::bail!("--enclave-size and --exit-per-call need --backend sgx or sgx-emu")
+            anyhow::bail!(
+                "--enclave-size, --exit-per-call, --attest, --mrenclave and --mrsigner need --backend sgx or sgx-emu"
+            )
         }
         Backend::Process => return Ok(true),
         Backend::Sgx => limen_sgx::Cpu::Real,

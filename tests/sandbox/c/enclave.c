@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /* The program's side of the tests of an enclave. */
 #include <cpuid.h>
+#include <dirent.h>
 #include <setjmp.h>
 #include <sys/eventfd.h>
 #include <x86intrin.h>
@@ -157,6 +158,44 @@ ROLE(derives_keys)
 
 		printf("%lx\n", error ? error : *(long *)key);
 	}
+}
+
+static long attestation_file(const char *name, int flags)
+{
+	char path[64];
+
+	snprintf(path, sizeof(path), "/dev/attestation/%s", name);
+	return open(path, flags, 0);
+}
+
+/* Prints a quote that holds "mine". */
+ROLE(attests)
+{
+	int data = OK(attestation_file("user_report_data", O_WRONLY | O_CREAT | O_TRUNC));
+	static char target[512], report[433], quote[8192];
+	DIR *folder = opendir("/dev/attestation");
+	struct stat status;
+	long count = 0;
+
+	CHECK(folder);
+	while (readdir(folder))
+		count++;
+	EQ(count, 6);
+	OK(stat("/dev/attestation/quote", &status));
+	GET(OK(openat(dirfd(folder), "attestation_type", O_RDONLY)), "dcap");
+	FAILS(attestation_file("other", O_RDONLY), ENOENT);
+	FAILS(attestation_file("quote", O_WRONLY), EACCES);
+
+	FAILS(write(data, quote, 65), EFBIG);
+	PUT(data, "Limen's secret ");
+	FAILS(write(data, "exchange", 8), EPERM);
+	EQ(pwrite(data, "mine", 4, 0), 4);
+	EQ(read(OK(attestation_file("my_target_info", O_RDONLY)), target, 512), 512);
+	EQ(write(OK(attestation_file("target_info", O_WRONLY)), target, 512), 512);
+	EQ(read(OK(attestation_file("report", O_RDONLY)), report, 433), 432);
+	CHECK(!memcmp(report + 64, target, 32) && !strcmp(report + 320, "mine"));
+	count = OK(read(OK(attestation_file("quote", O_RDONLY)), quote, sizeof(quote)));
+	EQ(write(1, quote, count), count);
 }
 
 ROLE(impossible)

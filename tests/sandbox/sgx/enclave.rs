@@ -136,8 +136,7 @@ fn the_image_has_no_instruction_that_an_enclave_may_not_run() {
         .filter_map(|line| line.split_once(":\t")?.1.split(' ').next());
     let names: Vec<_> = names.collect();
     // One is EEXIT, and the other makes reports and keys.
-    let count = names.iter().filter(|&&name| name == "enclu").count();
-    assert!((1..=2).contains(&count), "{count}");
+    assert_eq!(names.iter().filter(|&&name| name == "enclu").count(), 2);
     for name in forbidden.split_whitespace() {
         assert!(!names.contains(&name), "{name}");
     }

@@ -32,6 +32,17 @@ pub fn kept(name: &str) -> PathBuf {
     folder.canonicalize().unwrap()
 }
 
+/// The folder with the source of a dependency.
+pub fn package(name: &str) -> PathBuf {
+    let mut cargo = std::process::Command::new(env!("CARGO"));
+    cargo.args(["metadata", "--format-version=1", "--locked"]);
+    let all = shell::stdout(cargo.arg("--filter-platform=x86_64-unknown-linux-gnu"));
+    let all: serde_json::Value = serde_json::from_str(&all).unwrap();
+    let mut packages = all["packages"].as_array().unwrap().iter();
+    let manifest = &packages.find(|it| it["name"] == name).unwrap()["manifest_path"];
+    Path::new(manifest.as_str().unwrap()).with_file_name("")
+}
+
 /// A new folder in `target/tmp`.
 pub fn scratch() -> TempDir {
     tempfile::tempdir_in(kept("")).unwrap()

@@ -11,6 +11,7 @@ mod elf;
 #[expect(clippy::cast_possible_truncation, reason = "as in the library OS")]
 mod trampoline;
 
+mod attestation;
 mod input;
 mod manifest;
 mod program;
@@ -33,11 +34,23 @@ const fn target(name: &'static str, run: fn(&[u8]) -> bool, seeds: fn() -> Vec<V
 }
 
 /// All of them.
-pub const TARGETS: [Target; 6] = [
+pub const TARGETS: [Target; 10] = [
     target("program", program::run, program::seeds),
     target("rewrite", rewrite::run, rewrite::seeds),
     target("manifest", manifest::run, manifest::seeds),
     target("ring", ring::run, ring::seeds),
+    target("quote", attestation::quote, attestation::quote_seeds),
+    target(
+        "collateral",
+        attestation::collateral,
+        attestation::collateral_seeds,
+    ),
+    target(
+        "exchange",
+        attestation::exchange,
+        attestation::exchange_seeds,
+    ),
+    target("aesm", attestation::aesm, attestation::aesm_seeds),
     target("model", sbpf::model, sbpf::model_seeds),
     target("bpf-object", sbpf::object, sbpf::object_seeds),
 ];

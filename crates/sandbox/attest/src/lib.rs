@@ -2,7 +2,12 @@
 
 #![no_std]
 
+#[cfg(feature = "exchange")]
+extern crate alloc;
+
 pub mod emulated;
+#[cfg(feature = "exchange")]
+pub mod exchange;
 
 /// The security versions that a sealing key belongs to.
 #[repr(C)]

@@ -51,8 +51,10 @@ pub struct Sandbox {
     /// The library OS. The policy's checks hold for any static executable here,
     /// but only [`IMAGE`](crate::IMAGE) and the enclave's runner put themselves under a seccomp filter.
     pub image: &'static [u8],
-    /// If the image is an enclave's runner: the descriptors of its plan and of the enclave.
-    pub enclave: Option<Arc<[OwnedFd; 2]>>,
+    /// If the image is an enclave's runner: the descriptors of its plan, the enclave and its service.
+    pub enclave: Option<Arc<[OwnedFd; 3]>>,
+    /// Called in this process once it has forked, and so may start threads.
+    pub after_fork: Option<Arc<dyn Fn() + Send + Sync>>,
 }
 
 impl Sandbox {
@@ -71,6 +73,7 @@ impl Sandbox {
             stats: false,
             image: crate::IMAGE,
             enclave: None,
+            after_fork: None,
         }
     }
 

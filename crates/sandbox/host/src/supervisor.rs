@@ -87,6 +87,7 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
     _ = rustix::stdio::dup2_stdin(&null);
     _ = rustix::stdio::dup2_stdout(&null);
 
+    sandbox.after_fork.iter().for_each(|start| start());
     let relayed = relay(&signals, &ours, keeper, caller.ids.parent);
     drop(ours);
     let ended = retry_on_intr(|| waitpid(Some(keeper), WaitOptions::empty()));

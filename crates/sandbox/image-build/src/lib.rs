@@ -8,8 +8,10 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
-/// Every CPU with SGX has these. Without the flags, the ciphers would ask CPUID, which is the host's word.
-const ENCLAVE_FLAGS: &str = "-C target-feature=+aes,+pclmulqdq";
+/// Without these flags the ciphers would ask CPUID, which is the host's word. Every CPU with SGX
+/// has the two features, and the exchange with the owner is too short to need more than plain code.
+const ENCLAVE_FLAGS: &str = "-C target-feature=+aes,+pclmulqdq --cfg curve25519_dalek_backend=\"serial\" \
+                             --cfg chacha20_force_soft --cfg poly1305_force_soft";
 
 /// What the outer build passes down that is not meant for a freestanding image.
 fn is_outer(variable: &str) -> bool {

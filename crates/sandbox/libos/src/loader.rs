@@ -363,8 +363,9 @@ pub fn start_first(frame: &mut Frame) {
         path = typed.to_vec();
     }
     let mut current = path.clone();
-    let [arguments, environment] = [&BOOT.arguments, &BOOT.environment]
+    let [arguments, mut environment]: [Vec<_>; 2] = [&BOOT.arguments, &BOOT.environment]
         .map(|texts| texts.iter().map(|it| it.to_vec()).collect());
+    environment.extend(platform::await_secrets());
     let start = || {
         let place = PathRef::named(AT_FDCWD, path.clone(), true)?;
         Program::find(&place, path.clone(), arguments, environment, &mut current)?.start(frame)

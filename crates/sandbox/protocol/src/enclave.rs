@@ -154,6 +154,9 @@ exits! {
     Cpuid,
     /// `(word, value)`: waits a while for a reply's word to get that value.
     Await,
+    /// `(len)`: hands the mailbox's bytes to the [`service`](crate::service), and gives the
+    /// length of the answer that takes their place.
+    Ask,
 }
 
 /// How [`Exit::Protect`] has gone.
@@ -202,6 +205,8 @@ pub struct Host {
     pub uname: [AtomicU64; 49],
     /// Soft and hard, by resource.
     pub limits: [[AtomicU64; 2]; 16],
+    /// For [`Exit::Ask`].
+    pub mailbox: [AtomicU64; crate::service::MAILBOX / 8],
 }
 
 /// The measured page below the image.
@@ -257,6 +262,10 @@ impl Config {
 pub enum Term {
     /// The manifest's SHA-256, which is there to be measured.
     Manifest,
+    /// The X25519 key of the owner, for whom the program's start waits.
+    Owner,
+    /// The name of a variable that the owner delivers.
+    Secret,
     /// An argument. The first is the program's path.
     Argument,
     /// `NAME=VALUE`.

@@ -27,6 +27,7 @@ pub mod reply;
 pub mod request;
 pub mod scheduling;
 pub mod seccomp;
+pub mod service;
 pub mod stream;
 pub mod wakeup;
 pub mod words;

@@ -21,6 +21,8 @@ pub struct Header {
     pub inject_fault: u64,
     /// The most bytes of the heap that may be writable.
     pub max_memory: u64,
+    /// A third descriptor: the socket of the attestation [`service`](crate::service).
+    pub service: u64,
 }
 
 /// Pages that are alike.

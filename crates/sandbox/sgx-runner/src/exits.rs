@@ -6,6 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use limen_protocol::enclave::Exit;
 use limen_protocol::layout::WAKE_FD;
 use limen_protocol::plan::InjectedFault;
+use limen_protocol::service::MAILBOX;
 use limen_protocol::wakeup::ASLEEP;
 use linux_raw_sys::general::*;
 use syscalls::Sysno;
@@ -13,6 +14,9 @@ use syscalls::Sysno;
 use crate::runtime::{call, exit, fatal};
 use crate::start::HOST;
 use crate::{forbidden, inject, mappings};
+
+/// Where the socket of the attestation service is kept.
+pub const SERVICE_FD: usize = 2;
 
 const SECOND: u64 = 1_000_000_000;
 /// Nanoseconds between readings of the clocks that keep step with the monotonic one.
@@ -66,6 +70,20 @@ fn futex(word: u64, operation: u32, deadline: u64) {
     let _ = unsafe { call(Sysno::futex, arguments) };
 }
 
+/// Gives the length of the answer, or 0 if there is none.
+fn ask(len: usize) -> u64 {
+    let transfer = |number, len| loop {
+        // SAFETY: it reads or writes the mailbox, which is atomics, and at most all of it.
+        match unsafe { call(number, [SERVICE_FD, HOST.mailbox.as_ptr() as usize, len]) } {
+            Err(syscalls::Errno::EINTR) => {}
+            outcome => break outcome,
+        }
+    };
+    let sent = transfer(Sysno::write, len.clamp(1, MAILBOX));
+    sent.and_then(|_| transfer(Sysno::read, MAILBOX))
+        .unwrap_or(0) as u64
+}
+
 fn await_reply(word: &AtomicU64, value: u64) {
     for _ in 0..YIELDS {
         for _ in 0..POLLS {
@@ -116,6 +134,7 @@ pub fn serve([number, first, second, third]: [u64; 4]) -> [u64; 2] {
         // SAFETY: the address is not checked, as the enclave can write all our memory anyway.
         // Such a write is contained by the filter, and a bad address ends the run in `on_signal`.
         Some(Exit::Await) => await_reply(unsafe { &*(first as *const AtomicU64) }, second),
+        Some(Exit::Ask) => return [ask(first as usize), 0],
         Some(Exit::Handled) | None => fatal(format_args!("the enclave left for no known reason")),
     }
     [0; 2]

@@ -10,6 +10,7 @@ use linux_raw_sys::general::*;
 use linux_raw_sys::ptrace::*;
 use syscalls::Sysno;
 
+use crate::exits::SERVICE_FD;
 use crate::forbidden::ARCH_SET_CPUID;
 use crate::mappings::REMAP;
 use crate::runtime::call_or_exit;
@@ -30,7 +31,11 @@ const ALLOWED: &[Rule<'static>] = &[
         &[OneOf(Low(1), &[FUTEX_WAIT_BITSET, FUTEX_WAKE_BITSET])],
     ),
     allow(Sysno::restart_syscall, &[]),
-    allow(Sysno::write, &[OneOf(Low(0), &[WAKE_FD as u32])]),
+    allow(
+        Sysno::write,
+        &[OneOf(Low(0), &[WAKE_FD as u32, SERVICE_FD as u32])],
+    ),
+    allow(Sysno::read, &[OneOf(Low(0), &[SERVICE_FD as u32])]),
     allow(Sysno::mprotect, &[]),
     // Of the descriptors, only the enclave's can be mapped.
     allow(Sysno::mmap, &[OneOf(Low(3), &[REMAP])]),

@@ -206,6 +206,14 @@ pub unsafe extern "C" fn start(stack: *const usize) -> ! {
         // SAFETY: it touches no memory.
         unsafe { call_or_exit(Sysno::close, [*fd]) };
     }
+    // SAFETY: neither touches memory.
+    unsafe {
+        call_or_exit(
+            Sysno::dup2,
+            [plan().service as usize, crate::exits::SERVICE_FD],
+        );
+        call_or_exit(Sysno::close, [plan().service as usize]);
+    }
     signals::install();
 
     let count = region().setting(Setting::Vprocs).load(Relaxed) as usize;

@@ -6,17 +6,26 @@
 
 mod device;
 mod emulated;
+mod expected;
+mod key_file;
 mod layout;
 mod load;
+mod owner;
 mod pins;
+mod secrets;
+mod service;
 mod signature;
 mod signed;
 mod terms;
 
 pub use device::{DEVICE, open_device};
+pub use expected::{require_measurement, require_signer};
+pub use key_file::read_key;
 pub use layout::Layout;
 pub use limen_protocol::plan::InjectedFault;
 pub use load::{Cpu, Options, load};
+pub use owner::{Claimant, split_answer};
+pub use service::{PATIENCE, read_message, write_message};
 pub use signature::{Key, mrsigner, sign};
 pub use signed::{Signed, sign_manifest};
 pub use terms::Terms;

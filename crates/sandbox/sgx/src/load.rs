@@ -2,10 +2,12 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::net::TcpListener;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
+use limen_dcap::{Aesm, QuotingEnclave, test_root};
 use limen_host::Sandbox;
 use limen_protocol::enclave::PAGE;
 use limen_protocol::plan::{InjectedFault, Kind};
@@ -15,6 +17,7 @@ use sgx_isa::{Attributes, Miscselect, Secinfo, SecinfoFlags, Secs, Sigstruct};
 use crate::device::Device;
 use crate::emulated::Emulated;
 use crate::layout::{FRAME_PAGES, Layout};
+use crate::service::Service;
 use crate::signature;
 
 /// Pages in one request.
@@ -106,7 +109,12 @@ pub fn memory_file(name: &str) -> Result<File> {
 }
 
 /// The file that `limen_protocol::plan` describes.
-fn plan(layout: &Layout, options: Options, max_memory: Option<u64>) -> Result<OwnedFd> {
+fn plan(
+    layout: &Layout,
+    options: Options,
+    max_memory: Option<u64>,
+    service: &OwnedFd,
+) -> Result<OwnedFd> {
     let is_emulated = options.cpu == Cpu::Emulated;
     let header = [
         layout.size,
@@ -114,6 +122,7 @@ fn plan(layout: &Layout, options: Options, max_memory: Option<u64>) -> Result<Ow
         options.exit_per_call.into(),
         options.inject_fault as u64,
         max_memory.unwrap_or(u64::MAX),
+        service.as_raw_fd().try_into()?,
     ];
     // `SecinfoFlags` has R, W and X where `PROT_*` has them.
     let access = SecinfoFlags::R | SecinfoFlags::W | SecinfoFlags::X;
@@ -133,20 +142,33 @@ fn plan(layout: &Layout, options: Options, max_memory: Option<u64>) -> Result<Ow
 }
 
 /// Builds and initialises the enclave, and makes it what `sandbox` runs.
+/// If the enclave has an owner, `listener` is where it waits for that.
 pub fn load(
     layout: &Layout,
     signature: &Sigstruct,
     options: Options,
+    listener: Option<TcpListener>,
     sandbox: &mut Sandbox,
 ) -> Result<()> {
     // The runner applies this limit, since RLIMIT_DATA does not count the driver's pages.
     let max_memory = sandbox.limits.memory.take();
+    let quoting: Box<dyn QuotingEnclave> = match options.cpu {
+        Cpu::Real => Box::new(Aesm::default()),
+        Cpu::Emulated => Box::new(test_root::Emulated),
+    };
+    let (service, socket) = Service::new(quoting, listener).context("cannot make a socket")?;
+    let service = Mutex::new(Some(service));
+    sandbox.after_fork = Some(Arc::new(move || {
+        let taken = service.lock().ok().and_then(|mut it| it.take());
+        taken.into_iter().for_each(Service::start);
+    }));
     let files = limen_host::without_size_limit(|| {
         let enclave = match options.cpu {
             Cpu::Real => Device::open().and_then(|device| build(device, layout, signature)),
             Cpu::Emulated => Emulated::new().and_then(|it| build(it, layout, signature)),
         };
-        Ok(enclave.and_then(|enclave| Ok([plan(layout, options, max_memory)?, enclave])))
+        Ok(enclave
+            .and_then(|enclave| Ok([plan(layout, options, max_memory, &socket)?, enclave, socket])))
     })??;
     sandbox.enclave = Some(Arc::new(files));
     sandbox.image = crate::RUNNER;

@@ -71,6 +71,7 @@ fn terms(manifest: &Manifest, program: &Path, hash: &Hash, pins: &Pins) -> Resul
     terms.insecure = (Config::DEBUG * u64::from(enclave.is_debug))
         | (Config::ARGUMENTS * u64::from(enclave.takes_any_arguments));
     terms.add(Term::Manifest, &[hash]);
+    crate::secrets::add_terms(manifest, &mut terms)?;
     terms.add(Term::Argument, &[program.as_os_str().as_bytes()]);
     for argument in &enclave.arguments {
         terms.add(Term::Argument, &[argument.as_bytes()]);
@@ -135,6 +136,8 @@ pub fn sign_manifest(file: &Path, key: &Key) -> Result<Signed> {
     let terms = terms(&manifest, &program, &hash, &pins)?;
     let layout = Layout::new(IMAGE, &terms)?;
     let signature = sign(&layout, key)?;
+    crate::require_signer(&signature, manifest.enclave.mrsigner)
+        .context("the key is not the one that enclave.mrsigner names")?;
     let mut list = (heading(&hash).join("\n") + "\n").into_bytes();
     for (path, hash) in &pins {
         let word = hash.map_or(FOLDER.into(), |hash| hex(&hash));

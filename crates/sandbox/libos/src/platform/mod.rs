@@ -19,12 +19,12 @@ pub use self::back_end::ipc;
 pub use self::back_end::requeue_shared;
 pub use self::back_end::{
     EXTRA_COMPONENTS, SHARES_MEMORY, TRAMPOLINE_REACH, WATCHERS_HAVE_NEWS, Watcher, admits_signal,
-    adopt_eventfd, adopt_pipe, advise, as_one_store, await_reply, backoff, break_start,
-    cancel_fork, catch_up_with_time, check_copy, check_mappable, clock, cpuid, cycles, deliver,
-    end_loan, exit, first_stack_limit, fork, is_debug, last_yield, map, map_file, map_private,
-    open, pin, protect, remap, residency, seal, share, shortage, sleep, slow_memory_call,
-    start_vproc, true_size, unmap, unpin, vet, wake, wake_delegate, wake_shared, write_back,
-    yield_now,
+    adopt_eventfd, adopt_pipe, advise, as_one_store, await_reply, await_secrets, backoff,
+    break_start, cancel_fork, catch_up_with_time, check_copy, check_mappable, clock, cpuid, cycles,
+    deliver, end_loan, exit, first_stack_limit, fork, is_debug, last_yield, map, map_file,
+    map_private, open, pin, protect, remap, residency, seal, served_path, share, shortage, sleep,
+    slow_memory_call, start_vproc, true_size, unmap, unpin, vet, wake, wake_delegate, wake_shared,
+    write_back, yield_now,
 };
 #[cfg(feature = "enclave")]
 use self::enclave as back_end;

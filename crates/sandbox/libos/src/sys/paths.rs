@@ -76,6 +76,9 @@ impl PathRef {
             Some(&first) if first == b'/' || dir == AT_FDCWD => None,
             Some(_) => Some(table::get(dir)?),
         };
+        if let Some(served) = platform::served_path(dir, &path)? {
+            (start, path) = (Some(served), Vec::new());
+        }
         if let Some(folder) = start.as_ref().and_then(procfs::folder_path) {
             (start, path) = (None, [folder.as_bytes(), b"/", &path].concat());
         }

@@ -39,6 +39,14 @@ pub struct Enclave {
     pub product: u16,
     /// ISVSVN. An enclave cannot open what one with a higher number has sealed.
     pub security_version: u16,
+    /// The only signer whose key may sign it.
+    pub mrsigner: Option<[u8; 32]>,
+    /// The public key of the owner, for whose secrets the program's start waits.
+    pub owner: Option<[u8; 32]>,
+    /// The variables that the owner delivers.
+    pub secrets: Vec<String>,
+    /// Where the host listens for the owner.
+    pub attest: Option<super::Endpoint>,
     /// The host's signals that reach the program; bit 0 is signal 1.
     pub signals: u64,
     /// Insecure: the host can read and trace the enclave.
@@ -57,6 +65,25 @@ pub fn signal_names(set: u64) -> Vec<&'static str> {
 pub(super) fn read_u16(item: &Item) -> Result<u16> {
     let number = item.word().ok().and_then(|word| word.trim().parse().ok());
     number.ok_or_else(|| item.invalid("expected a number from 0 to 65535"))
+}
+
+pub(super) fn read_signer(item: &Item) -> Result<[u8; 32]> {
+    let hash = hex::FromHex::from_hex(item.string()?.trim());
+    hash.map_err(|_| item.invalid("expected the 64 digits that `limen sign` prints as MRSIGNER"))
+}
+
+pub(super) fn read_owner(item: &Item) -> Result<[u8; 32]> {
+    let key = hex::FromHex::from_hex(item.string()?.trim()).ok();
+    // With zeroes, which may have been left as a placeholder, anyone would pass for the owner.
+    key.filter(|key| *key != [0; 32]).ok_or_else(|| {
+        item.invalid("expected the 64 digits that `limen attest --key FILE --print-owner` prints")
+    })
+}
+
+pub(super) fn read_secret(item: &Item) -> Result<String> {
+    let name = Some(item.string()?.trim()).filter(|it| !it.is_empty() && !it.contains(['=', '\0']));
+    let why = "expected a variable's name; its value comes from `limen attest --secret`";
+    name.map(Into::into).ok_or_else(|| item.invalid(why))
 }
 
 impl Enclave {

@@ -101,6 +101,16 @@ keys! {
     enclave.security_version ["isvsvn", "svn"], |to, item| {
         super::enclave::read_u16(item).map(|number| to.manifest.enclave.security_version = number)
     };
+    enclave.mrsigner ["signer"], |to, item| {
+        super::enclave::read_signer(item).map(|hash| to.manifest.enclave.mrsigner = Some(hash))
+    };
+    enclave.owner [], |to, item| {
+        super::enclave::read_owner(item).map(|key| to.manifest.enclave.owner = Some(key))
+    };
+    enclave.secrets [], |to, item| {
+        item.list(super::enclave::read_secret).map(|names| to.manifest.enclave.secrets = names)
+    };
+    enclave.attest [], |to, item| endpoint(item).map(|it| to.manifest.enclave.attest = Some(it));
     enclave.signals [], |to, item| {
         let items = item.list(|item| Ok(item.clone()))?;
         items.iter().try_for_each(|item| to.manifest.enclave.read_signal(item))

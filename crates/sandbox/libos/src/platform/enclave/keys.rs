@@ -1,6 +1,6 @@
 //! What the CPU tells the enclave about itself, and the keys that it derives for it.
 
-#![allow(dead_code, reason = "for encrypted folders and attestation")]
+#![allow(dead_code, reason = "for encrypted folders")]
 
 use core::arch::asm;
 use core::ptr::{from_mut, from_ref};

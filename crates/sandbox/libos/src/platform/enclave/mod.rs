@@ -4,6 +4,7 @@
 //! believed is what the CPU has set, and the [`terms`] that were measured with the image.
 
 mod access;
+mod attestation;
 mod clock;
 mod entry;
 mod exceptions;
@@ -13,7 +14,9 @@ mod keys;
 mod mapping;
 mod memory;
 mod opening;
+mod owner;
 mod pipe;
+mod service;
 mod start;
 mod terms;
 
@@ -27,6 +30,7 @@ use limen_protocol::layout::MAX_VPROCS;
 use limen_protocol::wakeup::ASLEEP;
 
 pub use self::access::{as_one_store, check_copy, deliver, share};
+pub use self::attestation::served_path;
 pub use self::clock::{catch_up_with_time, clock, cycles};
 pub use self::entry::exit;
 use self::entry::leave;
@@ -39,6 +43,7 @@ pub use self::memory::{
     write_back,
 };
 pub use self::opening::{open, true_size};
+pub use self::owner::await_secrets;
 pub use self::start::start_vproc;
 pub use self::terms::{admits_signal, is_debug, vet};
 use super::{Futex, local, region};

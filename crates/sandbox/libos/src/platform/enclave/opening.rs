@@ -68,6 +68,9 @@ pub fn open(
         inside::keep(&file, inside, flags);
         file
     };
+    if let Some(served) = start.and_then(|it| it.downcast::<super::attestation::Open>()) {
+        return served.reopen(flags);
+    }
     if flags & O_PATH != 0 {
         return on_host();
     }

@@ -90,6 +90,20 @@ pub fn shortage() -> Option<&'static str> {
     None
 }
 
+/// Only an enclave has an owner.
+pub fn await_secrets() -> alloc::vec::Vec<alloc::vec::Vec<u8>> {
+    alloc::vec::Vec::new()
+}
+
+/// Only an enclave has /dev/attestation.
+#[inline]
+pub fn served_path(
+    _dir: i32,
+    _path: &[u8],
+) -> Result<Option<alloc::rc::Rc<crate::files::file::File>>> {
+    Ok(None)
+}
+
 /// The size of the first thread's stack under this soft limit.
 pub fn first_stack_limit(soft: u64) -> u64 {
     soft
