@@ -112,12 +112,10 @@ fn the_test_root_never_passes_for_intels() {
         &[0; 64],
     );
     let quote = Emulated.quote(&report).unwrap();
-    // Its last certificate says which root to try. So hide that one from the parser.
-    let label = b"CERTIFICATE-----";
+    // The names in its last certificate say which root to try. So leave only the platform's.
+    let mut starts = (0..quote.len()).filter(|&at| quote[at..].starts_with(b"-----BEGIN"));
     let mut hidden = quote.clone();
-    let root = (0..quote.len()).rfind(|&at| quote[at..].starts_with(b"-----BEGIN"));
-    assert!(quote[root.unwrap() + 11..].starts_with(label));
-    hidden[root.unwrap()..].fill(b' ');
+    hidden[starts.nth(1).unwrap()..].fill(b' ');
     assert!(!limen_dcap::is_from_test_root(&hidden).unwrap());
     for collateral in [test_root::collateral(), published().1] {
         assert!(refusal(verify(&hidden, &collateral, THEN)).contains("does not verify"));
