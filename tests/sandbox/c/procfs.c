@@ -143,9 +143,12 @@ CASE(threads_have_folders_and_names)
 {
 	int ends[2];
 	pthread_t thread = start_worker(ends);
+	struct stat status;
 	char name[16];
 
 	CHECK(lists("/proc/self/task", worker_id) && has("/proc/self/status", "Threads:\t2\n"));
+	OK(stat("/proc/self/task", &status));
+	EQ(status.st_nlink, 4);
 	EQ(pthread_setname_np(thread, "a) worker"), 0);
 	EQ(pthread_getname_np(thread, name, sizeof(name)), 0);
 	CHECK(!strcmp(name, "a) worker") && has("/proc/thread-self/comm", "procfs"));
@@ -159,6 +162,19 @@ CASE(threads_have_folders_and_names)
 	while (access(named("/proc/self/task/%d", worker_id), F_OK) == 0)
 		nap(1);
 	EQ(errno, ENOENT);
+}
+
+/* LeakSanitizer lists the threads with this call. */
+CASE(the_older_getdents_has_the_type_last)
+{
+	long len = OK(syscall(SYS_getdents, OK(open("/proc/self/task", O_RDONLY)), buf, PAGE));
+	char *record = buf;
+
+	for (int i = 0; i < 2; i++)
+		record += *(short *)(record + 16);
+	EQ(record + *(short *)(record + 16) - buf, len);
+	EQ(atoi(record + 18), getpid());
+	EQ(buf[len - 1], DT_DIR);
 }
 
 CASE(another_process_is_seen_from_exec_to_reaping)

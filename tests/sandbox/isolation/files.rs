@@ -277,16 +277,19 @@ fn proc_shows_its_list_and_no_more() {
                     .unwrap()
                     .starts_with("MemTotal:")
             );
-            let stat = guest.read(&format!("/proc/.host/{own}/stat")).unwrap();
+            // The library OS keeps the second to itself.
+            let tops = &["/proc", "/proc/.host"][..1 + usize::from(guest.is_forged())];
+            let direct = tops[tops.len() - 1];
+            let stat = guest.read(&format!("{direct}/{own}/stat")).unwrap();
             assert!(stat.starts_with(&format!("{own} (")), "{stat}");
-            let status = guest.read("/proc/.host/self/status").unwrap();
+            let status = guest.read(&format!("{direct}/self/status")).unwrap();
             assert!(
                 status.contains(&format!("\nPid:\t{own}\nPPid:\t{tester}\n")),
                 "{status}"
             );
             let proc = guest.open("/proc", O_PATH).unwrap();
             let secret = site.absolute("secret/file");
-            for top in ["/proc", "/proc/.host"] {
+            for top in tops {
                 for path in [
                     "self/mem",
                     "thread-self/mem",
@@ -312,12 +315,17 @@ fn proc_shows_its_list_and_no_more() {
                 }
             }
             assert_eq!(guest.open("rw/memory", O_RDONLY).err(), DENIED);
-            let through_root = guest.open(&format!("/proc/self/root{secret}"), O_RDONLY);
-            assert_eq!(through_root.err(), Some(Errno::REMOTE));
-            let through_root = guest.open(&format!("/proc/.host/self/root{secret}"), O_RDONLY);
-            assert_eq!(through_root.err(), DENIED);
             assert_eq!(guest.open_at(proc, "self/mem", O_RDWR).err(), DENIED);
-            assert_eq!(guest.open("/proc/.host/self/comm", O_WRONLY).err(), DENIED);
+            if guest.is_forged() {
+                let mut open = |path: &str, flags| guest.open(path, flags).err();
+                let redirected = open(&format!("/proc/self/root{secret}"), O_RDONLY);
+                assert_eq!(redirected, Some(Errno::REMOTE));
+                assert_eq!(
+                    open(&format!("{direct}/self/root{secret}"), O_RDONLY),
+                    DENIED
+                );
+                assert_eq!(open(&format!("{direct}/self/comm"), O_WRONLY), DENIED);
+            }
             assert_eq!(guest.finish(), [""; 0]);
         }
     });

@@ -209,6 +209,11 @@ pub fn unix(path: &str) -> Vec<u8> {
 }
 
 impl Guest {
+    /// Whether its requests reach the delegate with no library OS in between.
+    pub fn is_forged(&self) -> bool {
+        matches!(self.driver, Driver::Forged(_))
+    }
+
     pub fn pid(&self) -> i32 {
         self.running.pid().as_raw_nonzero().get()
     }

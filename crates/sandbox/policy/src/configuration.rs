@@ -11,7 +11,7 @@ use crate::defaults::{CONFIGURATION, SCREENED};
 const MAX_SCREENED: u64 = 64 << 10;
 /// Parts of the names of settings that hold credentials.
 const SECRET_NAMES: [&str; 9] = [
-    "auth", "cred", "header", "key", "_pass", "passw", "pwd", "secret", "token",
+    "auth", "cookie", "cred", "key", "_pass", "passw", "pwd", "secret", "token",
 ];
 /// A word of this many letters and digits, with some of each, may be a token.
 const TOKEN_LEN: usize = 12;
@@ -28,13 +28,12 @@ fn may_be_token(word: &str) -> bool {
 fn may_hold_secret(line: &str) -> bool {
     let line = line.trim_start().to_ascii_lowercase();
     let is_prose = line.starts_with(['#', ';']) && !line.contains('=');
-    let url = line.split_once("://").map_or("", |(_, rest)| rest);
-    let has_login = line
-        .split_once(':')
-        .is_some_and(|(_, rest)| rest.contains('@'));
+    let mut urls = line.split_whitespace().filter(|word| word.contains("://"));
+    let is_login = |word: &str| word.split_once(':').is_some_and(|it| it.1.contains('@'));
+    let has_login = line.split_whitespace().any(is_login);
     line.split(|it: char| !it.is_ascii_alphanumeric())
         .any(may_be_token)
-        || url.contains(['@', '?'])
+        || urls.any(|url| url.contains(['@', '?']))
         || (!is_prose && (has_login || SECRET_NAMES.iter().any(|name| line.contains(name))))
 }
 

@@ -219,7 +219,6 @@ pub const OPTIONAL: &[&str] = &[
     "/etc/maven/settings.xml",
     "/etc/npmrc",
     "/etc/pip.conf",
-    "/etc/postgresql",
     "/etc/profile",
     "/etc/profile.d",
     "/etc/wgetrc",
@@ -229,7 +228,9 @@ pub const OPTIONAL: &[&str] = &[
 pub const PROBES: &[&str] = &[
     "/dev/tty",
     "/etc/ld.so.preload",
+    "/etc/postgresql",
     "/etc/selinux",
+    "/etc/shadow",
     "/etc/userdb",
     "/proc",
     "/run/host",

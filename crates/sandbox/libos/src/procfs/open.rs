@@ -48,6 +48,19 @@ impl Node {
         self.task.tid.is_none_or(|tid| tid == self.task.pid)
     }
 
+    /// The link count and the size of a folder that we list. Programs count its entries by them.
+    pub fn counts(&self) -> Option<[u64; 2]> {
+        match self.kind {
+            Kind::Folder(Some(Listing::Threads)) => {
+                Some([2 + card::threads(self.task.pid).ok()?.len() as u64, 0])
+            }
+            Kind::Folder(Some(Listing::Descriptors)) if self.task.is_own() => {
+                Some([2, table::files().len() as u64])
+            }
+            _ => None,
+        }
+    }
+
     /// Opens it. `on_host` opens its stand-in with the flags that it is given.
     pub fn open(
         &self,

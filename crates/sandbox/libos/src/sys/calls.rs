@@ -74,6 +74,7 @@ calls! { frame;
     preadv2 "dpdllx" (fd, parts, count, at, high, flags) => io::readv(fd, parts, count, io::optional(at, high), flags),
     pwritev2 "dpdllx" (fd, parts, count, at, high, flags) => io::writev(fd, parts, count, io::optional(at, high), flags),
     lseek "dlw" (fd, offset, whence) => io::lseek(fd, offset, whence),
+    getdents "dpu" (fd, to, len) => filesystems::getdents(fd, to, len),
     getdents64 "dpu" (fd, to, len) => io::getdents64(fd, to, len),
     sendfile "ddpu" (to, from, at, len) => io::sendfile(to, from, at, len),
     copy_file_range "dpdpux" (from, at, to, to_at, len, flags) => io::copy_file_range(from, at, to, to_at, len, flags),

@@ -133,3 +133,21 @@ pub fn sysfs(option: u32, argument: usize, to: usize) -> Result {
         _ => Err(Errno::EINVAL),
     }
 }
+
+/// The records of this older call are as long, but have the type at their end and not before the name.
+pub fn getdents(fd: i32, to: usize, room: u32) -> Result {
+    const LENGTH: usize = core::mem::offset_of!(linux_dirent64, d_reclen);
+    const TYPE: usize = core::mem::offset_of!(linux_dirent64, d_type);
+    let mut records = alloc::vec![0u8; (room as usize).min(limen_protocol::layout::BUFFER)];
+    let len = super::call(
+        syscalls::Sysno::getdents64,
+        &[fd as usize, records.as_mut_ptr() as usize, records.len()],
+    )?;
+    let mut rest = &mut records[..len];
+    while let Some(&[low, high]) = rest.get(LENGTH..TYPE) {
+        let (record, others) = rest.split_at_mut(u16::from_ne_bytes([low, high]).into());
+        record[TYPE..].rotate_left(1);
+        rest = others;
+    }
+    user::write_all(to, &records[..len]).map(|()| len)
+}

@@ -200,6 +200,18 @@ impl PathRef {
             (Op::Statx, Some(size)) => user::write(to + offset_of!(statx, stx_size), size)?,
             _ => {}
         }
+        drop(slot);
+        match (R::OP, self.node.as_ref().and_then(procfs::Node::counts)) {
+            (Op::Stat, Some([links, size])) => {
+                user::write(to + offset_of!(stat, st_nlink), links)?;
+                user::write(to + offset_of!(stat, st_size), size)?;
+            }
+            (Op::Statx, Some([links, size])) => {
+                user::write(to + offset_of!(statx, stx_nlink), links as u32)?;
+                user::write(to + offset_of!(statx, stx_size), size)?;
+            }
+            _ => {}
+        }
         Ok(0)
     }
 
