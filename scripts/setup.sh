@@ -32,6 +32,7 @@ packages=(
 # Installing these would start services, nginx on every address. So they are only unpacked.
 servers=(memcached nginx nginx-common redis-server)
 readonly unpacked=${XDG_CACHE_HOME:-$HOME/.cache}/limen/servers
+readonly postgres_folder=${unpacked%/*}/postgresql
 readonly peers=${unpacked%/*}/peers sandlock=0.9.0
 
 say() { echo "setup: $*" >&2; }
@@ -67,20 +68,22 @@ apt_has_lists() {
 	compgen -G "${lists:?}*_main_binary-*_Packages*" >/dev/null
 }
 
-unpack_servers() (
-	say "unpacking ${servers[*]} into $unpacked"
+# usage: unpack FOLDER PACKAGE...
+unpack() (
+	folder=$1 wanted=("${@:2}")
+	say "unpacking ${wanted[*]} into $folder"
 	mkdir -p "${unpacked%/*}"
 	work=$(mktemp -d "$unpacked.XXXXXX")
 	trap 'rm -rf "$work"' EXIT
 	cd "$work"
-	download() { apt-get -q -o APT::Sandbox::User="$(id -un)" download "${servers[@]}"; }
+	download() { apt-get -q -o APT::Sandbox::User="$(id -un)" download "${wanted[@]}"; }
 	# The lists may be missing, or name versions that are gone.
 	download || { as_root apt-get -q update && download; }
 	for package in ./*.deb; do
 		dpkg-deb --extract "$package" root
 	done
 	# Another checkout may have been quicker.
-	mv -T root "$unpacked" || [ -d "$unpacked" ]
+	mv -T root "$folder" || [ -d "$folder" ]
 )
 
 # Debian 12's gVisor is years older, and 13's runs there as it is.
@@ -103,20 +106,22 @@ esac
 # shellcheck source=/dev/null
 release=$(. /etc/os-release && echo "$ID ${VERSION_ID:-}")
 case $release in
-'debian 12') python=3.11 rust=(rustc-web cargo-web rust-web-clippy rustfmt-web) ;;
-debian*) python=3.13 rust=(rustc cargo rust-clippy rustfmt) ;;
+'debian 12') python=3.11 postgres=15 rust=(rustc-web cargo-web rust-web-clippy rustfmt-web) ;;
+debian*) python=3.13 postgres=17 rust=(rustc cargo rust-clippy rustfmt) ;;
 *)
 	say "this is not Debian, so nothing is installed. The build needs Rust $min_rust and the like of: ${packages[*]} ${servers[*]}"
 	exit 0
 	;;
 esac
 
+# What PostgreSQL links with. ICU has its version in every other name.
+readonly for_postgres=(libicu-dev libpq5 libxml2)
 whole=false
 case ${1:-} in
 '') whole=true ;;
-full) whole=true packages+=(default-jdk-headless golang-go nodejs npm python3-psutil python3-venv "libpython$python-testsuite") ;;
+full) whole=true packages+=(default-jdk-headless golang-go nodejs npm python3-psutil python3-venv "libpython$python-testsuite" "${for_postgres[@]}") ;;
 ltp) whole=true packages+=(autoconf automake) ;;
-bench) whole=true packages+=(bubblewrap) ;;
+bench) whole=true packages+=(bubblewrap "${for_postgres[@]}") ;;
 source | kernel | package) ;;
 *) die "usage: setup.sh [full|ltp|bench|source|kernel|package]" ;;
 esac
@@ -148,7 +153,11 @@ elif [ -z "${LINUX:-}" ] && ! apt_has_lists; then
 	as_root apt-get -q update
 fi
 
-! $whole || [ -d "$unpacked" ] || unpack_servers
+! $whole || [ -d "$unpacked" ] || unpack "$unpacked" "${servers[@]}"
+
+if [[ ${1:-} =~ ^(full|bench)$ && ! -d $postgres_folder ]]; then
+	unpack "$postgres_folder" "postgresql-$postgres" "postgresql-client-$postgres"
+fi
 
 if [[ " ${packages[*]} " = *" ${rust[0]} "* ]]; then
 	rust_is_complete || die "Debian's Rust is older than $min_rust here: upgrade ${rust[*]}"

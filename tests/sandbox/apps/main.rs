@@ -11,12 +11,14 @@ mod load;
 mod manifest;
 mod memcached;
 mod nginx;
+mod postgres;
 mod prompt;
 mod redis;
 mod runtimes;
 mod services;
 mod site;
 mod sqlite;
+mod toolchains;
 mod tools;
 mod wire;
 

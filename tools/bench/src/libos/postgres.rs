@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 use std::{fs, thread};
@@ -12,6 +12,7 @@ use rustix::process::{Signal, geteuid};
 
 use super::job::Job;
 use super::options::Variant;
+use super::programs::unpacked;
 use super::setup::{Cpus, Setup, leave_out};
 use super::table::Unit;
 use crate::Report;
@@ -23,11 +24,28 @@ const NOBODY: u32 = 65534;
 /// pgbench's scripts: TPC-B with its commits, and single lookups.
 const TESTS: [&str; 2] = ["tpcb-like", "select-only"];
 
-/// The folder with the programs of the newest PostgreSQL that Debian has installed.
-pub fn postgres_programs() -> Option<PathBuf> {
-    let versions = fs::read_dir("/usr/lib/postgresql").ok()?.flatten();
-    let folders = versions.map(|version| version.path().join("bin"));
+/// The folder with the newest PostgreSQL's programs below a root.
+fn newest(root: &Path) -> Option<PathBuf> {
+    let versions = fs::read_dir(root.join("usr/lib/postgresql")).ok()?;
+    let folders = versions.flatten().map(|it| it.path().join("bin"));
     folders.filter(|it| it.join("postgres").exists()).max()
+}
+
+/// The folder with PostgreSQL's programs. If it is only unpacked, it is copied into `dir`, where
+/// another user can reach it.
+pub fn postgres_programs(dir: &Path) -> Result<PathBuf> {
+    let unpacked = unpacked().with_file_name("postgresql");
+    let copy = || {
+        Job::output(
+            Command::new("cp")
+                .arg("-R")
+                .arg(unpacked.join("usr"))
+                .arg(dir),
+        )
+        .ok()?;
+        newest(dir)
+    };
+    (newest("/".as_ref()).or_else(copy)).context("PostgreSQL is missing: run scripts/setup.sh full")
 }
 
 struct Cluster<'a> {
@@ -106,7 +124,7 @@ impl Cluster<'_> {
 }
 
 pub fn throughput(setup: &Setup, report: &mut Report) -> Result<()> {
-    let programs = match postgres_programs().context("it is not installed") {
+    let programs = match postgres_programs(setup.dir()) {
         Ok(programs) => programs,
         Err(error) => {
             leave_out(report, "PostgreSQL", &error);
