@@ -4,13 +4,15 @@
 //! inside. The C programs stay in `target/tmp/libos`. `LIMEN_TEST_CASE` keeps the cases
 //! whose names contain it, and `LIMEN_TEST_TIMEOUT` sets the seconds that a run may take.
 
-// The suite `sgx` runs these two in an enclave.
+// The suite `sgx` runs these three in an enclave.
 mod cases;
+mod data;
 mod debian;
 
 mod libos {
     mod bench;
     mod coverage;
+    mod killing;
     mod loading;
     mod private;
     mod process;

@@ -4,6 +4,7 @@
 //! `LIMEN_TEST_BACKEND=sgx cargo test --release -p limen --test sgx`
 
 mod cases;
+mod data;
 mod debian;
 
 mod sgx {

@@ -96,10 +96,16 @@ pub struct Args {
     /// Threads that do the host's work
     #[arg(long, value_name = "N", default_value = "1", value_parser = count(MAX_DELEGATES))]
     delegates: usize,
-    /// How they batch sends and receives. uring and anycall fail where they are not to be had
+    /// How they batch buffered sends and receives. uring and anycall fail where they are not to be had
     #[arg(long, default_value = "auto")]
     io: Io,
-    /// Neither write behind nor read ahead
+    /// Leave every call on a file or a socket to the delegate, under a narrower filter. This is slower
+    #[arg(long)]
+    delegate_all: bool,
+    /// Delegate all, and write behind and read ahead as an enclave does
+    #[arg(long)]
+    buffered: bool,
+    /// Neither write behind nor read ahead, even in an enclave
     #[arg(long)]
     write_through: bool,
     /// Print each system call on stderr
@@ -198,6 +204,7 @@ fn manifest(args: &Args) -> Result<Manifest> {
         "--changes needs --overlay, to say which folder's changes it keeps"
     );
     manifest.net |= args.net;
+    manifest.delegate_all |= args.delegate_all;
     manifest.listen.extend_from_slice(&args.listen);
     manifest.connect.extend_from_slice(&args.connect);
     manifest.unix.extend_from_slice(&args.unix);
@@ -226,6 +233,7 @@ pub fn prepare(args: &Args) -> Result<(Sandbox, Manifest)> {
         Io::Epoll => limen_host::Io::Epoll,
         Io::Anycall => limen_host::Io::AnyCall,
     };
+    sandbox.buffered = args.buffered;
     sandbox.write_through = args.write_through;
     sandbox.trace = args.trace;
     sandbox.stats = args.stats;

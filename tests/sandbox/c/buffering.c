@@ -435,44 +435,15 @@ ROLE(write_both_outputs)
 	}
 }
 
-/*
- * The test limits files to 5000 bytes. Returns whether a write said so: on Linux
- * one does, and inside the error may come later instead.
- */
-static bool overfill(int fd)
+/* The test limits files to 5000 bytes. */
+ROLE(overfill)
 {
+	int fd = create("log", "");
+
 	handle(SIGXFSZ, SIG_IGN, 0);
-	for (int i = 0; i < 501; i++) {
-		if (write(fd, "0123456789", 10) == 10)
-			continue;
-		EQ(errno, EFBIG);
-		return true;
-	}
-	return false;
-}
-
-ROLE(overfill_then_fsync)
-{
-	int fd = create("log", "");
-
-	if (overfill(fd))
-		exit(3);
-	FAILS(fsync(fd), EFBIG);
+	for (int i = 0; i < 500; i++)
+		EQ(write(fd, "0123456789", 10), 10);
+	FAILS(write(fd, "0123456789", 10), EFBIG);
+	OK(fsync(fd));
 	OK(close(fd));
-}
-
-ROLE(overfill_then_close)
-{
-	int fd = create("log", "");
-
-	if (overfill(fd))
-		exit(3);
-	FAILS(close(fd), EFBIG);
-	FAILS(close(fd), EBADF);
-}
-
-ROLE(overfill_then_exit)
-{
-	if (overfill(create("log", "")))
-		exit(3);
 }

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use limen_protocol::call::{CWD, HERE};
 use limen_protocol::request::Op;
-use limen_protocol::stream::{Drainer, OUTPUT_ENDED, Status};
+use limen_protocol::stream::Drainer;
 use limen_test::place::ios;
 use limen_test::running::{Running, eventually, timeout};
 use rustix::fs::{FlockOperation, Mode, OFlags, fcntl_getfl, flock, mkfifoat};
@@ -50,28 +50,6 @@ fn connect(forger: &mut Forger, handle: u32) -> TcpStream {
     let (peer, _) = listener.accept().unwrap();
     peer.set_read_timeout(Some(timeout())).unwrap();
     peer
-}
-
-#[test]
-fn a_file_that_has_shrunk_ends_the_connection_that_it_is_sent_on() {
-    let site = Site::new();
-    let flags = ["--ro", "ro", "--net", "--"];
-    let (_running, mut forger) = start(&mut forger::command(&site, &flags));
-    open(&mut forger, 3, "ro/file", libc::O_RDONLY);
-    for (socket, offset, expected) in [(4, 0, "<ro"), (5, 2, "<"), (6, u64::MAX, "<")] {
-        let (mut peer, mut received) = (connect(&mut forger, socket), String::new());
-        forger.append(socket, b"<");
-        forger.append_command(limen_protocol::command::LogCommand::SendFile {
-            socket,
-            file: 3,
-            offset,
-            len: 3,
-        });
-        forger.append(socket, b">");
-        assert_eq!(forger.call(Op::Send, socket, &[1]), -i64::from(libc::EIO));
-        peer.read_to_string(&mut received).unwrap();
-        assert_eq!(received, expected);
-    }
 }
 
 #[test]
@@ -195,43 +173,31 @@ fn inherited_input_is_given_back_and_stays_blocking() {
     assert_eq!(input.stream_position().unwrap(), 2);
 }
 
+/// The library OS writes behind only what the delegate has said will fit.
 #[test]
-fn an_error_behind_the_programs_back_is_told_or_fails_the_run() {
-    let (unheard, heard) = (1, 0);
-    for (telling, status) in [
-        (None, 125),
-        (Some((Op::Close, unheard)), 125),
-        (Some((Op::Close, heard)), 137),
-        (Some((Op::Write, 1)), 137),
-        (Some((Op::Fsync, 0)), 137),
-    ] {
-        let site = Site::new();
-        let mut command = forger::command(&site, &["--rw", "rw", "--"]);
-        let maximum = rustix::process::getrlimit(Resource::Fsize).maximum;
-        let limit = Rlimit {
-            current: Some(4),
-            maximum,
-        };
-        // SAFETY: it makes one system call.
-        unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Fsize, limit)?)) };
-        let (mut running, mut forger) = start(&mut command);
-        open(&mut forger, 3, "rw/file", libc::O_WRONLY);
-        forger.append(3, b"too long");
-        if let Some((op, first)) = telling {
-            assert_eq!(forger.call(op, 3, &[first, 0]), -i64::from(libc::EFBIG));
-            assert_eq!(Status::load(forger.region.stream(3)).flags, OUTPUT_ENDED);
-        }
-        forger.kill();
-        let message = format!(
-            "cannot write '{}': File too large",
-            site.absolute("rw/file")
-        );
-        assert_eq!(
-            running.finish().exits(status).stderr.contains(&message),
-            status == 125
-        );
-        assert_eq!(fs::read(site.path("rw/file")).unwrap(), b"too ");
-    }
+fn a_write_that_fails_behind_the_programs_back_ends_the_run_before_any_later_effect() {
+    let site = Site::new();
+    let mut command = forger::command(&site, &["--rw", "rw", "--"]);
+    let maximum = rustix::process::getrlimit(Resource::Fsize).maximum;
+    let limit = Rlimit {
+        current: Some(4),
+        maximum,
+    };
+    // SAFETY: it makes one system call.
+    unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Fsize, limit)?)) };
+    let (mut running, mut forger) = start(&mut command);
+    open(&mut forger, 3, "rw/file", libc::O_WRONLY);
+    forger.append(3, b"too long");
+    forger.region.slot(0).write(0, b"rw/later");
+    forger.ask(0, Op::Mkdir, CWD, &[8, 0o755]);
+    assert_eq!(forger.reply(), None);
+    let message = format!(
+        "cannot write '{}': File too large",
+        site.absolute("rw/file")
+    );
+    running.finish().exits(125).complains(&[&message]);
+    assert_eq!(fs::read(site.path("rw/file")).unwrap(), b"too ");
+    assert!(!site.path("rw/later").exists());
 }
 
 #[test]

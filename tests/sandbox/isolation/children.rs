@@ -1,20 +1,27 @@
 //! A run's further processes: what they can reach, how many there are, and that they end.
 
 use std::fs;
+use std::io::IoSliceMut;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Stdio;
 
-use libc::{CLONE_PARENT, CLONE_UNTRACED, EAGAIN, EINVAL, EPERM, ESRCH, SIGCHLD, SIGKILL};
+use libc::{CLONE_CHILD_SETTID, CLONE_UNTRACED, EAGAIN, EINVAL, EPERM, ESRCH, SIGCHLD, SIGKILL};
 use limen_protocol::request::Op;
 use limen_protocol::request::ProcessQuery;
 use limen_test::running::{Running, eventually, run};
-use rustix::process::{Pid, Signal, geteuid, kill_process, kill_process_group};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use rustix::process::{
+    Pid, PidfdFlags, PidfdGetfdFlags, Signal, geteuid, kill_process, kill_process_group,
+    pidfd_getfd, pidfd_open,
+};
 
 use crate::forger::{self, Forger};
 use crate::gate::gate;
 use crate::guest::Arg::Value;
 use crate::guest::{Remote, word};
-use crate::site::{LIMEN, Site, children, family, is_sandbox, program, status};
+use crate::site::{LIMEN, Site, children, family, first_sandbox, is_sandbox, program, status};
 
 fn number(pid: Pid) -> i32 {
     pid.as_raw_nonzero().get()
@@ -43,15 +50,11 @@ fn no_request_names_a_process_outside() {
         .process_group(number(running.pid()));
     let mut bystanders = [cat(), Running::start(&mut in_the_job)];
     let stranger = number(bystanders[0].pid());
-    let (keeper, sandbox) = (children(running.pid())[0], family(running.pid()).1);
+    let (keeper, delegate) = (children(running.pid())[0], family(running.pid()).0);
     let mut errno = |op, args: &[u64]| i32::try_from(-forger.call(op, 0, args)).unwrap();
 
-    for pid in [
-        stranger,
-        number(bystanders[1].pid()),
-        number(keeper),
-        number(sandbox),
-    ] {
+    let (zygote, others) = (children(keeper)[0], bystanders.each_ref().map(Running::pid));
+    for pid in [others[0], others[1], keeper, zygote, delegate].map(number) {
         for target in [pid, -pid] {
             assert_eq!(errno(Op::Kill, &[target, SIGKILL].map(word)), ESRCH);
         }
@@ -59,38 +62,58 @@ fn no_request_names_a_process_outside() {
             errno(Op::QueryProcess, &[ProcessQuery::Group as u64, word(pid)]),
             ESRCH
         );
-        assert_eq!(errno(Op::SetGroup, &[word(pid), 0]), ESRCH);
     }
-    assert_eq!(errno(Op::SetGroup, &[0, word(stranger)]), EPERM);
-    // A delegate is made only for a sandbox that is new.
-    for pid in [stranger, number(sandbox), 0, -1] {
-        assert_eq!(errno(Op::PrepareFork, &[]), 0);
-        assert_eq!(errno(Op::Fork, &[word(pid), 0]), EAGAIN);
-    }
+    assert_eq!(errno(Op::CheckGroup, &[word(stranger)]), EPERM);
     assert_eq!(errno(Op::Kill, &[0, 65]), EINVAL);
-    assert_eq!(errno(Op::Kill, &[0, word(libc::SIGUSR1)]), 0);
+    assert_eq!(errno(Op::Kill, &[0, word(libc::SIGWINCH)]), 0);
     bystanders
         .iter_mut()
         .for_each(|it| _ = it.finish().exits(0));
 }
 
-/// The keeper would signal that id for as long as the run lasts, whoever has it by then.
 #[test]
-fn a_thread_does_not_pass_for_a_new_sandbox() {
+fn a_process_outside_the_run_gets_no_delegate() {
     let site = Site::new();
-    let running = Running::start(forger::command(&site, &["--"]).arg(program("idle")));
-    let mut forger = Forger::new(running.pid());
-    let sandbox = number(family(running.pid()).1);
-    let thread = eventually(|| {
-        let threads = fs::read_dir(format!("/proc/{sandbox}/task")).unwrap();
-        let mut ids = threads.filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
-        ids.find(|&id| id != sandbox)
-    });
-    assert_eq!(forger.call(Op::PrepareFork, 0, &[]), 0);
-    let forked = forger.call(Op::Fork, 0, &[word(thread.unwrap()), 0]);
-    assert_eq!(forked, -i64::from(EAGAIN));
-    assert_eq!(forger.call(Op::Sync, 0, &[]), 0);
-    assert!(!forger.has_ended());
+    let (running, mut remote) = Remote::start(site.run(&["--"]));
+    remote.syscall(libc::SYS_getpid, &[]).unwrap();
+    let (delegate, sandbox) = family(running.pid());
+    let zygote = children(children(running.pid())[0])[0];
+    // The sandbox's end of the zygote's socket is the one that has channels waiting.
+    let (process, flags) = (
+        pidfd_open(sandbox, PidfdFlags::empty()).unwrap(),
+        PidfdGetfdFlags::empty(),
+    );
+    let sockets = (0..512).filter_map(|fd| pidfd_getfd(&process, fd, flags).ok());
+    let channel = sockets.filter_map(take_descriptor).next().unwrap();
+    // The kernel names the test as the sender, and that is none of the run's processes.
+    rustix::io::write(&channel, &[0; 4]).unwrap();
+    assert_eq!(rustix::io::read(&channel, &mut [0; 8]), Ok(0));
+    let is_alive = |it: &Pid| status(*it, "State").is_some_and(|state| !state.starts_with('Z'));
+    eventually(|| {
+        children(zygote)
+            .into_iter()
+            .filter(is_alive)
+            .eq([delegate])
+            .then_some(())
+    })
+    .unwrap();
+}
+
+fn take_descriptor(socket: OwnedFd) -> Option<OwnedFd> {
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut room);
+    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    recvmsg(
+        socket,
+        &mut [IoSliceMut::new(&mut [0; 8])],
+        &mut control,
+        flags,
+    )
+    .ok()?;
+    control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut rights) => rights.next(),
+        _ => None,
+    })
 }
 
 #[test]
@@ -128,7 +151,7 @@ fn nothing_outlives_the_supervisor_or_the_keeper() {
         let mut running = Running::start(&mut site.run(&["--", "sh", "-c", script]));
         running.says("up");
         let all = descendants(running.pid());
-        assert_eq!(all.len(), 5);
+        assert_eq!(all.iter().filter(|&&it| is_sandbox(it)).count(), 2);
         kill_process(
             if kills_keeper { all[0] } else { running.pid() },
             Signal::KILL,
@@ -145,13 +168,13 @@ fn copies_made_at_the_gate_are_counted_and_end_with_the_run() {
     let site = Site::new();
     let (mut running, mut remote) = Remote::start(forger::limited(&site, "processes=1"));
     remote.syscall(libc::SYS_getpid, &[]).unwrap();
-    remote.site = gate(family(running.pid()).1);
-    let flags = Value(word(CLONE_PARENT | SIGCHLD));
+    remote.site = gate(first_sandbox(running.pid()));
+    let flags = Value(word(CLONE_CHILD_SETTID | SIGCHLD));
     assert_eq!(
         remote.syscall(libc::SYS_clone, &[flags]),
         Some(-i64::from(EAGAIN))
     );
-    let other = Value(word(CLONE_PARENT | CLONE_UNTRACED | SIGCHLD));
+    let other = Value(word(CLONE_CHILD_SETTID | CLONE_UNTRACED | SIGCHLD));
     assert_eq!(remote.syscall(libc::SYS_clone, &[other]), None);
     running
         .finish()
@@ -161,14 +184,15 @@ fn copies_made_at_the_gate_are_counted_and_end_with_the_run() {
     let mut command = site.run(&["--"]);
     let mut running = Running::start(command.arg(program("copier")).stdin(Stdio::piped()));
     running.says("ready");
-    running.tell(&format!("{}\n", gate(family(running.pid()).1)));
+    running.tell(&format!("{}\n", gate(first_sandbox(running.pid()))));
     running.says("copied");
     let copies: Vec<_> = descendants(running.pid())
         .into_iter()
         .filter(|&it| is_sandbox(it))
         .collect();
     assert_eq!(copies.len(), 2);
-    running.finish().exits(0);
+    running.signal(Signal::KILL);
+    running.finish().exits(137);
     copies.into_iter().for_each(ends);
 }
 

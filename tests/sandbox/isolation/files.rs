@@ -416,7 +416,6 @@ fn a_terminal_takes_no_typing_from_the_program() {
         for request in [
             libc::TIOCSTI,
             libc::TIOCSTI | (1 << 32),
-            libc::TIOCSCTTY,
             libc::TIOCSETD,
             libc::TIOCLINUX,
         ] {

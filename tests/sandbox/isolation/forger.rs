@@ -10,14 +10,14 @@ use std::{env, fs, ptr, thread};
 
 use clap::Parser;
 use limen_protocol::call::{RawReply, RawRequest};
-use limen_protocol::command::LogCommand;
 use limen_protocol::layout::{PASS_FD, REGION_FD, Region, SIZE, WAKE_FD};
-use limen_protocol::log::{COMMAND, Writer};
+use limen_protocol::log::Writer;
 use limen_protocol::queue::{Consumer, Producer};
 use limen_protocol::request::Op;
 use limen_test::running::timeout;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
+use rustix::net::{RecvFlags, recv};
 use rustix::process::{
     Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open, pidfd_send_signal,
 };
@@ -55,17 +55,23 @@ static LAUNCH: extern "C" fn() = {
     launch
 };
 
-/// A run with these flags, for a [`Forger`] to take over.
-pub fn command(site: &Site, flags: &[&str]) -> Command {
+fn launcher(site: &Site) -> Command {
     let mut command = site.command(env::current_exe().unwrap());
-    command.env(IMAGE, program("idle")).args(flags);
+    command.env(IMAGE, program("idle"));
+    command
+}
+
+/// A run with these flags, for a [`Forger`] to take over. It has its delegate from the start.
+pub fn command(site: &Site, flags: &[&str]) -> Command {
+    let mut command = launcher(site);
+    command.arg("--buffered").args(flags);
     command
 }
 
 /// A run of the real image under one limit, such as `processes=2`. The program comes next.
 pub fn limited(site: &Site, limit: &str) -> Command {
-    let mut command = command(site, &["--"]);
-    command.env(LIMIT, limit);
+    let mut command = launcher(site);
+    command.env(LIMIT, limit).arg("--");
     command
 }
 
@@ -165,12 +171,13 @@ impl Forger {
         self.log.commit(handle, bytes.len());
     }
 
-    pub fn append_command(&mut self, command: LogCommand) {
-        self.append(COMMAND, command.encode().as_flattened());
-    }
-
     /// The run's status is then 137, unless it has failed.
     pub fn kill(&self) {
         _ = pidfd_send_signal(&self.sandbox, Signal::KILL);
+        // A child's delegate waits for as long as its channel is here.
+        while matches!(
+            recv(&self.fd_receiver, &mut [0; 8], RecvFlags::DONTWAIT),
+            Ok((1.., _))
+        ) {}
     }
 }

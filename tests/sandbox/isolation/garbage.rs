@@ -6,9 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
 use limen_protocol::call::{CWD, RawRequest};
-use limen_protocol::command::LogCommand;
 use limen_protocol::layout::{BUFFER, Counter, HANDLES, STREAMS, TEXT};
-use limen_protocol::log::{COMMAND, REMARK, TRACE};
+use limen_protocol::log::{REMARK, TRACE};
 use limen_protocol::request::Op;
 use limen_protocol::request::accept_raw;
 use limen_test::place::ios;
@@ -99,7 +98,14 @@ fn invent(rng: &mut Rng, forger: &Forger, fresh: u64) -> RawRequest {
     let ops = Op::ALL.iter().filter(|op| {
         !matches!(
             op,
-            Op::Cancel | Op::Stop | Op::Kill | Op::SetIds | Op::SetGroups | Op::Syncfs
+            Op::Cancel
+                | Op::Stop
+                | Op::Exit
+                | Op::Kill
+                | Op::SetIds
+                | Op::SetGroups
+                | Op::Syncfs
+                | Op::SyncAll
         )
     });
     let op = *rng.choice(ops.collect::<Vec<_>>()).unwrap();
@@ -119,7 +125,9 @@ fn invent(rng: &mut Rng, forger: &Forger, fresh: u64) -> RawRequest {
         }
         Op::Open | Op::Memfd => args[1] = fresh,
         Op::Pipe | Op::SocketPair => args[..2].copy_from_slice(&[fresh, fresh + 1]),
-        Op::Eventfd | Op::Accept | Op::Timerfd | Op::Inotify | Op::OpenPeer => args[0] = fresh,
+        Op::Eventfd | Op::Epoll | Op::Accept | Op::Timerfd | Op::Inotify | Op::OpenPeer => {
+            args[0] = fresh
+        }
         Op::Socket => args[..3].copy_from_slice(&[fresh, rng.u64(1..3), rng.u64(1..3)]),
         Op::Fallocate => args[2] %= 1 << 16,
         _ => {}
@@ -160,7 +168,7 @@ fn any_request_gets_a_reply_within_the_contract() {
                 _ if reply.result < 0 => {}
                 Op::Pipe | Op::SocketPair => fresh += 2,
                 Op::Open | Op::Memfd | Op::Eventfd | Op::Socket | Op::Accept => fresh += 1,
-                Op::Timerfd | Op::Inotify | Op::OpenPeer => fresh += 1,
+                Op::Epoll | Op::Timerfd | Op::Inotify | Op::OpenPeer => fresh += 1,
                 _ => {}
             }
         }
@@ -239,22 +247,7 @@ fn garbage_in_the_region_ends_the_run_in_order() {
 #[test]
 fn a_broken_rule_is_named() {
     type Breach = fn(&mut Forger);
-    let breaches: [(Breach, &str); 7] = [
-        (
-            |forger| forger.append(COMMAND, b"short"),
-            "0x5 cannot be the size of a log command",
-        ),
-        (
-            |forger| forger.append_command(LogCommand::Close { file: 1 }),
-            "0x1 cannot be a file that is only read",
-        ),
-        (
-            |forger| {
-                let (socket, is_on) = (u32::MAX, true);
-                forger.append_command(LogCommand::Cork { socket, is_on })
-            },
-            "0xffffffff cannot be a buffered socket",
-        ),
+    let breaches: [(Breach, &str); 4] = [
         (
             |forger| forger.ask(0, Op::Eventfd, 0, &[1]),
             "0x1 cannot be a new handle",

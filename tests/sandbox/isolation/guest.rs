@@ -166,11 +166,12 @@ pub fn each_guest_with(
     adjust: impl Fn(&mut Command),
     script: impl Fn(&Site, &dyn Fn(&[&str]) -> Guest),
 ) {
-    for (forged, io) in ios().iter().flat_map(|io| [(true, io), (false, io)]) {
-        println!("--io {io}, forged requests: {forged}");
+    let forged = ios().iter().map(|&io| (true, vec!["--io", io]));
+    for (forged, mode) in forged.chain([(false, vec![]), (false, vec!["--delegate-all"])]) {
+        println!("{mode:?}, forged requests: {forged}");
         let site = site();
         script(&site, &|flags| {
-            let flags = [&["--io", io], flags, &["--"]].concat();
+            let flags = [&mode, flags, &["--"]].concat();
             let mut command = if forged {
                 forger::command(&site, &flags)
             } else {

@@ -12,9 +12,8 @@ use std::{ptr, thread};
 
 use fastrand::Rng;
 use limen_protocol::call::{RawReply, RawRequest};
-use limen_protocol::command::{Encoded, LogCommand};
 use limen_protocol::layout::{Region, SIZE, Setting, TEXT};
-use limen_protocol::log::{COMMAND, Reader};
+use limen_protocol::log::Reader;
 use limen_protocol::queue::{Consumer, Producer};
 use limen_protocol::request::Op;
 use limen_test::running::{Running, timeout};
@@ -93,16 +92,7 @@ fn deceive(site: &Site, seed: u64, odds: u32) -> (Option<i32>, String) {
         if let Some(message) = requests.pop() {
             let request = RawRequest::decode(message).unwrap();
             log.refresh().unwrap();
-            while let Some(record) = log.pop().unwrap() {
-                let mut command = Encoded::default();
-                if record.handle == COMMAND {
-                    let bytes = command.as_flattened_mut();
-                    region.log_bytes().read(record.bytes.start, bytes);
-                    if let Ok(LogCommand::Close { file }) = LogCommand::decode(command) {
-                        forger.call(Op::Close, file, &[]);
-                    }
-                }
-            }
+            while log.pop().unwrap().is_some() {}
             log.release();
             let mut reply = RawReply {
                 slot: request.slot,
@@ -122,7 +112,8 @@ fn deceive(site: &Site, seed: u64, odds: u32) -> (Option<i32>, String) {
                     .filter(|_| request.op == Op::Read);
                 copy(forger.region, region, request.slot, read.unwrap_or(RELAYED));
             }
-            if loaded && rng.u32(..odds) == 0 {
+            // A delegate that never answers can keep any process from ending.
+            if loaded && request.op != Op::Exit && rng.u32(..odds) == 0 {
                 let succeeded = reply.result >= 0;
                 spoil(&mut rng, region, &mut reply);
                 // Keep the true delegate in step with a handle that the image never got.

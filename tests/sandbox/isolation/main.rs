@@ -5,6 +5,7 @@
 
 mod buffering;
 mod children;
+mod direct;
 mod files;
 mod forger;
 mod garbage;

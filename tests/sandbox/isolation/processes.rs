@@ -48,7 +48,7 @@ fn a_killed_sandbox_loses_nothing() {
     running
         .finish()
         .exits(137)
-        .complains(&["limen run: the sandbox was killed by signal 9"]);
+        .complains(&["limen run: the program was killed by signal 9"]);
     assert_eq!(fs::read(site.path("rw/file")).unwrap(), b"pending");
     assert!(site.is_cleaned_up());
 }
@@ -57,12 +57,7 @@ fn a_killed_sandbox_loses_nothing() {
 fn a_killed_supervisor_takes_the_sandbox_along_and_loses_nothing() {
     let site = Site::new();
     let (mut running, forger) = with_pending_write(&site);
-    // Only a job without a terminal has its delegate outside its group.
-    if fs::File::open("/dev/tty").is_ok() {
-        running.signal(Signal::KILL);
-    } else {
-        rustix::process::kill_process_group(running.pid(), Signal::KILL).unwrap();
-    }
+    running.signal(Signal::KILL);
     running
         .finish()
         .exits(137)
@@ -80,7 +75,7 @@ fn a_killed_delegate_takes_the_sandbox_along() {
     running
         .finish()
         .exits(125)
-        .complains(&["limen run: the delegate was killed by signal 9"]);
+        .complains(&["was killed, so that process has been ended"]);
     eventually(|| forger.has_ended().then_some(())).unwrap();
     assert!(site.is_cleaned_up());
 }
@@ -91,7 +86,12 @@ fn the_sandbox_starts_with_nothing() {
     let running = Running::start(&mut idle(&site));
     let (_, sandbox) = family(running.pid());
     reaches(sandbox, 'S');
-    for field in ["CapPrm", "CapEff", "CapInh", "CapAmb", "SigBlk", "SigIgn"] {
+    // Root keeps what it takes to become another user.
+    let kept = if geteuid().is_root() { 0xc0 } else { 0 };
+    for field in ["CapPrm", "CapEff"] {
+        assert_eq!(status(sandbox, field).unwrap(), format!("{kept:016x}"));
+    }
+    for field in ["CapInh", "CapAmb", "SigBlk", "SigIgn"] {
         assert_eq!(
             status(sandbox, field).unwrap(),
             "0000000000000000",
@@ -99,9 +99,8 @@ fn the_sandbox_starts_with_nothing() {
         );
     }
     assert_eq!(status(sandbox, "NoNewPrivs").unwrap(), "1");
-    assert_eq!(rustix::process::getpgid(Some(sandbox)), Ok(sandbox));
     let descriptors = fs::read_dir(format!("/proc/{}/fd", sandbox.as_raw_nonzero()));
-    assert_eq!(descriptors.unwrap().count(), 3);
+    assert_eq!(descriptors.unwrap().count(), 4);
 }
 
 #[test]
@@ -116,26 +115,21 @@ fn landlock_holds_an_image_that_has_no_filter() {
 }
 
 #[test]
-fn signals_reach_the_program_through_the_supervisor_alone() {
+fn a_signal_reaches_the_program_once_whether_it_is_for_the_supervisor_or_the_job() {
     let site = Site::new();
-    let running = Running::start(&mut idle(&site));
-    let mut forger = Forger::new(running.pid());
+    let script = "trap 'echo usr1' USR1; trap 'echo usr2' USR2; echo up; while :; do read a; done";
+    let mut command = site.run(&["--delegate-all", "--", "sh", "-c", script]);
+    let mut running = Running::start(command.stdin(std::process::Stdio::piped()));
+    running.says("up");
     kill_process(family(running.pid()).0, Signal::USR2).unwrap();
-    let sent = [
-        Signal::HUP,
-        Signal::INT,
-        Signal::QUIT,
-        Signal::TERM,
-        Signal::CHILD,
-        Signal::TSTP,
-        Signal::WINCH,
-    ];
-    sent.into_iter().for_each(|signal| running.signal(signal));
-    let expected = sent
-        .iter()
-        .fold(0, |set, signal| set | (1 << (signal.as_raw() - 1)));
-    eventually(|| (forger.region.signals().load(Relaxed) == expected).then_some(())).unwrap();
-    assert_eq!(forger.call(Op::Sync, 0, &[]), 0);
+    for _ in 0..5 {
+        rustix::process::kill_process_group(running.pid(), Signal::USR1).unwrap();
+        running.says("usr1");
+        running.signal(Signal::USR2);
+        running.says("usr2");
+    }
+    running.signal(Signal::TERM);
+    assert_eq!(running.finish().exits(143).text(), "");
 }
 
 #[test]
@@ -218,11 +212,6 @@ fn bad_requests_get_a_status_and_a_reason() {
             &["--unix", "rw", "--", "true"],
             125,
             "cannot grant the socket 'rw': Is a directory",
-        ),
-        (
-            &["--rw", "rw", "--ro", "rw/sub", "--", "true"],
-            0,
-            "'rw/sub' stays writable",
         ),
         (
             &["--listen", "6379", "--", "true"],
@@ -375,8 +364,14 @@ fn an_inherited_filter_is_not_bypassed() {
             libc::SECCOMP_RET_KILL_PROCESS,
         )
     };
-    assert_eq!(delegate(site.run(&["--stats", "--", "true"])), ios()[0]);
-    assert_eq!(delegate(strictly(&["--stats", "--", "true"])), "epoll");
+    assert_eq!(
+        delegate(site.run(&["--buffered", "--stats", "--", "true"])),
+        ios()[0]
+    );
+    assert_eq!(
+        delegate(strictly(&["--buffered", "--stats", "--", "true"])),
+        "epoll"
+    );
     run(&mut strictly(&["--io", "uring", "--", "true"]))
         .exits(125)
         .complains(&["seccomp"]);

@@ -141,13 +141,22 @@ pub fn is_sandbox(pid: Pid) -> bool {
     image.is_ok_and(|image| image.to_string_lossy().contains("limen-libos"))
 }
 
-/// A run's first delegate and sandbox, once the latter has executed its image.
+/// A run's first sandbox, once it has executed its image.
+pub fn first_sandbox(supervisor: Pid) -> Pid {
+    let find = || {
+        children(*children(supervisor).first()?)
+            .into_iter()
+            .find(|&it| is_sandbox(it))
+    };
+    eventually(find).expect("the sandbox did not start")
+}
+
+/// A run's first delegate, which is a child of the zygote, and its first sandbox.
 pub fn family(supervisor: Pid) -> (Pid, Pid) {
-    let found = eventually(|| match children(*children(supervisor).first()?)[..] {
-        [delegate, sandbox, ..] if is_sandbox(sandbox) => Some((delegate, sandbox)),
-        _ => None,
-    });
-    found.expect("the sandbox did not start")
+    let sandbox = first_sandbox(supervisor);
+    let zygote = children(children(supervisor)[0])[0];
+    let delegate = eventually(|| children(zygote).first().copied());
+    (delegate.expect("the sandbox has no delegate"), sandbox)
 }
 
 /// A line of /proc/PID/status.

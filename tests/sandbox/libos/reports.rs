@@ -33,25 +33,29 @@ fn traps_stop_after_warm_up() {
         assert_eq!(long("traps"), short("traps"));
         assert_eq!(long("rewritten"), short("rewritten"));
         assert!(long("rewritten") > 0);
-        assert!(long("delegated") >= short("delegated") + 1000);
+        assert_eq!(
+            long("delegated") >= short("delegated") + 1000,
+            place.buffers()
+        );
         let least = long("traps") + long("exits");
         assert!((least..=least + long("ticks")).contains(&long("crossings")));
     }
 }
 
 #[test]
-fn serving_a_file_takes_one_delegated_call() {
-    for place in Place::delegates(&["--net", "--stats"]) {
-        let dir = scratch();
-        let mut command = place.command(
-            dir.path(),
-            compile::GLIBC.of("tcp"),
-            &["serving_a_file_often"],
-        );
-        let stderr = run(&mut command).exits(0).stderr;
-        let stats: serde_json::Value = serde_json::from_str(&stderr).unwrap();
-        assert!(stats["delegated"].as_u64().unwrap() < 1800, "{stats}");
-    }
+fn serving_a_file_takes_no_delegated_call() {
+    let (dir, place) = (
+        scratch(),
+        Place::Inside(Vec::new()).with(&["--net", "--stats"]),
+    );
+    let mut command = place.command(
+        dir.path(),
+        compile::GLIBC.of("tcp"),
+        &["serving_a_file_often"],
+    );
+    let stderr = run(&mut command).exits(0).stderr;
+    let stats: Value = serde_json::from_str(&stderr).unwrap();
+    assert!(stats["delegated"].as_u64().unwrap() < 50, "{stats}");
 }
 
 #[test]

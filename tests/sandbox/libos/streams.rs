@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 
 use limen_test::place::Place;
 use limen_test::role::Role;
-use limen_test::running::{Outcome, Running, eventually, timeout};
+use limen_test::running::{Running, eventually, timeout};
 use rustix::fs::{FlockOperation, OFlags, fcntl_getfl, flock};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Resource, Signal};
@@ -241,35 +241,14 @@ fn redirected_output_goes_on_from_its_offset() {
     }
 }
 
-/// The role's last write goes beyond the size that its files may have.
-fn overfill(place: &Place, name: &str) -> Outcome {
-    let mut role = role(place, name);
-    let outcome = role.soft_limit(Resource::Fsize, 5000).start().finish();
-    assert_eq!(
-        fs::metadata(role.path("log")).unwrap().len(),
-        5000,
-        "{outcome}"
-    );
-    outcome
-}
-
-/// The status of those roles when the write itself fails.
-const TOLD_AT_ONCE: i32 = 3;
-
 #[test]
-fn fsync_and_close_report_a_deferred_error() {
+fn a_write_beyond_the_limit_fails_at_once() {
     for place in Place::each().chain(unbuffered()) {
-        for name in ["overfill_then_fsync", "overfill_then_close"] {
-            overfill(&place, name).exits(if place.buffers() { 0 } else { TOLD_AT_ONCE });
-        }
-    }
-}
-
-#[test]
-fn a_deferred_error_left_at_exit_fails_the_run() {
-    overfill(&Place::Linux, "overfill_then_exit").exits(TOLD_AT_ONCE);
-    for place in Place::delegates(&[]) {
-        let outcome = overfill(&place, "overfill_then_exit");
-        outcome.exits(125).complains(&["too large"]);
+        let mut role = role(&place, "overfill");
+        role.soft_limit(Resource::Fsize, 5000)
+            .start()
+            .finish()
+            .exits(0);
+        assert_eq!(fs::metadata(role.path("log")).unwrap().len(), 5000);
     }
 }

@@ -14,7 +14,7 @@ const TUNINGS: [&[&str]; 5] = [
     &["--vprocs", "1"],
     &["--vprocs", "4"],
     &["--delegates", "2"],
-    &["--write-through"],
+    &["--write-through", "--delegate-all"],
 ];
 
 /// The back end, if this is the suite `sgx`, which runs the others' cases in an enclave.
@@ -49,10 +49,17 @@ pub enum Place {
 }
 
 impl Place {
-    /// Each kind of delegate, with these options.
+    /// Each kind of delegate that buffers, with these options.
+    pub fn buffering(options: &[&str]) -> Vec<Self> {
+        let with = |io| Self::Inside(Vec::new()).with(&["--buffered", "--io", io]);
+        ios().iter().map(|io| with(io).with(options)).collect()
+    }
+
+    /// The sandbox that makes direct calls, and those that [buffer](Self::buffering).
     pub fn delegates(options: &[&str]) -> Vec<Self> {
-        let with = |io| Self::Inside(Vec::new()).with(&["--io", io]).with(options);
-        ios().iter().copied().map(with).collect()
+        let direct = Self::Inside(Vec::new()).with(options);
+        let direct = enclave().is_none().then_some(direct);
+        direct.into_iter().chain(Self::buffering(options)).collect()
     }
 
     /// Each kind of delegate with another tuning, always the same for a name.
@@ -76,7 +83,10 @@ impl Place {
 
     /// Whether writes and reads may be buffered here.
     pub fn buffers(&self) -> bool {
-        matches!(self, Self::Inside(options) if !options.iter().any(|o| o == "--write-through"))
+        let has =
+            |name| matches!(self, Self::Inside(options) if options.iter().any(|it| it == name));
+        let is_enclave = enclave().is_some() && !matches!(self, Self::Linux);
+        (has("--buffered") || is_enclave) && !has("--write-through")
     }
 
     /// Adds options of `limen run`, which Linux does without.

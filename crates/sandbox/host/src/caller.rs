@@ -4,7 +4,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 
 pub use limen_policy::ids::Ids;
-use rustix::process::{Resource, getrlimit};
+use rustix::fs::Mode;
+use rustix::process::{Resource, getrlimit, umask};
 
 use crate::sys::{self, output, word};
 
@@ -41,6 +42,7 @@ pub struct Caller {
     pub ignored: u64,
     pub blocked: u64,
     pub soft_files: u64,
+    pub umask: u32,
     /// Which of descriptors 0 to 2 were open.
     pub open: [bool; 3],
 }
@@ -61,6 +63,8 @@ impl Caller {
                 libc::getsid(0),
             )
         };
+        let umask = umask(Mode::empty());
+        rustix::process::umask(umask);
         Self {
             ids: Ids {
                 pid,
@@ -73,6 +77,7 @@ impl Caller {
             ignored: ignored.fold(0, |set, signal| set | (1 << (signal - 1))),
             blocked: sys::mask_signals(libc::SIG_BLOCK, 0),
             soft_files: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
+            umask: umask.bits(),
             open: [0, 1, 2].map(|fd| (CLOSED.load(Relaxed) >> fd) & 1 == 0),
         }
     }

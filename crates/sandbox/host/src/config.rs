@@ -25,6 +25,17 @@ pub enum Io {
     AnyCall,
 }
 
+impl Io {
+    /// For a run that has no batches, and so should not pay for finding out what is best.
+    pub(crate) fn or_plain(self) -> Self {
+        if self == Self::Auto {
+            Self::Epoll
+        } else {
+            self
+        }
+    }
+}
+
 /// One run of a program.
 #[derive(Clone)]
 pub struct Sandbox {
@@ -44,7 +55,11 @@ pub struct Sandbox {
     pub io: Io,
     /// Describe each call on stderr.
     pub trace: bool,
-    /// Buffer nothing.
+    /// Let the sandbox make no call on files by itself, under a narrower filter.
+    pub delegate_all: bool,
+    /// Write behind and read ahead as an enclave does, which takes delegating all.
+    pub buffered: bool,
+    /// Do neither, even in an enclave.
     pub write_through: bool,
     /// End stderr with a line of JSON that counts calls and crossings.
     pub stats: bool,
@@ -69,6 +84,8 @@ impl Sandbox {
             delegates: 1,
             io: Io::Auto,
             trace: false,
+            delegate_all: false,
+            buffered: false,
             write_through: false,
             stats: false,
             image: crate::IMAGE,
@@ -82,7 +99,18 @@ impl Sandbox {
         self.grants = manifest.grants()?;
         self.environment.extend(manifest.variables());
         self.limits = manifest.limits;
+        self.delegate_all = manifest.delegate_all;
         Ok(())
+    }
+
+    /// Whether the library OS writes behind and reads ahead.
+    pub(crate) fn buffers(&self) -> bool {
+        (self.buffered || self.enclave.is_some()) && !self.write_through
+    }
+
+    /// Whether the sandbox makes calls by itself.
+    pub(crate) fn is_direct(&self) -> bool {
+        !self.delegate_all && !self.buffers() && self.enclave.is_none()
     }
 
     /// Descriptors that the sandbox gets beyond its usual three, under the same numbers.

@@ -1,41 +1,52 @@
 //! What holds sandboxes that clone themselves without asking.
 //!
-//! They can leave neither the first one's process group nor its filters.
+//! They can leave neither the keeper's descendants nor their filters.
 
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 
+use limen_policy::ids::Ids;
+use limen_protocol::channel::RELAYED;
 use limen_protocol::layout::{MAX_VPROCS, MAX_WATCHERS};
 use limen_protocol::seccomp::{Action, Filter, Instruction, Rule};
-use rustix::io::Result;
-use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::io::{Errno, Result};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
+use crate::say::say;
 use crate::sys::{self, fd, input, output, word};
 
-/// A pipe that nobody uses. When one end closes, however its holder ended, the
-/// kernel sends `SIGKILL` in place of `SIGIO` to the group that owns the other.
-pub struct KillSwitch(pub [OwnedFd; 2]);
+/// The name of the memory file that each sandbox executes.
+pub const IMAGE_NAME: &str = "limen-libos";
 
-impl KillSwitch {
-    pub fn new() -> Result<Self> {
-        Ok(Self(pipe_with(PipeFlags::CLOEXEC)?.into()))
-    }
+/// Takes hold of one of the run's processes, so that its pid cannot pass to another meanwhile.
+pub fn open_member(ids: &Ids, pid: i32) -> Option<OwnedFd> {
+    let pidfd = pidfd_open(Pid::from_raw(pid.max(0))?, PidfdFlags::empty()).ok()?;
+    ids.member(pid).map(|_| pidfd)
+}
 
-    /// It takes no lock.
-    pub fn arm(&self, group: i32) -> Result<()> {
-        let steps = [
-            (libc::F_SETOWN, -group),
-            (sys::F_SETSIG, libc::SIGKILL),
-            (libc::F_SETFL, libc::O_ASYNC),
-        ];
-        for end in &self.0 {
-            for (command, value) in steps {
-                // SAFETY: these commands take a number.
-                unsafe { sys::call(libc::SYS_fcntl, [fd(end), word(command), word(value)]) }?;
+pub fn runs_an_image(pid: i32) -> bool {
+    let prefix = format!("/memfd:{IMAGE_NAME} ");
+    fs::read_link(format!("/proc/{pid}/exe"))
+        .is_ok_and(|it| it.as_os_str().as_bytes().starts_with(prefix.as_bytes()))
+}
+
+/// Kills those of the run's processes that are meant, and the children that they make meanwhile.
+pub fn kill_all(ids: &Ids, is_meant: impl Fn(i32) -> bool) {
+    let mut killed = std::collections::HashSet::new();
+    // One that forks and exits in a loop can slip through one look, so it takes two that find nobody.
+    let mut quiet = 0;
+    while quiet < 2 {
+        quiet += 1;
+        for (pid, _) in ids.members() {
+            if let Some(pidfd) =
+                open_member(ids, pid).filter(|_| is_meant(pid) && killed.insert(pid))
+            {
+                _ = sys::signal(pidfd, libc::SIGKILL);
+                quiet = 0;
             }
         }
-        Ok(())
     }
 }
 
@@ -63,31 +74,20 @@ pub fn install_gate() -> Result<OwnedFd> {
 /// Keeps the sandboxes, and the threads of each, within the limit on processes.
 pub struct CloneGate {
     pub listener: OwnedFd,
-    group: i32,
+    ids: Ids,
     /// No fewer than there are.
     sandboxes: u32,
+    has_named_limit: bool,
 }
 
 impl CloneGate {
-    pub fn new(listener: OwnedFd, group: i32) -> Self {
-        let sandboxes = 1;
+    pub fn new(listener: OwnedFd, ids: Ids) -> Self {
         Self {
             listener,
-            group,
-            sandboxes,
+            ids,
+            sandboxes: 1,
+            has_named_limit: false,
         }
-    }
-
-    pub fn note_end(&mut self) {
-        self.sandboxes = self.sandboxes.saturating_sub(1);
-    }
-
-    /// A `clone` that was let through may have failed, so the last word is the host's.
-    fn count(&self) -> Option<u32> {
-        let pids = fs::read_dir("/proc").ok()?.flatten();
-        let pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let ours = pids.filter(|&pid| sys::group_of(pid) == Ok(self.group));
-        ours.count().try_into().ok()
     }
 
     fn allows(&mut self, thread: u32, flags: u64, limit: u32) -> bool {
@@ -97,10 +97,16 @@ impl CloneGate {
             return threads.is_ok_and(|threads| threads.nlink() < most as u64);
         }
         if self.sandboxes >= limit {
-            self.sandboxes = self.count().unwrap_or(limit);
+            // Like Linux, it counts zombies.
+            self.sandboxes = self.ids.members().len().try_into().unwrap_or(limit);
         }
         let has_room = self.sandboxes < limit;
         self.sandboxes += u32::from(has_room);
+        if !has_room && !std::mem::replace(&mut self.has_named_limit, true) {
+            say(format_args!(
+                "refused a process beyond {limit}; raise --max-processes (limits.processes in a manifest)"
+            ));
+        }
         has_room
     }
 
@@ -126,4 +132,25 @@ impl CloneGate {
         // SAFETY: the request reads that structure. It fails if the caller has gone.
         _ = unsafe { sys::call(libc::SYS_ioctl, [listener, SEND, output(&mut answer)]) };
     }
+}
+
+/// Signals one of the run's processes for another, with the code that it is to see. `details` are
+/// the sender's pid and user, and the value.
+pub fn relay(ids: &Ids, pid: i32, [signal, code]: [i32; 2], details: [u64; 2]) -> Result<()> {
+    let pidfd = open_member(ids, pid).ok_or(Errno::SRCH)?;
+    // A `siginfo_t`. The kernel takes no other code from us, so the true one goes in `si_errno`.
+    let mut info = [0; 16];
+    info[..2].copy_from_slice(&[
+        word(signal) | (word(RELAYED - code) << 32),
+        word(libc::SI_QUEUE),
+    ]);
+    info[2..4].copy_from_slice(&details);
+    // SAFETY: it reads the structure.
+    unsafe {
+        sys::call(
+            libc::SYS_pidfd_send_signal,
+            [fd(&pidfd), word(signal), input(&info)],
+        )
+    }
+    .map(drop)
 }

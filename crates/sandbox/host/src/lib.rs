@@ -2,12 +2,12 @@
 //!
 //! The caller of [`Sandbox::run`] becomes the *supervisor*, which stands in for
 //! the program: it has the program's pid and takes its signals. Its child, the
-//! *keeper*, holds the run together. Each of the program's processes is two of
-//! the host's: a *sandbox*, which is the library OS and the program, and a
-//! *delegate*, which does the host's work for it within the policy. Nothing
-//! that a sandbox writes into shared memory is believed.
+//! *keeper*, holds the run together. Each of the program's processes is a *sandbox*:
+//! the library OS and the program, in a process of the host's. For what it may not do by
+//! itself, it gets a *delegate* from the *zygote*, which does the host's work for it within
+//! the policy. Nothing that a sandbox writes into shared memory is believed.
 //!
-//! Imports go one way: `supervisor`, `keeper`, `server`, `calls`, `delegate`, `spawn`, then the rest.
+//! Imports go one way: `supervisor`, `keeper`, `zygote`, `server`, `calls`, `delegate`, `spawn`, then the rest.
 
 mod caller;
 mod calls;
@@ -23,6 +23,7 @@ mod server;
 mod spawn;
 mod supervisor;
 mod sys;
+mod zygote;
 
 use limen_policy::{fault, say};
 

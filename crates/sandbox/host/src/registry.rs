@@ -8,7 +8,6 @@ use limen_protocol::size;
 use rustix::io::{Errno, Result};
 
 use crate::rpc::{Method, Packet, call_with};
-use crate::sys::{int, word};
 
 /// How many of the latest records each table keeps.
 const ROOM: [usize; 6] = [4096, 4096, 4096, 1024, 1024, 1024];
@@ -32,11 +31,6 @@ impl Registry for Client {
     fn get(&self, table: Table, key: &[u8]) -> Option<Record> {
         let mut answer = call_with(Method::Get, &[table as u64], key, &[]).ok()?;
         Some((answer.bytes, answer.fds.pop()))
-    }
-
-    fn next_process(&self, from: i32) -> Option<[i32; 2]> {
-        let [pid, sandbox, _] = crate::rpc::call(Method::NextProcess, &[word(from)]).ok()?;
-        Some([int(pid), int(sandbox)])
     }
 }
 

@@ -1,7 +1,6 @@
 //! How a delegate and the keeper talk.
 //!
-//! A delegate has two sockets to the keeper. On one it asks, and waits for the
-//! answer. On the other it is told of signals and of its sandbox's end.
+//! A delegate has a socket to the keeper, on which it asks and waits for the answer. So has the zygote.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -19,7 +18,7 @@ use crate::sys::{int, lock};
 const WORDS: usize = 10;
 /// Room for two socket addresses.
 const BYTES: usize = 256;
-const DESCRIPTORS: usize = 3;
+const DESCRIPTORS: usize = 4;
 
 /// This delegate's socket for asking.
 pub static SOCKET: Mutex<Option<OwnedFd>> = Mutex::new(None);
@@ -37,32 +36,20 @@ macro_rules! methods {
 }
 
 methods! {
-    /// `(sandbox)`, with its gate if it has one: the first sandbox has started.
+    /// `(sandbox)`, with its gate if it has one: the first sandbox has started. It gets no answer.
     First,
-    /// `()`: whether the limit allows another process.
-    CheckLimit,
-    /// `(pid, sandbox)`, with the keeper's ends of its two sockets and its pidfd: a new
-    /// child, whose first answer comes unasked. With no descriptors, its sandbox is killed.
+    /// `()`, with the keeper's end of a socket: the asker is about to fork a delegate.
     Admit,
-    /// `(pid)`: that child has been waited for. Gives its nanoseconds of CPU, and its KiB
-    /// resident at most.
-    Reaped,
+    /// `(sandbox, own pid)`: whom the asker serves. It fails if that process has a delegate.
+    Serves,
+    /// `(pid)`: gives the sandbox of the delegate with that pid.
+    SandboxOf,
     /// `()`: gives 1 if another process may have what the asker has opened.
     SharesFiles,
-    /// `(target, id, signal, code, value, effective user)`, with a [`Target`].
-    Kill,
-    /// `(target, id)`: fails with `ESRCH` unless that is, or has, one of the run's processes.
-    Exists,
     /// `(present group, new group)`: whether the caller's terminal may be handed over.
     Foreground,
-    /// `(real user, saved user)`: they have changed.
-    Users,
-    /// `(signal)`: stops the sandbox. The first process is answered when it goes on.
-    Stop,
-    /// `()`: lets the sandbox go on.
-    Resume,
-    /// `()`: kills the sandbox.
-    Abort,
+    /// `(signal)`: sends it to the asker's sandbox.
+    Signal,
     /// `()`: a file that could be buffered has been sent over a socket.
     Passed,
     /// `(table, key's length)`, with a key, a value and perhaps a descriptor.
@@ -70,33 +57,14 @@ methods! {
     Put,
     /// `(table)`, with a key: gives what was put, or `ENOENT`.
     Get,
-    /// `(pid)`: gives the lowest pid of the run's from that one on, and its sandbox.
-    NextProcess,
     /// `(pid, file)`, with an [`Inspected`](crate::keeper::Inspected): gives that file of the
     /// process's sandbox, and where its host stack starts.
     Inspect,
     /// `()`, with a socket: a connection to the run's [IPC server](crate::ipc).
     ConnectIpc,
-    /// `(status, signal, failed, six counters)`, with a bitmap of the calls made: the delegate is about to end.
+    /// `(fatal signal, failed, six counters)`, with a bitmap of the calls made: the delegate is about to end.
     Exiting,
 }
-
-/// Which processes a signal is for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Target {
-    Process,
-    Group,
-    Others,
-}
-
-/// The first word of what a delegate is told: a notice for the program follows.
-pub const SIGNAL: u64 = 1;
-/// A signal that the supervisor got follows.
-pub const FORWARDED: u64 = 2;
-/// The sandbox has ended. Its wait status follows.
-pub const ENDED: u64 = 3;
-/// The supervisor is gone.
-pub const SUPERVISOR_GONE: u64 = 4;
 
 #[derive(Default)]
 pub struct Packet {
@@ -119,7 +87,7 @@ pub fn pair() -> Result<(OwnedFd, OwnedFd)> {
     socketpair(family, SocketType::SEQPACKET, flags, None)
 }
 
-/// Sends bytes and up to three descriptors, without waiting.
+/// Sends bytes and up to four descriptors, without waiting.
 pub fn send_with(socket: impl AsFd, bytes: &[u8], fds: &[BorrowedFd]) -> Result<()> {
     let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
     let mut control = SendAncillaryBuffer::new(&mut room);

@@ -1,4 +1,4 @@
-//! Starting the sandbox: the library OS with no privilege and three descriptors.
+//! Starting the sandbox: the library OS with no privilege and few descriptors.
 
 use std::convert::Infallible;
 use std::ffi::{CString, OsString, c_char, c_int, c_void};
@@ -9,39 +9,46 @@ use std::os::unix::ffi::OsStringExt;
 use std::ptr;
 
 use anyhow::{Context, Result, anyhow};
+use limen_protocol::control::MAX_RIGHTS;
 use limen_protocol::layout::{self, PASS_FD, REGION_FD, Region, WAKE_FD};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
-use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, shutdown, socketpair};
+use rustix::net::sockopt::set_socket_passcred;
 use rustix::process::{self, Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::containment::{KillSwitch, install_gate};
+use crate::containment::{IMAGE_NAME, install_gate};
 use crate::say::cause;
 use crate::sys::{self, fd, input, word};
-use crate::{Limits, Sandbox};
+use crate::{Limits, Sandbox, rpc};
 use limen_policy::ruleset;
 
-/// The delegate's ends of what a sandbox starts with.
-pub struct Channels {
+/// What a sandbox and its delegate both hold.
+pub struct Shared {
     /// The region.
     pub file: OwnedFd,
+    /// The eventfd that wakes the delegate.
     pub wake: OwnedFd,
-    pub fd_sender: OwnedFd,
 }
 
-/// All that the sandbox needs to start.
+/// All that the first sandbox needs to start.
 pub struct Launch {
     image: OwnedFd,
-    /// The other end of `fd_sender`.
-    borrow: OwnedFd,
-    extra: Vec<RawFd>,
+    /// Its end of the channel, if it starts with a delegate.
+    pub channel: Option<OwnedFd>,
+    /// The descriptors that it keeps under their numbers.
+    pub extra: Vec<RawFd>,
     limits: Limits,
+    /// It may change its user, if we may.
+    keeps_setuid: bool,
     ruleset: OwnedFd,
     arguments: Vec<CString>,
     environment: Vec<CString>,
 }
+
+/// Beside the program's, a sandbox has descriptors for its delegate, and for files on their way in.
+const SPARE_DESCRIPTORS: u64 = 16 + MAX_RIGHTS as u64;
 
 const SEALABLE: MemfdFlags = MemfdFlags::CLOEXEC.union(MemfdFlags::ALLOW_SEALING);
 const FIXED_SIZE: SealFlags = SealFlags::GROW
@@ -57,7 +64,7 @@ fn memory_file(name: &str, execution: MemfdFlags) -> rustix::io::Result<OwnedFd>
 }
 
 fn image_file(image: &[u8]) -> io::Result<OwnedFd> {
-    let mut file = File::from(memory_file("limen-libos", MemfdFlags::EXEC)?);
+    let mut file = File::from(memory_file(IMAGE_NAME, MemfdFlags::EXEC)?);
     file.write_all(image)?;
     fcntl_add_seals(&file, FIXED_SIZE | SealFlags::WRITE)?;
     Ok(file.into())
@@ -73,22 +80,18 @@ pub fn sized_memory_file(name: &str, size: u64) -> Result<OwnedFd> {
     })
 }
 
-impl Channels {
-    /// Also gives the other end of `fd_sender`.
-    pub fn new() -> Result<(Self, OwnedFd)> {
+/// A new [channel](limen_protocol::channel): the delegate's end, and the sandbox's.
+pub fn channel() -> rustix::io::Result<(OwnedFd, OwnedFd)> {
+    let (ours, theirs) = rpc::pair()?;
+    set_socket_passcred(&ours, true)?;
+    Ok((ours, theirs))
+}
+
+impl Shared {
+    pub fn new() -> Result<Self> {
         let file = sized_memory_file("limen-region", layout::SIZE as u64)?;
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
-        let (fd_sender, borrow) = socketpair(family, SocketType::DGRAM, flags, None)?;
-        shutdown(&borrow, Shutdown::Write)?;
-        Ok((
-            Self {
-                file,
-                wake,
-                fd_sender,
-            },
-            borrow,
-        ))
+        Ok(Self { file, wake })
     }
 
     /// Maps the region, for this process and none of its children.
@@ -152,35 +155,35 @@ struct Handover<'a> {
     launch: &'a Launch,
     arguments: Vec<*const c_char>,
     environment: Vec<*const c_char>,
-    channels: &'a Channels,
-    switch: KillSwitch,
+    shared: &'a Shared,
     gate: Option<OwnedFd>,
     failure: Option<(&'static str, Errno)>,
 }
 
 impl Launch {
-    pub fn new(sandbox: &Sandbox) -> Result<(Self, Channels)> {
-        let (image, (channels, borrow)) = without_size_limit(|| image_file(sandbox.image))
-            .and_then(|image| Ok((image, Channels::new()?)))
+    pub fn new(sandbox: &Sandbox, ruleset: OwnedFd) -> Result<(Self, Shared)> {
+        let (image, shared) = without_size_limit(|| image_file(sandbox.image))
+            .and_then(|image| Ok((image, Shared::new()?)))
             .context("cannot make the sandbox's memory files")?;
         let variables = sandbox.environment.iter();
         let launch = Self {
             image,
-            borrow,
+            channel: None,
             extra: sandbox.extra_descriptors(),
             limits: sandbox.limits,
-            ruleset: ruleset::for_sandbox()?,
+            keeps_setuid: sandbox.enclave.is_none() && process::geteuid().is_root(),
+            ruleset,
             arguments: c_strings(sandbox.command.iter().cloned())?,
             environment: c_strings(
                 variables.map(|(name, value)| [&**name, &**value].join("=".as_ref())),
             )?,
         };
-        Ok((launch, channels))
+        Ok((launch, shared))
     }
 
     /// Starts it as our parent's child. Gives its pid, and its gate if processes are limited.
     /// The calling thread must block all signals.
-    pub fn start(self, channels: &Channels, switch: KillSwitch) -> Result<(i32, Option<OwnedFd>)> {
+    pub fn start(self, shared: &Shared) -> Result<(i32, Option<OwnedFd>)> {
         extern "C" fn child(handover: *mut c_void) -> c_int {
             // SAFETY: the parent thread lent this, and sleeps until we execute or exit.
             let handover = unsafe { &mut *handover.cast::<Handover>() };
@@ -192,8 +195,7 @@ impl Launch {
             launch: &self,
             arguments: pointers(&self.arguments),
             environment: pointers(&self.environment),
-            channels,
-            switch,
+            shared,
             gate: None,
             failure: None,
         };
@@ -216,16 +218,16 @@ impl Launch {
 impl Handover<'_> {
     fn execute(&mut self) -> Result<Infallible, (&'static str, Errno)> {
         let step = |name| move |error| (name, error);
-        // Its own group keeps the terminal's signals away. A session would too, but under
-        // autogroup that is a scheduling group, across which a yield does not reach.
-        process::setpgid(None, None).map_err(step("start a process group"))?;
-        self.switch
-            .arm(process::getpid().as_raw_nonzero().get())
+        process::set_parent_process_death_signal(Some(process::Signal::KILL))
             .map_err(step("tie its life to the keeper's"))?;
+        if let Some(count) = self.launch.limits.descriptors {
+            let most = u64::from(count) + SPARE_DESCRIPTORS + self.launch.extra.len() as u64;
+            lower_limit(Resource::Nofile, most).map_err(step("limit its descriptors"))?;
+        }
         if let Some(bytes) = self.launch.limits.memory {
             lower_limit(Resource::Data, bytes).map_err(step("limit its memory"))?;
         }
-        drop_capabilities().map_err(step("drop its capabilities"))?;
+        drop_capabilities(self.launch.keeps_setuid).map_err(step("drop its capabilities"))?;
         // A limit of 1 is too small for a file, and unlike 0 it also stops a dump to a pipe.
         lower_limit(Resource::Core, 1).map_err(step("turn core dumps off"))?;
         ruleset::restrict_self(self.launch.ruleset.as_fd())
@@ -252,7 +254,7 @@ impl Handover<'_> {
     fn arrange_descriptors(&self) -> rustix::io::Result<()> {
         let flags = libc::CLOSE_RANGE_CLOEXEC | libc::CLOSE_RANGE_UNSHARE;
         let rest = [3, u32::MAX.into(), flags.into()];
-        let Channels { file, wake, .. } = self.channels;
+        let (Shared { file, wake }, channel) = (self.shared, self.launch.channel.as_ref());
         // SAFETY: the first call gives the child a table of its own, and none takes a pointer.
         unsafe {
             sys::call(libc::SYS_close_range, rest)?;
@@ -260,11 +262,14 @@ impl Handover<'_> {
                 sys::call(libc::SYS_fcntl, [word(extra), word(libc::F_SETFD), 0])?;
             }
             for (from, to) in [
-                (file, REGION_FD),
-                (wake, WAKE_FD),
-                (&self.launch.borrow, PASS_FD),
+                (Some(file), REGION_FD),
+                (channel.and(Some(wake)), WAKE_FD),
+                (channel, PASS_FD),
             ] {
-                sys::call(libc::SYS_dup2, [fd(from), word(to)])?;
+                match from {
+                    Some(from) => sys::call(libc::SYS_dup2, [fd(from), word(to)])?,
+                    None => sys::call(libc::SYS_close, [word(to)])?,
+                };
             }
         }
         Ok(())
@@ -272,15 +277,26 @@ impl Handover<'_> {
 }
 
 /// Under `no_new_privs`, not even root gets them back from `execve`.
-fn drop_capabilities() -> rustix::io::Result<()> {
+fn drop_capabilities(keeps_setuid: bool) -> rustix::io::Result<()> {
     const VERSION_3: u32 = 0x2008_0522;
-    let (mut header, sets) = ([VERSION_3, 0], [0u32; 6]);
-    // SAFETY: `prctl` takes no pointer here, and `capset` gets a header and two empty triples.
+    /// `CAP_SETGID` and `CAP_SETUID`, without which a server could not give up root.
+    const SET_IDS: u32 = (1 << 6) | (1 << 7);
+    // Effective, permitted and inheritable, for the low capabilities and then for the high ones.
+    let (mut header, mut sets) = ([VERSION_3, 0], [0u32; 6]);
+    // SAFETY: `prctl` takes no pointer here, and the other two get a header and two triples.
     unsafe {
+        sys::call(
+            libc::SYS_capget,
+            [sys::output(&mut header), sys::output(&mut sets)],
+        )?;
+        let kept = if keeps_setuid { sets[1] & SET_IDS } else { 0 };
+        sets = [kept, kept, 0, 0, 0, 0];
         // This fails past the last capability, and for those who have none.
-        _ = (0..64).try_for_each(|capability| {
-            sys::call(libc::SYS_prctl, [word(libc::PR_CAPBSET_DROP), capability]).map(drop)
-        });
+        _ = (0..64)
+            .filter(|it| (u64::from(kept) >> it) & 1 == 0)
+            .try_for_each(|capability| {
+                sys::call(libc::SYS_prctl, [word(libc::PR_CAPBSET_DROP), capability]).map(drop)
+            });
         sys::call(libc::SYS_capset, [sys::output(&mut header), input(&sets)]).map(drop)
     }
 }

@@ -2,7 +2,7 @@
 //! when the program stops, and outlives the keeper.
 //!
 //! It talks to the keeper in single bytes: signal numbers both ways, to
-//! deliver or to stop with, [`RESUMED`] and [`INTERRUPTED`].
+//! deliver or to stop with, [`CONTINUED`] and [`INTERRUPTED`].
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -13,13 +13,13 @@ use limen_protocol::layout::{MAX_DELEGATES, MAX_VPROCS};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, send, socketpair};
-use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::process::{Pid, WaitOptions, getpid, set_child_subreaper, waitpid};
 
-use crate::caller::Caller;
-use crate::keeper::{INTERRUPTED, RESUMED};
+use crate::caller::{Caller, Ids};
+use crate::keeper::{CONTINUED, INTERRUPTED};
 use crate::say::{say, signal_name};
 use crate::sys;
-use crate::{OWN_FAILURE, Sandbox, keeper, program};
+use crate::{OWN_FAILURE, Sandbox, containment, keeper, program};
 use limen_policy::Policy;
 use limen_policy::learn::Recorder;
 
@@ -69,6 +69,8 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
         .context("cannot make a socket for the keeper")?;
     let signals = sys::signalfd(sys::BLOCKABLE).context("cannot take signals")?;
 
+    // If the keeper is killed, the sandboxes must not get away.
+    set_child_subreaper(Some(getpid())).context("cannot adopt orphans")?;
     // SAFETY: with one thread, the child is a whole copy of this process.
     let child = unsafe { libc::fork() };
     if child < 0 {
@@ -94,6 +96,14 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
     let is_interrupted = relayed.context("cannot pass signals on")?;
     let (_, status) = ended.ok().flatten().context("cannot wait for the keeper")?;
     if let Some(signal) = status.terminating_signal() {
+        let keeper = caller.ids.pid;
+        containment::kill_all(
+            &Ids {
+                keeper,
+                ..caller.ids
+            },
+            containment::runs_an_image,
+        );
         bail!(
             "the keeper was killed by {}, so the program has been ended",
             signal_name(signal)
@@ -114,6 +124,8 @@ fn relay(signals: &OwnedFd, link: &OwnedFd, keeper: Pid, parent: i32) -> rustix:
     // A keeper that no longer listens is about to end.
     let tell = |byte| _ = send(link, &[byte], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
     let (mut was_sent, mut was_fatal) = (false, false);
+    // Until the keeper has heard of each `SIGCONT`, its word on a stop is out of date.
+    let mut unheard = 0u32;
     loop {
         let mut ready = [signals, link].map(|fd| PollFd::new(fd, PollFlags::IN));
         retry_on_intr(|| poll(&mut ready, None))?;
@@ -121,6 +133,7 @@ fn relay(signals: &OwnedFd, link: &OwnedFd, keeper: Pid, parent: i32) -> rustix:
             let (signal, sender) = (info.ssi_signo.to_le_bytes()[0], info.ssi_pid as i32);
             was_sent |= i32::from(signal) == libc::SIGINT && (sender == 0 || sender != parent);
             if sender != keeper.as_raw_nonzero().get() {
+                unheard += u32::from(i32::from(signal) == libc::SIGCONT);
                 tell(signal);
             }
         } else if !ready[1].revents().is_empty() {
@@ -129,12 +142,12 @@ fn relay(signals: &OwnedFd, link: &OwnedFd, keeper: Pid, parent: i32) -> rustix:
                 Ok(0) | Err(Errno::CONNRESET) => return Ok(was_sent && was_fatal),
                 result => result?,
             };
-            if byte == [INTERRUPTED] {
-                was_fatal = true;
-            } else {
+            match byte {
+                [INTERRUPTED] => was_fatal = true,
+                [CONTINUED] => unheard = unheard.saturating_sub(1),
                 // So a shell sees the job stop.
-                sys::raise_default(byte[0].into());
-                tell(RESUMED);
+                [signal] if unheard == 0 => sys::raise_default(signal.into()),
+                _ => {}
             }
         }
     }

@@ -9,6 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use limen_protocol::bytes::Bytes;
 use limen_protocol::call::HERE;
 use limen_protocol::{size, split};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -249,7 +250,7 @@ pub fn raise_default(signal: i32) {
 /// Sends any signal, or none, through a pidfd.
 pub fn signal(pidfd: impl AsFd, signal: i32) -> Result<()> {
     // SAFETY: it is given no pointer.
-    unsafe { call(libc::SYS_pidfd_send_signal, [fd(pidfd), word(signal)]) }.map(drop)
+    unsafe { call(libc::SYS_pidfd_send_signal, [fd(&pidfd), word(signal)]) }.map(drop)
 }
 
 /// `getpgid`, which gives 0 for a group of another namespace.
@@ -258,39 +259,34 @@ pub fn group_of(pid: i32) -> Result<i32> {
     unsafe { call(libc::SYS_getpgid, [word(pid)]) }.map(int)
 }
 
-/// `getsid`, likewise.
-pub fn session_of(pid: i32) -> Result<i32> {
+/// `kill`, for a pid that cannot have passed to another process.
+pub fn kill(pid: i32, signal: i32) {
+    assert!(pid > 0, "only one process may be named");
     // SAFETY: it takes no pointer.
-    unsafe { call(libc::SYS_getsid, [word(pid)]) }.map(int)
+    _ = unsafe { call(libc::SYS_kill, [word(pid), word(signal)]) };
 }
 
-/// `setpgid`.
-pub fn set_group(pid: i32, group: i32) -> Result<()> {
-    // SAFETY: it takes no pointer.
-    unsafe { call(libc::SYS_setpgid, [word(pid), word(group)]) }.map(drop)
+pub fn is_stop_signal(signal: i32) -> bool {
+    (libc::SIGSTOP..=libc::SIGTTOU).contains(&signal)
 }
 
-/// How a child ended.
-pub struct ChildExit {
-    pub pid: i32,
-    pub status: i32,
-    /// Nanoseconds of CPU, and KiB resident at most.
-    pub usage: [u64; 2],
+/// Whether a pidfd's process has ended.
+pub fn has_ended(pidfd: impl AsFd) -> bool {
+    poll(
+        &mut [PollFd::new(&pidfd, PollFlags::IN)],
+        Some(&Timespec::default()),
+    ) == Ok(1)
 }
 
-/// `wait4`.
-pub fn reap(pid: i32, waits: bool) -> Option<ChildExit> {
-    let (mut status, mut usage) = (0, [0u64; size_of::<libc::rusage>() / 8]);
-    let options = word(if waits { 0 } else { libc::WNOHANG });
-    let args = [word(pid), output(&mut status), options, output(&mut usage)];
-    // SAFETY: it writes an `int` and a `struct rusage`.
-    let pid = rustix::io::retry_on_intr(|| unsafe { call(libc::SYS_wait4, args) }).ok()?;
-    let time = (usage[0] + usage[2]) * 1_000_000_000 + (usage[1] + usage[3]) * 1000;
-    (pid > 0).then_some(ChildExit {
-        pid: int(pid),
-        status,
-        usage: [time, usage[4]],
-    })
+/// The next child that has ended, stopped or gone on, with its wait status.
+pub fn reap(waits: bool) -> Result<Option<(i32, i32)>> {
+    let options =
+        libc::WUNTRACED | libc::WCONTINUED | libc::__WALL | if waits { 0 } else { libc::WNOHANG };
+    let mut status = 0;
+    let args = [word(-1), output(&mut status), word(options)];
+    // SAFETY: it writes an `int`.
+    let pid = rustix::io::retry_on_intr(|| unsafe { call(libc::SYS_wait4, args) })?;
+    Ok((pid > 0).then_some((int(pid), status)))
 }
 
 /// Closes all descriptors from 3 up but those to keep.

@@ -27,10 +27,11 @@ pub fn boot(boot: Boot) {
 pub extern "C" fn on_start(frame: &mut Frame) {
     // Only the first thread has nowhere to go yet.
     if frame.registers.rip == 0 {
+        let path = loader::first_path();
         files::table::inherit();
         rewrite::probe();
         sys::processes::note_child_action();
-        loader::start_first(frame);
+        loader::start_first(frame, path);
     }
     leave(frame, Held::prove());
 }

@@ -9,17 +9,20 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use limen_protocol::bytes::Bytes;
 use limen_protocol::call::{NO_HANDLE, PID_LIMIT, RawReply, RawRequest};
-use limen_protocol::command::{Encoded, LogCommand};
-use limen_protocol::layout::{BUFFER, Counter, MAX_DELEGATES, MAX_VPROCS, SLOTS, Setting};
-use limen_protocol::request::{self, Op, PathRequest, ProcessQuery, Request};
+use limen_protocol::layout::{
+    BUFFER, Counter, LAST_SLOT, MAX_DELEGATES, MAX_VPROCS, SETTING_WORDS, Setting,
+};
+use limen_protocol::request::{self, Op, PathRequest, Request};
 use limen_protocol::{Corrupt, bitmap, log, queue};
 
+use crate::direct::cwd;
+use crate::kernel::BOOT;
 use crate::lock::{self, Booted, Constant};
-use crate::platform::{self, region};
+use crate::platform::{self, Futex, region};
 use crate::runtime::{OWN_FAILURE, fatal};
 use crate::task::thread::{self, Thread};
 use crate::task::wait::Queue;
-use crate::task::{sched, shared, signal};
+use crate::task::{sched, shared, signal, time};
 use crate::{Errno, Result, files};
 
 /// How often a caller looks for its reply before it leaves the waiting to its processor.
@@ -32,13 +35,21 @@ pub struct Settings {
     pub vprocs: usize,
     pub trace: bool,
     pub write_through: bool,
+    is_direct: bool,
+    words: [u64; SETTING_WORDS],
     pub limits_files: bool,
     pub limits_memory: bool,
 }
 
-/// One of the launcher's settings. Read it once.
+/// One of the launcher's settings.
 pub fn setting(setting: Setting) -> u64 {
-    platform::vet(setting, region().setting(setting).load(Relaxed))
+    platform::vet(setting, SETTINGS.words[setting as usize])
+}
+
+/// Whether the sandbox makes calls by itself, and so has local files.
+#[inline]
+pub fn is_direct() -> bool {
+    platform::CALLS_HOST && SETTINGS.is_direct
 }
 
 enum State {
@@ -49,35 +60,41 @@ enum State {
 
 struct Link {
     delegates: usize,
-    signal_queue: RefCell<queue::Consumer<'static>>,
     requests: RefCell<Vec<queue::Producer<'static>>>,
     replies: RefCell<Vec<queue::Consumer<'static>>>,
     log: RefCell<log::Writer<'static>>,
+    /// How many requests have no reply yet.
+    in_flight: Cell<usize>,
     slots: RefCell<Vec<State>>,
     free: RefCell<Vec<u32>>,
     want_slot: Queue,
-    /// The log has a record that delegate 0 was not woken for.
-    owes_wakeup: Cell<bool>,
     /// Counts effects that may have made one of our own handles ready.
     effects: Cell<u64>,
-    /// Counts those that were delegated calls.
-    changes: Cell<u64>,
     /// How many effects the interrupt lines are known to reflect.
     synced: Cell<u64>,
 }
 
 static SETTINGS: Constant<Settings> = Constant::new();
 static LINK: Booted<Link> = Booted::new();
-/// It changes only while there is one thread.
-static PID: AtomicU32 = AtomicU32::new(0);
+/// The host's pid of this process. It changes only while there is one thread.
+static REAL_PID: AtomicU32 = AtomicU32::new(0);
+/// The first process's pid as the host knows it, and as the program does: that of `limen run`.
+static FIRST: Constant<[u32; 2]> = Constant::new();
 
 pub fn init() {
+    let words: [u64; SETTING_WORDS] =
+        core::array::from_fn(|at| region().settings()[at].load(Relaxed));
+    let setting = |which| platform::vet(which, words[which as usize]);
     let count = |which, most| limen_protocol::size(setting(which)).clamp(1, most);
-    PID.store(count(Setting::Pid, PID_LIMIT as usize - 1) as u32, Relaxed);
+    let shown = count(Setting::Pid, PID_LIMIT as usize - 1) as u32;
+    FIRST.set([BOOT.real_pid.unwrap_or(shown), shown]);
+    REAL_PID.store(FIRST[0], Relaxed);
     SETTINGS.set(Settings {
         vprocs: count(Setting::Vprocs, MAX_VPROCS),
         trace: setting(Setting::Trace) != 0,
         write_through: setting(Setting::WriteThrough) != 0,
+        is_direct: setting(Setting::Direct) != 0,
+        words,
         limits_files: setting(Setting::LimitsFiles) != 0,
         limits_memory: setting(Setting::LimitsMemory) != 0,
     });
@@ -85,45 +102,99 @@ pub fn init() {
         delegates: count(Setting::Delegates, MAX_DELEGATES),
         requests: RefCell::default(),
         replies: RefCell::default(),
-        signal_queue: RefCell::new(queue::Consumer::new(region().signal_queue())),
         log: RefCell::new(log::Writer::new(region().log())),
+        in_flight: Cell::new(0),
         slots: RefCell::default(),
         free: RefCell::default(),
         want_slot: Queue::default(),
-        owes_wakeup: Cell::new(false),
         effects: Cell::new(0),
-        changes: Cell::new(0),
         synced: Cell::new(0),
     });
-    connect();
+    reset();
 }
 
-/// Takes up the ends of a new region, and forgets all calls.
-fn connect() {
-    let requests = (0..LINK.delegates).map(|n| queue::Producer::new(region().requests(n)));
-    let replies = (0..LINK.delegates).map(|n| queue::Consumer::new(region().replies(n)));
+/// Forgets all calls, and takes up the ends of the region if there is a delegate.
+fn reset() {
+    let delegates = 0..if is_connected() { LINK.delegates } else { 0 };
+    let requests = delegates
+        .clone()
+        .map(|n| queue::Producer::new(region().requests(n)));
+    let replies = delegates.map(|n| queue::Consumer::new(region().replies(n)));
     LINK.requests.replace(requests.collect());
     LINK.replies.replace(replies.collect());
-    LINK.signal_queue
-        .replace(queue::Consumer::new(region().signal_queue()));
     LINK.log.replace(log::Writer::new(region().log()));
     LINK.slots.take();
     LINK.free.take();
+    LINK.in_flight.set(0);
+    LINK.synced.set(LINK.effects.get());
 }
 
-/// In a child: turns to its own delegate.
-pub fn after_fork() {
-    connect();
-    let pid = call(request::QueryProcess {
-        what: ProcessQuery::Pid,
-        pid: 0,
-    });
-    PID.store(pid.expect("has no pid") as u32, Relaxed);
+#[inline]
+pub fn is_connected() -> bool {
+    platform::is_connected()
+}
+
+/// Gets a delegate, unless there is one. A process does so before its second thread.
+#[inline]
+pub fn connect() {
+    #[cold]
+    fn now() {
+        if platform::connect(None).is_err() {
+            // The zygote has said why, or the run is ending.
+            platform::exit(OWN_FAILURE);
+        }
+        reset();
+        sched::publish_group();
+        cwd::tell_delegate();
+    }
+    if !is_connected() {
+        now();
+    }
+}
+
+/// In a child, before anything else.
+pub fn after_fork(pid: u32) {
+    REAL_PID.store(pid, Relaxed);
+    reset();
+}
+
+/// Call when a process starts. Only a delegate can report its counters.
+pub fn connect_if_counted() {
+    if setting(Setting::Stats) != 0 {
+        connect();
+    }
+}
+
+/// Whether no reply and no event of a remote file can come.
+#[inline]
+pub fn expects_nothing() -> bool {
+    !awaits_reply() && !files::file::is_any_watched()
+}
+
+#[inline]
+pub fn awaits_reply() -> bool {
+    LINK.in_flight.get() != 0
+}
+
+/// A process's or a group's id as the program knows it.
+#[inline]
+pub fn shown_pid(real: u32) -> u32 {
+    if real == FIRST[0] { FIRST[1] } else { real }
+}
+
+/// The inverse.
+pub fn host_pid(shown: u32) -> u32 {
+    if shown == FIRST[1] { FIRST[0] } else { shown }
+}
+
+#[inline]
+pub fn real_pid() -> u32 {
+    REAL_PID.load(Relaxed)
 }
 
 #[inline]
 pub fn pid() -> u32 {
-    PID.load(Relaxed)
+    shown_pid(real_pid())
 }
 
 #[inline]
@@ -166,17 +237,20 @@ fn send(delegate: usize, request: &RawRequest) {
 pub struct Slot {
     id: u32,
     interruptible: bool,
+    /// The local files that the next request names, each as its handle and its descriptor.
+    loans: Vec<(u32, usize)>,
 }
 
 impl Slot {
     #[inline]
     pub fn take() -> Self {
+        connect();
         let id = loop {
             if let Some(id) = LINK.free.borrow_mut().pop() {
                 break id;
             }
             let count = LINK.slots.borrow().len() as u32;
-            if count < SLOTS {
+            if count < LAST_SLOT {
                 LINK.slots.borrow_mut().push(State::Idle);
                 break count;
             }
@@ -185,6 +259,7 @@ impl Slot {
         Self {
             id,
             interruptible: false,
+            loans: Vec::new(),
         }
     }
 
@@ -193,6 +268,15 @@ impl Slot {
     pub fn interruptible(mut self, interruptible: bool) -> Self {
         self.interruptible = interruptible;
         self
+    }
+
+    /// Says that the next request names this handle. The caller holds its file until the reply.
+    #[inline]
+    pub fn name(&mut self, handle: u32) {
+        if is_direct() {
+            self.loans
+                .extend(files::file::descriptor_of(handle).map(|fd| (handle, fd)));
+        }
     }
 
     /// The buffer's bytes from `start` on, `len` of them.
@@ -236,8 +320,22 @@ impl Slot {
     }
 
     /// Sends a request and waits for its reply. Also says whether it was cancelled meanwhile.
-    fn exchange(&mut self, request: RawRequest) -> (RawReply, bool) {
+    fn exchange(&mut self, mut request: RawRequest) -> (RawReply, bool) {
         let (op, slot) = (request.op, self.id);
+        let _ = request.map_handles(|handle| {
+            self.name(handle);
+            Ok::<_, ()>(handle)
+        });
+        if let Err(errno) = platform::lend(slot, &core::mem::take(&mut self.loans)) {
+            let result = (-errno.into_raw()).into();
+            return (
+                RawReply {
+                    result,
+                    ..RawReply::default()
+                },
+                false,
+            );
+        }
         let (me, local) = (thread::current(), platform::local());
         let delegate = if op == Op::Fork {
             0
@@ -245,6 +343,7 @@ impl Slot {
             local.index % LINK.delegates
         };
         LINK.slots.borrow_mut()[slot as usize] = State::Asked(me);
+        LINK.in_flight.set(LINK.in_flight.get() + 1);
         send(delegate, &request);
         local.count(Counter::Delegated);
 
@@ -278,7 +377,11 @@ impl Slot {
         };
         if !matches!(op, Op::Sync | Op::Poll | Op::Stat | Op::Statx) {
             note_effect();
-            LINK.changes.set(LINK.changes.get() + 1);
+        }
+        match op {
+            Op::Sync | Op::Credit | Op::Unstream => {}
+            Op::Read | Op::Stream => files::input::note_news_from(request.handle),
+            _ => files::input::note_news(),
         }
         (reply, cancelled)
     }
@@ -312,14 +415,11 @@ pub fn note_effect() {
     LINK.effects.set(LINK.effects.get() + 1);
 }
 
-/// How many delegated calls that can change something have been answered.
-#[inline]
-pub fn changes() -> u64 {
-    LINK.changes.get()
-}
-
 /// Waits until the host has all that was written, and we have all that it knows.
 pub fn sync() {
+    if !is_connected() {
+        return poll();
+    }
     let effects = LINK.effects.get();
     let _ = call(request::Sync {});
     LINK.synced.set(LINK.synced.get().max(effects));
@@ -341,6 +441,7 @@ pub fn catch_up() -> bool {
 /// Waits until the log has room for `len` bytes, at most [`BUFFER`], and gives their place.
 #[inline]
 pub fn make_room(len: usize) -> Bytes<'static> {
+    connect();
     loop {
         if let Some(place) = checked(LINK.log.borrow_mut().reserve(len)) {
             return region().log_bytes().slice(place);
@@ -352,38 +453,10 @@ pub fn make_room(len: usize) -> Bytes<'static> {
 /// Adds a record to the log. It waits only as [`make_room`] does.
 #[inline]
 pub fn append(handle: u32, len: usize, fill: impl FnOnce(Bytes<'_>) -> Result<()>) -> Result<()> {
-    append_quietly(handle, len, fill).map(|()| flush_log())
-}
-
-/// As [`append`], but a delegate that sleeps is woken only by [`flush_log`] or the next [`poll`].
-/// That comes before any wait, and with each tick.
-#[inline]
-pub fn append_quietly(
-    handle: u32,
-    len: usize,
-    fill: impl FnOnce(Bytes<'_>) -> Result<()>,
-) -> Result<()> {
     fill(make_room(len))?;
     LINK.log.borrow_mut().commit(handle, len);
-    LINK.owes_wakeup.set(true);
+    wake_delegate(0);
     Ok(())
-}
-
-/// Sees to it that the delegate takes what is in the log.
-#[inline]
-pub fn flush_log() {
-    if LINK.owes_wakeup.take() {
-        wake_delegate(0);
-    }
-}
-
-/// Adds a command to the log, as [`append_quietly`] does.
-#[inline]
-pub fn append_command(command: LogCommand) {
-    let _ = append_quietly(log::COMMAND, size_of::<Encoded>(), |place| {
-        place.write(0, command.encode().as_flattened());
-        Ok(())
-    });
 }
 
 /// Has the delegate print a line: `kind` is [`log::TRACE`] or [`log::REMARK`].
@@ -394,6 +467,40 @@ pub fn say(kind: u32, text: fmt::Arguments<'_>) {
         place.write(0, text);
         Ok(())
     });
+    // Or the program's own output would overtake it.
+    if is_direct() {
+        sync();
+    }
+}
+
+/// Has the delegate write what is buffered and close all remote files, before the parent can hear
+/// of the end. It keeps the lock, so that no other thread finds its files closed.
+pub fn finish() {
+    /// Nanoseconds between two looks for the reply, after the first few.
+    const PERIOD: u64 = 100_000;
+    const YIELDS: usize = 64;
+    let (Ok(mut requests), Ok(mut replies)) = (
+        LINK.requests.try_borrow_mut(),
+        LINK.replies.try_borrow_mut(),
+    ) else {
+        return;
+    };
+    let (Some(requests), Some(replies)) = (requests.first_mut(), replies.first_mut()) else {
+        return;
+    };
+    checked(requests.push(&RawRequest::new(LAST_SLOT, NO_HANDLE, request::Exit {}).encode()));
+    wake_delegate(0);
+    let is_answered = |_: &usize| {
+        core::iter::from_fn(|| replies.pop()).any(|it| RawReply::decode(it).slot == LAST_SLOT)
+    };
+    let pause = |&turn: &usize| match turn {
+        ..YIELDS => platform::yield_now(),
+        _ => platform::sleep(
+            Futex::Private(&AtomicU64::new(1)),
+            Some(time::now() + PERIOD),
+        ),
+    };
+    (0..).inspect(pause).find(is_answered);
 }
 
 /// Tells the delegate that a stream's ring has room.
@@ -414,6 +521,7 @@ fn take_reply(replies: &mut queue::Consumer<'static>) -> bool {
         return checked(Err(Corrupt { what, value }));
     };
     *state = State::Answered(reply);
+    LINK.in_flight.set(LINK.in_flight.get() - 1);
     sched::wake(caller);
     true
 }
@@ -421,21 +529,19 @@ fn take_reply(replies: &mut queue::Consumer<'static>) -> bool {
 /// Takes replies and virtual interrupts, and wakes whom they concern.
 #[inline]
 pub fn poll() {
-    flush_log();
     for replies in LINK.replies.borrow_mut().iter_mut() {
         while take_reply(replies) {}
     }
-    region().events().take(files::file::interrupt);
+    if is_connected() {
+        region().events().take(files::file::interrupt);
+    }
     shared::poll();
     take_signals();
 }
 
 #[inline]
 fn take_signals() {
-    let next = || LINK.signal_queue.borrow_mut().pop();
-    while let Some([signal, code, from, value, ..]) = next() {
-        signal::from_peer(signal, code as i32, [from, value]);
-    }
+    platform::take_signals(signal::from_kernel);
     if region().signals().load(Relaxed) != 0 {
         bitmap::ones(region().signals().swap(0, Relaxed))
             .for_each(|bit| signal::from_host(bit + 1));
@@ -443,13 +549,12 @@ fn take_signals() {
 }
 
 /// Tells, without the lock, when [`poll`] has become worth calling.
-pub struct Poller([Option<(&'static AtomicU64, u64)>; 1 + MAX_DELEGATES]);
+pub struct Poller([Option<(&'static AtomicU64, u64)>; MAX_DELEGATES]);
 
 impl Poller {
     pub fn new() -> Self {
         let replies = LINK.replies.borrow();
-        let signal_queue = LINK.signal_queue.borrow();
-        let mut queues = replies.iter().chain([&*signal_queue]);
+        let mut queues = replies.iter();
         Self(core::array::from_fn(|_| Some(queues.next()?.awaited())))
     }
 
@@ -457,7 +562,8 @@ impl Poller {
     pub fn has_news(&self) -> bool {
         let mut awaited = self.0.iter().map_while(|entry| *entry);
         awaited.any(|(word, number)| word.load(Relaxed) == number)
-            || region().events().is_raised()
+            || (is_connected() && region().events().is_raised())
+            || platform::has_signals()
             || shared::has_news()
             || region().signals().load(Relaxed) != 0
     }

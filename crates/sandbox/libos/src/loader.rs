@@ -6,7 +6,6 @@ use alloc::vec::Vec;
 
 use limen_protocol::layout::TEXT;
 use limen_protocol::reply::Kind;
-use limen_protocol::request;
 use linux_raw_sys::auxvec::*;
 use linux_raw_sys::elf::*;
 use linux_raw_sys::general::*;
@@ -14,11 +13,10 @@ use linux_raw_sys::general::*;
 use crate::cpu::{self, Frame};
 use crate::elf::{self, ET_EXEC, Layout, Malformed, Source, require};
 use crate::files::file::File;
-use crate::files::open_status;
 use crate::kernel::BOOT;
 use crate::procfs::card;
 use crate::runtime::fatal;
-use crate::sys::paths::PathRef;
+use crate::sys::paths::{self, PathRef};
 use crate::sys::{self, memory};
 use crate::task::handler::{self, USER_END};
 use crate::task::thread;
@@ -107,18 +105,9 @@ impl Source for Executable {
 }
 
 /// The size of a file of the host's, if it may be run.
-fn program_size(file: &File) -> crate::Result {
-    let size = match open_status::size(file) {
-        Some(size) => size as usize,
-        None => file.call(request::Seek {
-            offset: 0,
-            whence: SEEK_END,
-        })?,
-    };
-    file.call(request::Access {
-        at: AT_EACCESS,
-        mode: X_OK,
-    })?;
+fn program_size(file: &Rc<File>) -> crate::Result {
+    let size = sys::io::seek(file, 0, SEEK_END)?;
+    paths::check_access(file, X_OK)?;
     Ok(size)
 }
 
@@ -353,15 +342,18 @@ impl Program {
     }
 }
 
-/// Makes the first thread's frame that of the program's start, or ends the run as a shell would.
-pub fn start_first(frame: &mut Frame) {
+/// The first program's path. Call before the process has a delegate, which brings another region.
+pub fn first_path() -> Vec<u8> {
     let mut path = alloc::vec![0; TEXT];
     platform::region().program().read(0, &mut path);
     path.truncate(path.iter().position(|&byte| byte == 0).unwrap_or(0));
     // A script sees its path as it was typed.
-    if let Some(typed) = BOOT.arguments.first().filter(|it| it.contains(&b'/')) {
-        path = typed.to_vec();
-    }
+    let typed = BOOT.arguments.first().filter(|it| it.contains(&b'/'));
+    typed.map_or(path, |it| it.to_vec())
+}
+
+/// Makes the first thread's frame that of the program's start, or ends the run as a shell would.
+pub fn start_first(frame: &mut Frame, path: Vec<u8>) {
     let mut current = path.clone();
     let [arguments, mut environment]: [Vec<_>; 2] = [&BOOT.arguments, &BOOT.environment]
         .map(|texts| texts.iter().map(|it| it.to_vec()).collect());

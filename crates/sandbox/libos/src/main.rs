@@ -6,6 +6,7 @@
 //! - [`lock`] guards all state.
 //! - [`task`] has threads, their scheduler, timers and signals.
 //! - [`link`] talks to the delegate, and [`files`] builds descriptors on it.
+//! - [`direct`] makes the calls that need no delegate.
 //! - [`sys`] has the system calls, and [`procfs`] what only we know of /proc.
 
 #![no_std]
@@ -19,6 +20,7 @@
 extern crate alloc;
 
 mod cpu;
+mod direct;
 mod elf;
 mod files;
 mod kernel;

@@ -31,7 +31,7 @@ use crate::trampoline::{
 use crate::{PAGE, Result, link, platform, space, user};
 
 /// Traps that cost about as much as a rewrite.
-const HOT: u32 = 4;
+const HOT: u32 = 16;
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
 /// Places tried for a new page of trampolines, for each way to move instructions.
 const ATTEMPTS: usize = 48;

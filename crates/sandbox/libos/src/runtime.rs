@@ -19,7 +19,7 @@ pub const OWN_FAILURE: i32 = 125;
 /// Ends the run, and leaves the reason for the delegate to print.
 pub fn fatal(status: i32, why: fmt::Arguments<'_>) -> ! {
     static SAID: AtomicBool = AtomicBool::new(false);
-    if !SAID.swap(true, Relaxed) {
+    if !SAID.swap(true, Relaxed) && (platform::is_connected() || platform::connect(None).is_ok()) {
         set_exit_message(platform::region(), why);
     }
     platform::exit(status)
@@ -51,12 +51,12 @@ static HEAP: Locked<Talc<Grow>> = Locked::new(Talc::new(Grow));
 // SAFETY: talc keeps the contract, and `Locked` lets only the lock's holder reach it.
 unsafe impl GlobalAlloc for Locked<Talc<Grow>> {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's layout is not empty.
+        // SAFETY: `GlobalAlloc` promises a layout that is not empty.
         unsafe { self.borrow_mut().malloc(layout) }.map_or(ptr::null_mut(), NonNull::as_ptr)
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        // SAFETY: the caller got this from `alloc`, with this layout.
+        // SAFETY: `GlobalAlloc` promises a block from `alloc`, with this layout.
         unsafe {
             self.borrow_mut()
                 .free(NonNull::new_unchecked(start), layout)

@@ -2,6 +2,7 @@
 //! fault in the copy at `limen_access_end`, which returns 0. An enclave, whose
 //! host can cause faults, checks the addresses first instead.
 
+use alloc::borrow::Cow;
 use alloc::vec::Vec;
 use core::mem::MaybeUninit;
 
@@ -163,6 +164,25 @@ impl Buffers {
     #[inline]
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// Its `struct iovec`s from offset `skip` on.
+    #[inline]
+    pub fn parts(&self, mut skip: usize) -> Cow<'_, [[usize; 2]]> {
+        let all = if self.rest.is_empty() {
+            core::slice::from_ref(&self.first)
+        } else {
+            &self.rest
+        };
+        if skip == 0 {
+            return all.into();
+        }
+        let rest = |&[start, len]: &[usize; 2]| {
+            let skipped = skip.min(len);
+            skip -= skipped;
+            [start.wrapping_add(skipped), len - skipped]
+        };
+        all.iter().map(rest).collect()
     }
 
     /// Pairs the pieces from offset `skip` on with the parts of `shared` that match them.

@@ -37,8 +37,6 @@ pub trait Registry: Sync {
         fd: Option<BorrowedFd>,
     ) -> Result<Option<usize>>;
     fn get(&self, table: Table, key: &[u8]) -> Option<Record>;
-    /// The run's process with the lowest of the host's pids from this one on, and its sandbox.
-    fn next_process(&self, from: i32) -> Option<[i32; 2]>;
 }
 
 static REGISTRY: OnceLock<&dyn Registry> = OnceLock::new();
@@ -46,11 +44,6 @@ static REGISTRY: OnceLock<&dyn Registry> = OnceLock::new();
 /// Sets the registry of this process and of those that it forks.
 pub fn install(registry: &'static dyn Registry) {
     REGISTRY.get_or_init(|| registry);
-}
-
-/// See [`Registry::next_process`].
-pub fn next_process(from: i32) -> Option<[i32; 2]> {
-    REGISTRY.get()?.next_process(from)
 }
 
 impl Table {

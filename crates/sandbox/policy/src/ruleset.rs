@@ -12,7 +12,9 @@ use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 
 use crate::Policy;
 use crate::fault::checked;
-use crate::fs::file::Access;
+use crate::fs::file::{Access, Meta};
+use crate::fs::path_map::is_harmless;
+use crate::fs::special::SpecialMounts;
 use crate::fs::tree::ROOT;
 use crate::say::cause;
 
@@ -22,6 +24,12 @@ const KNOWN: ABI = ABI::V6;
 const READ: BitFlags<AccessFs> = make_bitflags!(AccessFs::{ReadFile | ReadDir | IoctlDev});
 const WRITE: BitFlags<AccessFs> = make_bitflags!(AccessFs::{WriteFile | Truncate | IoctlDev});
 const NEVER: BitFlags<AccessFs> = make_bitflags!(AccessFs::{Execute | MakeChar | MakeBlock});
+
+// What a sandbox has calls for.
+const DIRECT_READ: BitFlags<AccessFs> = make_bitflags!(AccessFs::{ReadFile | ReadDir});
+const DIRECT_WRITE: BitFlags<AccessFs> = make_bitflags!(AccessFs::{WriteFile | Truncate});
+const DIRECT_ENTRIES: BitFlags<AccessFs> =
+    make_bitflags!(AccessFs::{MakeReg | MakeDir | RemoveFile | RemoveDir});
 
 /// The version of Landlock's interface, if it is one that a sandbox can use.
 ///
@@ -46,13 +54,40 @@ fn finish(ruleset: RulesetCreated) -> Result<OwnedFd> {
     Option::from(ruleset).context("Landlock made no ruleset")
 }
 
-/// A domain that allows nothing.
-pub fn for_sandbox() -> Result<OwnedFd> {
+/// A domain that allows nothing beyond the policy, and without one nothing at all.
+pub fn for_sandbox(policy: Option<&Policy>) -> Result<OwnedFd> {
     let ruleset = Ruleset::default()
         .handle_access(AccessFs::from_all(KNOWN))?
         .handle_access(AccessNet::from_all(KNOWN))?
         .scope(Scope::from_all(KNOWN))?;
-    finish(ruleset.create().context("cannot make a Landlock ruleset")?)
+    let mut ruleset = ruleset.create().context("cannot make a Landlock ruleset")?;
+    let Some(policy) = policy else {
+        return finish(ruleset);
+    };
+    let special = SpecialMounts::read().context("cannot list the mounts")?;
+    for (file, access, is_folder) in policy.tree.direct_grants() {
+        let mut rights = match access {
+            Access::Hidden | Access::None => continue,
+            Access::Read => DIRECT_READ,
+            Access::Device => DIRECT_READ | DIRECT_WRITE,
+            Access::Write => DIRECT_READ | DIRECT_WRITE | DIRECT_ENTRIES,
+        };
+        if is_folder {
+            if special.are_within(&file) {
+                continue;
+            }
+        } else if Meta::of(&*file).is_ok_and(|it| is_harmless(&it)) {
+            // A memory device answers the filter's few requests with `ENOTTY`, as programs expect.
+            rights = (rights | AccessFs::IoctlDev) & AccessFs::from_file(KNOWN);
+        } else {
+            continue;
+        }
+        let rule = PathBeneath::new(file.as_fd(), rights);
+        ruleset = ruleset
+            .add_rule(rule)
+            .context("cannot add a Landlock rule")?;
+    }
+    finish(ruleset)
 }
 
 /// A domain that allows as little beyond the policy as Landlock can express.

@@ -45,8 +45,7 @@ pub fn ioctl_sizes(request: u64) -> Option<(usize, usize)> {
         0x5401 => (0, 36),                    // TCGETS
         0x5402..=0x5404 => (36, 0),           // TCSETS, TCSETSW, TCSETSF
         0x5409..=0x540b => (0, 0),            // TCSBRK, TCXONC, TCFLSH
-        0x540e | 0x5422 => (0, 0),            // TIOCSCTTY, TIOCNOTTY
-        0x5410 | 0x5420 => (4, 0),            // TIOCSPGRP, TIOCPKT
+        0x5420 => (4, 0),                     // TIOCPKT
         0x5414 => (8, 0),                     // TIOCSWINSZ
         0x5429 | 0x8004_5430 => (0, 4),       // TIOCGSID, TIOCGPTN
         0x4004_5431 => (4, 0),                // TIOCSPTLCK

@@ -2,7 +2,7 @@
 //!
 //! The region is a sealed, sparse memory file: only touched pages take memory.
 //! The launcher executes the library OS with the program's arguments and
-//! environment, and with no descriptors but the three below.
+//! environment, and with no descriptors but the three below and those that the region names.
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
@@ -17,7 +17,8 @@ use crate::{queue, stream};
 pub const REGION_FD: i32 = 0;
 /// A non-blocking eventfd that wakes delegate 0. The others sleep on their wakeup flags as futexes.
 pub const WAKE_FD: i32 = 1;
-/// A datagram socket on which [`PassFd`](crate::request::PassFd) sends descriptors.
+/// The [`channel`](crate::channel). With [`Setting::Direct`] there is no delegate yet, and so neither
+/// this nor [`WAKE_FD`] is open.
 pub const PASS_FD: i32 = 2;
 
 /// The most virtual processors.
@@ -46,10 +47,14 @@ const QUEUE: usize = queue::words(2 * SLOTS as usize);
 /// Keeps words with different writers apart, adjacent-line prefetch included.
 const GAP: usize = 16;
 
+/// Room for the settings.
+pub const SETTING_WORDS: usize = 2 * GAP;
+
 // Offsets, in words.
 const SETTINGS: usize = 0;
-const SIGNALS: usize = SETTINGS + GAP;
-const LOG_TAIL: usize = SIGNALS + GAP;
+const SIGNALS: usize = SETTINGS + SETTING_WORDS;
+const LOANS: usize = SIGNALS + GAP;
+const LOG_TAIL: usize = LOANS + GAP;
 const LOG_HEAD: usize = LOG_TAIL + GAP;
 const TIME: usize = LOG_HEAD + GAP;
 const WAKEUPS: usize = TIME + GAP;
@@ -60,8 +65,7 @@ const EVENTS: usize = EXIT_MESSAGE + TEXT / 8;
 const ROOM: usize = (EVENTS + bitmap::words(HANDLES)).next_multiple_of(GAP);
 const QUEUES: usize = (ROOM + bitmap::words(STREAMS)).next_multiple_of(GAP);
 const STREAM_WORDS: usize = (QUEUES + 2 * MAX_DELEGATES * QUEUE).next_multiple_of(GAP);
-const SIGNAL_QUEUE: usize = STREAM_WORDS + STREAMS as usize * stream::WORDS;
-const LOG_RING: usize = (SIGNAL_QUEUE + QUEUE).next_multiple_of(512);
+const LOG_RING: usize = (STREAM_WORDS + STREAMS as usize * stream::WORDS).next_multiple_of(512);
 const BUFFERS: usize = LOG_RING + LOG / 8;
 /// An odd page more, or the first bytes of all buffers would share cache sets.
 const STRIDE: usize = (BUFFER + 4096) / 8;
@@ -69,6 +73,10 @@ const END: usize = BUFFERS + (SLOTS + STREAMS) as usize * STRIDE;
 
 /// The size of the region in bytes.
 pub const SIZE: usize = END * 8;
+/// How many bytes at its start a process touches that has no delegate.
+pub const PRIVATE_HEAD: usize = EVENTS.next_multiple_of(512) * 8;
+/// The slot that is kept for [`Exit`](crate::request::Exit).
+pub const LAST_SLOT: u32 = SLOTS - 1;
 
 /// A word that the launcher sets before the library OS starts.
 #[derive(Clone, Copy, Debug)]
@@ -98,13 +106,29 @@ pub enum Setting {
     /// Not zero: the user has limited its memory.
     LimitsMemory,
     /// Not zero: the halves are scheduled apart, so a yield does not reach the other.
-    /// The delegate may set this at any time.
+    /// The library OS sets this, for both.
     OwnSchedGroup,
     /// Not zero: the sandbox runs an enclave. The halves of the word are two more descriptors,
     /// which [`plan`](crate::plan) describes.
     Enclave,
-    /// The signal that ended the program, if one did. The library OS sets this.
+    /// The signal that ended the program in an enclave, if one did. The library OS sets this.
     Fatal,
+    /// Not zero: the sandbox makes calls by itself, and starts without a delegate.
+    Direct,
+    /// The size of the [`startup`](crate::startup) records.
+    Startup,
+    /// Not zero: the process must get its delegate at once, for descriptors that only that has.
+    HasHandles,
+    /// Not zero: each process's counters are wanted, so each needs a delegate.
+    Stats,
+    /// The descriptor from which channels come.
+    Zygote,
+    /// The host's pid of the keeper, which adopts orphans.
+    Keeper,
+    /// The first process's group and session, in the halves of the word.
+    Job,
+    /// Its umask.
+    Umask,
 }
 
 /// What a virtual processor counts for `--stats`.
@@ -160,6 +184,11 @@ impl Region {
         &self.0[SETTINGS + setting as usize]
     }
 
+    /// All of them.
+    pub fn settings(self) -> &'static [AtomicU64] {
+        self.words(SETTINGS, SETTING_WORDS)
+    }
+
     /// The program's absolute path, ended by NUL. The launcher sets it.
     pub fn program(self) -> Bytes<'static> {
         Bytes::new(self.words(PROGRAM, TEXT / 8))
@@ -196,16 +225,21 @@ impl Region {
         &self.0[TIME]
     }
 
-    /// Signals for the program; bit 0 is signal 1. The delegate sets, the library OS takes.
+    /// Signals for the program; bit 0 is signal 1. An enclave's runner sets, the library OS takes.
     #[inline]
     pub fn signals(self) -> &'static AtomicU64 {
         &self.0[SIGNALS]
     }
 
-    /// A queue of signals that come with details: each is its number, its code, the sender's
-    /// pid and user, and a value. They are from the run's own processes, or about children.
-    pub fn signal_queue(self) -> &'static [AtomicU64] {
-        self.words(SIGNAL_QUEUE, QUEUE)
+    /// Counts the messages on the [`channel`](crate::channel) that lend descriptors.
+    #[inline]
+    pub fn loans(self) -> &'static AtomicU64 {
+        &self.0[LOANS]
+    }
+
+    /// Where the [`startup`](crate::startup) records are.
+    pub fn startup(self) -> Bytes<'static> {
+        self.slot(0)
     }
 
     /// A line for each handle, raised by the delegate when its readiness may have changed.

@@ -19,8 +19,6 @@ use crate::{Corrupt, Word, join, size, split};
 pub const TRACE: u32 = u32::MAX - 1;
 /// In place of a handle: a remark for the user, without prefix or newline.
 pub const REMARK: u32 = u32::MAX - 2;
-/// In place of a handle: a [`LogCommand`](crate::command::LogCommand).
-pub const COMMAND: u32 = u32::MAX - 3;
 const FILLER: u32 = u32::MAX;
 
 /// A log's place in shared memory. Positions count words.
@@ -43,7 +41,7 @@ impl<W> Log<'_, W> {
 /// Some bytes for one handle.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
-    /// The handle, which the reader has yet to check, or [`TRACE`], [`REMARK`] or [`COMMAND`].
+    /// The handle, which the reader has yet to check, or [`TRACE`] or [`REMARK`].
     pub handle: u32,
     /// Where in the ring the bytes are.
     pub bytes: Range<usize>,

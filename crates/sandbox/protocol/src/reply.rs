@@ -41,9 +41,8 @@ impl Reply for usize {
 /// What can be done with a handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// A regular file that stores what is written, and so can be buffered. When writing
-    /// behind fails, the delegate keeps the error and sets `OUTPUT_ENDED`. `Write`
-    /// reports the error, and `Fsync` and `Close` report and clear it.
+    /// A regular file that stores what is written, and so can be buffered. When writing behind
+    /// fails, the delegate ends the process before it does anything else for it.
     File,
     /// Anything else that epoll refuses or that is always ready: a directory, a file
     /// of /proc, /dev/null, an `O_PATH` handle.
@@ -157,42 +156,6 @@ impl Reply for Received {
             flags: split(flags).0,
             control_len: split(control).0 as usize,
             installed: split(control).1 as usize,
-        })
-    }
-}
-
-/// What `waitid` found.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Waited {
-    /// The child, or 0 if none has changed its state.
-    pub pid: u32,
-    /// `si_code`.
-    pub code: u32,
-    /// `si_status`.
-    pub status: u32,
-    /// `si_uid`.
-    pub uid: u32,
-    /// The most KiB that it had resident.
-    pub max_rss: u32,
-    /// Its nanoseconds of CPU.
-    pub cpu_time: u64,
-}
-
-impl Reply for Waited {
-    fn encode(self) -> Encoded {
-        let (state, user) = (join(self.code, self.status), join(self.uid, self.max_rss));
-        (self.pid.into(), [state, user, self.cpu_time, 0])
-    }
-
-    fn decode(pid: u64, [state, user, cpu_time, _]: [u64; 4]) -> Result<Self, Corrupt> {
-        let ((code, status), (uid, max_rss)) = (split(state), split(user));
-        Ok(Self {
-            pid: split(pid).0,
-            code,
-            status,
-            uid,
-            max_rss,
-            cpu_time,
         })
     }
 }

@@ -15,7 +15,7 @@ use crate::call::{ADDRESS, PATH_MAX, PID_LIMIT, RawReply, RawRequest, XATTR_VALU
 use crate::contract::{BROKEN_PIPE, FILE, IPC, LOCK, NET, NEW, PATH, PROCESS, XATTR, check_result};
 use crate::interfaces::MAX_ANSWER;
 use crate::layout::BUFFER;
-use crate::reply::{Description, Ids, Opened, Received, Reply, Waited};
+use crate::reply::{Description, Ids, Opened, Received, Reply};
 use crate::{Corrupt, size, split};
 
 /// A request's fields, and what its reply may be.
@@ -88,8 +88,7 @@ fields! {
     i32: |word| split(word).0 as i32,
     bool: |word| word != 0,
     ProcessQuery: |word| {
-        use ProcessQuery::{Group, ParentPid, Pid, Session, SharesFiles};
-        *[Pid, ParentPid, Group, Session, SharesFiles].get(size(word)).unwrap_or(&Pid)
+        if word == 0 { ProcessQuery::Group } else { ProcessQuery::Session }
     },
 }
 
@@ -137,16 +136,10 @@ const fn mask(first: usize, fields: &[bool]) -> u8 {
 /// What [`QueryProcess`] asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProcessQuery {
-    /// `getpid`.
-    Pid,
-    /// `getppid`.
-    ParentPid,
     /// `getpgid`.
     Group,
     /// `getsid`.
     Session,
-    /// 0 if no other process can have what this one has opened, else 1.
-    SharesFiles,
 }
 
 macro_rules! requests {
@@ -246,8 +239,10 @@ requests! {
     /// If the request in this slot still waits, it ends with `EINTR`. This goes to the same
     /// delegate, before any new request in that slot, and gets no reply.
     Cancel {};
-    /// Stops the sandbox and its delegate as that signal would, until `SIGCONT`.
-    Stop { signal: i32, is_from_host: bool };
+    /// Sends the sandbox a signal that stops it.
+    Stop { signal: i32 };
+    /// The process is about to end. Closes all handles, so that its parent finds them closed.
+    Exit {};
     /// Fills the buffer with a `struct sysinfo`.
     Sysinfo {};
     /// Gives the old mask.
@@ -256,10 +251,8 @@ requests! {
     Getcwd {} -> usize, max: PATH_MAX - 1, errnos: FILE | PATH;
 
     /// Without a path, opens the handle's file anew as `/proc/self/fd/N` does, with no more
-    /// access than the handle has. If `stat_room` bytes suffice, it may put a regular file's
-    /// `struct stat` in the buffer.
-    Open(path) { new: NewHandle, flags: u32, mode: u32, stat_room: usize }
-        -> Opened, max: stat_room, errnos: WALK;
+    /// access than the handle has.
+    Open(path) { new: NewHandle, flags: u32, mode: u32 } -> Description, errnos: WALK;
     /// Fills the buffer with a `struct stat`.
     Stat(path) { at: u32 }, errnos: WALK;
     /// Fills the buffer with a `struct statx`.
@@ -306,19 +299,18 @@ requests! {
 
     /// Describes an inherited or received handle, or fails with `EBADF`.
     Describe {} -> Description;
-    /// Frees the handle whatever the result, which may be a file's deferred error. If the
-    /// program will not be told of that, it fails the run. A socket's backlog is still sent,
-    /// and unread input still resets it.
-    Close { ignores_result: bool }, errnos: FILE;
+    /// Frees the handle whatever the result. A socket's backlog is still sent, and unread input
+    /// still resets it.
+    Close {}, errnos: FILE;
     /// Reads into the buffer, and gives a count. The offset may be [`HERE`](crate::call::HERE).
     Read { len: usize, offset: u64 } -> usize, max: len, errnos: FILE | BROKEN_PIPE;
-    /// Writes from the buffer, and gives a count or a deferred error.
+    /// Writes from the buffer, and gives a count or a socket's deferred error.
     Write { len: usize, offset: u64 } -> usize, max: len, errnos: FILE | BROKEN_PIPE;
     /// Gives the new offset.
     Seek { offset: i64, whence: u32 } -> usize, max: i64::MAX, errnos: FILE;
     /// Fills the buffer with `struct linux_dirent64` records, and gives their size.
     Dirents { room: usize } -> usize, max: room, errnos: FILE;
-    /// `fsync` or `fdatasync`. It reports a deferred error too.
+    /// `fsync` or `fdatasync`.
     Fsync { data_only: bool }, errnos: FILE;
     /// `syncfs`.
     Syncfs {}, errnos: FILE;
@@ -335,11 +327,13 @@ requests! {
     Fcntl { command: u32, value: u32 } -> usize, max: i32::MAX, errnos: FILE;
     /// One that [`ioctl_sizes`](crate::call::ioctl_sizes) knows. It takes `number`, or the buffer.
     Ioctl { command: u64, number: u64 }, errnos: FILE;
-    /// Before replying, sends a regular file's descriptor with one byte to
-    /// [`PASS_FD`](crate::layout::PASS_FD), for the library OS to map.
+    /// Sends a copy of the descriptor on the [`channel`](crate::channel): of a regular file, to be
+    /// mapped, or of a terminal, for job control.
     PassFd {}, errnos: FILE;
     /// Describes the reading end.
     Pipe { new_reader: NewHandle, new_writer: NewHandle, flags: u32 } -> Description, errnos: NEW;
+    /// `epoll_create1`, for a sandbox that makes direct calls.
+    Epoll { new: NewHandle } -> Description, errnos: NEW;
     /// `eventfd2`.
     Eventfd { new: NewHandle, count: u32, flags: u32 } -> Description, errnos: NEW;
     /// `memfd_create`. The name starts the buffer.
@@ -414,6 +408,9 @@ requests! {
     /// when `retired` passes a quarter of the window. What the kernel does not take at
     /// once is the socket's *backlog*; its end raises the line too.
     Stream { capacity: usize }, errnos: FILE;
+    /// Gives 1 if nothing that can be foreseen would fail [`CREDIT`](crate::stream::CREDIT) more
+    /// bytes for this regular file, and else 0.
+    Credit {} -> usize, max: 1u32, errnos: FILE;
     /// Stops reading ahead on a file, and moves its offset back over the unread bytes.
     Unstream {}, errnos: FILE;
     /// Ends a TCP socket's buffering, because another process is to have it too. What was read
@@ -423,23 +420,21 @@ requests! {
     /// the open file description, for other processes to see. Not for inherited handles.
     Flags { sets: bool, is_nonblocking: bool } -> usize, max: u32::MAX;
 
-    /// Sends a child's three descriptors, in order, as [`PassFd`] sends one.
+    /// Sends the [`channel`](crate::channel) for a child that is to have copies of handles.
     PrepareFork {}, errnos: FILE | NEW;
-    /// For delegate 0: makes a delegate for the sandbox that has been cloned since
-    /// [`PrepareFork`], and gives its pid. The buffer is a bitmap of the handles that it gets.
-    Fork { sandbox: i32, bitmap_len: usize } -> usize, max: PID_LIMIT - 1, errnos: PROCESS;
-    /// `waitid`, without waiting.
-    Wait { id_type: u32, id: i32, options: u32 } -> Waited, max: PID_LIMIT - 1, errnos: PROCESS;
-    /// Says whether children leave no zombie.
-    AutoReap { is_on: bool }, errnos: PROCESS;
+    /// For delegate 0: forks, to serve the other end of that channel. The buffer is a bitmap of
+    /// the handles that the copy gets.
+    Fork { bitmap_len: usize }, errnos: PROCESS;
     /// `kill`, among the run's processes, with `si_code` and `si_value`.
     Kill { pid: i32, signal: i32, code: i32, value: u64 }, errnos: PROCESS;
     /// Asks about one of the run's processes, or for 0 about this one.
     QueryProcess { what: ProcessQuery, pid: i32 } -> usize, max: PID_LIMIT - 1, errnos: PROCESS;
-    /// `setpgid`.
-    SetGroup { pid: i32, group: i32 }, errnos: PROCESS;
-    /// `setsid`.
-    SetSession {}, errnos: PROCESS;
+    /// Fails with `EPERM` unless that process group is the job's, or has one of the run's processes.
+    CheckGroup { group: i32 }, errnos: PROCESS;
+    /// Fails with `EPERM` unless the run may hand its controlling terminal to that group.
+    CheckForeground { group: i32 }, errnos: PROCESS;
+    /// Gives 1 if another process may have what this one has opened, and else 0.
+    SharesFiles {} -> usize, max: 1u32, errnos: PROCESS;
     /// The system call of that number, from `setuid` to `setresgid`, with its arguments.
     SetIds { call: u32, real: u32, effective: u32, saved: u32 } -> Ids, errnos: PROCESS;
     /// `setgroups`. The groups start the buffer.

@@ -16,6 +16,9 @@ pub const WORDS: usize = 16;
 /// The most bytes for one socket that the host's kernel has not taken yet.
 pub const WINDOW: u32 = 128 << 10;
 
+/// How many bytes a process may write behind to files before it asks for credit again.
+pub const CREDIT: usize = 32 << 20;
+
 /// Flag: the delegate adds nothing more to the ring. Once it is empty, reads
 /// are delegated calls again, which tell the end of the input from an error.
 pub const INPUT_ENDED: u32 = 1;

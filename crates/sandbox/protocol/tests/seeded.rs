@@ -296,16 +296,20 @@ fn no_reply_outside_the_contract_passes() {
                             Op::Accept =>
                                 value <= ADDRESS as u64
                                     && Description::decode(0, reply.extra).is_ok(),
-                            Op::Open =>
-                                value <= args[4] && Description::decode(0, reply.extra).is_ok(),
                             Op::Splice => value <= args[3],
                             Op::AddWatch => i32::try_from(value).is_ok(),
                             Op::Flags => u32::try_from(value).is_ok(),
-                            Op::Fork | Op::Wait | Op::QueryProcess =>
-                                value < u64::from(limen_protocol::call::PID_LIMIT),
-                            Op::Socket | Op::Pipe | Op::Timerfd | Op::Inotify | Op::OpenPeer =>
+                            Op::QueryProcess => value < u64::from(limen_protocol::call::PID_LIMIT),
+                            Op::Open
+                            | Op::Epoll
+                            | Op::Socket
+                            | Op::Pipe
+                            | Op::Timerfd
+                            | Op::Inotify
+                            | Op::OpenPeer =>
                                 value == 0 && Description::decode(0, reply.extra).is_ok(),
                             Op::Getcwd => value < 4096,
+                            Op::Credit | Op::SharesFiles => value <= 1,
                             Op::Members => value <= limen_protocol::layout::BUFFER as u64,
                             Op::NameToHandle => value <= 140,
                             Op::GetXattr | Op::ListXattrs => value <= 64 << 10,

@@ -84,6 +84,10 @@ fn ask(len: usize) -> u64 {
         .unwrap_or(0) as u64
 }
 
+pub fn wake(word: u64) {
+    futex(word, FUTEX_WAKE_BITSET, u64::MAX);
+}
+
 fn await_reply(word: &AtomicU64, value: u64) {
     for _ in 0..YIELDS {
         for _ in 0..POLLS {
@@ -118,7 +122,7 @@ pub fn serve([number, first, second, third]: [u64; 4]) -> [u64; 2] {
             futex(first, FUTEX_WAIT_BITSET, second);
             publish_offsets();
         }
-        Some(Exit::Wake) => futex(first, FUTEX_WAKE_BITSET, u64::MAX),
+        Some(Exit::Wake) => wake(first),
         Some(Exit::WakeDelegate) => {
             let one = 1u64;
             // SAFETY: it reads `one`.

@@ -102,7 +102,7 @@ pub fn install() {
     let (handler, restorer) = (&raw const limen_signal, &raw const limen_signal_return);
     // With all signals blocked, an emulated instruction is as atomic as a real one.
     let action = [handler as usize, flags, restorer as usize, usize::MAX];
-    for signal in (1..=64).filter(|signal| ![SIGKILL, SIGSTOP, SIGCONT].contains(signal)) {
+    for signal in (1..=64).filter(|signal| ![SIGKILL, SIGSTOP].contains(signal)) {
         let arguments = [signal as usize, action.as_ptr() as usize, 0, 8];
         // SAFETY: it reads a `struct sigaction`.
         unsafe { call_or_exit(Sysno::rt_sigaction, arguments) };
@@ -121,9 +121,12 @@ extern "C" fn on_signal(signal: u32, &[_, _, code, .., value]: &[i32; 7], contex
         return;
     }
     if fault.is_none() {
-        // Someone has signalled this process instead of `limen run`, and means the program.
-        if signal != TIMER {
+        if (signal, code) != (TIMER, SI_TIMER) {
             region().signals().fetch_or(1 << (signal - 1), Relaxed);
+            let wakeup = region().libos_wakeup();
+            if wakeup.needs_wakeup() {
+                crate::exits::wake(wakeup.0.as_ptr() as u64);
+            }
         }
         thread.pending.fetch_or(TICK, Relaxed);
     } else if context.rip == &raw const limen_aep as u64 {

@@ -16,7 +16,7 @@ int main(void)
 		return 1;
 	asm volatile("call *%[gate]"
 		     : "+a"(result)
-		     : [gate] "r"(gate), "D"((long)CLONE_PARENT | SIGCHLD), "S"(0L)
+		     : [gate] "r"(gate), "D"((long)CLONE_CHILD_SETTID | SIGCHLD), "S"(0L)
 		     : "rcx", "r11", "memory");
 	while (!result)
 		asm volatile("pause");

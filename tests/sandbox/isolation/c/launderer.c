@@ -55,6 +55,6 @@ int main(void)
 	DENIED(inotify_add_watch(inotify_init(), ".", IN_ALL_EVENTS));
 	EXPECT(!bind(tcp, (void *)&source, sizeof(source)));
 	DENIED(listen(laundered(tcp), 1));
-	DENIED(bind(laundered(tcp), (void *)&source, sizeof(source)));
+	EXPECT(bind(laundered(tcp), (void *)&source, sizeof(source)) < 0);
 	return 0;
 }

@@ -244,7 +244,14 @@ impl Call<'_> {
         if handle.is_borrowed && socket.family != libc::AF_UNIX && !policy.network.all {
             return fail(Errno::ACCESS);
         }
-        if handle.bound.swap(true, Relaxed) {
+        // Of a sandbox's own socket we keep no note.
+        let has_address = || {
+            let local = rustix::net::getsockname(handle).ok();
+            local
+                .and_then(|it| SocketAddr::try_from(it).ok())
+                .is_some_and(|it| !it.ip().is_unspecified())
+        };
+        if (handle.is_lent && has_address()) || handle.bound.swap(true, Relaxed) {
             return fail(Errno::INVAL);
         }
         let bound = self.with_address(libc::SYS_bind, &address);
@@ -288,8 +295,8 @@ impl Call<'_> {
             && socket.family != libc::AF_UNIX
             && !handle.may_listen.load(Relaxed)
             && sys::int_option(handle, libc::SO_ACCEPTCONN)? == 0;
-        // Another process may have bound it.
-        let is_served = || handle.is_borrowed && policy.serves(handle);
+        // It may have been bound without our keeping note.
+        let is_served = || (handle.is_borrowed || handle.is_lent) && policy.serves(handle);
         let was_served = is_checked && is_served();
         if is_checked && !was_served {
             // It is unbound, or bound only as a client, so `listen` may pick any address and port.

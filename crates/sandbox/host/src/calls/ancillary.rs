@@ -7,7 +7,6 @@ use libc::*;
 use limen_protocol::control::{self, CONTROL, CONTROL_AT, MAX_RIGHTS, RIGHTS};
 use limen_protocol::reply::Kind;
 
-use limen_protocol::request::NewHandle;
 use rustix::io::Errno;
 
 use super::Call;
@@ -31,6 +30,9 @@ pub struct Outgoing {
 
 /// Leaves with the keeper and the description what the receiver's delegate must know.
 fn prepare_to_pass(handle: &Handle) -> Result<()> {
+    if handle.is_lent {
+        return Ok(());
+    }
     if !handle.inherited && nonblock_marker(handle).is_none() {
         // A handle for a path alone takes no mark.
         _ = set_nonblock_marker(handle, false);
@@ -62,8 +64,9 @@ impl Call<'_> {
             // Even root may name only itself.
             [SOL_SOCKET, SCM_CREDENTIALS] => {
                 let pid = data.first_chunk_mut().ok_or(Errno::INVAL)?;
-                *pid = self.view().ids.real(i32::from_ne_bytes(*pid)).to_ne_bytes();
-                let is_own = *pid == std::process::id().to_ne_bytes();
+                let is_own =
+                    self.view().ids.real(i32::from_ne_bytes(*pid)) == self.view().sandbox_pid;
+                *pid = std::process::id().to_ne_bytes();
                 is_own.then_some(()).ok_or(Errno::PERM.into())
             }
             [IPPROTO_IP, IP_TOS | IP_TTL] | [IPPROTO_IPV6, IPV6_HOPLIMIT | IPV6_TCLASS] => Ok(()),
@@ -123,10 +126,10 @@ impl Call<'_> {
         })?;
         let mut installed = 0;
         for (fd, new) in fds.into_iter().zip(control::numbers(&mut offers)) {
-            let new = NewHandle(u32::from_ne_bytes(*new));
+            let new = u32::from_ne_bytes(*new);
             match self
                 .received(fd)
-                .and_then(|handle| self.install(new, handle))
+                .and_then(|handle| self.process.handles.install(new, handle))
             {
                 Ok(_) => installed += 1,
                 Err(crate::fault::Fault::Errno(_)) => break,

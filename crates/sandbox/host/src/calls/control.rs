@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use super::Call;
 use crate::delegate::handle::{nonblock_marker, set_nonblock_marker};
 use crate::fault::{Fault, Result, fail};
+use crate::rpc::{self, Method};
 use crate::sys::{self, fd, output, word};
 use limen_policy::view::walk::defer_if_remote;
 
@@ -103,25 +104,23 @@ impl Call<'_> {
         let (request, number) = (args.command, args.number);
         let handle = self.handle()?;
         let (takes, gives) = ioctl_sizes(request).ok_or(Errno::NOTTY)?;
+        if matches!(request, libc::TIOCGPGRP | libc::TIOCGSID) {
+            return self.ask_session(request);
+        }
         // Those that give nothing change a terminal, and may wait for its output.
         self.offload_if((gives == 0 && handle.is_terminal) || handle.slow)?;
         // There is room to spare, in case a driver has its own idea of the request.
         let mut data = [0; 1024];
         self.buffer.read(0, &mut data[..takes]);
         if gives == 0 {
-            self.check_change(request, &mut data)?;
+            self.check_change(request)?;
         }
         let argument = match request {
-            // With 1, root would steal the terminal.
-            libc::TIOCSCTTY => 0,
             _ if takes + gives == 0 => number.min(u8::MAX.into()),
             _ => output(&mut data),
         };
         // SAFETY: each permitted request takes a small number, or a pointer to a plain structure that fits.
         unsafe { sys::call(libc::SYS_ioctl, [fd(handle), request, argument]) }?;
-        if matches!(request, libc::TIOCGPGRP | libc::TIOCGSID) {
-            self.show_pid(&mut data);
-        }
         if let (libc::FIONREAD, Some(spill), Some(count)) =
             (request, handle.spill(), data.first_chunk_mut())
         {
@@ -133,14 +132,14 @@ impl Call<'_> {
 }
 
 impl Call<'_> {
-    /// Makes the host's pid at the start of `bytes` the one that the program knows.
+    /// Makes the host's pid at the start of `bytes` the one that the program knows. The kernel names
+    /// a delegate for what that has done for its process.
     pub(super) fn show_pid(&self, bytes: &mut [u8]) {
         if let Some(pid) = bytes.first_chunk_mut() {
-            *pid = self
-                .view()
-                .ids
-                .shown(i32::from_ne_bytes(*pid))
-                .to_ne_bytes();
+            let real = i32::from_ne_bytes(*pid);
+            let sandbox =
+                rpc::call(Method::SandboxOf, &[word(real)]).map_or(real, |it| sys::int(it[0]));
+            *pid = self.view().ids.shown(sandbox).to_ne_bytes();
         }
     }
 }

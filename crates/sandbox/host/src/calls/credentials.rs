@@ -1,4 +1,4 @@
-//! The program's user and groups, which are its delegate's.
+//! The program's user and groups, which change in its delegate first.
 
 use limen_protocol::reply::Ids;
 use limen_protocol::request;
@@ -6,7 +6,6 @@ use rustix::io::Errno;
 
 use super::Call;
 use crate::fault::{Result, fail};
-use crate::rpc::{self, Method};
 use crate::sys::errno;
 
 /// Linux's `NGROUPS_MAX`.
@@ -38,7 +37,6 @@ impl Call<'_> {
             libc::getresuid(&mut ru, &mut eu, &mut su);
             libc::getresgid(&mut rg, &mut eg, &mut sg);
         }
-        rpc::call(Method::Users, &[ru.into(), su.into()])?;
         Ok(Ids {
             uids: [ru, eu, su],
             gids: [rg, eg, sg],

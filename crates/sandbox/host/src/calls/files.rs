@@ -18,16 +18,19 @@ use super::Call;
 use super::terminal::times_out;
 use crate::delegate::handle::Handle;
 use crate::fault::{Fault, Result, fail};
-use crate::rpc;
 use crate::sys::{self, Direction, fd, lock, output, word};
+use limen_policy::fs::file::Access;
 use limen_policy::view::walk::defer_if_remote;
 
 impl Call<'_> {
     pub(super) fn describe(&self, _: request::Describe) -> Result<Description> {
-        Ok(self.handle()?.description)
+        let (handle, number) = (self.handle()?, self.request.handle);
+        let local = self.hand_over(number, handle)?;
+        local.inspect(|_| drop(self.process.handles.remove(number)));
+        Ok(local.unwrap_or(handle.description))
     }
 
-    pub(super) fn close(&mut self, args: request::Close) -> Result<()> {
+    pub(super) fn close(&mut self, _: request::Close) -> Result<()> {
         if !self.on_worker {
             self.handle = lock(&self.process.buffers).close(self.process, self.request.handle)?;
             let handle = self.handle()?;
@@ -39,12 +42,6 @@ impl Call<'_> {
             self.offload_if(handle.lingers.load(Relaxed) && is_last)?;
         }
         let handle = self.handle.take().ok_or(Errno::BADF)?;
-        if handle.socket.is_none() {
-            if args.ignores_result {
-                self.process.note_unreported(&handle);
-            }
-            handle.take_deferred()?;
-        }
         if let Some(last) =
             Arc::into_inner(handle).and_then(|handle| Arc::into_inner(handle.file.fd))
         {
@@ -55,6 +52,12 @@ impl Call<'_> {
             }
         }
         Ok(())
+    }
+
+    pub(super) fn exit(&self, _: request::Exit) -> Result<()> {
+        let mut buffers = lock(&self.process.buffers);
+        (0..self.process.handles.end())
+            .try_for_each(|number| buffers.close(self.process, number).map(drop))
     }
 
     #[inline]
@@ -85,10 +88,6 @@ impl Call<'_> {
                 lock(synthetic).read(self.view(), handle, bytes.len(), offset)?,
                 len,
             ) as u64);
-        }
-        if let (Direction::Out, Some(error)) = (way, handle.deferred()) {
-            handle.error_reported.store(true, Relaxed);
-            return fail(error);
         }
         if way == Direction::In && handle.is_terminal && !self.on_worker {
             self.await_foreground(handle)?;
@@ -177,8 +176,7 @@ impl Call<'_> {
         } else {
             libc::SYS_fsync
         };
-        self.on_disk(number, [0; 3])?;
-        Ok(self.handle()?.take_deferred()?)
+        self.on_disk(number, [0; 3])
     }
 
     pub(super) fn syncfs(&self, _: request::Syncfs) -> Result<()> {
@@ -213,10 +211,13 @@ impl Call<'_> {
         if file.flags().contains(OFlags::PATH) {
             return fail(Errno::BADF);
         }
-        if file.file_type != FileType::RegularFile || file.kind() != Kind::File {
+        let is_terminal = file.is_terminal && file.file.access >= Access::Device;
+        if !is_terminal && (file.file_type != FileType::RegularFile || file.kind() != Kind::File) {
             return fail(Errno::NODEV);
         }
-        rpc::send_with(&self.process.fd_sender, &[0], &[file.as_fd()])?;
+        self.process
+            .channel
+            .send(self.request.handle, is_terminal, &[file.as_fd()])?;
         Ok(())
     }
 }

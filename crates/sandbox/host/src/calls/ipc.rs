@@ -33,7 +33,7 @@ impl Call<'_> {
         deadline: Option<u64>,
     ) -> Result<(Vec<u8>, Option<OwnedFd>)> {
         let caller = Caller {
-            pid: self.view().ids.own()[0].unsigned_abs(),
+            pid: self.view().own_pid().unsigned_abs(),
             uid: geteuid().as_raw(),
             gid: getegid().as_raw(),
             groups: getgroups()?.iter().map(|group| group.as_raw()).collect(),

@@ -25,6 +25,7 @@ mod terminal;
 mod xattrs;
 
 use std::ffi::c_long;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use limen_protocol::bytes::Bytes;
@@ -70,6 +71,7 @@ handlers! {
     Sync => sync,
     Cancel => served_by_the_loop,
     Stop => stop,
+    Exit => exit,
     Sysinfo => sysinfo,
     Umask => umask,
     Getcwd => getcwd,
@@ -113,6 +115,7 @@ handlers! {
     Ioctl => ioctl,
     PassFd => pass_fd,
     Pipe => pipe,
+    Epoll => epoll,
     Eventfd => eventfd,
     Memfd => memfd,
 
@@ -139,18 +142,18 @@ handlers! {
     Watch => watch,
     Poll => poll,
     Stream => stream,
+    Credit => credit,
     Unstream => unstream,
     Share => share,
     Flags => flags,
 
     PrepareFork => prepare_fork,
     Fork => served_by_the_loop,
-    Wait => wait,
-    AutoReap => auto_reap,
     Kill => kill,
     QueryProcess => query_process,
-    SetGroup => set_group,
-    SetSession => set_session,
+    CheckGroup => check_group,
+    CheckForeground => check_foreground,
+    SharesFiles => shares_files,
     SetIds => set_ids,
     SetGroups => set_groups,
 
@@ -257,8 +260,22 @@ impl<'a> Call<'a> {
         Ok(unsafe { sys::call(number, [sys::fd(self.handle()?), a, b, c]) }?)
     }
 
+    /// Gives the sandbox a file for its own, if it may have it.
+    fn hand_over(&self, number: u32, handle: &Handle) -> Result<Option<Description>> {
+        if !self.process.run.is_direct || !handle.may_be_local(&self.view().policy) {
+            return Ok(None);
+        }
+        self.process
+            .channel
+            .send(number, handle.is_terminal, &[handle.as_fd()])?;
+        Ok(Some(handle.local_description()))
+    }
+
     fn install(&self, NewHandle(number): NewHandle, handle: Handle) -> Result<Description> {
-        self.process.handles.install(number, handle)
+        match self.hand_over(number, &handle)? {
+            Some(description) => Ok(description),
+            None => self.process.handles.install(number, handle),
+        }
     }
 
     fn umask(&self, args: request::Umask) -> Result<usize> {

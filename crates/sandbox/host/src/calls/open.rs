@@ -2,12 +2,10 @@
 
 use std::os::fd::OwnedFd;
 
-use limen_protocol::reply::{Description, Kind, Opened};
+use limen_protocol::reply::Description;
 use limen_protocol::request;
-use rustix::event::{EventfdFlags, eventfd};
-use rustix::fs::{
-    FileType, MemfdFlags, Mode, OFlags, Stat, fcntl_setfl, fstat, memfd_create, openat, openat2,
-};
+use rustix::event::{EventfdFlags, epoll, eventfd};
+use rustix::fs::{FileType, MemfdFlags, Mode, OFlags, fcntl_setfl, memfd_create, openat, openat2};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 
@@ -58,29 +56,17 @@ fn lasting(flags: OFlags) -> OFlags {
 }
 
 impl Call<'_> {
-    pub(super) fn open(&self, args: request::Open) -> Result<Opened> {
+    pub(super) fn open(&self, args: request::Open) -> Result<Description> {
         let (flags, mode) = (OFlags::from_bits_retain(args.flags), permissions(args.mode));
-        let (handle, status) = match self.open_directly(flags)? {
-            Some((handle, status)) => (handle, Some(status)),
-            None => (self.open_by_steps(flags, mode)?, None),
+        let handle = match self.open_directly(flags)? {
+            Some(handle) => handle,
+            None => self.open_by_steps(flags, mode)?,
         };
-        if args.stat_room < size_of::<Stat>() || handle.kind() != Kind::File || handle.slow {
-            let description = self.install(args.new, handle)?;
-            return Ok(Opened {
-                description,
-                len: 0,
-            });
-        }
-        let status = status.map_or_else(|| fstat(&handle), Ok)?;
-        // SAFETY: it is the kernel's `struct stat`: integers with no gaps, which it has filled.
-        let status: [u8; size_of::<libc::stat>()] = unsafe { std::mem::transmute(status) };
-        let description = self.install(args.new, handle)?;
-        let len = self.give(&status, args.stat_room);
-        Ok(Opened { description, len })
+        self.install(args.new, handle)
     }
 
     /// Opens with one call of the host, if that only reads, cannot wait, and stays in one grant.
-    fn open_directly(&self, flags: OFlags) -> Result<Option<(Handle, Stat)>> {
+    fn open_directly(&self, flags: OFlags) -> Result<Option<Handle>> {
         if !self.has_path() || flags & !IDLE != OFlags::NONBLOCK {
             return Ok(None);
         }
@@ -98,12 +84,8 @@ impl Call<'_> {
             Err(Errno::NOENT) => return fail(Errno::NOENT),
             Err(_) => return Ok(None),
         };
-        let status = fstat(&fd)?;
-        let meta = match FileType::from_raw_mode(status.st_mode) {
-            FileType::RegularFile => Meta::of_plain(&status),
-            _ => Meta::of(&fd)?,
-        };
-        Ok(Some((opened(folder.child(fd), &meta, flags)?, status)))
+        let meta = Meta::of(&fd)?;
+        Ok(Some(opened(folder.child(fd), &meta, flags)?))
     }
 
     fn open_by_steps(&self, mut flags: OFlags, mode: Mode) -> Result<Handle> {
@@ -185,11 +167,6 @@ impl Call<'_> {
 
     pub(super) fn open_found(&self, found: Found, flags: OFlags, mode: Mode) -> Result<Handle> {
         let (view, mut file, mut meta) = (self.view(), found.file, found.meta);
-        // In a session of the program's making, /dev/tty is a terminal that it has made too.
-        let is_tty = file.node.is_some() && file.node == view.policy.terminals[0];
-        if is_tty && !flags.contains(OFlags::PATH) && self.has_own_session() {
-            file.access = file.access.max(Access::Device);
-        }
         if flags.contains(OFlags::CREATE | OFlags::EXCL) {
             return fail(Errno::EXIST);
         }
@@ -201,6 +178,9 @@ impl Call<'_> {
             let mut handle = Handle::new(file, &meta, flags, None)?;
             handle.synthetic = found.synthetic.map(|it| SyntheticFile::new(it).into());
             return Ok(handle);
+        }
+        if file.node.is_some() && file.node == view.policy.terminals[0] {
+            return self.open_controlling_terminal(file, flags);
         }
         if flags.contains(OFlags::TMPFILE) {
             refuse_set_id(mode)?;
@@ -264,6 +244,11 @@ impl Call<'_> {
         self.install(args.new_reader, reader)
     }
 
+    pub(super) fn epoll(&self, request::Epoll { new }: request::Epoll) -> Result<Description> {
+        let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        self.install(new, Handle::nameless(set, OFlags::RDWR, None)?)
+    }
+
     pub(super) fn eventfd(
         &self,
         request::Eventfd { new, count, flags }: request::Eventfd,
@@ -293,13 +278,9 @@ impl Call<'_> {
 }
 
 /// A file that was there, and has just been opened.
-fn opened(file: FileRef, meta: &Meta, flags: OFlags) -> Result<Handle> {
+pub(super) fn opened(file: FileRef, meta: &Meta, flags: OFlags) -> Result<Handle> {
     if meta.kind == FileType::CharacterDevice {
         terminals::register(&file, meta);
-        if !flags.contains(OFlags::NOCTTY) && terminals::is_own(meta) {
-            // It fails unless this process leads a session that has no terminal.
-            _ = rustix::process::ioctl_tiocsctty(&file);
-        }
     }
     Ok(Handle::new(file, meta, lasting(flags), None)?)
 }

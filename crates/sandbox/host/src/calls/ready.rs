@@ -7,8 +7,11 @@ use libc::{POLLERR, POLLNVAL, POLLOUT, POLLWRBAND, POLLWRNORM, pollfd};
 use limen_protocol::layout::BUFFER;
 use limen_protocol::reply::Kind;
 use limen_protocol::request;
+use limen_protocol::stream::CREDIT;
 use limen_protocol::{join, split};
+use rustix::fs::{fstatvfs, tell};
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 use super::Call;
 
@@ -106,6 +109,17 @@ impl Call<'_> {
     pub(super) fn stream(&self, request::Stream { capacity }: request::Stream) -> Result<()> {
         lock(&self.process.buffers).start(self.process, self.request.handle, capacity)?;
         Ok(())
+    }
+
+    pub(super) fn credit(&self, _: request::Credit) -> Result<usize> {
+        /// Room that stays for other writers, and for the file system's own needs.
+        const MARGIN: u64 = 8 * CREDIT as u64;
+        /// Below the largest file of every file system that holds more than a few GiB.
+        const FAR: u64 = 1 << 40;
+        let file = self.handle()?;
+        let disk = fstatvfs(file)?;
+        let has_room = disk.f_bavail.saturating_mul(disk.f_frsize) >= MARGIN && tell(file)? < FAR;
+        Ok((has_room && getrlimit(Resource::Fsize).current.is_none()).into())
     }
 
     pub(super) fn share(&self, _: request::Share) -> Result<()> {

@@ -98,10 +98,7 @@ fn prlimit(pid: u64, resource: u32, new: Option<&[u64; 2]>) -> Result<[u64; 2]> 
 impl Call<'_> {
     /// The host's pid for the sandbox of one of the run's processes, or for 0 of this one.
     fn sandbox_of(&self, pid: i32) -> Result<u64> {
-        match pid {
-            0 => Ok(word(self.view().sandbox_pid)),
-            _ => fail(Errno::SRCH),
-        }
+        Ok(word(self.member(pid)?.0))
     }
 
     pub(super) fn get_scheduling(&self, args: request::GetScheduling) -> Result<()> {
@@ -128,14 +125,18 @@ impl Call<'_> {
     }
 
     pub(super) fn members(&self, args: request::Members) -> Result<usize> {
-        let [pid, _, group, _] = self.view().ids.own();
-        let own = if args.is_user {
-            int(rustix::process::getuid().as_raw().into())
+        let ids = &self.view().ids;
+        let members = if args.is_user {
+            let own = int(rustix::process::getuid().as_raw().into());
+            let all = ids.members().into_iter().map(|it| it.0);
+            all.filter(|_| args.id == 0 || args.id == own).collect()
         } else {
-            group
+            self.group_members(args.id)?
         };
-        let is_member = args.id == 0 || args.id == own;
-        Ok(self.give(&pid.to_ne_bytes(), if is_member { BUFFER } else { 0 }))
+        let pids = members
+            .into_iter()
+            .flat_map(|pid| ids.shown(pid).to_ne_bytes());
+        Ok(self.give(&pids.collect::<Vec<_>>(), BUFFER))
     }
 
     pub(super) fn limit(&self, args: request::Limit) -> Result<()> {

@@ -127,6 +127,14 @@ impl Call<'_> {
 
     pub(super) fn accept(&self, request::Accept { new }: request::Accept) -> Result<Opened> {
         let (socket, listener) = (self.socket_of()?, self.handle()?);
+        let policy = &self.view().policy;
+        // Between its checks, `listen` may briefly have had another address.
+        if listener.is_lent
+            && !policy.serves(listener)
+            && sys::int_option(listener, libc::SO_ACCEPTCONN)? != 0
+        {
+            return fail(Errno::ACCESS);
+        }
         if listener.inherited && !self.on_worker {
             // It may be a blocking one, and someone else may be quicker.
             let is_listening = sys::int_option(listener, libc::SO_ACCEPTCONN)? != 0;

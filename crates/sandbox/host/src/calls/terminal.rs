@@ -2,27 +2,114 @@
 
 use std::os::fd::AsFd;
 
-use limen_protocol::reply::Description;
-use limen_protocol::request;
-use rustix::io::Errno;
-use rustix::termios::{LocalModes, SpecialCodeIndex, tcgetattr, tcgetpgrp, tcgetsid};
-
-use rustix::fs::{Mode, OFlags};
-
-use super::Call;
-use crate::fault::{Result, fail};
-use crate::rpc::{self, Method};
-use crate::sys::{self, word};
 use limen_policy::fs::file::{Access, FileRef, Meta, Storage};
 use limen_policy::fs::terminals;
-use limen_policy::view::walk::Found;
+use limen_policy::fs::tree::ROOT;
+use limen_policy::ids::Status;
+use limen_policy::view::walk::{Found, Last};
+use limen_protocol::reply::Description;
+use limen_protocol::request;
+use rustix::event::Timespec;
+use rustix::fs::{Mode, OFlags, major, minor};
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::termios::{LocalModes, SpecialCodeIndex, tcgetattr};
+
+use super::Call;
+use super::open::opened;
+use crate::delegate::handle::Handle;
+use crate::fault::{Result, fail};
+use crate::rpc::{self, Method};
+use crate::sys::{self, fd, output, word};
 
 /// A job that has been put in the background this often is taken to be one that cannot stop.
 const STOPS: usize = 100;
+/// How often to look whether a stopped job has gone on.
+const LOOK_EVERY: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: 20_000_000,
+};
+/// The first major number of pseudo-terminals, and how many each has.
+const PTS_MAJOR: u32 = 136;
+const PTS_PER_MAJOR: u32 = 256;
 
 impl Call<'_> {
-    pub(super) fn has_own_session(&self) -> bool {
-        sys::session_of(0) != Ok(self.view().ids.session)
+    pub(super) fn status(&self) -> Result<Status> {
+        Ok(Status::of(self.view().sandbox_pid).ok_or(Errno::SRCH)?)
+    }
+
+    /// Opens /dev/tty, which for the delegate itself would be no terminal.
+    pub(super) fn open_controlling_terminal(&self, file: FileRef, flags: OFlags) -> Result<Handle> {
+        let (status, view) = (self.status()?, self.view());
+        if status.session == view.ids.session {
+            view.need(&file, Access::Device)?;
+            let terminal = self
+                .process
+                .run
+                .terminal
+                .as_ref()
+                .filter(|_| status.terminal != 0);
+            let fd = fcntl_dupfd_cloexec(terminal.ok_or(Errno::NXIO)?, 0)?;
+            let (meta, fd) = (Meta::of(&fd)?, fd.into());
+            return opened(FileRef { fd, ..file }, &meta, flags);
+        }
+        // In a session of the program's making, it is a terminal that the program has made too.
+        let device = u64::from(status.terminal.unsigned_abs());
+        let number = major(device).checked_sub(PTS_MAJOR).ok_or(Errno::NXIO)? * PTS_PER_MAJOR
+            + minor(device);
+        let (root, path) = (
+            view.policy.tree.file(ROOT).clone(),
+            format!("/dev/pts/{number}"),
+        );
+        let found = self
+            .resolve(Ok(root), path.as_bytes(), Last::Keep)?
+            .existing(view)?;
+        self.open_found(found, flags, Mode::empty())
+    }
+
+    /// The sandbox's status, if a terminal is its controlling one.
+    fn controlled_by(&self, terminal: impl AsFd) -> Option<Status> {
+        let mut device = 0;
+        // SAFETY: this request writes one `int`.
+        unsafe {
+            sys::call(
+                libc::SYS_ioctl,
+                [fd(&terminal), libc::TIOCGDEV, output(&mut device)],
+            )
+        }
+        .ok()?;
+        // A pseudo-terminal's master gives the device of its other end.
+        let is_master = || terminals::peer_of(&terminal).is_ok();
+        self.status()
+            .ok()
+            .filter(|it| it.terminal == device && !is_master())
+    }
+
+    /// Answers `TIOCGPGRP` or `TIOCGSID` for an enclave, which cannot ask the kernel.
+    pub(super) fn ask_session(&self, request: u64) -> Result<()> {
+        let status = self.controlled_by(self.handle()?).ok_or(Errno::NOTTY)?;
+        let id = if request == libc::TIOCGPGRP {
+            status.foreground
+        } else {
+            status.session
+        };
+        self.buffer
+            .write(0, &self.view().ids.shown(id).to_ne_bytes());
+        Ok(())
+    }
+
+    pub(super) fn check_foreground(
+        &self,
+        request::CheckForeground { group }: request::CheckForeground,
+    ) -> Result<()> {
+        let (status, ids) = (self.status()?, &self.view().ids);
+        if status.session == ids.session {
+            self.check_group(request::CheckGroup { group })?;
+            rpc::call(
+                Method::Foreground,
+                &[word(status.foreground), word(ids.real_group(group))],
+            )?;
+        }
+        Ok(())
     }
 
     /// Whether the handle is an end of a pseudo-terminal that the program made.
@@ -30,35 +117,20 @@ impl Call<'_> {
         let handle = self.handle()?;
         let meta =
             terminals::peer_of(handle).map_or_else(|_| Meta::of(handle), |peer| Ok(peer.1))?;
-        let is_tty =
-            handle.file.node.is_some() && handle.file.node == self.view().policy.terminals[0];
-        let controls =
-            || tcgetsid(handle).map(|it| it.as_raw_nonzero().get()) == sys::session_of(0);
-        Ok(terminals::is_own(&meta) || (is_tty && self.has_own_session() && controls()))
+        Ok(terminals::is_own(&meta))
     }
 
-    /// Checks a request that changes a terminal, and puts the host's ids in its data.
-    pub(super) fn check_change(&self, request: u64, data: &mut [u8]) -> Result<()> {
+    /// Checks a request that changes a terminal.
+    pub(super) fn check_change(&self, request: u64) -> Result<()> {
         let handle = self.handle()?;
         if !handle.is_terminal {
             return fail(Errno::NOTTY);
         }
         self.view().need(&handle.file, Access::Device)?;
-        match (request, data.first_chunk_mut()) {
-            // These would signal others, or take a terminal from them.
-            (libc::TIOCSWINSZ | libc::TIOCSCTTY | libc::TIOCPKT | libc::TIOCSPTLCK, _)
-                if !self.is_own_terminal()? =>
-            {
+        match request {
+            // These would signal others, or disturb their terminal.
+            libc::TIOCSWINSZ | libc::TIOCPKT | libc::TIOCSPTLCK if !self.is_own_terminal()? => {
                 fail(Errno::NOTTY)
-            }
-            (libc::TIOCSPGRP, Some(group)) => {
-                let new = self.view().ids.real_group(i32::from_ne_bytes(*group));
-                *group = new.to_ne_bytes();
-                if !self.has_own_session() {
-                    let present = tcgetpgrp(handle)?.as_raw_nonzero().get();
-                    rpc::call(Method::Foreground, &[word(present), word(new)])?;
-                }
-                Ok(())
             }
             _ => Ok(()),
         }
@@ -79,18 +151,22 @@ impl Call<'_> {
     }
 
     /// Stops a job that reads its terminal from the background, until it is in the foreground.
-    /// The kernel would do so, but the delegate blocks the signal.
+    /// The kernel would do so, but the terminal is not the delegate's.
     pub(super) fn await_foreground(&self, terminal: impl AsFd) -> Result<()> {
-        // A pseudo-terminal's master answers for a session that is not ours.
-        if tcgetsid(&terminal).map(|session| session.as_raw_nonzero().get()) != sys::session_of(0) {
-            return Ok(());
-        }
         for _ in 0..STOPS {
-            let group = tcgetpgrp(&terminal).map(|group| group.as_raw_nonzero().get());
-            if group.is_err() || group == sys::group_of(0) {
+            if self
+                .controlled_by(&terminal)
+                .is_none_or(|it| it.foreground == it.group)
+            {
                 return Ok(());
             }
-            self.process.stop(libc::SIGTTIN);
+            rpc::call(Method::Signal, &[word(libc::SIGTTIN)])?;
+            // A handler's cancellation ends the pause.
+            let pause = || rustix::event::poll(&mut [], Some(&LOOK_EVERY));
+            pause()?;
+            while self.status()?.state == b'T' {
+                pause()?;
+            }
         }
         fail(Errno::IO)
     }

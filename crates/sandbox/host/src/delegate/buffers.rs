@@ -4,16 +4,14 @@
 //! receives that the edges allow, and gives them to the engine as one batch.
 
 use std::hash::{DefaultHasher, Hasher};
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use limen_policy::registry::Table;
-use limen_protocol::command::{Encoded, LogCommand};
 use limen_protocol::layout::{BUFFER, HANDLES, Region, STREAMS, TEXT};
-use limen_protocol::log::{COMMAND, REMARK, Reader, Record, TRACE};
+use limen_protocol::log::{REMARK, Reader, Record, TRACE};
 use limen_protocol::reply::Kind;
-use limen_protocol::stream::{INPUT_ENDED, OUTPUT_ENDED};
+use limen_protocol::stream::INPUT_ENDED;
 use rustix::event::epoll::{Event, EventFlags};
 use rustix::io::Errno;
 
@@ -22,10 +20,10 @@ use super::engine::{self, Engine, Transfer};
 use super::handle::Handle;
 use super::orphans::{Orphans, reset_on_close};
 use super::poller::{FIRST_ORPHAN, INBOX};
-use super::stream::{SPLICED, Stream};
+use super::stream::Stream;
 use super::write_behind::{Gather, SMALL};
 use crate::fault::{Fault, Result, corrupt, fail};
-use crate::say::{self, escaped};
+use crate::say::{self, cause, escaped};
 use crate::sys::Direction;
 
 /// Edges that bring something other than plain data.
@@ -63,6 +61,8 @@ pub struct Buffers {
     wanted: Vec<(u32, Direction)>,
     batch: Vec<Transfer>,
     orphans: Orphans,
+    /// A file that could not be written, and why. Nothing that came after may have any effect.
+    lost: Option<(Arc<Handle>, Errno)>,
 }
 
 impl Buffers {
@@ -77,6 +77,7 @@ impl Buffers {
             wanted: Vec::new(),
             batch: Vec::new(),
             orphans: Orphans::default(),
+            lost: None,
         }
     }
 
@@ -104,6 +105,23 @@ impl Buffers {
 
     /// Drains the log, handles the events, and refills the rings that have room.
     pub fn round(&mut self, process: &Process, state: &mut ThreadState) -> Result<()> {
+        let result = if self.lost.is_none() {
+            self.try_round(process, state)
+        } else {
+            Ok(())
+        };
+        let Some((file, error)) = &self.lost else {
+            return result;
+        };
+        let name = escaped(&process.view.path_of(file).unwrap_or_default());
+        process.fail(format!(
+            "cannot write '{name}': {}; the program had been told that it succeeded, so it has been ended",
+            cause(*error)
+        ));
+        fail(*error)
+    }
+
+    fn try_round(&mut self, process: &Process, state: &mut ThreadState) -> Result<()> {
         let engine = &mut *state.engine;
         // Read before the log's own look at it, so that `drained` never runs ahead.
         let tail = self.region.log().tail.load(Acquire);
@@ -148,9 +166,6 @@ impl Buffers {
             handle: number,
             bytes,
         } = record;
-        if number == COMMAND {
-            return self.take_command(process, engine, bytes);
-        }
         let run = match (number, self.stream(number)) {
             (TRACE | REMARK, _) => Run::Text,
             (_, Some(stream)) if stream.handle.kind() == Kind::Tcp => Run::Sockets(number),
@@ -204,70 +219,6 @@ impl Buffers {
         Ok(())
     }
 
-    fn take_command(
-        &mut self,
-        process: &Process,
-        engine: &mut dyn Engine,
-        record: Range<usize>,
-    ) -> Result<()> {
-        let mut encoded = Encoded::default();
-        if record.len() != size_of::<Encoded>() {
-            return corrupt("the size of a log command", record.len() as u64);
-        }
-        let log = self.region.log_bytes();
-        log.read(record.start, encoded.as_flattened_mut());
-        let readable = |number| match process.handles.get(number) {
-            Some(file) if file.suits_log_commands() => Ok(file),
-            _ => corrupt("a file that is only read", number),
-        };
-        match LogCommand::decode(encoded)? {
-            LogCommand::Close { file } => {
-                readable(file)?;
-                if self.run == Run::File(file) {
-                    self.end_run(engine)?;
-                }
-                self.close(process, file)?;
-            }
-            LogCommand::Cork { socket, is_on } if is_on => {
-                self.end_run(engine)?;
-                self.socket(socket)?.is_to_cork = true;
-                self.run = Run::Sockets(socket);
-                self.want(socket, Direction::Out);
-            }
-            LogCommand::Cork { socket, .. } => {
-                // If all that it held back is yet to go out in one piece, the kernel need not know.
-                let stream = self.socket(socket)?;
-                if !(std::mem::take(&mut stream.is_to_cork) && stream.is_uncorked) {
-                    self.end_run(engine)?;
-                    self.socket(socket)?.cork(false);
-                }
-            }
-            LogCommand::SendFile {
-                socket,
-                file,
-                offset,
-                len,
-            } => {
-                if self.run != Run::Sockets(socket) || len >= SPLICED {
-                    self.end_run(engine)?;
-                }
-                self.run = Run::Sockets(socket);
-                let file = readable(file)?;
-                if self.socket(socket)?.accept_file(&file, offset, len)? {
-                    self.want(socket, Direction::Out);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn socket(&mut self, number: u32) -> Result<&mut Stream> {
-        match self.stream(number) {
-            Some(stream) if stream.handle.kind() == Kind::Tcp => Ok(stream),
-            _ => corrupt("a buffered socket", number),
-        }
-    }
-
     fn end_run(&mut self, engine: &mut dyn Engine) -> Result<()> {
         match std::mem::replace(&mut self.run, Run::Nothing) {
             Run::Nothing => {}
@@ -276,8 +227,8 @@ impl Buffers {
             Run::File(number) => {
                 if let Some(file) = &mut self.streams[number as usize] {
                     if let Err(error) = self.gather.write(self.region.log_bytes(), &file.handle) {
-                        file.handle.defer(error);
-                        file.end(OUTPUT_ENDED);
+                        self.lost = Some((Arc::clone(&file.handle), error));
+                        return fail(error);
                     }
                 }
             }
@@ -289,7 +240,7 @@ impl Buffers {
         let number = match u32::try_from(token) {
             Ok(number @ ..HANDLES) => number,
             _ if token >= FIRST_ORPHAN => return self.orphans.on_edge(&process.poller, token),
-            _ if token == INBOX => return process.take_signals(),
+            _ if token == INBOX => return process.read_inbox(),
             _ => return,
         };
         let Some(stream) = self.stream(number) else {
@@ -431,10 +382,7 @@ impl Buffers {
             result = result.and(self.close_stream(process, stream).map(drop));
         }
         // Nobody should have to wait for a port, a lock or a pipe's end while backlogs go out.
-        process
-            .handles
-            .take_all()
-            .for_each(|handle| process.note_unreported(&handle));
+        process.handles.take_all().for_each(drop);
         self.orphans.finish(process);
         result
     }

@@ -1,63 +1,193 @@
-//! Making the delegate of a child. As it is a fork of its parent's, offsets, locks,
-//! credentials, groups and waiting are all the kernel's own.
+//! Making a delegate: as a fork of the zygote, or for a child with remote files, of its parent's.
 
 use std::collections::HashMap;
-use std::mem;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::{fs, io, mem};
 
+use anyhow::Context;
+use limen_policy::Policy;
+use limen_policy::fs::file::FileRef;
+use limen_policy::ids::{DELEGATE, Status};
+use limen_policy::view::View;
+use limen_protocol::channel::CHILD;
 use limen_protocol::layout::HANDLES;
 use limen_protocol::request::Fork;
-
 use rustix::io::Errno;
-use rustix::net::RecvFlags;
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
+use super::channel::{self, Channel};
 use super::handle::Handle;
+use super::inbox::Inbox;
 use super::spill::Spill;
-use super::{Parts, Process};
-use crate::fault::{Result, fail};
+use super::{Parts, Process, Run};
+use crate::fault::Result;
 use crate::rpc::{self, Method, SOCKET};
-use crate::say::{cause, say};
-use crate::spawn::Channels;
+use crate::say::say;
+use crate::spawn::{self, Shared};
 use crate::sys::{self, lock, word};
-use limen_policy::fs::file::FileRef;
-use limen_policy::view::View;
 
-/// What `fork` gives on each side.
-pub enum Side {
-    Parent(i32),
+/// What a fork gives on each side.
+pub enum Side<T> {
+    Parent,
     /// Nothing of the parent's may be used or dropped any more.
-    Child(Arc<Process>),
+    Child(T),
+}
+
+/// Forks a delegate that has its own way to the keeper.
+pub fn fork(policy: &Policy) -> rustix::io::Result<Side<()>> {
+    while matches!(sys::reap(false), Ok(Some(_))) {}
+    let (keepers, own) = rpc::pair()?;
+    rpc::call_with(Method::Admit, &[], &[], &[keepers.as_fd()])?;
+    let frozen = (policy.lock_for_fork(), lock(&SOCKET));
+    // SAFETY: of what other threads may have locked, the child uses only the allocator,
+    // which the C library looks after, and what is frozen here.
+    let child = unsafe { libc::fork() };
+    drop(frozen);
+    match child {
+        ..0 => Err(Errno::AGAIN),
+        1.. => Ok(Side::Parent),
+        0 => {
+            // Outside the job's group it outlives a kill of the whole job.
+            _ = rustix::process::setpgid(None, None);
+            _ = rustix::thread::set_name(DELEGATE);
+            mem::forget(lock(&SOCKET).replace(own));
+            Ok(Side::Child(()))
+        }
+    }
+}
+
+/// In a new delegate: closes all descriptors but these and those that every delegate has.
+///
+/// # Safety
+/// Whatever owns the others must never be used or dropped.
+pub unsafe fn close_others(run: &Run, policy: &Policy, mut keep: Vec<RawFd>) {
+    keep.extend(
+        policy
+            .descriptors()
+            .into_iter()
+            .chain(run.engine.descriptor()),
+    );
+    keep.extend(
+        lock(&SOCKET)
+            .iter()
+            .chain(&run.terminal)
+            .map(AsRawFd::as_raw_fd),
+    );
+    // SAFETY: the contract is the same.
+    unsafe { sys::close_all_but(keep) };
+}
+
+/// Takes on a sandbox's user and groups. Or one that has given up root could get it back here.
+fn adopt_credentials(sandbox: i32) -> io::Result<()> {
+    let status = fs::read_to_string(format!("/proc/{sandbox}/status"))?;
+    let ids = |key| -> Vec<u32> {
+        let line = status.lines().find_map(|line| line.strip_prefix(key));
+        line.into_iter()
+            .flat_map(str::split_whitespace)
+            .filter_map(|it| it.parse().ok())
+            .collect()
+    };
+    let (users, groups, more) = (ids("Uid:"), ids("Gid:"), ids("Groups:"));
+    let (&[ru, eu, su, _], &[rg, eg, sg, _]) = (&users[..], &groups[..]) else {
+        return Err(Errno::INVAL.into());
+    };
+    let own = rustix::process::getgroups()?;
+    let has_groups = own.iter().map(|it| it.as_raw()).eq(more.iter().copied());
+    // SAFETY: the first reads that many ids, and the others take numbers.
+    let failed = unsafe {
+        (!has_groups && libc::setgroups(more.len(), more.as_ptr()) != 0)
+            || libc::setresgid(rg, eg, sg) != 0
+            || libc::setresuid(ru, eu, su) != 0
+    };
+    if failed {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(())
+    }
+}
+
+/// What a new delegate has from the process that it is a fork of.
+pub struct Seed {
+    pub run: Arc<Run>,
+    pub policy: Arc<Policy>,
+    pub cwd: FileRef,
+    pub handles: Vec<Option<Handle>>,
+    pub channel: OwnedFd,
+}
+
+impl Seed {
+    /// Makes all that serves a sandbox, or ends this process. Without a `sandbox`, it is whoever
+    /// speaks first on the channel. `shared` is what that has already.
+    pub fn grow(self, sandbox: Option<i32>, shared: Option<Shared>) -> Arc<Process> {
+        let is_fresh = sandbox.is_some();
+        let found = sandbox
+            .map_or_else(|| channel::sender(&self.channel), Ok)
+            .and_then(|sandbox| {
+                let inbox = Inbox::new(sandbox)?;
+                rpc::call(Method::Serves, &[word(sandbox), std::process::id().into()])?;
+                Ok((sandbox, inbox))
+            });
+        // The sandbox has ended meanwhile, or has a delegate already.
+        let Ok((sandbox, inbox)) = found else {
+            sys::exit(0)
+        };
+        self.set_up(sandbox, inbox, shared, is_fresh)
+            .unwrap_or_else(|error| {
+                // A sandbox that was killed meanwhile closes its channel before it is a zombie.
+                let has_failed = error.downcast_ref() != Some(&Errno::PIPE)
+                    && Status::of(sandbox).is_some_and(|it| it.state != b'Z');
+                if has_failed {
+                    say(format_args!("cannot set a delegate up: {error:#}"));
+                    _ = rpc::call(Method::Signal, &[word(libc::SIGKILL)]);
+                }
+                _ = rpc::call(Method::Exiting, &[0, has_failed.into()]);
+                sys::exit(crate::OWN_FAILURE)
+            })
+    }
+
+    fn set_up(
+        self,
+        sandbox: i32,
+        inbox: Inbox,
+        shared: Option<Shared>,
+        is_fresh: bool,
+    ) -> anyhow::Result<Arc<Process>> {
+        let (mut channel, is_new) = (Channel::new(self.channel), shared.is_none());
+        let shared = shared.map_or_else(Shared::new, Ok)?;
+        let region = shared.map().context("cannot map the shared memory")?;
+        let view = View::new(self.policy, self.cwd, self.run.ids, sandbox)?;
+        if is_fresh && rustix::process::geteuid().is_root() {
+            adopt_credentials(sandbox).context("cannot take its process's user")?;
+        }
+        if is_new {
+            channel.welcome(&shared, self.run.is_direct)?;
+        }
+        Ok(Process::new(Parts {
+            run: self.run,
+            region,
+            wake: shared.wake,
+            channel,
+            inbox,
+            view,
+            handles: self.handles,
+        })?)
+    }
 }
 
 impl Process {
     /// `Op::PrepareFork`.
     pub fn prepare_child(&self) -> Result<()> {
-        if self.run.limits.processes.is_some() {
-            rpc::call(Method::CheckLimit, &[])?;
-        }
-        let (channels, borrow) = Channels::new().map_err(|_| Errno::AGAIN)?;
-        let theirs = [&channels.file, &channels.wake, &borrow].map(AsFd::as_fd);
-        rpc::send_with(&self.fd_sender, &[0], &theirs)?;
-        *lock(&self.child_channels) = Some(channels);
+        let (ours, theirs) = spawn::channel()?;
+        self.channel.send(CHILD, false, &[theirs.as_fd()])?;
+        *lock(&self.child_channel) = Some(ours);
         Ok(())
     }
 
     /// `Op::Fork`, on the first thread.
-    pub fn fork(&self, slot: u32, request: Fork) -> Result<Side> {
-        let sandbox = request.sandbox;
+    pub fn fork(&self, slot: u32, request: Fork) -> Result<Side<Arc<Self>>> {
+        let channel = lock(&self.child_channel).take().ok_or(Errno::INVAL)?;
         let mut bitmap = vec![0; request.bitmap_len.min(HANDLES as usize / 8)];
         self.region.slot(slot).read(0, &mut bitmap);
-        self.split(sandbox, &bitmap).or_else(|_| {
-            _ = rpc::call(Method::Admit, &[0, word(sandbox)]);
-            fail(Errno::AGAIN)
-        })
-    }
-
-    fn split(&self, sandbox: i32, bitmap: &[u8]) -> Result<Side> {
-        let channels = lock(&self.child_channels).take().ok_or(Errno::INVAL)?;
         let is_kept = |number: u32| (bitmap[number as usize / 8] >> (number % 8)) & 1 == 1;
         let copy = |number| {
             Some(
@@ -68,64 +198,18 @@ impl Process {
         };
         let mut handles: Vec<_> = (0..).take(8 * bitmap.len()).map(copy).collect();
         let mut cwd = lock(&self.view.cwd).clone();
-        let (rpc_socket, event_socket) = (rpc::pair()?, rpc::pair()?);
-
-        let frozen = (self.view.policy.lock_for_fork(), lock(&SOCKET));
-        // SAFETY: of what other threads may have locked, the child uses only the allocator,
-        // which the C library looks after, and what is frozen here.
-        let child = unsafe { libc::fork() };
-        drop(frozen);
-        if child < 0 {
-            return fail(Errno::AGAIN);
+        if let Side::Parent = fork(&self.view.policy)? {
+            return Ok(Side::Parent);
         }
-        if let Some(pid) = Pid::from_raw(child) {
-            drop((rpc_socket.1, event_socket.1));
-            let ids = &self.run.ids;
-            if sys::group_of(0) == Ok(ids.keeper) {
-                _ = sys::set_group(child, ids.group);
-            }
-            let admit = |pidfd: OwnedFd| {
-                let fds = [&rpc_socket.0, &event_socket.0, &pidfd].map(AsFd::as_fd);
-                rpc::call_with(Method::Admit, &[word(child), word(sandbox)], &[], &fds)
-            };
-            if let Err(error) = pidfd_open(pid, PidfdFlags::empty()).and_then(admit) {
-                drop(rpc_socket.0);
-                sys::reap(child, true);
-                return fail(error);
-            }
-            return Ok(Side::Parent(child));
-        }
-
-        drop((rpc_socket.0, event_socket.0));
-        let own = [
-            &channels.file,
-            &channels.wake,
-            &channels.fd_sender,
-            &rpc_socket.1,
-            &event_socket.1,
-        ];
-        self.take_over(own.map(AsRawFd::as_raw_fd).into(), &mut cwd, &mut handles);
-        let is_admitted = rpc::receive(&rpc_socket.1, RecvFlags::empty()).is_ok();
-        mem::forget(lock(&SOCKET).replace(rpc_socket.1));
-        let made = || {
-            let policy = Arc::clone(&self.view.policy);
-            Process::new(Parts {
-                run: Arc::clone(&self.run),
-                region: channels.map()?,
-                channels,
-                view: View::new(policy, cwd, self.run.ids, sandbox)?,
-                handles,
-                event_socket: event_socket.1,
-                has_own_sched_group: self.has_own_sched_group.load(Relaxed),
-            })
+        self.take_over(vec![channel.as_raw_fd()], &mut cwd, &mut handles);
+        let seed = Seed {
+            run: Arc::clone(&self.run),
+            policy: Arc::clone(&self.view.policy),
+            cwd,
+            handles,
+            channel,
         };
-        match is_admitted.then(made) {
-            Some(Ok(process)) => return Ok(Side::Child(process)),
-            Some(Err(error)) => say(format_args!("cannot set a delegate up: {}", cause(error))),
-            None => {}
-        }
-        _ = rpc::call(Method::Exiting, &[]);
-        sys::exit(crate::OWN_FAILURE)
+        Ok(Side::Child(seed.grow(None, None)))
     }
 
     /// In the child. The parent's threads are gone but their references are not, so the
@@ -150,9 +234,8 @@ impl Process {
                 keep.push(raw);
             }
         }
-        keep.extend(owners.into_keys().chain(policy.descriptors()));
-        keep.extend(self.run.engine.descriptor());
+        keep.extend(owners.into_keys());
         // SAFETY: the others belong to the parent's `Process` and threads, which `Side` rules out.
-        unsafe { sys::close_all_but(keep) };
+        unsafe { close_others(&self.run, policy, keep) };
     }
 }

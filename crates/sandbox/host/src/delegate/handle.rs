@@ -1,5 +1,6 @@
 //! The host's descriptors, by the numbers that the library OS gave them.
 
+use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32};
@@ -15,11 +16,12 @@ use rustix::io::Errno;
 use super::spill::Spill;
 use crate::fault::{Result, corrupt, fail};
 use crate::sys::{self, fd, lock, word};
+use limen_policy::Policy;
 use limen_policy::fs::file::{Access, FileRef, Meta, Storage};
+use limen_policy::fs::path_map::MEMORY_DEVICES;
+use limen_policy::fs::plain::Plain;
+use limen_policy::view::View;
 use limen_policy::view::proc_text::SyntheticFile;
-
-/// The major number of /dev/null and its kin.
-const MEMORY_DEVICES: u32 = 1;
 
 #[derive(Clone, Copy)]
 pub struct Socket {
@@ -40,6 +42,9 @@ pub struct Handle {
     pub is_callers: bool,
     /// Another of the program's processes made it.
     pub is_borrowed: bool,
+    /// The sandbox has it, and we have it for one request. So nothing here lasts beyond that.
+    pub is_lent: bool,
+    is_driver: bool,
     pub spill: Mutex<Option<Arc<Spill>>>,
     /// Reading and writing can wait whatever the flags. It is never buffered.
     pub slow: bool,
@@ -53,10 +58,8 @@ pub struct Handle {
     pub may_listen: AtomicBool,
     /// It is in the poller's set.
     pub watched: AtomicBool,
-    /// What went wrong behind the program's back, or 0.
+    /// What went wrong on a socket behind the program's back, or 0.
     error: AtomicI32,
-    /// The program has heard of that.
-    pub error_reported: AtomicBool,
 }
 
 /// The host's `O_NONBLOCK` is always set. The program's is kept, for other processes to
@@ -133,6 +136,8 @@ impl Handle {
             inherited: false,
             is_callers: false,
             is_borrowed: false,
+            is_lent: false,
+            is_driver,
             spill: Mutex::new(None),
             slow,
             lingers: AtomicBool::new(slow || is_driver),
@@ -141,7 +146,6 @@ impl Handle {
             may_listen: AtomicBool::new(false),
             watched: AtomicBool::new(false),
             error: AtomicI32::new(0),
-            error_reported: AtomicBool::new(false),
             file,
         })
     }
@@ -202,13 +206,78 @@ impl Handle {
             flags.set(OFlags::NONBLOCK, is_nonblocking);
             handle.description.flags = flags.bits();
             (handle.inherited, handle.description.is_inherited) = (false, false);
-            let is_tcp = |it: Socket| it.kind == libc::SOCK_STREAM && it.family != libc::AF_UNIX;
-            if handle.socket.is_some_and(is_tcp) {
+            if handle.is_tcp() {
                 handle.description.kind = Kind::Tcp;
             }
         }
         *handle.lingers.get_mut() |= handle.socket.is_some();
         Ok(handle)
+    }
+
+    /// One of the sandbox's own. It has what the policy gives its file, or else what it was opened for.
+    pub fn lent(fd: OwnedFd, view: &View) -> Result<Self> {
+        let mut handle = Self::inherited(fd)?;
+        (handle.is_callers, handle.is_lent) = (false, true);
+        handle.inherited = !handle.flags().contains(OFlags::NONBLOCK);
+        if handle.is_tcp() {
+            (handle.description.kind, handle.file.access) = (Kind::Tcp, Access::Write);
+        } else if handle.socket.is_none() && handle.file_type != FileType::Unknown {
+            let least = match handle.file.access {
+                Access::Device
+                    if !handle.is_terminal && !handle.flags().intersects(OFlags::ACCMODE) =>
+                {
+                    Access::Read
+                }
+                access => access,
+            };
+            handle.file = view.classify(handle.file.fd, true)?;
+            handle.file.access = handle.file.access.max(least);
+        }
+        Ok(handle)
+    }
+
+    fn is_tcp(&self) -> bool {
+        let is_tcp = |it: Socket| {
+            it.kind == libc::SOCK_STREAM && matches!(it.family, libc::AF_INET | libc::AF_INET6)
+        };
+        self.socket.is_some_and(is_tcp)
+    }
+
+    /// Whether no call that the sandbox's filter allows on it can go beyond the policy, and the
+    /// kernel gives the answers that we would.
+    pub fn may_be_local(&self, policy: &Policy) -> bool {
+        match self.file_type {
+            _ if self.synthetic.is_some() || self.file.storage != Storage::Local => false,
+            FileType::Directory => policy.tree.plain(&self.file) == Plain::Wholly,
+            _ if self.flags().contains(OFlags::PATH) => false,
+            // A datagram names its own address, and a Unix socket could bring any descriptor.
+            // Whether another's socket may listen is not to be seen from its address.
+            FileType::Socket => {
+                let is_anothers =
+                    self.inherited && sys::int_option(self, libc::SO_ACCEPTCONN) != Ok(0);
+                self.is_tcp()
+                    && !self.is_callers
+                    && policy.recorder.is_none()
+                    && (!is_anothers || policy.serves(self))
+            }
+            FileType::CharacterDevice if self.is_terminal => self.file.access >= Access::Device,
+            FileType::CharacterDevice => !self.is_driver,
+            FileType::BlockDevice => false,
+            _ => true,
+        }
+    }
+
+    /// What the sandbox is told of it when it becomes local.
+    pub fn local_description(&self) -> Description {
+        let kind = if self.is_tcp() {
+            Kind::Tcp
+        } else {
+            self.kind()
+        };
+        Description {
+            kind,
+            ..self.description
+        }
     }
 
     /// What a child's delegate is to have, with the same descriptors.
@@ -225,7 +294,6 @@ impl Handle {
             may_listen: copy(&self.may_listen),
             watched: AtomicBool::new(false),
             error: AtomicI32::new(0),
-            error_reported: AtomicBool::new(false),
             ..*self
         }
     }
@@ -245,12 +313,6 @@ impl Handle {
         OFlags::from_bits_retain(self.description.flags)
     }
 
-    /// Whether a log command may read or close it, which must neither wait nor lose an error.
-    #[inline]
-    pub fn suits_log_commands(&self) -> bool {
-        self.kind() == Kind::File && !self.slow && !self.flags().intersects(OFlags::ACCMODE)
-    }
-
     /// What its stream's status starts as.
     pub fn first_status(&self) -> Status {
         let flags = if self.slow { OUTPUT_ENDED } else { 0 };
@@ -259,13 +321,9 @@ impl Handle {
 
     /// Keeps an error for later, unless one is kept already.
     pub fn defer(&self, error: Errno) {
-        if self
+        _ = self
             .error
-            .compare_exchange(0, error.raw_os_error(), Relaxed, Relaxed)
-            .is_ok()
-        {
-            self.error_reported.store(false, Relaxed);
-        }
+            .compare_exchange(0, error.raw_os_error(), Relaxed, Relaxed);
     }
 
     #[inline]
@@ -296,6 +354,8 @@ pub struct Handles {
     /// The library OS takes the lowest free number, so this one means that too many are open.
     limit: u32,
     table: Mutex<Vec<Option<Arc<Handle>>>>,
+    /// By slot: the local files that its request names, with their handles.
+    loans: Mutex<HashMap<u32, Vec<(u32, Arc<Handle>)>>>,
 }
 
 impl Handles {
@@ -313,12 +373,44 @@ impl Handles {
             region,
             limit,
             table,
+            loans: Mutex::default(),
         }
     }
 
     #[inline]
     pub fn get(&self, number: u32) -> Option<Arc<Handle>> {
-        lock(&self.table).get(number as usize)?.clone()
+        let own = lock(&self.table).get(number as usize).cloned().flatten();
+        own.or_else(|| {
+            let loans = lock(&self.loans);
+            Some(
+                loans
+                    .values()
+                    .flatten()
+                    .find(|it| it.0 == number)?
+                    .1
+                    .clone(),
+            )
+        })
+    }
+
+    pub fn lend(&self, slot: u32, files: impl Iterator<Item = (u32, Handle)>) {
+        let files: Vec<_> = files.map(|(number, it)| (number, Arc::new(it))).collect();
+        lock(&self.loans).entry(slot).or_default().extend(files);
+    }
+
+    /// Call before replying to the slot's request.
+    #[inline]
+    pub fn end_loans(&self, slot: u32) {
+        let mut loans = lock(&self.loans);
+        if !loans.is_empty() {
+            let ended = loans.remove(&slot);
+            drop((loans, ended));
+        }
+    }
+
+    /// One more than the highest number that is in use.
+    pub fn end(&self) -> u32 {
+        lock(&self.table).len().try_into().unwrap_or(HANDLES)
     }
 
     pub fn install(&self, number: u32, handle: Handle) -> Result<Description> {

@@ -7,6 +7,7 @@
 
 mod anycall;
 pub mod buffers;
+pub mod channel;
 pub mod engine;
 pub mod fork;
 pub mod handle;
@@ -20,20 +21,20 @@ mod write_behind;
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
-use limen_protocol::layout::{Region, Setting};
+use limen_protocol::layout::Region;
 
 use crate::Limits;
 use crate::caller::Ids;
 use crate::fault::Fault;
 use crate::rpc::{self, Method};
-use crate::say::{cause, escaped};
-use crate::spawn::Channels;
+use crate::say::cause;
 use crate::sys::{self, lock};
 use buffers::Buffers;
+use channel::Channel;
 use handle::{Handle, Handles};
 use inbox::Inbox;
 use limen_policy::view::View;
@@ -49,21 +50,23 @@ pub struct Run {
     pub delegates: usize,
     pub engine: engine::Kind,
     pub limits: Limits,
-    /// The kernel schedules each session apart.
-    pub has_autogroup: bool,
-    /// Counts the signals between the run's processes, in memory that all share.
-    pub signals_sent: &'static AtomicU64,
+    pub vprocs: usize,
+    /// Sandboxes make calls by themselves, and so get the files that they may use to the full.
+    pub is_direct: bool,
+    pub is_enclave: bool,
+    /// The caller's /dev/tty, which no delegate could open.
+    pub terminal: Option<OwnedFd>,
 }
 
 /// What a [`Process`] is made from.
 pub struct Parts {
     pub run: Arc<Run>,
     pub region: Region,
-    pub channels: Channels,
+    pub wake: OwnedFd,
+    pub channel: Channel,
+    pub inbox: Inbox,
     pub view: View,
     pub handles: Vec<Option<Handle>>,
-    pub event_socket: OwnedFd,
-    pub has_own_sched_group: bool,
 }
 
 /// All that the delegate keeps for one process. What the run shares is in `view.policy`.
@@ -73,14 +76,12 @@ pub struct Process {
     pub handles: Handles,
     pub buffers: Mutex<Buffers>,
     pub poller: Poller,
-    pub fd_sender: OwnedFd,
+    pub channel: Channel,
     pub run: Arc<Run>,
     pub inbox: Inbox,
     pub ipc: crate::ipc::Pool,
-    /// See [`Setting::OwnSchedGroup`].
-    pub has_own_sched_group: AtomicBool,
-    /// The channels of the next child.
-    child_channels: Mutex<Option<Channels>>,
+    /// Our end of the next child's channel.
+    child_channel: Mutex<Option<OwnedFd>>,
     /// A value of the log's tail up to which the host has every record.
     pub drained: AtomicU64,
     pub queues: Vec<ReplyQueue>,
@@ -95,22 +96,18 @@ impl Process {
     pub fn new(parts: Parts) -> io::Result<Arc<Self>> {
         let Parts { run, region, .. } = parts;
         let handles = parts.handles.into_iter().map(|it| it.map(Arc::new));
-        let inbox = Inbox::new(region, parts.event_socket)?;
-        let sources = [&inbox.signals, &inbox.event_socket];
-        region
-            .setting(Setting::OwnSchedGroup)
-            .store(parts.has_own_sched_group.into(), Relaxed);
+        let inbox = parts.inbox;
+        let sources = [&inbox.signals, &inbox.sandbox];
         Ok(Arc::new(Self {
             region,
             view: parts.view,
             handles: Handles::new(region, handles.collect(), run.limits.descriptors),
             buffers: Mutex::new(Buffers::new(region)),
-            poller: Poller::new(parts.channels.wake, sources, run.delegates)?,
-            fd_sender: parts.channels.fd_sender,
+            poller: Poller::new(parts.wake, sources, run.delegates)?,
+            channel: parts.channel,
             inbox,
             ipc: Default::default(),
-            has_own_sched_group: parts.has_own_sched_group.into(),
-            child_channels: Mutex::new(None),
+            child_channel: Mutex::new(None),
             drained: AtomicU64::new(0),
             queues: (0..run.delegates)
                 .map(|index| ReplyQueue::new(region, index))
@@ -123,19 +120,22 @@ impl Process {
         }))
     }
 
-    /// Call after publishing replies, events or signals.
+    /// Call after publishing replies or events.
     #[inline]
     pub fn wake_libos(&self) {
         let wakeup = self.region.libos_wakeup();
         if wakeup.needs_wakeup() {
-            sys::futex_wake(wakeup.0);
+            match &self.channel.wake_sandbox {
+                Some(eventfd) => _ = rustix::io::write(eventfd, &1u64.to_ne_bytes()),
+                None => sys::futex_wake(wakeup.0),
+            }
         }
     }
 
     /// Ends the process, and fails the run. The first reason is the one that the user is told.
     pub fn fail(&self, why: String) {
         lock(&self.failure).get_or_insert(why);
-        _ = rpc::call(Method::Abort, &[]);
+        _ = rpc::call(Method::Signal, &[sys::word(libc::SIGKILL)]);
     }
 
     pub fn fail_with(&self, fault: Fault) {
@@ -155,8 +155,7 @@ impl Process {
     }
 
     /// Tells the delegates that the sandbox is gone. Delegate 0 returns when all is written.
-    fn end(&self, status: i32) {
-        self.inbox.ended.get_or_init(|| status);
+    fn end(&self) {
         self.ending.store(true, Release);
         self.poller.wake();
         for index in 1..self.queues.len() {
@@ -170,21 +169,6 @@ impl Process {
     pub fn is_ending(&self) -> bool {
         // Acquire pairs with `end`: the log holds all that the sandbox ever wrote.
         self.ending.load(Acquire)
-    }
-
-    /// Keeps a file's deferred error for the user, unless the program has heard of it.
-    pub fn note_unreported(&self, file: &Handle) {
-        if let (Some(error), None, false) = (
-            file.deferred(),
-            file.socket,
-            file.error_reported.load(Relaxed),
-        ) {
-            let name = escaped(&self.view.path_of(file).unwrap_or_default());
-            self.note_loss(format!(
-                "cannot write '{name}': {}; the program had been told that it succeeded",
-                cause(error)
-            ));
-        }
     }
 
     fn note_loss(&self, message: String) {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use limen_policy::ids::Status;
 use limen_protocol::layout::STREAMS;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -131,12 +132,13 @@ impl Orphans {
                 (least, since) = (outstanding, Instant::now());
             }
             if outstanding > 0 {
-                process.take_signals();
+                process.read_inbox();
             }
             if process.inbox.was_terminated.load(Relaxed) {
                 break;
             }
-            let supervisor_is_gone = process.inbox.supervisor_is_gone.load(Relaxed);
+            let supervisor_is_gone = Status::of(process.run.ids.keeper)
+                .is_none_or(|it| it.parent != process.run.ids.pid);
             let timeout = if supervisor_is_gone {
                 SHORT_TIMEOUT
             } else {

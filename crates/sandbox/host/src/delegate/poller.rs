@@ -13,7 +13,7 @@ use super::handle::Handle;
 
 /// The token of what only ends a sleep. A handle's token is its number.
 const NOBODY: u64 = u32::MAX as u64;
-/// The token of the signals and of the keeper's news.
+/// The token of the [inbox](super::inbox).
 pub const INBOX: u64 = NOBODY - 1;
 /// Tokens from here up are those of closed sockets.
 pub const FIRST_ORPHAN: u64 = 1 << 32;

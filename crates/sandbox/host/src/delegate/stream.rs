@@ -8,9 +8,8 @@ use limen_protocol::call::HERE;
 use limen_protocol::layout::Region;
 use limen_protocol::split;
 use limen_protocol::stream::{Filler, INPUT_ENDED, OUTPUT_ENDED, Status, WINDOW, passes_quarter};
-use rustix::fs::{SeekFrom, seek, sendfile};
-use rustix::io::{Errno, pread};
-use rustix::net::sockopt::set_tcp_cork;
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
 
 use super::engine::Transfer;
@@ -22,8 +21,6 @@ use crate::sys::{self, Direction, lock};
 /// The most that one read of a file fills, so that the program can start on it meanwhile.
 const CHUNK: usize = 64 << 10;
 
-/// From this size on, the kernel's `sendfile` is cheaper than copying.
-pub const SPLICED: u32 = 16 << 10;
 /// The most room that an empty backlog keeps.
 const SPARE: usize = 8 << 10;
 
@@ -52,10 +49,6 @@ pub struct Stream {
     is_paused: bool,
     /// The other end of its [`Spill`], while it has a backlog.
     pub fence: Option<OwnedFd>,
-    /// `TCP_CORK` is to be set before the next batch.
-    pub is_to_cork: bool,
-    /// It is known to be clear.
-    pub is_uncorked: bool,
     /// It is in the next batch, to receive and to send.
     pub queued: [bool; 2],
 }
@@ -78,8 +71,6 @@ impl Stream {
             broken: false,
             is_paused: false,
             fence: None,
-            is_to_cork: false,
-            is_uncorked: false,
             queued: [false; 2],
         }
     }
@@ -149,7 +140,7 @@ impl Stream {
     /// `capacity` is a power of two that fits the buffer.
     pub fn start(&mut self, capacity: u32) {
         self.filler = Some(Filler::new(self.region.stream(self.number), capacity));
-        (self.capacity, self.is_uncorked) = (capacity, false);
+        self.capacity = capacity;
         self.status.flags &= !INPUT_ENDED;
         self.publish();
     }
@@ -205,16 +196,8 @@ impl Stream {
         Ok(())
     }
 
-    /// Sets or clears `TCP_CORK`.
-    pub fn cork(&mut self, is_on: bool) {
-        self.is_uncorked = set_tcp_cork(&*self.handle, is_on).is_ok() && !is_on;
-    }
-
     /// What the socket can do now in one direction.
     pub fn transfer(&mut self, way: Direction) -> Result<Option<Transfer>> {
-        if std::mem::take(&mut self.is_to_cork) {
-            self.cork(true);
-        }
         let (start, len) = match (way, self.direct.clone()) {
             (Direction::In, _) if !self.readable => return Ok(None),
             (Direction::In, _) => {
@@ -280,47 +263,6 @@ impl Stream {
             self.retire(len);
         }
         Ok(!self.broken && !self.shut)
-    }
-
-    /// As [`accept`](Self::accept), for bytes of a file. Many go at once, if nothing is before them.
-    pub fn accept_file(&mut self, file: &Handle, mut offset: u64, len: u32) -> Result<bool> {
-        let is_spliced = len >= SPLICED && self.backlog.is_empty() && self.direct.is_none();
-        let mut len = len as usize;
-        if !self.admits(len)? {
-            return Ok(false);
-        }
-        if is_spliced {
-            // What is left takes the other way, and meets the cause again.
-            let sent = sendfile(&*self.handle, file, Some(&mut offset), len).unwrap_or(0);
-            self.retire(sent);
-            len -= sent;
-            if len == 0 {
-                return Ok(false);
-            }
-        }
-        if let Some(earlier) = self.direct.take() {
-            self.backlog.reserve(earlier.len() + len);
-            self.keep(earlier);
-        }
-        self.backlog.reserve(len);
-        let room = &mut self.backlog.spare_capacity_mut()[..len];
-        let read = pread(file, room, offset).map_or(0, |(read, _)| read.len());
-        // SAFETY: the call has filled that much of the spare room.
-        unsafe { self.backlog.set_len(self.backlog.len() + read) };
-        if read < len {
-            // The file has shrunk. Later bytes must not take the place of the missing ones.
-            self.retire(len - read);
-            self.handle.defer(Errno::IO);
-            self.shut = true;
-            self.end_buffering();
-            // So the end of the backlog shuts the socket.
-            self.blocked = !self.backlog.is_empty();
-            if !self.blocked {
-                _ = shutdown(&*self.handle, Shutdown::Write);
-            }
-            return Ok(self.blocked);
-        }
-        Ok(!self.blocked)
     }
 
     /// Takes a record for the socket. True if it should be sent with the next batch.

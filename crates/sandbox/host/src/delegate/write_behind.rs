@@ -49,7 +49,7 @@ impl Gather {
         }
     }
 
-    /// Writes all that is gathered. After an error it writes nothing, so as to leave no gap.
+    /// Writes all that is gathered.
     pub fn write(&mut self, log: Bytes, file: &Handle) -> Result<()> {
         let vector = |part: Part| match part {
             Part::InLog(range) => sys::iovec(log.slice(range)),
@@ -59,11 +59,8 @@ impl Gather {
             },
         };
         let mut vectors: Vec<_> = self.parts.drain(..).map(vector).collect();
-        let result = match file.deferred() {
-            Some(error) => Err(error),
-            // SAFETY: each vector lies in the log or in `copies`.
-            None => unsafe { write_all(file, &mut vectors) },
-        };
+        // SAFETY: each vector lies in the log or in `copies`.
+        let result = unsafe { write_all(file, &mut vectors) };
         self.copies.clear();
         self.len = 0;
         result

@@ -15,7 +15,6 @@ use std::{fs, ptr};
 use limen_ipc::{COOKIE, Caller, Errno, Host, Level, Notification, Result};
 use limen_policy::fs::file::proc_fd_path;
 use limen_policy::ids::Ids;
-use limen_policy::view::processes::descendants;
 use limen_protocol::{join, split};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -194,7 +193,7 @@ impl Host for Resources {
         };
         let [major, minor] = [rustix::fs::major, rustix::fs::minor].map(|part| part(status.st_dev));
         let file = format!(" {major:02x}:{minor:02x} {} ", status.st_ino);
-        let mappings = descendants(self.ids.keeper).into_iter().map(|pid| {
+        let mappings = self.ids.members().into_iter().map(|(pid, _)| {
             let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
             String::from_utf8_lossy(&maps).matches(&file).count() as u64
         });

@@ -1,49 +1,38 @@
-//! The process between the supervisor and the delegates. It serves no request, and so
-//! stays outside the Landlock domain. It is the parent of every sandbox and orphan,
-//! carries signals between the run's processes, and cleans up after the last of them.
+//! The process between the supervisor and the run. It serves no request, and so stays outside the
+//! Landlock domain. It is the parent of the first sandbox and of every orphan, passes on what the
+//! supervisor gets, holds what the run's processes share, and cleans up after the last of them.
 
+mod delegates;
 mod inspection;
-mod processes;
+mod job;
 mod serving;
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::{fs, io, panic, ptr};
+use std::{io, panic};
 
 use anyhow::{Context, Result};
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
-use rustix::process::{
-    Pid, PidfdFlags, Resource, Rlimit, getpid, getrlimit, pidfd_open, set_child_subreaper,
-    setrlimit,
-};
-
-use crate::caller::{Caller, Ids};
-use crate::containment::KillSwitch;
-use crate::delegate::{Run, engine};
-use crate::rpc;
-use crate::say::{self, say};
-use crate::server;
-use crate::{OWN_FAILURE, Sandbox};
-pub use inspection::Inspected;
 use limen_policy::Policy;
 use limen_policy::fs::tmp::PrivateTmp;
-use processes::{Member, ProcessTable};
-use serving::Keeper;
-pub use serving::{INTERRUPTED, RESUMED};
+use rustix::net::RecvFlags;
+use rustix::process::{Resource, Rlimit, getpid, getrlimit, set_child_subreaper, setrlimit};
 
-/// The delegate holds the program's descriptors, up to the hard limit.
+use crate::caller::{Caller, Ids};
+use crate::delegate::{Run, engine};
+use crate::say::{self, say};
+use crate::zygote::Zygote;
+use crate::{OWN_FAILURE, Sandbox, rpc, sys};
+pub use inspection::Inspected;
+use job::Job;
+pub use job::{CONTINUED, INTERRUPTED};
+use serving::Keeper;
+
+/// A sandbox or its delegate holds the program's descriptors, up to the hard limit.
 pub fn raise_file_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let current = maximum;
     _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
-}
-
-fn shared_word() -> rustix::io::Result<&'static AtomicU64> {
-    let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: a new mapping of zeroes, which is never removed.
-    unsafe { Ok(&*mmap_anonymous(ptr::null_mut(), 8, access, MapFlags::SHARED)?.cast()) }
 }
 
 /// The whole life of the keeper. Gives the run's exit status.
@@ -68,10 +57,11 @@ pub unsafe fn run(
 
     // SAFETY: by the contract there is one thread, and nothing above has started another.
     let started = unsafe { start(sandbox, caller, program, policy, supervisor, &null) };
-    let ended = started.and_then(Keeper::serve);
+    let ended = started.and_then(|keeper| keeper.map(Keeper::serve).transpose());
     drop(tmp);
     match ended {
-        Ok((status, stats)) => {
+        Ok(None) => OWN_FAILURE,
+        Ok(Some((status, stats))) => {
             if sandbox.stats {
                 say::write(format!("{stats}\n").as_bytes());
             }
@@ -84,7 +74,7 @@ pub unsafe fn run(
     }
 }
 
-/// Starts the first delegate.
+/// Starts the zygote, and gives `None` if that has said why it cannot start the program.
 ///
 /// # Safety
 /// The process must have one thread.
@@ -95,62 +85,58 @@ unsafe fn start(
     policy: Policy,
     supervisor: OwnedFd,
     null: &OwnedFd,
-) -> Result<Keeper> {
-    const AUTOGROUP: &str = "/proc/sys/kernel/sched_autogroup_enabled";
+) -> Result<Option<Keeper>> {
     let prepare = || -> rustix::io::Result<_> {
-        // Outside the job's group it outlives a kill of the whole job.
-        rustix::process::setpgid(None, None)?;
         set_child_subreaper(Some(getpid()))?;
-        Ok((
-            rpc::pair()?,
-            rpc::pair()?,
-            KillSwitch::new()?,
-            shared_word()?,
-        ))
+        Ok((rpc::pair()?, rpc::pair()?))
     };
-    let (rpc_socket, event_socket, switch, signals_sent) =
-        prepare().context("cannot set the keeper up")?;
+    let (rpc_socket, event_socket) = prepare().context("cannot set the keeper up")?;
     let mut run = Run {
         ids: Ids {
             keeper: getpid().as_raw_nonzero().get(),
             ..caller.ids
         },
         delegates: sandbox.delegates,
-        engine: engine::Kind::choose(sandbox.io)?,
+        vprocs: sandbox.vprocs,
+        engine: engine::Kind::choose(if sandbox.is_direct() {
+            sandbox.io.or_plain()
+        } else {
+            sandbox.io
+        })?,
         limits: sandbox.limits,
-        has_autogroup: fs::read(AUTOGROUP).is_ok_and(|text| text.starts_with(b"1")),
-        signals_sent,
+        is_direct: sandbox.is_direct(),
+        is_enclave: sandbox.enclave.is_some(),
+        terminal: None,
     };
 
     // SAFETY: with one thread, the child is a whole copy of this process.
     let child = unsafe { libc::fork() };
     if child < 0 {
-        return Err(io::Error::last_os_error()).context("cannot start the delegate");
+        return Err(io::Error::last_os_error()).context("cannot start the zygote");
     }
-    let Some(first) = Pid::from_raw(child) else {
+    if child == 0 {
         drop((supervisor, rpc_socket.0, event_socket.0));
-        run.ids.first = getpid().as_raw_nonzero().get();
-        let first = server::First {
+        let zygote = Zygote {
             sandbox,
             caller,
             program,
             policy,
             null,
-            switch,
         };
-        first.run(Arc::new(run), rpc_socket.1, event_socket.1)
-    };
+        zygote.run(run, rpc_socket.1, event_socket.1)
+    }
+    drop((rpc_socket.1, event_socket.1));
+    // In another session it outlives a kill of the whole job, and does not keep the job's group
+    // from being an orphaned one.
+    rustix::process::setsid().context("cannot leave the job")?;
     _ = rustix::stdio::dup2_stdin(null);
     _ = rustix::stdio::dup2_stdout(null);
-    let pidfd = pidfd_open(first, PidfdFlags::empty()).context("cannot watch the delegate")?;
-    let users = [rustix::process::getuid(), rustix::process::geteuid()];
-    let member = Member::new(
-        [rpc_socket.0, event_socket.0, pidfd],
-        None,
-        users.map(|it| it.as_raw()),
-    );
-    run.ids.first = child;
-    let run = Arc::new(run);
-    let table = ProcessTable::new(Arc::clone(&run), child, member);
-    Keeper::new(run, table, supervisor, switch).context("cannot set the keeper up")
+    let Ok(mut first) = rpc::receive(&rpc_socket.0, RecvFlags::empty()) else {
+        while sys::reap(true).is_ok() {}
+        return Ok(None);
+    };
+    run.ids.first = sys::int(first.words[1]);
+    let job = Job::new(run.ids, supervisor, child, event_socket.0);
+    let keeper = Keeper::new(Arc::new(run), job, rpc_socket.0, first.fds.pop());
+    keeper.map(Some).context("cannot set the keeper up")
 }

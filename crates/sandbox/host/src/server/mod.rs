@@ -9,6 +9,7 @@ use std::{hint, mem, thread};
 
 use limen_protocol::backoff::{Backoff, Step};
 use limen_protocol::call::RawRequest;
+use limen_protocol::layout::Setting;
 use limen_protocol::queue::Consumer;
 use limen_protocol::reply::Reply;
 use limen_protocol::request::{Fork, Op, Request};
@@ -23,7 +24,7 @@ use crate::delegate::workers::Job;
 use crate::fault::{Fault, Result};
 use crate::say::cause;
 use crate::sys::{self, lock, now};
-pub use lifecycle::First;
+pub use lifecycle::live;
 
 /// Requests to serve before waking the library OS and looking elsewhere.
 const BURST: usize = 32;
@@ -33,8 +34,8 @@ const SPINS: usize = 32;
 const TURNS: u32 = 8;
 /// Nanoseconds between two harvests while busy or spinning.
 const HARVEST_EVERY: u64 = 8_000;
-/// Nanoseconds between two looks for signals, while nothing else finds them.
-const SIGNALS_EVERY: u64 = 1_000_000;
+/// Nanoseconds between two looks for the sandbox's end, while nothing else finds it.
+const INBOX_EVERY: u64 = 1_000_000;
 /// Nanoseconds between two signals to a cancelled call.
 const INTERRUPT_EVERY: u32 = 1_000_000;
 
@@ -47,7 +48,7 @@ struct Server<'a> {
     harvested: u64,
     /// While cancelled calls are under way: when they were last interrupted.
     interrupted: Option<u64>,
-    signals_taken: u64,
+    inbox_read: u64,
     /// Set in a child, whose loop this is not.
     child: Option<Arc<Process>>,
 }
@@ -67,11 +68,11 @@ fn serve(process: &Arc<Process>, backoff: &mut Backoff) -> Option<Arc<Process>> 
     }
     // After a failure the sandbox is being killed, and may still write.
     if !process.is_ending() {
-        process.take_signals();
+        process.read_inbox();
     }
     while !process.is_ending() {
         _ = process.poller.sleep(&mut Vec::new(), None);
-        process.take_signals();
+        process.read_inbox();
     }
     if let Err(fault) = lock(&process.buffers).finish(process) {
         process.fail_with(fault);
@@ -89,7 +90,7 @@ fn run(process: &Arc<Process>, index: usize, backoff: &mut Backoff) -> Option<Ar
         backoff: *backoff,
         harvested: 0,
         interrupted: None,
-        signals_taken: now(),
+        inbox_read: now(),
         child: None,
     };
     if let Err(fault) = server.run() {
@@ -190,16 +191,17 @@ impl Server<'_> {
                     self.child = Some(child);
                     return Ok(());
                 }
-                Ok(Side::Parent(pid)) => Ok((pid.unsigned_abs() as usize).encode()),
+                Ok(Side::Parent) => Ok(().encode()),
                 Err(fault) => Err(fault),
             };
             return queue.reply(request.slot, outcome);
         }
+        process.take_loans()?;
         let mut call = Call::new(process, request, process.handles.get(request.handle));
         call.state = Some(&mut self.state);
         let mut outcome = call.dispatch();
         if matches!(outcome, Err(Fault::Blocks)) {
-            let (queue, handle) = (self.index, call.handle);
+            let (queue, handle) = (self.index, call.handle.take());
             match process.workers.submit(
                 process,
                 Job {
@@ -213,7 +215,8 @@ impl Server<'_> {
                 Err(fault) => outcome = Err(fault),
             }
         }
-        process.catch_up();
+        drop(call);
+        process.handles.end_loans(request.slot);
         queue.reply(request.slot, outcome)
     }
 
@@ -232,9 +235,9 @@ impl Server<'_> {
         {
             self.interrupt(now);
         }
-        if self.index == 0 && now - self.signals_taken >= SIGNALS_EVERY {
-            self.signals_taken = now;
-            self.process.take_signals();
+        if self.index == 0 && now - self.inbox_read >= INBOX_EVERY {
+            self.inbox_read = now;
+            self.process.read_inbox();
         }
         if now - self.harvested >= HARVEST_EVERY {
             self.harvest(now)?;
@@ -273,7 +276,8 @@ impl Server<'_> {
 
     /// Returns when there may be work.
     fn wait(&mut self) -> Result<()> {
-        self.backoff.has_own_sched_group = self.process.has_own_sched_group.load(Relaxed);
+        let setting = self.process.region.setting(Setting::OwnSchedGroup);
+        self.backoff.has_own_sched_group = setting.load(Relaxed) != 0;
         if self.backoff.spins() && self.spin() {
             return Ok(());
         }
@@ -330,7 +334,7 @@ impl Server<'_> {
         wakeup.finish_wait();
         let time = now();
         // The sleep would have ended for them.
-        self.signals_taken = time;
+        self.inbox_read = time;
         self.harvested = if harvested { time } else { 0 };
         self.run_periodic(time)
     }

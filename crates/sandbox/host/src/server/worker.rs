@@ -29,7 +29,7 @@ pub fn work(process: &Process) {
         // All of this comes before the reply, upon which the slot and a worker are needed again.
         drop(call);
         process.workers.finish(queue, slot);
-        process.catch_up();
+        process.handles.end_loans(slot);
         match queue.reply(slot, outcome) {
             Ok(()) => process.wake_libos(),
             Err(fault) => process.fail_with(fault),

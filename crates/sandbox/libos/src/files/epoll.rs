@@ -1,5 +1,5 @@
 //! epoll, as Linux does it: an edge puts an interest on a list, and a wait
-//! asks those on the list for their events.
+//! asks those on the list for their events. A local set keeps its local members in the kernel.
 
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::rc::{Rc, Weak};
@@ -134,6 +134,14 @@ pub fn control(
     }
     let epoll = set.epoll().filter(|_| !Rc::ptr_eq(set, file));
     let epoll = epoll.ok_or(Errno::EINVAL)?;
+    if let (Some(set), Some(member)) = (set.local(), file.in_kernel()) {
+        let (low, high) = limen_protocol::split(data);
+        set.control_set(operation, fd, member, [events, low, high])?;
+        // Another set may have interests here too, or get some.
+        if file.epoll().is_none() {
+            return Ok(0);
+        }
+    }
     if operation == EPOLL_CTL_ADD {
         file.watch()?;
     }
@@ -212,11 +220,18 @@ impl Epoll {
         };
         // A child's delegate watches nothing until it is needed.
         files.iter().for_each(|file| _ = file.watch());
-        let asked = interests.into_iter().zip(ready::events(&files));
+        let asked = interests
+            .into_iter()
+            .zip(ready::events_beside_kernel(&files));
         asked.filter_map(|(it, events)| {
             let events = events & it.events.get();
             (events != 0).then_some((it, events))
         })
+    }
+
+    #[inline]
+    pub fn has_interests(&self) -> bool {
+        !self.interests.borrow().is_empty()
     }
 
     /// Whether a wait would report something.
@@ -227,6 +242,9 @@ impl Epoll {
 
     /// Reports up to `most` events, each with its index, mask and data.
     pub fn scan(&self, most: usize, report: impl Fn(usize, u32, u64) -> Result<()>) -> Result {
+        if self.list.borrow().is_empty() && !self.has_interests() {
+            return Ok(0);
+        }
         let _scanning = self.scanning.lock();
         let (mut left, mut count, mut failure) = (self.list.borrow().len(), 0, None);
         // They go back only at the end, so that none is reported twice.

@@ -1,4 +1,5 @@
-//! An open file: a handle of the delegate, and what we keep about it.
+//! An open file, and what we keep about it. A *remote* one is the delegate's, which knows it by its
+//! handle. A *local* one is the sandbox's own, and is lent for each request that names its handle.
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
@@ -6,22 +7,24 @@ use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::cell::{Cell, OnceCell, RefCell};
 
-use limen_protocol::command::LogCommand;
 use limen_protocol::layout::{HANDLES, STREAMS};
 use limen_protocol::reply::{Description, Kind};
 use limen_protocol::request::{self, NewHandle, Request};
-use limen_protocol::stream::{Drainer, OUTPUT_ENDED, Status};
+use limen_protocol::stream::{Drainer, Status};
 use linux_raw_sys::general::*;
 
 use super::epoll::{Epoll, Interest};
 use super::inode::Inode;
+use super::ready::{READABLE, WRITABLE};
 use super::virtual_file::VirtualFile;
+use crate::direct::fd::{Fd, Local};
+use crate::direct::io::has_locks;
 use crate::link::{self, Slot};
 use crate::lock::Locked;
-use crate::platform::region;
+use crate::platform::{self, region};
 use crate::task::signal::{self, Info};
 use crate::task::timer::NEVER;
-use crate::task::wait::{Mutex, Queue, WaitToken};
+use crate::task::wait::{Mutex, Queue, Turns, WaitToken};
 use crate::task::{time, wait};
 use crate::{Errno, Result};
 
@@ -32,12 +35,17 @@ struct Handles {
     free: alloc::collections::BinaryHeap<core::cmp::Reverse<u32>>,
     /// Those whose files are gone, to be closed when waiting is possible.
     dropped: Vec<Handle>,
+    /// How many files are remote, and for how many of those the delegate raises a line.
+    remote: usize,
+    watched: usize,
 }
 
 static ALL: Locked<Handles> = Locked::new(Handles {
     files: Vec::new(),
     free: alloc::collections::BinaryHeap::new(),
     dropped: Vec::new(),
+    remote: 0,
+    watched: 0,
 });
 
 /// A number that no other file has.
@@ -90,11 +98,13 @@ pub enum Owner {
 /// Who waits for a file.
 #[derive(Default)]
 pub struct Readiness {
-    /// Whether the delegate raises its line.
+    /// Whether it is notified at each edge.
     pub is_watched: Cell<bool>,
     /// `F_SETOWN` has named this process.
     pub is_owned: Cell<bool>,
     pub waiters: Queue,
+    /// By [`Direction`].
+    turns: [Turns; 2],
     pub interests: RefCell<Vec<Rc<Interest>>>,
 }
 
@@ -103,13 +113,14 @@ pub struct Readiness {
 pub struct ReadAhead {
     /// Present while that goes on.
     pub ring: RefCell<Option<Drainer<'static>>>,
-    /// Reads in a row with no seek; for a socket, those that found nothing.
+    /// Reads in a row with no seek and no other news.
     pub streak: Cell<u32>,
 }
 
 pub struct Regular {
     pub inode: Rc<Inode>,
     pub ahead: ReadAhead,
+    pub credit: Cell<super::output::Credit>,
 }
 
 #[derive(Default)]
@@ -123,8 +134,6 @@ pub struct Socket {
     pub is_decided: Cell<bool>,
     /// Bytes written behind, modulo 2³².
     pub written: Cell<u32>,
-    /// `TCP_CORK` was last set, so its bytes are not urgent.
-    pub is_corked: Cell<bool>,
     /// By [`Direction`], or 0.
     pub timeouts: [Cell<u64>; 2],
 }
@@ -145,16 +154,29 @@ pub struct File {
     /// The delegate has its flags, for all who have it.
     pub shares_flags: Cell<bool>,
     pub readiness: Readiness,
+    local: Option<Local>,
+    /// It counts among the watched remote files.
+    has_line: Cell<bool>,
     body: Body,
     pub(super) contents: OnceCell<Box<dyn VirtualFile>>,
 }
 
 impl File {
-    fn blank(handle: u32, kind: Kind, flags: u32, inode: (u64, u64), owner: Owner) -> Self {
+    fn blank(
+        handle: u32,
+        kind: Kind,
+        flags: u32,
+        inode: (u64, u64),
+        owner: Owner,
+        local: Option<Local>,
+    ) -> Self {
+        ALL.borrow_mut().remote += usize::from(local.is_none());
         let body = match kind {
+            Kind::File if local.is_some() => Body::Other,
             Kind::File => Body::Regular(Regular {
                 inode: Inode::get(inode),
                 ahead: ReadAhead::default(),
+                credit: Cell::default(),
             }),
             Kind::ByteSocket | Kind::MessageSocket | Kind::Tcp => Body::Socket(Socket::default()),
             Kind::Plain | Kind::Pollable => Body::Other,
@@ -166,18 +188,37 @@ impl File {
             owner: Cell::new(owner),
             shares_flags: Cell::new(false),
             readiness: Readiness::default(),
+            local,
+            has_line: Cell::new(false),
             body,
             contents: OnceCell::new(),
         }
     }
 
-    /// For a regular file.
     #[inline]
-    pub fn inode(&self) -> Option<&Rc<Inode>> {
+    pub fn local(&self) -> Option<&Local> {
+        self.local.as_ref().filter(|_| platform::CALLS_HOST)
+    }
+
+    /// As [`local`](Self::local), unless the library OS serves all its contents.
+    #[inline]
+    pub fn in_kernel(&self) -> Option<&Local> {
+        self.local()
+            .filter(|_| self.as_virtual().is_none() || self.epoll().is_some())
+    }
+
+    #[inline]
+    pub fn regular(&self) -> Option<&Regular> {
         match &self.body {
-            Body::Regular(regular) => Some(&regular.inode),
+            Body::Regular(regular) => Some(regular),
             _ => None,
         }
+    }
+
+    /// For a regular file that is remote.
+    #[inline]
+    pub fn inode(&self) -> Option<&Rc<Inode>> {
+        self.regular().map(|it| &it.inode)
     }
 
     #[inline]
@@ -208,25 +249,65 @@ impl File {
         self.downcast()
     }
 
-    fn with(handle: Handle, it: Description, owner: Owner) -> Rc<Self> {
+    /// For a descriptor that the sandbox has, or with `None` for a handle of the delegate's.
+    pub fn with(handle: Handle, it: Description, owner: Owner, local: Option<Local>) -> Rc<Self> {
         let handle = core::mem::ManuallyDrop::new(handle).0;
-        let file = Rc::new(Self::blank(handle, it.kind, it.flags, it.inode, owner));
-        file.shares_flags
-            .set(owner != Owner::Us && !it.is_inherited && it.flags & O_PATH == 0);
+        let is_shared = owner != Owner::Us && (local.is_some() || !it.is_inherited);
+        let file = Rc::new(Self::blank(
+            handle, it.kind, it.flags, it.inode, owner, local,
+        ));
+        file.shares_flags.set(is_shared && it.flags & O_PATH == 0);
         ALL.borrow_mut().files[handle as usize] = Rc::downgrade(&file);
         file
     }
 
+    fn installed(handle: Handle, description: Description, owner: Owner) -> Rc<Self> {
+        // Without room for the descriptor, every call on it fails.
+        let passed = || {
+            platform::take_passed(handle.0)
+                .unwrap_or_else(|_| Some(Local::new(Fd::own(usize::MAX), false)))
+        };
+        let local = link::is_direct().then(passed).flatten();
+        Self::with(handle, description, owner, local)
+    }
+
     /// For a handle that the delegate has just installed. Of `flags`, `O_NONBLOCK` counts.
     pub fn new(handle: Handle, description: Description, flags: u32) -> Rc<Self> {
-        let file = Self::with(handle, description, Owner::Us);
+        let file = Self::installed(handle, description, Owner::Us);
         file.set_nonblocking(flags & O_NONBLOCK != 0);
+        // The delegate lets nothing block.
+        if let Some(local) = file.local().filter(|_| file.flags.get() & O_PATH == 0) {
+            let _ = local.fd.control(F_SETFL, file.flags.get() & !FASYNC);
+        }
         file
     }
 
     /// For one that another process opened.
     pub fn foreign(handle: Handle, description: Description) -> Rc<Self> {
-        Self::with(handle, description, Owner::Others)
+        Self::installed(handle, description, Owner::Others)
+    }
+
+    /// For a descriptor that the sandbox has just opened by itself.
+    #[inline]
+    pub fn direct(fd: Fd, kind: Kind, flags: u32) -> Result<Rc<Self>> {
+        let description = Description {
+            kind,
+            flags,
+            inode: (0, 0),
+            is_inherited: false,
+        };
+        Ok(Self::with(
+            Handle::take()?,
+            description,
+            Owner::Us,
+            Some(Local::new(fd, false)),
+        ))
+    }
+
+    /// A copy of a remote file's descriptor.
+    pub fn borrow_descriptor(&self) -> Result<Fd> {
+        self.call(request::PassFd {})?;
+        Ok(platform::take_passed(self.handle)?.ok_or(Errno::EIO)?.fd)
     }
 
     /// What a child has in its place, but for an epoll set's interests.
@@ -238,6 +319,7 @@ impl File {
             self.flags.get(),
             inode,
             Owner::Others,
+            self.local().map(Local::for_child),
         );
         file.shares_flags = self.shares_flags.clone();
         if let (Body::Socket(new), Ok(old)) = (&mut file.body, self.socket()) {
@@ -280,22 +362,10 @@ impl File {
 
     #[inline]
     pub fn may_buffer(&self) -> bool {
-        self.handle < STREAMS
+        !link::settings().write_through
+            && self.handle < STREAMS
             && self.flags.get() & (O_DSYNC | O_DIRECT) == 0
-            && !link::settings().write_through
             && self.inode().is_none_or(|inode| inode.may_buffer())
-    }
-
-    /// Whether it is a local regular file, open for reading, that a [`LogCommand`] may name.
-    #[inline]
-    pub fn suits_log_commands(&self) -> bool {
-        self.handle < STREAMS
-            && self.as_virtual().is_none()
-            && self.flags.get() & O_ACCMODE == O_RDONLY
-            && self.owner.get() == Owner::Us
-            && !link::settings().write_through
-            && self.inode().is_some_and(|it| !it.has_had_lock.get())
-            && self.status().flags & OUTPUT_ENDED == 0
     }
 
     /// What the delegate says of a buffered handle.
@@ -324,13 +394,34 @@ impl File {
         }
     }
 
-    /// Has the delegate raise the handle's line from now on.
+    /// Has it notified at each edge from now on.
     pub fn watch(&self) -> Result<()> {
         if !self.readiness.is_watched.get() {
-            self.call(request::Watch {})?;
-            self.readiness.is_watched.set(true);
+            match self.local() {
+                Some(local) => local.arm(self.handle, EPOLLET)?,
+                None => self.call(request::Watch {})?,
+            }
+            self.note_watched();
         }
         Ok(())
+    }
+
+    pub fn note_watched(&self) {
+        self.readiness.is_watched.set(true);
+        if self.local().is_none() && !self.has_line.replace(true) {
+            ALL.borrow_mut().watched += 1;
+        }
+    }
+
+    /// Sees to it that it is notified when it has one of these events. Unless it is local or
+    /// was watched already, an edge may have been missed, so the caller must look again first.
+    #[inline]
+    pub fn await_events(&self, events: u32) -> Result<()> {
+        match self.in_kernel() {
+            _ if !self.is_pollable() => Ok(()),
+            Some(local) => local.arm(self.handle, events | POLLERR),
+            None => self.watch(),
+        }
     }
 
     /// Tells all who wait for it that its readiness may have changed.
@@ -363,25 +454,30 @@ impl File {
         } else {
             time::after(timeout)
         };
+        let failure = |errno| match errno {
+            Errno::ETIMEDOUT => Errno::EAGAIN,
+            _ if timeout != 0 => wait::never_restart(errno),
+            _ => errno,
+        };
+        match attempt() {
+            Err(Errno::EAGAIN) if self.current_flags() & O_NONBLOCK == 0 => {}
+            done => return done,
+        }
+        let _turn = self.readiness.turns[way as usize]
+            .take(deadline)
+            .map_err(failure)?;
         loop {
-            let (token, was_watched) = (WaitToken::take(), self.readiness.is_watched.get());
+            let token = WaitToken::take();
             self.readiness.waiters.join();
+            let was_watched = self.in_kernel().is_some() || self.readiness.is_watched.get();
             match attempt() {
-                Err(Errno::EAGAIN) if self.current_flags() & O_NONBLOCK != 0 => {
-                    return Err(Errno::EAGAIN);
-                }
-                Err(Errno::EAGAIN) if was_watched => {}
-                Err(Errno::EAGAIN) => {
-                    self.watch()?;
-                    continue;
-                }
+                Err(Errno::EAGAIN) => {}
                 done => return done,
             }
-            token.wait(deadline).map_err(|errno| match errno {
-                Errno::ETIMEDOUT => Errno::EAGAIN,
-                _ if timeout != 0 => wait::never_restart(errno),
-                _ => errno,
-            })?;
+            self.await_events([READABLE, WRITABLE][way as usize])?;
+            if was_watched {
+                token.wait(deadline).map_err(failure)?;
+            }
         }
     }
 }
@@ -394,9 +490,12 @@ impl Drop for File {
             .take()
             .iter()
             .for_each(|it| it.withdraw());
+        self.local().inspect(|it| it.disarm());
         let mut all = ALL.borrow_mut();
         all.files[self.handle as usize] = Weak::new();
-        if self.has_host_file() {
+        all.remote -= usize::from(self.local.is_none());
+        all.watched -= usize::from(self.has_line.get());
+        if self.has_host_file() && self.local.is_none() {
             all.dropped.push(Handle(self.handle));
         } else {
             all.free.push(core::cmp::Reverse(self.handle));
@@ -404,44 +503,48 @@ impl Drop for File {
     }
 }
 
-/// What closing one of a file's descriptors does. Gives a deferred error, if there
-/// is one. Unless the program will hear of that, it fails the run.
-pub fn close(file: Rc<File>, is_heard: bool) -> Result {
+/// What closing one of a file's descriptors does.
+pub fn close(file: Rc<File>) -> Result {
     if !file.has_host_file() {
         return Ok(0);
     }
-    let handle = file.handle;
-    if Rc::strong_count(&file) == 1 {
-        // Such a close cannot fail, and ends no lock.
-        let is_behind = file.suits_log_commands();
+    let (handle, is_last) = (file.handle, Rc::strong_count(&file) == 1);
+    if is_last && file.local().is_none() {
         drop(file);
         let _number = ALL.borrow_mut().dropped.pop();
-        if is_behind {
-            link::append_command(LogCommand::Close { file: handle });
-            link::note_effect();
-            return Ok(0);
-        }
-        let ignores_result = !is_heard;
-        return Slot::take()
-            .call(handle, request::Close { ignores_result })
-            .map(|()| 0);
+        return Slot::take().call(handle, request::Close {}).map(|()| 0);
     }
-    let is_open = file.flags.get() & O_PATH == 0;
-    if file
-        .inode()
-        .is_some_and(|inode| is_open && inode.is_locked.take())
-    {
-        // A `struct flock` for the whole file.
-        let mut slot = Slot::take();
-        slot.put(
-            0,
-            [F_UNLCK.into(), 0, 0, 0]
-                .map(u64::to_ne_bytes)
-                .as_flattened(),
-        );
-        let _ = slot.call(handle, request::Lock { command: F_SETLK });
+    // Closing any descriptor of a file ends the process's record locks on it.
+    if !is_last && file.kind == Kind::File && file.flags.get() & O_PATH == 0 {
+        let whole = [F_UNLCK.into(), 0, 0, 0].map(u64::to_ne_bytes);
+        if let Some(local) = file.local().filter(|_| has_locks()) {
+            let _ = local.lock(F_SETLK, whole.as_ptr() as usize);
+        } else if file.inode().is_some_and(|inode| inode.is_locked.take()) {
+            let mut slot = Slot::take();
+            slot.put(0, whole.as_flattened());
+            let _ = slot.call(handle, request::Lock { command: F_SETLK });
+        }
     }
     Ok(0)
+}
+
+fn find(handle: u32) -> Option<Rc<File>> {
+    ALL.borrow().files.get(handle as usize)?.upgrade()
+}
+
+/// The sandbox's descriptor for a handle, if its file is local.
+#[inline]
+pub fn descriptor_of(handle: u32) -> Option<usize> {
+    Some(find(handle)?.local()?.fd.raw())
+}
+
+pub fn is_any_remote() -> bool {
+    ALL.borrow().remote != 0
+}
+
+#[inline]
+pub fn is_any_watched() -> bool {
+    ALL.borrow().watched != 0
 }
 
 /// Closes the handles of files that went when a call was done with them.
@@ -449,14 +552,23 @@ pub fn close(file: Rc<File>, is_heard: bool) -> Result {
 pub fn close_dropped() {
     let next = || ALL.borrow_mut().dropped.pop();
     while let Some(handle) = next() {
-        let ignores_result = true;
-        let _ = Slot::take().call(handle.0, request::Close { ignores_result });
+        let _ = Slot::take().call(handle.0, request::Close {});
     }
 }
 
 /// In a child: these are all the files, by handle.
 pub fn after_fork(files: &BTreeMap<u32, Rc<File>>) {
     let all = &mut *ALL.borrow_mut();
+    // What only the parent's other threads held must not keep a pipe open.
+    for lost in all
+        .files
+        .iter()
+        .filter_map(Weak::upgrade)
+        .filter(|it| !files.contains_key(&it.handle))
+    {
+        drop(lost.local().map(Local::for_child));
+    }
+    (all.remote, all.watched) = (files.values().filter(|it| it.local().is_none()).count(), 0);
     core::mem::forget(core::mem::take(&mut all.dropped));
     let count = files.last_key_value().map_or(0, |(&last, _)| last + 1);
     let file = |handle| files.get(&handle).map_or(Weak::new(), Rc::downgrade);
@@ -467,12 +579,8 @@ pub fn after_fork(files: &BTreeMap<u32, Rc<File>>) {
 
 /// A virtual interrupt on a handle's line.
 pub fn interrupt(handle: u32) {
-    let file = ALL
-        .borrow()
-        .files
-        .get(handle as usize)
-        .and_then(Weak::upgrade);
-    if let Some(file) = file {
+    if let Some(file) = find(handle) {
+        file.local().inspect(|it| it.note_event());
         file.notify();
         // An edge is not always news, so this must never be what ends the program.
         let is_async = file.readiness.is_owned.get() && file.flags.get() & FASYNC != 0;

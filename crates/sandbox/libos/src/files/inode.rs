@@ -32,8 +32,6 @@ pub struct Inode {
     is_exposed: Cell<bool>,
     /// The process may hold record locks on it, which any `close` ends.
     pub is_locked: Cell<bool>,
-    /// It has asked for a lock of any kind on it.
-    pub has_had_lock: Cell<bool>,
 }
 
 impl Inode {
@@ -46,7 +44,6 @@ impl Inode {
                 mutex: Mutex::default(),
                 readers: RefCell::default(),
                 is_locked: Cell::new(false),
-                has_had_lock: Cell::new(false),
                 is_exposed: Cell::new(exposed.contains(&key) || exposed.len() >= MAX_EXPOSED),
             });
             open.insert(key, Rc::downgrade(&inode));
@@ -104,30 +101,11 @@ pub fn after_fork() {
     OPEN.take();
 }
 
-/// Drops what was read ahead in all files, when we cannot tell which have changed.
-pub fn change_all() {
-    // One whose mutex is held may be starting to read ahead.
-    let concerned = |inode: &Rc<Inode>| !inode.readers.borrow().is_empty() || inode.mutex.is_held();
-    let open: Vec<_> = OPEN
-        .borrow()
-        .values()
-        .filter_map(Weak::upgrade)
-        .filter(concerned)
-        .collect();
-    open.iter().for_each(|inode| drop(inode.change()));
-}
-
 impl File {
     /// As [`Inode::change`], if it is a regular file.
     #[inline]
     pub fn change(&self) -> Option<Guard<'_>> {
         self.inode().map(|it| it.change())
-    }
-
-    /// Call before asking for a lock on it.
-    pub fn prepare_lock(&self) {
-        self.inode().inspect(|it| it.has_had_lock.set(true));
-        self.expose();
     }
 
     /// As [`Inode::expose`], if it is a regular file.

@@ -1,4 +1,4 @@
-//! Reading: from the ring that the delegate fills ahead, or by a delegated call.
+//! Reading: by a direct call, from the ring that the delegate fills ahead, or by a delegated call.
 
 use alloc::rc::Rc;
 use alloc::vec::Vec;
@@ -14,6 +14,7 @@ use linux_raw_sys::net::*;
 
 use super::file::{Direction, File, Handle, Owner, ReadAhead};
 use super::inode::Inode;
+use crate::lock::Locked;
 use crate::platform::region;
 use crate::user::Buffers;
 use crate::{Errno, Result, link};
@@ -22,6 +23,22 @@ use crate::{Errno, Result, link};
 const RING: usize = 64 << 10;
 /// Reads in a row after which a file is read ahead.
 const SEQUENTIAL: u32 = 4;
+
+/// The file whose bytes are all that the program has heard from outside since its last read there.
+/// Any other news may tell of a write, so only this file's ring is known to be fresh.
+static FRESH: Locked<Option<u32>> = Locked::new(None);
+
+/// Notes that the program has heard something.
+#[inline]
+pub fn note_news() {
+    FRESH.replace(None);
+}
+
+/// As [`note_news`], for bytes that it has read.
+#[inline]
+pub fn note_news_from(handle: u32) {
+    FRESH.borrow_mut().take_if(|fresh| *fresh != handle);
+}
 
 /// What a socket gave.
 #[derive(Default)]
@@ -73,6 +90,7 @@ impl File {
         if spans[0].is_empty() {
             return if ended { Ok(None) } else { Err(Errno::EAGAIN) };
         }
+        note_news_from(self.handle);
         for span in spans {
             let len = span.len().min(to.len() - at - count);
             // On TCP, MSG_TRUNC throws bytes away.
@@ -107,16 +125,26 @@ impl File {
                 return;
             }
             // Other threads find no ring meanwhile, and the delegate tells them EAGAIN.
-            let started = self.read_ahead(&socket.ahead, RING);
-            self.readiness
-                .is_watched
-                .set(self.readiness.is_watched.get() || started);
+            if self.read_ahead(&socket.ahead, RING) {
+                self.note_watched();
+            }
             self.notify();
         }
     }
 
-    /// One delegated read. Also says whether it got all it asked for.
+    /// One read. Also says whether more may be had at once.
+    #[inline]
     fn read_once(&self, to: &Buffers, at: usize, offset: u64) -> Result<(usize, bool)> {
+        if let Some(count) = self
+            .local()
+            .and_then(|it| it.transfer(self, Direction::In, to, at, offset))
+        {
+            // A tick cuts a long read of /dev/zero short.
+            return Ok((count?, self.kind == Kind::Plain));
+        }
+        if self.kind != Kind::File {
+            to.probe()?;
+        }
         let (mut slot, len) = (self.slot(), (to.len() - at).min(BUFFER));
         let count = self.transfer(&mut slot, request::Read { len, offset })?;
         let delivered = to.deliver(slot.bytes(0, count), at);
@@ -130,6 +158,9 @@ impl File {
 
     fn read_regular(self: &Rc<Self>, inode: &Inode, ahead: &ReadAhead, to: &Buffers) -> Result {
         let _offset = inode.mutex.lock();
+        if FRESH.replace(Some(self.handle)) != Some(self.handle) {
+            inode.stop_reading_ahead(self);
+        }
         ahead.streak.set(ahead.streak.get().saturating_add(1));
         if ahead.streak.get() == SEQUENTIAL && self.owner.get() == Owner::Us && self.may_buffer() {
             let capacity = (8 * to.len()).next_power_of_two().clamp(RING, BUFFER);
@@ -171,7 +202,6 @@ impl File {
             Some((inode, ahead)) => self.read_regular(inode, ahead, to),
             None if self.is_socket() => self.receive(to, 0, 0).map(|received| received.len),
             None => gather(to.len(), |done| {
-                to.probe()?;
                 let (count, all) =
                     self.block_on(Direction::In, true, || self.read_once(to, done, HERE))?;
                 Ok((count, all && !self.is_pollable()))
@@ -180,12 +210,19 @@ impl File {
     }
 
     fn receive_once(&self, to: &Buffers, at: usize, flags: u32, details: &mut Received) -> Result {
+        // The error queue has addresses and control messages, and so has a socket that asks for them.
+        if let Some(local) = self
+            .local()
+            .filter(|_| details.room == 0 && flags & MSG_ERRQUEUE == 0)
+        {
+            let (count, flags) =
+                local.message(self, Direction::In, to, at, flags & !MSG_WAITALL)?;
+            details.flags |= flags;
+            return Ok(count);
+        }
         if flags & (MSG_OOB | MSG_ERRQUEUE) == 0 {
             match self.take(to, at, flags) {
-                Ok(Some(count)) => {
-                    self.socket()?.ahead.streak.set(0);
-                    return Ok(count);
-                }
+                Ok(Some(count)) => return Ok(count),
                 Ok(None) => {}
                 Err(errno) => return Err(errno),
             }
@@ -252,12 +289,9 @@ impl File {
         received.len = gather(to.len(), |done| {
             let mut attempt = || self.receive_once(to, done, flags, &mut received);
             let count = match self.block_on(Direction::In, may_wait, &mut attempt) {
-                // An empty ring is the truth unless the program has sent itself something,
-                // or polls so hard that the delegate may have had no chance.
+                // The program may have heard of bytes that the delegate has yet to fetch.
                 Err(Errno::EAGAIN) if self.reads_ahead() => {
-                    if !link::catch_up() && self.socket()?.ahead.streak.replace(1) > 0 {
-                        link::sync();
-                    }
+                    link::sync();
                     attempt()
                 }
                 done => done,

@@ -4,7 +4,6 @@ pub mod epoll;
 pub mod file;
 pub mod inode;
 pub mod input;
-pub mod open_status;
 pub mod output;
 pub mod ready;
 pub mod sharing;

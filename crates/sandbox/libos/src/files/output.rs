@@ -1,19 +1,24 @@
-//! Writing: behind, through the log, or by a delegated call.
+//! Writing: by a direct call, behind through the log, or by a delegated call.
+//!
+//! A write behind has returned before the kernel has it, so it must not fail. A file is therefore
+//! written so only on the delegate's credit, which it gives if no limit and no full disk is near.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
 
 use limen_protocol::Corrupt;
 use limen_protocol::call::{ADDRESS, HERE};
-use limen_protocol::command::{Encoded, LogCommand};
 use limen_protocol::control::CONTROL_AT;
 use limen_protocol::layout::BUFFER;
 use limen_protocol::reply::Kind;
 use limen_protocol::request;
-use limen_protocol::stream::{OUTPUT_ENDED, WINDOW};
+use limen_protocol::stream::{CREDIT, OUTPUT_ENDED, WINDOW};
 use linux_raw_sys::general::{SI_USER, SIGPIPE};
 use linux_raw_sys::net::*;
 
 use super::file::{Direction, File};
 use super::input::gather;
-use super::open_status;
+use crate::direct::io::SEND_FLAGS;
 use crate::lock::Locked;
 use crate::task::signal::{self, Info};
 use crate::task::thread;
@@ -25,6 +30,32 @@ pub static HAS_CONNECTED: Locked<bool> = Locked::new(false);
 
 /// The program can change a file or tell another process by a plain store, which would overtake the log.
 pub static HAS_SHARED_MAPPING: Locked<bool> = Locked::new(false);
+
+/// The present round of credit, and how many more bytes may be written behind in it.
+static BUDGET: Locked<(u64, usize)> = Locked::new((0, CREDIT));
+
+/// What the delegate has said of writing a file behind.
+#[derive(Clone, Copy, Default)]
+pub enum Credit {
+    /// Its first write is not behind, and finds what is wrong from the start.
+    #[default]
+    Unused,
+    Unasked,
+    /// The answer in this round.
+    Answered(u64, bool),
+}
+
+/// Has each file ask for credit again. Call when a write may have become likelier to fail.
+pub fn revoke_credit() {
+    BUDGET.replace_with(|&mut (round, _)| (round + 1, CREDIT));
+}
+
+/// Control messages for the delegate, and the files that they name.
+#[derive(Default)]
+pub struct Control {
+    pub bytes: Vec<u8>,
+    pub files: Vec<Rc<File>>,
+}
 
 pub fn raise_on_broken_pipe(result: Result) -> Result {
     if result == Err(Errno::EPIPE) {
@@ -48,15 +79,40 @@ impl File {
         Some(link::checked(credit.ok_or(Corrupt { what, value })))
     }
 
+    /// Whether so many bytes may be written behind, which are then counted.
     #[inline]
-    fn is_written_behind(&self) -> bool {
-        self.may_buffer()
-            && self.status().flags & OUTPUT_ENDED == 0
-            && !*HAS_SHARED_MAPPING.borrow()
+    fn take_credit(&self, len: usize) -> bool {
+        let may_buffer = |_: &&_| {
+            self.may_buffer()
+                && self.status().flags & OUTPUT_ENDED == 0
+                && !*HAS_SHARED_MAPPING.borrow()
+        };
+        let Some(regular) = self.regular().filter(may_buffer) else {
+            return false;
+        };
+        if BUDGET.borrow().1 < len {
+            revoke_credit();
+        }
+        let round = BUDGET.borrow().0;
+        BUDGET.borrow_mut().1 -= len;
+        let credit = match regular.credit.get() {
+            Credit::Unused => Credit::Unasked,
+            answer @ Credit::Answered(asked, _) if asked == round => answer,
+            _ => Credit::Answered(round, self.call(request::Credit {}) == Ok(1)),
+        };
+        regular.credit.set(credit);
+        matches!(credit, Credit::Answered(_, true))
     }
 
-    /// One delegated write. Also says whether all that it offered was taken.
-    fn write_once(&self, from: &Buffers, at: usize, offset: u64) -> Result<(usize, bool)> {
+    /// One write that is not behind. Also says whether all that it offered was taken.
+    #[inline]
+    pub fn write_once(&self, from: &Buffers, at: usize, offset: u64) -> Result<(usize, bool)> {
+        if let Some(count) = self
+            .local()
+            .and_then(|it| it.transfer(self, Direction::Out, from, at, offset))
+        {
+            return Ok((count?, false));
+        }
         let (mut slot, len) = (self.slot(), (from.len() - at).min(BUFFER));
         from.share(at, slot.bytes(0, len))?;
         let count = self.transfer(&mut slot, request::Write { len, offset })?;
@@ -71,7 +127,7 @@ impl File {
             return contents.write(self, from, offset);
         }
         if self.is_socket() && offset == HERE {
-            return self.send(from, 0, &[], &[]);
+            return self.send(from, 0, &[], &Control::default());
         }
         let _changing = self.change();
         gather(from.len(), |done| {
@@ -82,7 +138,7 @@ impl File {
                 let written =
                     self.block_on(Direction::Out, true, || self.write_once(from, done, HERE));
                 raise_on_broken_pipe(written.map(|(count, _)| count)).map(|count| (count, true))
-            } else if len > 0 && self.is_written_behind() {
+            } else if len > 0 && self.take_credit(len) {
                 link::append(self.handle, len, |place| from.share(done, place))
                     .map(|()| (len, true))
             } else {
@@ -105,57 +161,13 @@ impl File {
             Some(0) => return Err(Errno::EAGAIN),
             Some(credit) => (from.len() - at).min(credit as usize),
         };
-        link::append_quietly(self.handle, len, |place| from.share(at, place))?;
-        self.use_credit(len as u32);
-        Ok(Some(len))
-    }
-
-    /// Call after each record for the socket.
-    #[inline]
-    fn use_credit(&self, len: u32) {
-        let Ok(socket) = self.socket() else { return };
-        if !socket.is_corked.get() {
-            link::flush_log();
-        }
-        socket.written.set(socket.written.get().wrapping_add(len));
+        link::append(self.handle, len, |place| from.share(at, place))?;
+        let written = &self.socket()?.written;
+        written.set(written.get().wrapping_add(len as u32));
         if *HAS_CONNECTED.borrow() {
             link::note_effect();
         }
-    }
-
-    /// Has the delegate send part of a file, if all of it is known to be there and fits the window.
-    pub fn send_file_behind(&self, from: &File, offset: u64, len: usize) -> bool {
-        link::make_room(size_of::<Encoded>());
-        let is_there = |size| offset.saturating_add(len as u64) <= size;
-        let fits = |credit| (1..=credit as usize).contains(&len);
-        let is_behind = self.kind == Kind::Tcp
-            && self.credit().is_some_and(fits)
-            && from.suits_log_commands()
-            && from.may_buffer()
-            && open_status::size(from).is_some_and(is_there);
-        if is_behind {
-            let (socket, file, len) = (self.handle, from.handle, len as u32);
-            link::append_command(LogCommand::SendFile {
-                socket,
-                file,
-                offset,
-                len,
-            });
-            self.use_credit(len);
-        }
-        is_behind
-    }
-
-    /// Sets `TCP_CORK` in order with the writes, if they go behind.
-    pub fn cork_behind(&self, is_on: bool) -> bool {
-        link::make_room(size_of::<Encoded>());
-        let (socket, is_behind) = (self.handle, self.credit().is_some());
-        let _ = (self.socket()).map(|it| it.is_corked.set(is_behind && is_on));
-        if is_behind {
-            link::append_command(LogCommand::Cork { socket, is_on });
-            self.use_credit(0);
-        }
-        is_behind
+        Ok(Some(len))
     }
 
     fn send_once(
@@ -164,15 +176,20 @@ impl File {
         at: usize,
         flags: u32,
         address: &[u8],
-        control: &[u8],
+        control: &Control,
     ) -> Result {
+        if let Some(local) = self.local().filter(|_| flags & !SEND_FLAGS == 0) {
+            return Ok(local
+                .message(self, Direction::Out, from, at, flags | MSG_NOSIGNAL)?
+                .0);
+        }
         let flags = flags & !(MSG_DONTWAIT | MSG_NOSIGNAL);
         if flags & !MSG_MORE == 0 && from.len() > 0 {
             if let Some(count) = self.send_behind(from, at)? {
                 return Ok(count);
             }
         }
-        let end = if control.is_empty() {
+        let end = if control.bytes.is_empty() {
             BUFFER
         } else {
             CONTROL_AT
@@ -182,7 +199,8 @@ impl File {
             return Err(Errno::EMSGSIZE);
         }
         slot.put(0, address);
-        slot.put(CONTROL_AT, control);
+        slot.put(CONTROL_AT, &control.bytes);
+        control.files.iter().for_each(|file| slot.name(file.handle));
         from.share(at, slot.bytes(ADDRESS, len))?;
         let count = slot.call(
             self.handle,
@@ -190,7 +208,7 @@ impl File {
                 len,
                 flags,
                 address_len: address.len(),
-                control_len: control.len(),
+                control_len: control.bytes.len(),
             },
         )?;
         drop(slot);
@@ -200,9 +218,10 @@ impl File {
 
     /// `sendmsg`. Control messages go with the first bytes.
     #[inline]
-    pub fn send(&self, from: &Buffers, flags: u32, address: &[u8], control: &[u8]) -> Result {
+    pub fn send(&self, from: &Buffers, flags: u32, address: &[u8], control: &Control) -> Result {
+        let none = Control::default();
         let sent = gather(from.len(), |done| {
-            let control = if done == 0 { control } else { &[] };
+            let control = if done == 0 { control } else { &none };
             let attempt = || self.send_once(from, done, flags, address, control);
             let count = self.block_on(Direction::Out, flags & MSG_DONTWAIT == 0, attempt)?;
             Ok((count, self.kind != Kind::MessageSocket))

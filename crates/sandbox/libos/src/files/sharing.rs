@@ -7,10 +7,11 @@ use alloc::vec::Vec;
 
 use limen_protocol::reply::Kind;
 use limen_protocol::request;
-use linux_raw_sys::general::{O_APPEND, O_DIRECT, O_NOATIME, O_NONBLOCK, O_PATH};
+use linux_raw_sys::general::{F_GETFL, O_APPEND, O_DIRECT, O_NOATIME, O_NONBLOCK, O_PATH};
 
 use super::file::{self, File, Owner};
 use super::{inode, signalfd, table};
+use crate::direct::{cwd, poller};
 use crate::lock::Booted;
 use crate::task::wait::Mutex;
 use crate::{Result, link};
@@ -27,10 +28,14 @@ impl File {
         if self.owner.get() != Owner::Us {
             return Ok(());
         }
+        if self.local().is_some() {
+            self.owner.set(Owner::Others);
+            self.shares_flags.set(true);
+            return Ok(());
+        }
         let socket = self.socket().ok();
         let _starting = socket.map(|it| it.starting.lock());
         self.owner.set(Owner::Lent);
-        socket.inspect(|it| it.is_corked.set(false));
         if let Some(inode) = self.inode() {
             let _offset = inode.mutex.lock();
             inode.stop_reading_ahead(self);
@@ -60,11 +65,14 @@ impl File {
 
     /// What `F_GETFL` gives, which another process may have changed.
     pub fn current_flags(&self) -> u32 {
-        let query = request::Flags {
-            sets: false,
-            is_nonblocking: false,
+        let ask = || match self.local() {
+            Some(local) => local.fd.control(F_GETFL, 0),
+            None => self.call(request::Flags {
+                sets: false,
+                is_nonblocking: false,
+            }),
         };
-        if let Some(Ok(flags)) = self.shares_flags.get().then(|| self.call(query)) {
+        if let Some(Ok(flags)) = self.shares_flags.get().then(ask) {
             self.flags
                 .set(self.flags.get() & !CHANGEABLE | flags as u32 & CHANGEABLE);
         }
@@ -89,12 +97,11 @@ pub fn reclaim() {
     let is_worth = |file: &Rc<File>| {
         file.owner.get() == Owner::Lent && matches!(file.kind, Kind::File | Kind::Tcp)
     };
-    if !table::files().iter().any(is_worth) {
+    if link::settings().write_through || !table::files().iter().any(is_worth) {
         return;
     }
     let _sharing = LOCK.lock();
-    let what = request::ProcessQuery::SharesFiles;
-    if link::call(request::QueryProcess { what, pid: 0 }) == Ok(0) {
+    if link::call(request::SharesFiles {}) == Ok(0) {
         for file in table::files().into_iter().filter(is_worth) {
             file.owner.set(Owner::Us);
             let _ = (file.socket()).map(|it| it.is_decided.set(it.is_unbufferable.get()));
@@ -105,6 +112,7 @@ pub fn reclaim() {
 /// In a child. The parent's other threads may have held any file or lock, and are gone.
 /// So each of `files` is made anew, and nothing old is ever dropped. Gives the new `extra`.
 pub fn after_fork(files: Vec<Rc<File>>, extra: Option<&Rc<File>>) -> Option<Rc<File>> {
+    poller::after_fork();
     inode::after_fork();
     signalfd::after_fork();
     let mut copies = BTreeMap::new();
@@ -125,6 +133,7 @@ pub fn after_fork(files: Vec<Rc<File>>, extra: Option<&Rc<File>>) -> Option<Rc<F
         }
     }
     table::after_fork(copy);
+    cwd::after_fork(copy);
     core::mem::forget(files);
     extra.and_then(|file| copy(file))
 }

@@ -3,10 +3,12 @@
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
+use limen_protocol::layout::Setting;
 use limen_protocol::request;
 
-use super::file::{File, Handle};
-use crate::link::Slot;
+use super::file::{File, Handle, Owner};
+use crate::direct::startup;
+use crate::link::{self, Slot};
 use crate::lock::Locked;
 use crate::{Errno, Result, sys};
 
@@ -40,19 +42,25 @@ fn put(fd: usize, entry: Entry) -> Entry {
     core::mem::replace(&mut table.entries[fd], entry)
 }
 
-/// Opens descriptors 0 to 2 on the handles that the delegate inherited.
+/// Opens the descriptors that the program starts with. A remote one has its number for its handle.
 pub fn inherit() {
-    let mut slot = Slot::take();
-    for fd in 0..3 {
-        let handle = Handle::take().expect("the first handles are free");
-        if let Ok(description) = slot.call(fd, request::Describe {}) {
-            put(
-                fd as usize,
-                Entry::Open(File::foreign(handle, description), false),
-            );
-        } else {
-            // The next descriptor must still get the next handle.
-            core::mem::forget(handle);
+    let mut handles: Vec<_> = (0..3).map(|_| Handle::take().ok()).collect();
+    let mut locals = startup::take();
+    link::connect_if_counted();
+    let has_handles = !link::is_direct() || link::setting(Setting::HasHandles) != 0;
+    for (fd, handle) in (0..).zip(&mut handles) {
+        let local = locals
+            .iter()
+            .position(|it| it.0 == fd)
+            .map(|at| locals.swap_remove(at));
+        let remote = || Slot::take().call(fd, request::Describe {}).ok();
+        let (local, description) = match local {
+            Some((_, local, description)) => (Some(local), Some(description)),
+            None => (None, has_handles.then(remote).flatten()),
+        };
+        if let Some((description, handle)) = description.and_then(|it| Some((it, handle.take()?))) {
+            let file = File::with(handle, description, Owner::Others, local);
+            put(fd as usize, Entry::Open(file, false));
         }
     }
 }

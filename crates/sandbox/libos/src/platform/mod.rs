@@ -18,11 +18,15 @@ use alloc::vec::Vec;
 pub use self::back_end::ipc;
 pub use self::back_end::requeue_shared;
 pub use self::back_end::{
+    CALLS_HOST, connect, die, has_signals, host_call, host_wait, ignore_signal, is_connected, lend,
+    poller, reap_automatically, stop, take_child_channel, take_passed, take_signals, wake_sleeper,
+};
+pub use self::back_end::{
     EXTRA_COMPONENTS, SHARES_MEMORY, TRAMPOLINE_REACH, WATCHERS_HAVE_NEWS, Watcher, admits_signal,
     adopt_eventfd, adopt_pipe, advise, as_one_store, await_reply, await_secrets, backoff,
-    break_start, cancel_fork, catch_up_with_time, check_copy, check_mappable, clock, cpuid, cycles,
-    deliver, end_loan, exit, first_stack_limit, fork, is_debug, last_yield, map, map_file,
-    map_private, open, pin, protect, remap, residency, seal, served_path, share, shortage, sleep,
+    break_start, catch_up_with_time, check_copy, check_mappable, clock, cpuid, cycles, deliver,
+    end_loan, exit, first_stack_limit, fork, is_debug, last_yield, map, map_file, map_private,
+    open, pin, protect, remap, residency, seal, served_path, share, shortage, sleep,
     slow_memory_call, start_vproc, true_size, unmap, unpin, vet, wake, wake_delegate, wake_shared,
     write_back, yield_now,
 };
@@ -57,6 +61,8 @@ pub struct Boot {
     pub environment: Vec<&'static [u8]>,
     /// The host's auxiliary vector.
     pub auxiliary: &'static [[usize; 2]],
+    /// The host's pid of this process, if it is to be believed.
+    pub real_pid: Option<u32>,
     /// A `struct utsname`.
     pub uname: [u8; 390],
     /// Soft and hard, by resource.
@@ -72,6 +78,13 @@ impl Boot {
         let entry = self.auxiliary.iter().find(|entry| entry[0] == key as usize);
         entry.map_or(0, |entry| entry[1])
     }
+}
+
+/// On which side of a fork the caller is, with the child's pid.
+#[allow(dead_code, reason = "an enclave cannot fork")]
+pub enum Forked {
+    Parent(u32),
+    Child(u32),
 }
 
 /// A word to sleep on.

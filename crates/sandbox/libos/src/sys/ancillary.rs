@@ -1,19 +1,18 @@
 //! Control messages, between the program's descriptors and the delegate's handles.
 
-use alloc::rc::Rc;
 use alloc::vec::Vec;
 
 use limen_protocol::control::{self, CONTROL, HEADER, RIGHTS};
 use linux_raw_sys::net::MSG_CTRUNC;
 
-use crate::files::file::File;
 use crate::files::input::Received;
+use crate::files::output::Control;
 use crate::files::sharing;
 use crate::files::table::{self, Reservation};
 use crate::{Errno, Result, user};
 
 /// Gives the messages for the delegate, and the files that they name.
-pub fn outgoing(from: usize, len: usize) -> Result<(Vec<u8>, Vec<Rc<File>>)> {
+pub fn outgoing(from: usize, len: usize) -> Result<Control> {
     if len > CONTROL {
         return Err(Errno::ENOBUFS);
     }
@@ -34,7 +33,7 @@ pub fn outgoing(from: usize, len: usize) -> Result<(Vec<u8>, Vec<Rc<File>>)> {
         }
         Ok(())
     })?;
-    Ok((bytes, files))
+    Ok(Control { bytes, files })
 }
 
 /// Opens descriptors on the files that have come, and gives the messages for the program.

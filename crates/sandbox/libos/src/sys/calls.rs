@@ -17,6 +17,7 @@ use super::{
 use super::{mqueue, netlink, sysv, tracer, xattrs};
 use super::{openat2, prctl, scheduling};
 use crate::cpu::Frame;
+use crate::direct::cwd;
 use crate::task::{futex, membarrier};
 use crate::{Errno, Result};
 
@@ -82,7 +83,7 @@ calls! { frame;
     tee "ddux" (from, to, len, flags) => io::splice([from, to], [0, 0], len, flags, true),
     vmsplice "dpux" (fd, parts, count) => io::vmsplice(fd, parts, count),
     fsync "d" (fd) => io::flush(fd, request::Fsync { data_only: false }),
-    fdatasync "d" (fd) => io::flush(fd, request::Fsync { data_only: true }),
+    fdatasync "d" (fd) => io::fdatasync(fd),
     syncfs "d" (fd) => io::flush(fd, request::Syncfs {}),
     sync_file_range "dllx" (fd, offset, len, flags) => io::flush(fd, request::SyncRange { offset, len, flags }),
     sync "" () => filesystems::sync(),
@@ -169,9 +170,9 @@ calls! { frame;
     utimensat "aspA" (dir, path, times, flags) => paths::utimensat(dir, path, times, flags),
     truncate "sl" (path, len) => paths::truncate(path, len),
     chdir "s" (path) => paths::chdir(path),
-    fchdir "d" (fd) => paths::PathRef::of(fd)?.call(request::Chdir {}),
+    fchdir "d" (fd) => cwd::change(&paths::PathRef::of(fd)?),
     getcwd "pu" (to, len) => paths::getcwd(to, len),
-    umask "o" (mask) => paths::umask(mask),
+    umask "o" (mask) => cwd::umask(mask),
     name_to_handle_at "asppx" (dir, path, to, mount, flags) => filesystems::name_to_handle(dir, path, to, mount, flags),
     chroot "s" (path) => filesystems::chroot(path),
     ustat "xp" (device, to) => filesystems::ustat(device, to),

@@ -1,8 +1,10 @@
-//! The user and the groups. They are the delegate's, and we keep a copy.
+//! The user and the groups. The delegate applies Linux's rules to a change. Then each of the
+//! sandbox's threads on the host follows, since they open files too.
 
 use alloc::vec::Vec;
 
 use limen_protocol::call::NO_HANDLE;
+use limen_protocol::layout::MAX_VPROCS;
 use limen_protocol::procfs::Part;
 use limen_protocol::request;
 use linux_raw_sys::auxvec::{AT_EGID, AT_EUID, AT_GID, AT_UID};
@@ -13,7 +15,8 @@ use crate::kernel::BOOT;
 use crate::link::{self, Slot};
 use crate::lock::Locked;
 use crate::procfs::card;
-use crate::{Errno, Result, user};
+use crate::task::idle;
+use crate::{Errno, Result, platform, user};
 
 pub const USER: usize = 0;
 pub const GROUP: usize = 1;
@@ -21,6 +24,9 @@ pub const GROUP: usize = 1;
 /// The real, effective and saved id of the user, and of the group.
 static IDS: Locked<[[u32; 3]; 2]> = Locked::new([[0; 3]; 2]);
 static GROUPS: Locked<Vec<u32>> = Locked::new(Vec::new());
+/// How often they have changed, and how many of those changes each processor has followed.
+static CHANGES: Locked<u64> = Locked::new(0);
+static APPLIED: Locked<[u64; MAX_VPROCS]> = Locked::new([0; MAX_VPROCS]);
 
 pub fn init() {
     let keys = [[AT_UID, AT_EUID, AT_EUID], [AT_GID, AT_EGID, AT_EGID]];
@@ -65,8 +71,42 @@ pub fn set(call: Sysno, ids: &[u32]) -> Result {
         effective,
         saved,
     })?;
-    IDS.replace([ids.uids, ids.gids]);
+    if IDS.replace([ids.uids, ids.gids]) != [ids.uids, ids.gids] {
+        spread();
+    }
     Ok(0)
+}
+
+fn spread() {
+    *CHANGES.borrow_mut() += 1;
+    apply();
+    idle::wake_all();
+}
+
+/// Gives this processor's thread the present ids, unless it has them.
+#[inline]
+pub fn apply() {
+    #[cold]
+    fn now() {
+        let ([users, groups], list) = (ids().map(|it| it.map(|id| id as usize)), GROUPS.borrow());
+        // SAFETY: `setgroups` reads the list, and the other calls take numbers.
+        let applied = unsafe {
+            // A thread that has missed a change may have to be root again for the next.
+            let _ = platform::host_call(Sysno::setresuid, [usize::MAX, 0, usize::MAX]);
+            let _ = platform::host_call(Sysno::setgroups, [list.len(), list.as_ptr() as usize]);
+            platform::host_call(Sysno::setresgid, groups)
+                .and_then(|_| platform::host_call(Sysno::setresuid, users))
+        };
+        assert!(applied.is_ok(), "cannot change its user");
+    }
+    let changes = *CHANGES.borrow();
+    if changes != 0 && platform::CALLS_HOST {
+        let applied =
+            core::mem::replace(&mut APPLIED.borrow_mut()[platform::vproc_index()], changes);
+        if applied != changes {
+            now();
+        }
+    }
 }
 
 /// A new program cannot go back to the saved ids.
@@ -102,6 +142,7 @@ pub fn setgroups(count: u32, from: usize) -> Result {
     slot.call(NO_HANDLE, request::SetGroups { count })?;
     groups.sort_unstable();
     GROUPS.replace(groups);
+    spread();
     Ok(0)
 }
 

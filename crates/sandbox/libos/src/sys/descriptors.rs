@@ -9,10 +9,13 @@ use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::{
     FIOASYNC, FIOCLEX, FIONBIO, FIONCLEX, FIONREAD, SIOCGIFMAP, SIOCGIFNAME, TIOCGPTPEER,
 };
+use syscalls::Sysno;
 
-use super::{descriptor_limit, unsupported};
+use super::{descriptor_limit, terminals, unsupported};
+use crate::direct::fd::Fd;
+use crate::direct::io::{IOCTLS, JOB_CONTROL};
+use crate::direct::{self, poller};
 use crate::files::file::{self, File, Handle};
-use crate::files::inode;
 use crate::files::table::{self, Reservation};
 use crate::link::{self, Slot};
 use crate::{Errno, Result, platform, user};
@@ -43,6 +46,17 @@ pub fn create_placeholder(flags: u32) -> Result<(usize, Rc<File>)> {
 
 /// The reading and the writing end of a new pipe.
 pub fn open_pipe(flags: u32) -> Result<[Rc<File>; 2]> {
+    if link::is_direct() {
+        let (flags, mut fds) = (flags & !O_CLOEXEC, [0u32; 2]);
+        // SAFETY: it writes two descriptors. Under the lock, no fork comes before they have an owner.
+        unsafe { platform::host_call(Sysno::pipe2, [fds.as_mut_ptr() as usize, flags as usize]) }?;
+        let [reader, writer] = fds.map(|fd| Fd::own(fd as usize));
+        let reader = File::direct(reader, Kind::Pollable, flags & O_NONBLOCK)?;
+        return Ok([
+            reader,
+            File::direct(writer, Kind::Pollable, flags | O_WRONLY)?,
+        ]);
+    }
     let (reader, writer) = (Handle::take()?, Handle::take()?);
     let description = link::call(request::Pipe {
         new_reader: reader.as_new(),
@@ -111,10 +125,7 @@ pub fn memfd_create(name: usize, flags: u32) -> Result {
 }
 
 pub fn close(fd: i32) -> Result {
-    file::close(
-        table::remove(fd).inspect(super::mqueue::before_close)?,
-        true,
-    )
+    file::close(table::remove(fd).inspect(super::mqueue::before_close)?)
 }
 
 pub fn close_range(first: u32, last: u32, flags: u32) -> Result {
@@ -125,7 +136,7 @@ pub fn close_range(first: u32, last: u32, flags: u32) -> Result {
         if flags & CLOSE_RANGE_CLOEXEC != 0 {
             let _ = table::close_on_exec(fd as i32, Some(true));
         } else {
-            let _ = table::remove(fd as i32).map(|file| file::close(file, false));
+            let _ = table::remove(fd as i32).map(file::close);
         }
     }
     Ok(0)
@@ -148,13 +159,16 @@ pub fn dup3(fd: i32, new: i32, flags: u32) -> Result {
     if fd == new || flags & !O_CLOEXEC != 0 {
         return Err(Errno::EINVAL);
     }
-    table::replace(new, table::get(fd)?, flags != 0)?.map(|old| file::close(old, false));
+    table::replace(new, table::get(fd)?, flags != 0)?.map(file::close);
     Ok(new as usize)
 }
 
 fn lock(file: &File, command: u32, argument: usize) -> Result {
+    if let Some(local) = file.local() {
+        return local.lock(command, argument);
+    }
     let size = size_of::<flock>();
-    file.prepare_lock();
+    file.expose();
     let mut slot = Slot::take().interruptible(true);
     user::share(argument, slot.bytes(0, size))?;
     slot.call(file.handle, request::Lock { command })?;
@@ -163,13 +177,18 @@ fn lock(file: &File, command: u32, argument: usize) -> Result {
         (F_SETLK | F_SETLKW, Some(inode)) => inode.is_locked.set(true),
         _ => {}
     }
-    // A lock on one file often guards others.
-    inode::change_all();
     Ok(0)
 }
 
 fn set_flags(file: &File, flags: u32) -> Result {
     const ON_HOST: u32 = O_APPEND | O_DIRECT | O_NOATIME;
+    if let Some(local) = file.local() {
+        let kept = flags & (ON_HOST | O_NONBLOCK);
+        local.fd.control(F_SETFL, kept)?;
+        file.flags
+            .set(file.flags.get() & !(ON_HOST | O_NONBLOCK) | kept);
+        return set_async(file, flags & FASYNC != 0);
+    }
     if (flags ^ file.current_flags()) & ON_HOST != 0 || file.flags.get() & O_PATH != 0 {
         let _changing = file.change();
         file.call(request::Fcntl {
@@ -188,6 +207,7 @@ fn set_async(file: &File, on: bool) -> Result {
         // The first edge tells only of the present state.
         file.watch()?;
         link::sync();
+        poller::look();
         file.flags.set(file.flags.get() | FASYNC);
     } else {
         file.flags.set(file.flags.get() & !FASYNC);
@@ -196,6 +216,12 @@ fn set_async(file: &File, on: bool) -> Result {
 }
 
 fn set_nonblocking(file: &File, on: bool) -> Result {
+    if file.local().is_some() {
+        return set_flags(
+            file,
+            file.current_flags() & !O_NONBLOCK | if on { O_NONBLOCK } else { 0 },
+        );
+    }
     file.set_nonblocking(on);
     if file.shares_flags.get() {
         file.publish_flags()?;
@@ -242,11 +268,10 @@ pub fn fcntl(fd: i32, command: u32, argument: usize) -> Result {
 
 pub fn flock(fd: i32, operation: u32) -> Result {
     let file = table::get(fd)?;
-    file.prepare_lock();
+    file.expose();
     Slot::take()
         .interruptible(true)
         .call(file.handle, request::Flock { operation })?;
-    inode::change_all();
     Ok(0)
 }
 
@@ -263,7 +288,9 @@ pub fn ioctl(fd: i32, request: u32, argument: usize) -> Result {
             let flags = argument as u32;
             let open =
                 |slot: &mut Slot, new| slot.call(file.handle, request::OpenPeer { new, flags });
-            return Ok(create(flags, open)?.0);
+            let (fd, peer) = create(flags, open)?;
+            terminals::note_opened(&peer, flags);
+            return Ok(fd);
         }
         SIOCGIFNAME..=SIOCGIFMAP if file.is_socket() => {
             return super::netlink::interface_ioctl(request, argument);
@@ -275,7 +302,13 @@ pub fn ioctl(fd: i32, request: u32, argument: usize) -> Result {
         }
         // C libraries ask every file whether it is a terminal.
         _ if file.kind == Kind::File => return Err(Errno::ENOTTY),
+        _ if JOB_CONTROL.contains(&request) && platform::CALLS_HOST => {
+            return terminals::control(&file, request, argument);
+        }
         _ => {}
+    }
+    if let Some(local) = file.in_kernel().filter(|_| IOCTLS.contains(&request)) {
+        return direct::io::ioctl(local.fd.raw(), request, argument);
     }
     let (takes, gives) = ioctl_sizes(request.into()).ok_or(Errno::ENOTTY)?;
     let _offset = file.change();

@@ -8,15 +8,17 @@ use alloc::vec::Vec;
 
 use limen_protocol::call::{HERE, NO_HANDLE};
 use limen_protocol::request;
-use linux_raw_sys::general::O_NONBLOCK;
+use linux_raw_sys::general::{O_NONBLOCK, P_PID, WEXITED};
 
 use super::descriptors::open_pipe;
-use super::memory::LENDING;
 use super::processes;
+use crate::direct::{self, cwd, poller};
 use crate::files::file::{self, File};
+use crate::files::ready::READABLE;
 use crate::files::{sharing, table};
 use crate::link::{self, Slot};
 use crate::lock::Locked;
+use crate::platform::Forked;
 use crate::task::wait::WaitToken;
 use crate::task::{sched, shared, signal, thread, timer};
 use crate::user::{self, Buffers};
@@ -37,45 +39,70 @@ fn stack_above(pointer: usize) -> Vec<u8> {
 
 /// Gives the child's pid, and in the child 0 and its copy of `extra`.
 fn split(extra: Option<&Rc<File>>) -> Result<(usize, Option<Rc<File>>)> {
-    let (_sharing, _lending) = (sharing::LOCK.lock(), LENDING.lock());
+    let _sharing = sharing::LOCK.lock();
     platform::end_loan(None);
-    sharing::share_all().map_err(|_| Errno::EAGAIN)?;
-    link::call(request::PrepareFork {}).map_err(|_| Errno::EAGAIN)?;
-    // Other threads may have opened more. Nothing waits between this and the copy.
-    if sharing::share_all().is_err() {
-        platform::cancel_fork();
-        return Err(Errno::EAGAIN);
+    let mut channel = None;
+    // Other threads may open more during any request. Nothing waits between the last look and the copy.
+    loop {
+        sharing::share_all().map_err(|_| Errno::EAGAIN)?;
+        let copies_delegate = !link::is_direct() || file::is_any_remote() || cwd::is_remote();
+        if channel.is_some() || !copies_delegate {
+            break;
+        }
+        link::call(request::PrepareFork {}).map_err(|_| Errno::EAGAIN)?;
+        channel = Some(platform::take_child_channel().map_err(|_| Errno::EAGAIN)?);
     }
     // Holding the files keeps their handles open.
-    let mut files = table::files();
-    files.extend(extra.cloned());
-    let Some(sandbox) = platform::fork().map_err(|_| Errno::EAGAIN)? else {
-        space::after_fork();
-        sched::after_fork();
-        thread::after_fork();
-        timer::after_fork();
-        shared::after_fork();
-        signal::after_fork();
-        processes::after_fork();
-        core::mem::forget(PARENT.take());
-        let extra = sharing::after_fork(files, extra);
-        link::after_fork();
-        thread::become_leader();
-        super::after_fork();
-        return Ok((0, extra));
+    let (mut files, copies_delegate) = (table::files(), channel.is_some());
+    files.extend(extra.cloned().into_iter().chain(cwd::file()));
+    let child = match platform::fork(channel).map_err(|_| Errno::EAGAIN)? {
+        Forked::Parent(child) => child,
+        Forked::Child(pid) => {
+            link::after_fork(pid);
+            space::after_fork();
+            sched::after_fork();
+            thread::after_fork();
+            timer::after_fork();
+            shared::after_fork();
+            signal::after_fork();
+            processes::after_fork();
+            core::mem::forget(PARENT.take());
+            let extra = sharing::after_fork(files, extra);
+            thread::become_leader();
+            super::after_fork();
+            sched::publish_group();
+            link::connect_if_counted();
+            return Ok((0, extra));
+        }
     };
-    let len = files.iter().map(|file| file.handle as usize / 8 + 1).max();
-    let mut bitmap = alloc::vec![0u8; len.unwrap_or(0)];
-    for file in &files {
-        bitmap[file.handle as usize / 8] |= 1 << (file.handle % 8);
+    if copies_delegate && copy_delegate(&files).is_err() {
+        // The child finds its channel closed, and ends.
+        while matches!(processes::poll(P_PID, child, WEXITED), Ok(None)) {
+            platform::yield_now();
+        }
+        return Err(Errno::EAGAIN);
     }
+    Ok((child as usize, None))
+}
+
+/// Has the delegate fork, with the handles of these files.
+fn copy_delegate(files: &[Rc<File>]) -> Result<()> {
+    let handles = || {
+        files
+            .iter()
+            .filter(|it| it.local().is_none())
+            .map(|it| it.handle as usize)
+    };
+    let mut bitmap = alloc::vec![0u8; handles().max().map_or(0, |last| last / 8 + 1)];
+    handles().for_each(|handle| bitmap[handle / 8] |= 1 << (handle % 8));
     let mut slot = Slot::take();
     slot.put(0, &bitmap);
-    let fork = request::Fork {
-        sandbox: sandbox as i32,
-        bitmap_len: bitmap.len(),
-    };
-    Ok((slot.call(NO_HANDLE, fork)?, None))
+    slot.call(
+        NO_HANDLE,
+        request::Fork {
+            bitmap_len: bitmap.len(),
+        },
+    )
 }
 
 fn is_possible() -> Result<()> {
@@ -104,7 +131,7 @@ pub fn vfork(pointer: usize) -> Result {
         PARENT.replace(Some((copy, pointer)));
         return Ok(0);
     }
-    let _ = file::close(writer, true);
+    let _ = file::close(writer);
     let mut after = alloc::vec![0; before.len()];
     let len = read_uninterruptibly(&reader, &mut after);
     for (at, (old, new)) in before.iter().zip(&after[..len]).enumerate() {
@@ -117,7 +144,10 @@ pub fn vfork(pointer: usize) -> Result {
 
 /// Reads to the end of a pipe, whatever handlers are due.
 fn read_uninterruptibly(pipe: &Rc<File>, to: &mut [u8]) -> usize {
-    let (mut len, _) = (0, pipe.watch());
+    let mut len = 0;
+    if pipe.local().is_none() {
+        let _ = pipe.watch();
+    }
     while !signal::must_exit() {
         let token = WaitToken::take();
         pipe.readiness.waiters.join();
@@ -126,7 +156,11 @@ fn read_uninterruptibly(pipe: &Rc<File>, to: &mut [u8]) -> usize {
         let room = Buffers::one(rest.as_mut_ptr() as usize, rest.len());
         match room.and_then(|room| pipe.read(&room, HERE)) {
             Ok(count @ 1..) => len = (len + count).min(to.len()),
-            Err(Errno::EAGAIN) => token.wait_uninterruptibly(),
+            Err(Errno::EAGAIN) => match pipe.local() {
+                Some(local) if poller::is_alone_for_good() => direct::epoll::await_input(local),
+                _ if pipe.await_events(READABLE).is_ok() => token.wait_uninterruptibly(),
+                _ => break,
+            },
             _ => break,
         }
     }
@@ -137,10 +171,8 @@ fn read_uninterruptibly(pipe: &Rc<File>, to: &mut [u8]) -> usize {
 pub fn release_parent() {
     if let Some((pipe, pointer)) = PARENT.take() {
         let bytes = stack_above(pointer);
-        let mut slot = Slot::take();
-        slot.put(0, &bytes);
-        let (len, offset) = (bytes.len(), HERE);
-        let _ = pipe.transfer(&mut slot, request::Write { len, offset });
-        let _ = file::close(pipe, true);
+        let from = Buffers::one(bytes.as_ptr() as usize, bytes.len());
+        let _ = from.and_then(|from| pipe.write_once(&from, 0, HERE));
+        let _ = file::close(pipe);
     }
 }

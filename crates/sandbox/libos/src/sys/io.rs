@@ -11,7 +11,7 @@ use linux_raw_sys::general::*;
 
 use crate::files::file::{Direction, File};
 use crate::files::input::gather;
-use crate::files::output::raise_on_broken_pipe;
+use crate::files::output::{raise_on_broken_pipe, revoke_credit};
 use crate::files::{sharing, table};
 use crate::link::{self, Slot};
 use crate::task::timer::NEVER;
@@ -57,9 +57,12 @@ pub fn writev(fd: i32, parts: usize, count: usize, at: Option<i64>, flags: u32) 
     file.write(&Buffers::many(parts, count)?, at)
 }
 
-fn seek(file: &File, offset: i64, whence: u32) -> Result {
+pub fn seek(file: &File, offset: i64, whence: u32) -> Result {
     if let Some(contents) = file.as_virtual() {
         return contents.seek(offset, whence);
+    }
+    if let Some(local) = file.local() {
+        return local.seek(offset, whence);
     }
     let _offset = file.inode().map(|inode| {
         let guard = inode.mutex.lock();
@@ -74,11 +77,14 @@ pub fn lseek(fd: i32, offset: i64, whence: u32) -> Result {
 }
 
 pub fn getdents64(fd: i32, to: usize, len: u32) -> Result {
-    let (file, mut slot) = (table::get(fd)?, Slot::take());
+    let file = table::get(fd)?;
     if let Some(contents) = file.as_virtual() {
         return contents.list(to, len as usize);
     }
-    let room = BUFFER.min(len as usize);
+    if let Some(local) = file.local() {
+        return local.list(to, len);
+    }
+    let (mut slot, room) = (Slot::take(), BUFFER.min(len as usize));
     let len = slot.call(file.handle, request::Dirents { room })?;
     let records = slot.get(len);
     link::checked(contract::check_dirents(&records));
@@ -94,8 +100,12 @@ fn copy(from: &Rc<File>, from_at: usize, to: &File, to_at: usize, len: usize) ->
     from.check(Direction::In)?;
     to.check(Direction::Out)?;
     let len = Buffers::one(0, len).map_err(|_| Errno::EINVAL)?.len();
-    if source != HERE && to.send_file_behind(from, source, len) {
-        return user::write(from_at, source + len as u64).map(|()| len);
+    if let Some(sent) = from
+        .in_kernel()
+        .filter(|_| to_at == 0)
+        .and_then(|it| it.send_file(to, from_at, len))
+    {
+        return raise_on_broken_pipe(sent);
     }
     let mut chunk = alloc::vec![0u8; len.min(BUFFER)];
     let copied = gather(len, |done| {
@@ -209,8 +219,15 @@ pub fn flush(fd: i32, request: impl Request<Reply = ()>) -> Result {
     table::get(fd)?.call(request).map(|()| 0)
 }
 
+pub fn fdatasync(fd: i32) -> Result {
+    let done = table::get(fd)?.in_kernel().and_then(|it| it.flush_data());
+    done.unwrap_or_else(|| flush(fd, request::Fsync { data_only: true }))
+}
+
 pub fn resize(fd: i32, request: impl Request<Reply = ()>) -> Result {
     let file = table::get(fd)?;
     let _changing = file.change();
+    // It may use up the room on the disk.
+    revoke_credit();
     file.call(request).map(|()| 0)
 }

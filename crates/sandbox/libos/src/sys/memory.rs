@@ -13,20 +13,16 @@ use crate::files::file::File;
 use crate::files::output::HAS_SHARED_MAPPING;
 use crate::files::table;
 use crate::link::Slot;
-use crate::lock::{self, Booted, Locked};
-use crate::task::wait::Mutex;
+use crate::lock::{self, Locked};
 use crate::{Errno, PAGE, Result, link, platform, rewrite, space};
 
 /// The device number of /dev/zero.
 const ZERO: u64 = (1 << 8) | 5;
 
-/// Held from asking for a descriptor to mapping it, so that none is mistaken for another.
-pub static LENDING: Booted<Mutex> = Booted::new();
 /// The heap's start and end.
 static BREAK: Locked<Range<usize>> = Locked::new(0..0);
 
 pub fn init() {
-    LENDING.set(Mutex::default());
     new_heap();
 }
 

@@ -13,7 +13,7 @@ mod filesystems;
 mod fork;
 mod identity;
 mod inspection;
-mod io;
+pub mod io;
 pub mod limits;
 mod locking;
 pub mod memory;
@@ -28,24 +28,23 @@ mod scheduling;
 mod signals;
 mod sockets;
 pub mod sysv;
+mod terminals;
 mod threads;
-mod trace;
+pub mod trace;
 pub mod tracer;
 mod xattrs;
 
 use alloc::collections::BTreeSet;
 use alloc::string::String;
 use core::fmt;
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use limen_protocol::log::REMARK;
 use syscalls::Sysno;
 
-pub use self::credentials::{ids, uid};
+pub use self::credentials::{apply as apply_credentials, ids, uid};
 pub use self::identity::set_name;
 pub use self::limits::{descriptor_limit, out_of_descriptors, stack_limit};
 pub use self::processes::is_first;
-pub use self::trace::signal_name;
 use crate::cpu::Frame;
 use crate::lock::Locked;
 use crate::platform::view;
@@ -59,7 +58,6 @@ pub fn init() {
     time::init();
     limits::init();
     credentials::init();
-    processes::init();
     memory::init();
     crate::files::sharing::LOCK.set(Default::default());
 }
@@ -92,14 +90,6 @@ fn read_extensible<T: user::Plain>(from: usize, size: usize) -> Result<T> {
     }
     bytes.resize(size_of::<T>(), 0);
     user::read(bytes.as_ptr() as usize)
-}
-
-/// How many calls [`serve`] has begun. It changes under the lock alone.
-static SERVED: AtomicU64 = AtomicU64::new(0);
-
-#[inline]
-pub fn served() -> u64 {
-    SERVED.load(Relaxed)
 }
 
 /// A result as the program gets it in rax.
@@ -179,7 +169,6 @@ pub fn answer_unlocked(frame: &mut Frame) -> bool {
 pub fn serve(frame: &mut Frame) {
     let (number, arguments) = (frame.registers.rax as u32 as usize, arguments(frame));
     let call = Sysno::new(number);
-    SERVED.store(served() + 1, Relaxed);
     let line = link::settings()
         .trace
         .then(|| trace::begin(number, arguments));

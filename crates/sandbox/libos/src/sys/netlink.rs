@@ -150,7 +150,9 @@ impl Netlink {
         drop(slot);
         for datagram in datagrams(&answer) {
             let bytes = Buffers::one(datagram.as_ptr() as usize, datagram.len())?;
-            let sent = self.kernel_end.send(&bytes, MSG_DONTWAIT, &[], &[]);
+            let sent = self
+                .kernel_end
+                .send(&bytes, MSG_DONTWAIT, &[], &Default::default());
             sent.map_err(|_| Errno::ENOBUFS)?;
         }
         Ok(query.len())

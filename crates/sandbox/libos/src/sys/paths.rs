@@ -1,4 +1,5 @@
-//! Calls that take a path. The delegate resolves it, and applies the policy.
+//! Calls that take a path. Unless the sandbox can look it up itself, the delegate does, and applies
+//! the policy.
 
 use alloc::format;
 use alloc::rc::Rc;
@@ -9,9 +10,8 @@ use limen_protocol::call::{CWD, NO_HANDLE};
 use limen_protocol::request::{self, Op, OtherHandle, PathRequest};
 use linux_raw_sys::general::*;
 
+use crate::direct::{cwd, paths as direct};
 use crate::files::file::{File, Handle};
-use crate::files::inode;
-use crate::files::open_status::{self, Status};
 use crate::files::table::{self, Reservation};
 use crate::link::{self, Slot};
 use crate::{Errno, Result, platform, procfs, user};
@@ -161,6 +161,12 @@ impl PathRef {
             .ok_or(Errno::EPERM)
     }
 
+    /// Where it starts, and the path from there.
+    #[inline]
+    pub fn parts(&self) -> direct::Path<'_> {
+        (self.start.as_ref(), &self.path)
+    }
+
     #[inline]
     fn handle(&self) -> u32 {
         self.start.as_ref().map_or(CWD, |file| file.handle)
@@ -224,9 +230,8 @@ impl PathRef {
 
     #[inline]
     fn stat(&self, to: usize) -> Result {
-        let file = self.start.as_deref().filter(|_| self.path.is_empty());
-        match file.and_then(open_status::status) {
-            Some(status) => user::write_all(to, &status).map(|()| 0),
+        match direct::stat(self.parts(), self.follow) {
+            Some(status) => user::write(to, status?).map(|()| 0),
             None => self.fetch::<stat, _>(request::Stat { at: self.follow }, to),
         }
     }
@@ -235,44 +240,23 @@ impl PathRef {
         if let Some(node) = &self.node {
             return node.open(flags, |flags| self.open_on_host(flags, 0));
         }
-        let on_host = || self.open_on_host(flags, mode);
+        let opened = direct::open(self.parts(), flags, mode);
+        let on_host = || opened.unwrap_or_else(|| self.open_on_host(flags, mode));
         platform::open(self.start.as_ref(), &self.path, flags, on_host)
     }
 
-    fn open_on_host(&self, flags: u32, mode: u32) -> Result<Rc<File>> {
+    pub fn open_on_host(&self, flags: u32, mode: u32) -> Result<Rc<File>> {
         let (handle, mut slot) = (Handle::take()?, Slot::take().interruptible(true));
-        let (mut status, changes) = ([0; size_of::<Status>()], link::changes());
-        let only_reads = flags & (O_ACCMODE | O_TRUNC | O_PATH) == O_RDONLY;
-        let stat_room = if only_reads { status.len() } else { 0 };
         let new = handle.as_new();
-        let opened = self.call_in(
-            &mut slot,
-            request::Open {
-                new,
-                flags,
-                mode,
-                stat_room,
-            },
-        );
+        let opened = self.call_in(&mut slot, request::Open { new, flags, mode });
         if matches!(opened, Err(Errno::EREMOTE)) {
             let place = self.redirected(&slot)?;
             drop(slot);
             return place.open(flags, mode);
         }
-        let opened = opened?;
-        let file = File::new(
-            handle,
-            opened.description,
-            if flags & O_PATH == 0 { flags } else { 0 },
-        );
-        if opened.len == status.len() {
-            slot.bytes(0, opened.len).read(0, &mut status);
-            open_status::keep(&file, status, changes);
-        }
+        let file = File::new(handle, opened?, if flags & O_PATH == 0 { flags } else { 0 });
         drop(slot);
-        if flags & O_TRUNC != 0 {
-            file.change();
-        }
+        super::terminals::note_opened(&file, flags);
         Ok(file)
     }
 
@@ -317,7 +301,15 @@ pub fn stat(dir: i32, path: usize, to: usize, flags: u32) -> Result {
 pub fn statx(dir: i32, path: usize, flags: u32, mask: u32, to: usize) -> Result {
     let place = PathRef::at(dir, path, flags & !(AT_NO_AUTOMOUNT | AT_STATX_SYNC_TYPE))?;
     let at = place.follow | flags & AT_STATX_SYNC_TYPE;
-    place.fetch::<statx, _>(request::Statx { at, mask }, to)
+    match direct::statx(place.parts(), at, mask) {
+        Some(status) => user::copy(
+            to,
+            core::ptr::from_ref(&status?) as usize,
+            size_of::<statx>(),
+        )
+        .map(|()| 0),
+        None => place.fetch::<statx, _>(request::Statx { at, mask }, to),
+    }
 }
 
 pub fn statfs(place: PathRef, to: usize) -> Result {
@@ -327,7 +319,17 @@ pub fn statfs(place: PathRef, to: usize) -> Result {
 pub fn access(dir: i32, path: usize, mode: u32, flags: u32) -> Result {
     let place = PathRef::at(dir, path, flags & !AT_EACCESS)?;
     let at = place.follow | flags & AT_EACCESS;
-    place.call(request::Access { at, mode })
+    direct::access(place.parts(), mode, at)
+        .unwrap_or_else(|| place.call(request::Access { at, mode }))
+}
+
+/// As [`access`] with `AT_EACCESS`, for an open file.
+pub fn check_access(file: &Rc<File>, mode: u32) -> Result {
+    let (known, at) = (
+        direct::access((Some(file), b""), mode, AT_EACCESS),
+        AT_EACCESS,
+    );
+    known.unwrap_or_else(|| file.call(request::Access { at, mode }).map(|()| 0))
 }
 
 pub fn readlink(dir: i32, path: usize, to: usize, len: i32) -> Result {
@@ -337,13 +339,18 @@ pub fn readlink(dir: i32, path: usize, to: usize, len: i32) -> Result {
         .ok_or(Errno::EINVAL)?;
     let empty = if dir == AT_FDCWD { 0 } else { AT_EMPTY_PATH };
     let place = PathRef::at(dir, path, empty | AT_SYMLINK_NOFOLLOW)?;
+    let direct = || direct::readlink(place.parts(), to, len);
+    if let Some(done) = place.node.is_none().then(direct).flatten() {
+        return done;
+    }
     let text = place.link_text(len.min(PATH_MAX as usize))?;
     let len = len.min(text.len());
     user::write_all(to, &text[..len]).map(|()| len)
 }
 
 pub fn mkdir(dir: i32, path: usize, mode: u16) -> Result {
-    PathRef::entry(dir, path)?.call(request::Mkdir { mode: mode.into() })
+    let (place, mode) = (PathRef::entry(dir, path)?, mode.into());
+    direct::mkdir(place.parts(), mode).unwrap_or_else(|| place.call(request::Mkdir { mode }))
 }
 
 pub fn mknod(dir: i32, path: usize, mode: u16) -> Result {
@@ -354,7 +361,9 @@ pub fn unlink(dir: i32, path: usize, flags: u32) -> Result {
     if flags & !AT_REMOVEDIR != 0 {
         return Err(Errno::EINVAL);
     }
-    PathRef::entry(dir, path)?.call(request::Unlink { at: flags })
+    let place = PathRef::entry(dir, path)?;
+    direct::unlink(place.parts(), flags)
+        .unwrap_or_else(|| place.call(request::Unlink { at: flags }))
 }
 
 pub fn rename(from: i32, old: usize, to: i32, new: usize, flags: u32) -> Result {
@@ -449,9 +458,7 @@ pub fn utime(path: usize, times: usize) -> Result {
 }
 
 pub fn truncate(path: usize, len: u64) -> Result {
-    PathRef::at(AT_FDCWD, path, 0)?.call(request::Truncate { len })?;
-    inode::change_all();
-    Ok(0)
+    PathRef::at(AT_FDCWD, path, 0)?.call(request::Truncate { len })
 }
 
 pub fn chdir(path: usize) -> Result {
@@ -463,19 +470,19 @@ pub fn chdir(path: usize) -> Result {
     {
         return Err(Errno::EACCES);
     }
-    place.call(request::Chdir {})
+    cwd::change(&place)
 }
 
 pub fn getcwd(to: usize, size: usize) -> Result {
-    let mut slot = Slot::take();
-    let len = slot.call(NO_HANDLE, request::Getcwd {})?;
-    if len >= size {
+    let ask = || {
+        let mut slot = Slot::take();
+        slot.call(NO_HANDLE, request::Getcwd {})
+            .map(|len| slot.get(len))
+    };
+    let mut path = cwd::path().map_or_else(ask, Ok)?;
+    path.push(0);
+    if path.len() > size {
         return Err(Errno::ERANGE);
     }
-    user::deliver(slot.bytes(0, len), to)?;
-    user::write(to + len, 0u8).map(|()| len + 1)
-}
-
-pub fn umask(mask: u32) -> Result {
-    link::call(request::Umask { mask: mask & 0o777 })
+    user::write_all(to, &path).map(|()| path.len())
 }

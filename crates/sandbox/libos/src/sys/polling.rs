@@ -2,19 +2,19 @@
 
 use alloc::vec::Vec;
 
+use limen_protocol::call::NO_HANDLE;
+use limen_protocol::request;
 use linux_raw_sys::general::*;
 
 use super::descriptor_limit;
-use super::descriptors::create_placeholder;
+use super::descriptors::{create, create_placeholder};
+use crate::direct::poller::Event;
 use crate::files::epoll::{self, Epoll};
 use crate::files::ready::{self, ALWAYS, READABLE, WRITABLE};
 use crate::files::table;
 use crate::task::timer::NEVER;
 use crate::task::{signal, time};
-use crate::{Errno, Result, user};
-
-/// A `struct epoll_event`, which is packed: the mask, then the data's halves.
-type Event = [u32; 3];
+use crate::{Errno, Result, link, user};
 
 fn poll_until(array: usize, count: u32, deadline: u64) -> Result {
     if count as usize > descriptor_limit() {
@@ -33,7 +33,9 @@ fn poll_until(array: usize, count: u32, deadline: u64) -> Result {
             invalid += 1;
         }
     }
-    let found = ready::wait_for(&files, deadline, || {
+    let wanted: Vec<_> = indices.iter().map(|&index| entries[index][1]).collect();
+    let deadline = if invalid == 0 { deadline } else { 0 };
+    let found = ready::wait_for(&files, &wanted, deadline, || {
         let mut count = invalid;
         for (&index, events) in indices.iter().zip(ready::events(&files)) {
             let found = events & (entries[index][1] | ALWAYS | POLLNVAL);
@@ -92,7 +94,13 @@ fn select_until(count: i32, sets: [usize; 3], deadline: u64) -> Result {
         .map(|&fd| table::get(fd as i32))
         .collect::<Result<Vec<_>>>()?;
     let mut found = [(); 3].map(|()| alloc::vec![0u64; words]);
-    let total = ready::wait_for(&files, deadline, || {
+    let of = |&fd: &usize| {
+        (0..3)
+            .filter(|&set| has(set, fd))
+            .fold(0, |all, set| all | WANTED[set])
+    };
+    let wanted: Vec<_> = fds.iter().map(of).collect();
+    let total = ready::wait_for(&files, &wanted, deadline, || {
         let mut total = 0;
         for (&fd, events) in fds.iter().zip(ready::events(&files)) {
             for set in (0..3).filter(|&set| has(set, fd) && events & WANTED[set] != 0) {
@@ -137,7 +145,12 @@ pub fn epoll_create(size: i32, flags: u32) -> Result {
         return Err(Errno::EINVAL);
     }
 
-    let (fd, file) = create_placeholder(flags)?;
+    let (fd, file) = match link::is_direct() {
+        true => create(flags, |slot, new| {
+            slot.call(NO_HANDLE, request::Epoll { new })
+        })?,
+        false => create_placeholder(flags)?,
+    };
     file.make_virtual(Epoll::default());
     Ok(fd)
 }
@@ -173,7 +186,24 @@ fn epoll_until(set: i32, to: usize, most: i32, deadline: u64) -> Result {
             [events, low, high],
         )
     };
-    ready::wait_for(&set, deadline, || epoll.scan(most, report))
+    let kernel = set[0].local();
+    if let Some(found) = kernel
+        .filter(|_| !epoll.has_interests())
+        .and_then(|it| it.wait_for_set(to, most, deadline))
+    {
+        return found;
+    }
+    ready::wait_for(&set, &[READABLE], deadline, || {
+        let count = epoll.scan(most, report)?;
+        let rest = to.wrapping_add(count * size_of::<Event>());
+        match kernel
+            .filter(|_| count < most)
+            .map(|it| it.scan_set(rest, most - count))
+        {
+            Some(Err(errno)) if count == 0 => Err(errno),
+            more => Ok(count + more.and_then(Result::ok).unwrap_or(0)),
+        }
+    })
 }
 
 pub fn epoll_pwait(

@@ -1,71 +1,134 @@
 //! Calls about children, groups and sessions, all of which the host's kernel keeps.
 
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use limen_protocol::join;
 use limen_protocol::layout::Setting;
 use limen_protocol::request::{self, ProcessQuery};
+use limen_protocol::split;
 use linux_raw_sys::general::*;
+use syscalls::Sysno;
 
-use crate::files::{inode, sharing};
-use crate::link;
+use crate::files::{file, sharing};
 use crate::lock::Locked;
 use crate::task::signal::{self, IGNORE, Info};
 use crate::task::timer::NEVER;
 use crate::task::wait::{Queue, WaitToken};
-use crate::task::{robust, thread, time};
-use crate::{Errno, Result, platform, user};
+use crate::task::{robust, sched, thread, time};
+use crate::{Errno, Result, link, platform, user};
 
-/// The first process's parent, which is outside; in a child, [`CHILD`].
-static PARENT: AtomicU64 = AtomicU64::new(0);
-const CHILD: u64 = u64::MAX;
+/// A `struct rusage`.
+type Usage = [[u64; 2]; size_of::<rusage>() / 16];
 
+static IS_CHILD: AtomicBool = AtomicBool::new(false);
+static LEADS_SESSION: Locked<bool> = Locked::new(false);
 /// Woken when a child may have changed.
 static WAITERS: Locked<Queue> = Locked::new(Queue::new());
 /// Of the children that were waited for: nanoseconds of CPU, and KiB resident at most.
 pub static CHILDREN: Locked<[u64; 2]> = Locked::new([0; 2]);
-/// What the delegate was last told by `AutoReap`.
+/// Whether the host lets children leave no zombie.
 static AUTO_REAP: Locked<bool> = Locked::new(false);
 
-pub fn init() {
-    PARENT.store(link::setting(Setting::ParentPid) & i32::MAX as u64, Relaxed);
-}
-
 pub fn after_fork() {
-    PARENT.store(CHILD, Relaxed);
+    IS_CHILD.store(true, Relaxed);
+    LEADS_SESSION.replace(false);
     CHILDREN.take();
 }
 
 /// Whether this is the process that the user started.
 #[inline]
 pub fn is_first() -> bool {
-    PARENT.load(Relaxed) != CHILD
+    !IS_CHILD.load(Relaxed)
+}
+
+pub fn leads_session() -> bool {
+    *LEADS_SESSION.borrow()
+}
+
+/// A call that takes numbers.
+fn on_host<const N: usize>(call: Sysno, arguments: [u32; N]) -> Result {
+    // SAFETY: it is given no pointer.
+    unsafe { platform::host_call(call, arguments.map(|it| it as usize)) }
 }
 
 #[inline]
 pub fn getppid() -> Result {
-    match PARENT.load(Relaxed) {
-        CHILD => query(ProcessQuery::ParentPid, 0),
-        parent => Ok(parent as usize),
+    if is_first() {
+        return Ok(link::setting(Setting::ParentPid) as usize & i32::MAX as usize);
     }
+    Ok(match on_host(Sysno::getppid, [])? as u32 {
+        parent if u64::from(parent) == link::setting(Setting::Keeper) => 1,
+        parent => link::shown_pid(parent) as usize,
+    })
 }
 
 pub fn query(what: ProcessQuery, pid: i32) -> Result {
     link::call(request::QueryProcess { what, pid })
 }
 
+/// The group and the session of `limen run`, in which the first process starts.
+fn job() -> (u32, u32) {
+    split(link::setting(Setting::Job))
+}
+
+/// The host's id of a process group.
+pub fn host_group(shown: u32) -> u32 {
+    if shown == job().0 {
+        shown
+    } else {
+        link::host_pid(shown)
+    }
+}
+
 pub fn setpgid(pid: i32, group: i32) -> Result {
-    link::call(request::SetGroup { pid, group }).map(|()| 0)
+    let pid = if pid == 0 { link::pid() } else { pid as u32 };
+    let group = if group == 0 {
+        pid
+    } else {
+        u32::try_from(group).map_err(|_| Errno::EINVAL)?
+    };
+    if pid == job().1 && pid == link::pid() {
+        return Err(Errno::EPERM);
+    }
+    if group != pid {
+        link::call(request::CheckGroup {
+            group: group as i32,
+        })?;
+    }
+    match on_host(Sysno::setpgid, [link::host_pid(pid), host_group(group)]) {
+        // An enclave cannot leave its group, but it may stay.
+        Err(Errno::EPERM) if !platform::CALLS_HOST && (pid, group) == (link::pid(), job().0) => {
+            Ok(0)
+        }
+        result => result,
+    }
 }
 
 pub fn setsid() -> Result {
-    link::call(request::SetSession {}).map(|_| link::pid() as usize)
+    if link::pid() == job().0 {
+        return Err(Errno::EPERM);
+    }
+    on_host(Sysno::setsid, [])?;
+    LEADS_SESSION.replace(true);
+    sched::enter_own_group();
+    Ok(link::pid() as usize)
+}
+
+/// Call before the process ends. Whoever waits for the first process waits for its delegate too.
+pub fn settle() {
+    if !is_first() && file::is_any_remote() {
+        link::finish();
+    }
+}
+
+pub fn end(status: i32) -> ! {
+    settle();
+    platform::exit(status)
 }
 
 pub fn exit_group(status: i32) -> ! {
     super::fork::release_parent();
     thread::all().into_iter().for_each(robust::abandon_all);
-    platform::exit(status)
+    end(status)
 }
 
 pub fn exit(status: i32) -> ! {
@@ -82,45 +145,70 @@ pub fn note_child_action() {
     let action = signal::action(SIGCHLD);
     let is_on = action.handler == IGNORE || action.flags & u64::from(SA_NOCLDWAIT) != 0;
     if AUTO_REAP.replace(is_on) != is_on {
-        let _ = link::call(request::AutoReap { is_on });
+        platform::reap_automatically(is_on);
     }
 }
 
 /// Stores a `struct rusage`, with 0 for the counts that only the host's kernel has.
 pub fn store_usage(to: usize, [used, resident]: [u64; 2]) -> Result<()> {
-    let mut usage = [[0; 2]; size_of::<rusage>() / 16];
+    let mut usage = Usage::default();
     (usage[0], usage[2][0]) = (time::timeval(used), resident);
     user::write(to, usage)
 }
 
+/// `waitid`, without waiting.
+pub(super) fn poll(id_type: u32, id: u32, options: u32) -> Result<Option<(Info, Usage)>> {
+    let (mut info, mut usage) = ([Info::default(); 3], Usage::default());
+    let [id_type, id, options] = [id_type, id, options | WNOHANG].map(|it| it as usize);
+    let arguments = [
+        id_type,
+        id,
+        info.as_mut_ptr() as usize,
+        options,
+        usage.as_mut_ptr() as usize,
+    ];
+    // SAFETY: it writes a `siginfo_t`, which is smaller than `info`, and a `struct rusage`.
+    unsafe { platform::host_call(Sysno::waitid, arguments) }?;
+    Ok((info[0].signal != 0).then_some((info[0], usage)))
+}
+
 /// Gives what `SIGCHLD` would say of the child.
 fn wait(id_type: u32, id: i32, options: u32, usage_at: usize) -> Result<Option<Info>> {
-    let child = loop {
+    let id = match id_type {
+        P_ALL | P_PID => id as u32,
+        P_PGID => host_group(id as u32),
+        _ => return Err(Errno::EINVAL),
+    };
+    let (info, usage) = loop {
         let token = WaitToken::take();
         WAITERS.borrow().join();
-        let child = link::call(request::Wait {
-            id_type,
-            id,
-            options,
-        })?;
-        match child.pid {
-            0 if options & WNOHANG != 0 => return Ok(None),
-            0 => token.wait(NEVER)?,
-            _ => break child,
+        match poll(id_type, id, options)? {
+            Some(child) => break child,
+            None if options & WNOHANG != 0 => return Ok(None),
+            // As in Linux, a child that has ended comes before a handler, such as its own `SIGCHLD`'s.
+            None => match token.wait(NEVER) {
+                Err(errno) => break poll(id_type, id, options)?.ok_or(errno)?,
+                Ok(()) => {}
+            },
         }
     };
-    let (used, resident) = (child.cpu_time, u64::from(child.max_rss));
-    CHILDREN.replace_with(|&mut [time, most]| [time.saturating_add(used), most.max(resident)]);
-    // The child may have written what we have read ahead.
-    inode::change_all();
-    sharing::reclaim();
-    if usage_at != 0 {
-        store_usage(usage_at, [used, resident])?;
+    if info.code <= CLD_DUMPED as i32 && options & WNOWAIT == 0 {
+        let used: u64 = usage[..2]
+            .iter()
+            .map(|it| it[0] * time::SECOND + it[1] * 1000)
+            .sum();
+        CHILDREN
+            .replace_with(|&mut [time, most]| [time.saturating_add(used), most.max(usage[2][0])]);
+        sharing::reclaim();
     }
+    // Its `SIGCHLD` comes first, and what it wrote is news.
+    link::poll();
+    crate::files::input::note_news();
+    user::write_optional(usage_at, usage)?;
     Ok(Some(Info::new(
         SIGCHLD,
-        child.code as i32,
-        [join(child.pid, child.uid), child.status.into()],
+        info.code,
+        [info.fields[0], info.fields[1] & 0xffff_ffff],
     )))
 }
 

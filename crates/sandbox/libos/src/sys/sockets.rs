@@ -13,7 +13,7 @@ use linux_raw_sys::net::*;
 use super::ancillary;
 use super::descriptors::{create, create_pair};
 use crate::files::file::{Direction, File, Handle};
-use crate::files::output::HAS_CONNECTED;
+use crate::files::output::{Control, HAS_CONNECTED};
 use crate::files::table::{self, Reservation};
 use crate::link::{self, Slot};
 use crate::task::time;
@@ -90,7 +90,7 @@ pub fn shutdown(fd: i32, how: i32) -> Result {
 }
 
 fn call_with_address(socket: &File, address: &[u8], request: impl Request<Reply = ()>) -> Result {
-    let mut slot = Slot::take();
+    let mut slot = socket.slot();
     slot.put(0, address);
     slot.call(socket.handle, request).map(|()| 0)
 }
@@ -175,12 +175,15 @@ pub fn getsockopt(fd: i32, level: i32, name: i32, to: usize, len_at: usize) -> R
 }
 
 pub fn setsockopt(fd: i32, level: i32, name: i32, from: usize, len: i32) -> Result {
-    let (socket, mut slot) = (socket_of(fd)?, Slot::take());
+    let socket = socket_of(fd)?;
     let len = usize::try_from(len).map_err(|_| Errno::EINVAL)?.min(OPTION);
-    let is_cork = (level as u32, name as u32) == (IPPROTO_TCP as u32, TCP_CORK) && len >= 4;
-    if is_cork && socket.cork_behind(user::read::<i32>(from)? != 0) {
-        return Ok(0);
+    if let Some(done) = socket
+        .local()
+        .and_then(|it| it.set_option(level as u32, name as u32, from, len))
+    {
+        return done;
     }
+    let mut slot = Slot::take();
     user::share(from, slot.bytes(0, len))?;
     slot.call(socket.handle, request::SetOption { level, name, len })?;
     let timeout = |way: Direction| {
@@ -204,7 +207,12 @@ pub fn setsockopt(fd: i32, level: i32, name: i32, from: usize, len: i32) -> Resu
 pub fn sendto(fd: i32, from: usize, len: usize, flags: u32, address: usize, size: i32) -> Result {
     let socket = socket_of(fd)?;
     let address = read_address(address, if address == 0 { 0 } else { size })?;
-    socket.send(&Buffers::one(from, len)?, flags, &address, &[])
+    socket.send(
+        &Buffers::one(from, len)?,
+        flags,
+        &address,
+        &Control::default(),
+    )
 }
 
 pub fn recvfrom(
@@ -232,7 +240,7 @@ fn parts([_, _, parts, count, ..]: Header) -> Result<Buffers> {
 pub fn sendmsg(fd: i32, message: usize, flags: u32) -> Result {
     let socket = socket_of(fd)?;
     let header @ [address, size, _, _, control, control_len, _]: Header = user::read(message)?;
-    let (control, _files) = ancillary::outgoing(control, control_len)?;
+    let control = ancillary::outgoing(control, control_len)?;
     let size = if address == 0 {
         0
     } else {

@@ -9,12 +9,12 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 use limen_protocol::backoff::{Backoff, Step};
-use limen_protocol::layout::Setting;
 use limen_protocol::wakeup::ASLEEP;
 
 use super::sched::{VPROCS, Vproc};
 use super::time::now;
 use super::timer;
+use crate::direct::poller;
 use crate::kernel::BOOT;
 use crate::link::{self, Poller};
 use crate::lock::{self, Locked};
@@ -82,19 +82,23 @@ impl Idle {
             State::Unstarted | State::Awake => {}
             State::Asleep => platform::wake(Futex::Private(&self.word)),
             State::AsleepOnFlag => {
-                let wakeup = region().libos_wakeup();
-                wakeup.finish_wait();
-                platform::wake(Futex::Shared(wakeup.0));
+                region().libos_wakeup().finish_wait();
+                platform::wake_sleeper();
             }
         }
     }
 
     /// Spins or yields in a wait that began at `since`. False once it is time to sleep.
     pub fn poll_briefly(&self, since: u64) -> bool {
+        // A local file's events cannot be seen by spinning, and a child's end takes too long.
+        let is_busy = |vproc: &Vproc| vproc.current.get().is_some();
+        if link::is_direct() && !link::awaits_reply() && !VPROCS.iter().any(is_busy) {
+            return false;
+        }
         let (poller, deadline, word) = (Poller::new(), timer::next_deadline(), &self.word);
         let news = || poller.has_news() || word.load(Relaxed) == 0;
         let mut backoff = self.backoff.get();
-        backoff.has_own_sched_group = link::setting(Setting::OwnSchedGroup) != 0;
+        backoff.has_own_sched_group = super::sched::has_own_group();
         word.store(ASLEEP.into(), Relaxed);
         let found = lock::unlocked(|| {
             let mut time = now();
@@ -138,7 +142,7 @@ pub fn sleep(here: &Vproc) {
     let (idle, deadline) = (&here.idle, timer::next_deadline());
     let holder = *FLAG_HOLDER.borrow();
     idle.word.store(ASLEEP.into(), Relaxed);
-    if holder.is_some() || someone_else_polls(here) {
+    if holder.is_some() || (someone_else_polls(here) && !poller::is_armed()) {
         let deadline = holder
             .is_some_and(|wakes| deadline < wakes)
             .then_some(deadline);
@@ -151,14 +155,26 @@ pub fn sleep(here: &Vproc) {
         if !Poller::new().has_news() {
             FLAG_HOLDER.replace(Some(deadline));
             idle.state.set(State::AsleepOnFlag);
-            let deadline = Some(deadline).filter(|&deadline| deadline != timer::NEVER);
-            lock::unlocked(|| platform::sleep(Futex::Shared(wakeup.0), deadline));
+            if link::is_direct() && link::is_connected() {
+                let events = poller::sleep(deadline);
+                // Before any thread is woken, or this processor would wake itself.
+                idle.state.set(State::Awake);
+                events.deliver();
+            } else {
+                let deadline = Some(deadline).filter(|&deadline| deadline != timer::NEVER);
+                lock::unlocked(|| platform::sleep(Futex::Shared(wakeup.0), deadline));
+            }
             FLAG_HOLDER.replace(None);
         }
         wakeup.finish_wait();
     }
     idle.state.set(State::Awake);
     idle.word.store(0, Relaxed);
+}
+
+/// Has each processor that waits look at the process's state again.
+pub fn wake_all() {
+    VPROCS.iter().for_each(|vproc| vproc.idle.wake());
 }
 
 /// For a compute-bound processor: has a sleeper, if there is one, take the wakeup flag and the timers.

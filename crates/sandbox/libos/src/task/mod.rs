@@ -3,7 +3,7 @@
 pub mod attributes;
 pub mod futex;
 pub mod handler;
-mod idle;
+pub mod idle;
 pub mod membarrier;
 mod pi;
 pub mod robust;

@@ -7,12 +7,16 @@
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
+use core::sync::atomic::Ordering::Relaxed;
+
+use limen_protocol::layout::Setting;
 
 use super::idle::{self, Idle};
 use super::thread::{self, State, Thread};
 use super::timer;
-use crate::lock::{self, Booted};
-use crate::{cpu, link, platform};
+use crate::direct::poller;
+use crate::lock::{self, Booted, Locked};
+use crate::{cpu, link, platform, sys};
 
 /// Cycles of running that pay for waking another processor.
 const LONG: u64 = 100_000;
@@ -52,6 +56,7 @@ pub fn init() {
 
 /// Starts the processors that do not run yet. The program can do without any that fails.
 pub fn start_all() {
+    link::connect();
     for (index, vproc) in VPROCS.iter().enumerate() {
         if !vproc.idle.is_started() {
             vproc.idle.set_started(platform::start_vproc(index).is_ok());
@@ -107,6 +112,35 @@ impl Vproc {
         cpu::set_fs_base(thread.fs_base.get());
         thread.extended.borrow().restore();
         thread.stack_pointer.get()
+    }
+}
+
+/// Whether the current thread is the only one that can run, on the only processor that does.
+#[inline]
+pub fn has_no_other_work() -> bool {
+    let here = this_vproc();
+    let is_idle = |vproc: &Vproc| core::ptr::eq(vproc, here) || !vproc.idle.is_started();
+    here.queue.borrow().is_empty() && VPROCS.iter().all(is_idle)
+}
+
+/// The process has left its delegate's session, and under autogroup scheduling a yield with it.
+static HAS_OWN_GROUP: Locked<bool> = Locked::new(false);
+
+pub fn has_own_group() -> bool {
+    *HAS_OWN_GROUP.borrow()
+}
+
+pub fn enter_own_group() {
+    HAS_OWN_GROUP.replace(true);
+    publish_group();
+}
+
+/// Tells the delegate of that, through the region.
+pub fn publish_group() {
+    if has_own_group() {
+        platform::region()
+            .setting(Setting::OwnSchedGroup)
+            .store(1, Relaxed);
     }
 }
 
@@ -203,6 +237,7 @@ pub fn block() {
 
 /// Gives the others in this processor's queue their turn, and says whether there were any.
 pub fn yield_turn() -> bool {
+    poller::look();
     link::poll();
     timer::expire();
     let queue = &this_vproc().queue;
@@ -230,6 +265,8 @@ pub fn tick() {
     me.cycles_at_tick.set(me.cycles.get() + here.burst());
     let had_turn = here.burst() > TURN;
     here.is_compute_bound.set(had_turn);
+    sys::apply_credentials();
+    poller::look();
     link::poll();
     timer::expire();
     timer::expire_cpu_timers();
@@ -279,6 +316,7 @@ pub fn run_vproc() -> ! {
     // Set while a wait may still spin or yield: only after work is more work likely.
     let mut idle_since = None;
     loop {
+        sys::apply_credentials();
         link::poll();
         timer::expire();
         let own = here.queue.borrow_mut().pop_front();

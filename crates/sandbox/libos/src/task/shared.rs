@@ -24,6 +24,11 @@ pub fn after_fork() {
 }
 
 #[inline]
+pub fn has_watchers() -> bool {
+    POOL.borrow().1 != 0
+}
+
+#[inline]
 pub fn has_news() -> bool {
     WATCHERS_HAVE_NEWS.load(Relaxed)
 }
@@ -37,6 +42,7 @@ pub fn poll() {
 }
 
 fn take_watcher() -> Option<&'static Watcher> {
+    crate::link::connect();
     let (idle, count) = &mut *POOL.borrow_mut();
     let start = || {
         (*count < MAX_WATCHERS)

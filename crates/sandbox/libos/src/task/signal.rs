@@ -1,18 +1,15 @@
 //! Signals: their actions, masks and queues. [`handler`](super::handler) runs them.
 
 use alloc::collections::VecDeque;
-use core::sync::atomic::Ordering::Relaxed;
 
 use limen_protocol::layout::Setting;
 use limen_protocol::procfs::Part;
-use limen_protocol::request;
 use linux_raw_sys::general::*;
 
 use super::sched;
 use super::thread::{self, Thread};
 use crate::lock::Locked;
 use crate::procfs::card;
-use crate::runtime::fatal;
 use crate::user::Plain;
 use crate::{Errno, Result, link, platform, sys, user};
 
@@ -26,7 +23,7 @@ pub const fn bit(signal: u32) -> u64 {
 }
 
 pub const UNBLOCKABLE: u64 = bit(SIGKILL) | bit(SIGSTOP);
-const FAULTS: u64 =
+pub const FAULTS: u64 =
     bit(SIGSEGV) | bit(SIGBUS) | bit(SIGILL) | bit(SIGFPE) | bit(SIGTRAP) | bit(SIGSYS);
 const HARMLESS: u64 = bit(SIGCHLD) | bit(SIGCONT) | bit(SIGURG) | bit(SIGWINCH);
 const STOPPING: u64 = bit(SIGSTOP) | bit(SIGTSTP) | bit(SIGTTIN) | bit(SIGTTOU);
@@ -206,24 +203,17 @@ pub fn set_action(signal: u32, action: Action) {
 
 /// Ends the program as a signal does.
 pub fn die(signal: u32) -> ! {
-    let status = 128 + signal as i32;
     thread::all()
         .into_iter()
         .for_each(super::robust::abandon_all);
-    platform::region()
-        .setting(Setting::Fatal)
-        .store(signal.into(), Relaxed);
-    // A shell would say so too, but it sees only our exit status.
-    if bit(signal) & (FAULTS | bit(SIGABRT) | bit(SIGKILL)) != 0 && sys::is_first() {
-        let name = sys::signal_name(signal);
-        fatal(status, format_args!("the program was killed by {name}"));
-    }
-    platform::exit(status)
+    sys::processes::settle();
+    platform::die(signal)
 }
 
 /// Sends a signal to a thread, or else to the process.
 pub fn send(info: Info, to: Option<&'static Thread>) -> Result<()> {
     let (signal, set) = (info.signal, bit(info.signal));
+    crate::files::input::note_news();
     if signal == SIGCONT {
         discard(STOPPING);
     }
@@ -251,7 +241,7 @@ pub fn send(info: Info, to: Option<&'static Thread>) -> Result<()> {
     Ok(())
 }
 
-/// A signal that `limen run` got. The host cannot forge an exception, or one
+/// A signal of which only the number is known. The host cannot forge an exception, or one
 /// of the signals that C libraries send between threads.
 pub fn from_host(signal: u32) {
     if !platform::admits_signal(signal) {
@@ -267,23 +257,21 @@ pub fn from_host(signal: u32) {
     }
 }
 
-/// A signal from another of the run's processes, or about a child. It is never an exception's.
-pub fn from_peer(signal: u64, code: i32, fields: [u64; 2]) {
-    let signal = signal.min(65) as u32;
-    if !(1..=64).contains(&signal) || !platform::admits_signal(signal) {
-        return;
-    }
-    if signal == SIGCHLD {
+/// A signal that the host's kernel has delivered. It is never an exception's.
+pub fn from_kernel(mut info: Info) {
+    if info.signal == SIGCHLD {
         sys::processes::note_change();
         let action = action(SIGCHLD);
-        let is_stop = code >= CLD_TRAPPED as i32;
+        let is_stop = (CLD_TRAPPED..=CLD_CONTINUED).contains(&(info.code as u32));
         if action.handler == IGNORE || (is_stop && action.flags & u64::from(SA_NOCLDSTOP) != 0) {
             return;
         }
-    } else if code > 0 || !(1..=64).contains(&signal) {
-        return;
     }
-    let _ = send(Info::new(signal, code, fields), None);
+    if info.code <= 0 || info.signal == SIGCHLD {
+        let (sender, user) = limen_protocol::split(info.fields[0]);
+        info.fields[0] = limen_protocol::join(link::shown_pid(sender), user);
+    }
+    let _ = send(info, None);
 }
 
 /// Has a thread end as soon as it can. No other `SIGKILL` is ever queued.
@@ -381,17 +369,14 @@ pub fn take_defaults() -> bool {
         else {
             return is_due();
         };
-        let sender = take(bit(signal)).map_or(0, |info| info.fields[0] as u32);
+        take(bit(signal));
         if is_ignored(signal) {
             continue;
         }
         if bit(signal) & STOPPING == 0 {
             die(signal);
         }
-        let _ = link::call(request::Stop {
-            signal: signal as i32,
-            is_from_host: sender != link::pid(),
-        });
+        platform::stop(signal);
     }
 }
 

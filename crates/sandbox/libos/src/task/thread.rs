@@ -11,7 +11,7 @@ use core::cell::{Cell, RefCell};
 use linux_raw_sys::general::PROT_NONE;
 
 use super::attributes::Attributes;
-use super::wait::Queue;
+use super::wait::{Queue, Turns};
 use super::{futex, robust, sched, signal};
 use crate::cpu::{Extended, Frame, SWITCH_WORDS};
 use crate::lock::Locked;
@@ -53,6 +53,8 @@ pub struct Thread {
     pub time_lost: Cell<u64>,
     /// How often a [`Queue`](super::wait::Queue) has woken it.
     pub notices: Cell<u64>,
+    /// Where it last waited for its turn, until it was given that.
+    pub awaited_turn: Cell<*const Turns>,
     pub futex: futex::Waiter,
     pub signals: RefCell<signal::PerThread>,
     pub name: Cell<[u8; 16]>,
@@ -121,6 +123,7 @@ fn allocate() -> Result<&'static Thread> {
         time_shown: Cell::new(0),
         time_lost: Cell::new(0),
         notices: Cell::new(0),
+        awaited_turn: Cell::new(core::ptr::null()),
         futex: futex::Waiter::default(),
         signals: RefCell::default(),
         name: Cell::default(),
@@ -232,7 +235,7 @@ pub fn exit(status: i32) -> ! {
     }
     threads.live.remove(&me.tid.get());
     if threads.live.is_empty() {
-        platform::exit(threads.status);
+        crate::sys::processes::end(threads.status);
     }
     // Nobody can take the stack before we are off it: the lock is ours until then.
     threads.spare.push(me);

@@ -1,5 +1,6 @@
 //! Waiting for a condition. Any wait may end early, so each is in a loop.
 
+use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
@@ -23,6 +24,7 @@ pub fn pause(deadline: u64) -> Result<()> {
         return Err(Errno::ETIMEDOUT);
     }
     timer::block_until(deadline);
+    crate::files::input::note_news();
     Ok(())
 }
 
@@ -48,9 +50,18 @@ impl Queue {
     #[inline]
     pub fn join(&self) {
         let (me, mut threads) = (thread::current(), self.0.borrow_mut());
-        if !threads.iter().any(|&thread| core::ptr::eq(thread, me)) {
-            threads.push(me);
+        if threads.last().is_some_and(|&last| core::ptr::eq(last, me)) {
+            return;
         }
+        // To be in it twice is harmless, so only a queue that must grow is searched.
+        let len = threads.len();
+        if len == threads.capacity() && len > 1 {
+            threads.sort_unstable_by_key(|it| core::ptr::from_ref(*it));
+            threads.dedup_by_key(|it| core::ptr::from_ref(*it));
+            let len = threads.len();
+            threads.reserve(len);
+        }
+        threads.push(me);
     }
 
     #[inline]
@@ -107,10 +118,6 @@ pub struct Mutex {
 pub struct Guard<'a>(&'a Mutex);
 
 impl Mutex {
-    pub fn is_held(&self) -> bool {
-        self.held.get()
-    }
-
     #[inline]
     pub fn lock(&self) -> Guard<'_> {
         while self.held.replace(true) {
@@ -128,6 +135,50 @@ impl Drop for Guard<'_> {
             self.0.waiters.wake();
             // Or a holder that blocks only while it holds would never let them in.
             sched::yield_turn();
+        }
+    }
+}
+
+/// Lets one thread at a time wait for a file, so that an event wakes that one and not a herd.
+#[derive(Default)]
+pub struct Turns {
+    is_taken: Cell<bool>,
+    waiters: RefCell<VecDeque<&'static Thread>>,
+}
+
+pub struct Turn<'a>(&'a Turns);
+
+impl Turns {
+    /// Fails as [`pause`] does.
+    pub fn take(&self, deadline: u64) -> Result<Turn<'_>> {
+        let me = thread::current();
+        if self.is_taken.replace(true) {
+            self.waiters.borrow_mut().push_back(me);
+            let is_mine = || !core::ptr::eq(me.awaited_turn.get(), self);
+            me.awaited_turn.set(self);
+            while !is_mine() {
+                if let Err(errno) = pause(deadline) {
+                    // Whoever was given the turn meanwhile must pass it on.
+                    is_mine().then(|| Turn(self));
+                    self.waiters
+                        .borrow_mut()
+                        .retain(|it| !core::ptr::eq(*it, me));
+                    return Err(errno);
+                }
+            }
+        }
+        Ok(Turn(self))
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        match self.0.waiters.borrow_mut().pop_front() {
+            Some(next) => {
+                next.awaited_turn.set(core::ptr::null());
+                sched::wake(next);
+            }
+            None => self.0.is_taken.set(false),
         }
     }
 }

@@ -59,6 +59,8 @@ pub struct Manifest {
     pub environment: BTreeMap<OsString, Option<OsString>>,
     /// How much the program may take.
     pub limits: Limits,
+    /// The sandbox makes no call on files by itself, under a narrower filter.
+    pub delegate_all: bool,
     /// What the SGX back ends sign and run.
     pub enclave: Enclave,
 }

@@ -79,6 +79,7 @@ keys! {
     limits.descriptors ["maxdescriptors", "nofile", "fds"], |to, item| {
         item.count().map(|count| to.manifest.limits.descriptors = Some(count))
     };
+    filter.delegate_all ["narrow"], |to, item| item.boolean().map(|all| to.manifest.delegate_all = all);
     enclave.program ["entrypoint"], |to, item| {
         to.path(item).map(|path| to.manifest.enclave.program = Some(path))
     };

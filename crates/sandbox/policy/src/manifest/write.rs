@@ -118,6 +118,10 @@ pub fn write(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> (String, 
         (limits.descriptors).map(|count| format!("descriptors = {count}")),
     ];
     to.section("limits", limits);
+    to.section(
+        "filter",
+        [manifest.delegate_all.then(|| "delegate_all = true".into())],
+    );
 
     let enclave = &manifest.enclave;
     let words = |key, words: &[&str]| list(key, words.iter().map(|it| string(it) + ",").collect());
@@ -177,6 +181,7 @@ mod tests {
                 overlay: paths(&mut rng),
                 changes: paths(&mut rng).pop(),
                 net: rng.bool(),
+                delegate_all: rng.bool(),
                 listen: vec!["[::1]:80".parse().unwrap(); rng.usize(..3)],
                 connect: vec!["db:5432".parse().unwrap(); rng.usize(..3)],
                 unix: paths(&mut rng),

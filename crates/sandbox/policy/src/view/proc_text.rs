@@ -9,6 +9,7 @@ use limen_protocol::size;
 use rustix::io::{Errno, Result, pread};
 
 use super::View;
+use crate::ids::Status;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ProcFile {
@@ -69,31 +70,18 @@ impl ProcFile {
 }
 
 impl View {
-    /// A file of the host's process that has the ids of the program's process `pid`.
-    fn read_of(&self, pid: i32, file: &str) -> Result<String> {
-        let bytes = fs::read(format!("/proc/{}/{file}", self.ids.real(pid)));
-        Ok(String::from_utf8_lossy(&bytes.map_err(|_| Errno::SRCH)?).into())
-    }
-
     /// A process's parent, group and session, its terminal, and the group in the foreground.
     fn relatives(&self, pid: i32) -> Result<[i32; 5]> {
-        let (ids, stat) = (&self.ids, self.read_of(pid, "stat")?);
-        let numbers = stat_fields(&stat)
-            .into_iter()
-            .skip(1)
-            .map_while(|it| it.parse().ok());
-        let [parent, group, session, terminal, foreground] =
-            numbers.take(5).collect::<Vec<_>>()[..]
-        else {
-            return Err(Errno::SRCH);
-        };
-        let parent = match parent {
-            _ if pid == ids.pid => ids.parent,
-            _ if parent == ids.keeper => 1,
-            _ => ids.shown(parent),
-        };
-        let [group, foreground] = [group, foreground].map(|it| ids.shown_group(it));
-        Ok([parent, group, ids.shown(session), terminal, foreground])
+        let real = self.ids.real(pid);
+        let status = Status::of(real).ok_or(Errno::SRCH)?;
+        let [_, parent, group, session] = self.ids.of(real, &status);
+        Ok([
+            parent,
+            group,
+            session,
+            status.terminal,
+            self.ids.shown(status.foreground),
+        ])
     }
 
     fn stat(&self, pid: i32, text: &str) -> Result<String> {
@@ -113,7 +101,6 @@ impl View {
 
     fn status(&self, pid: i32, text: &str) -> Result<String> {
         let [parent, group, session, ..] = self.relatives(pid)?;
-        let real = self.read_of(pid, "status")?;
         let key = |line: &str| line.split(':').next().unwrap_or_default().to_owned();
         let rewrite = |line: &str| {
             let value = match &*key(line) {
@@ -121,10 +108,6 @@ impl View {
                 "PPid" => parent,
                 "NSpgid" => group,
                 "NSsid" => session,
-                "Uid" | "Gid" | "Groups" | "Umask" => {
-                    let own = real.lines().find(|it| key(it) == key(line));
-                    return format!("{}\n", own.unwrap_or(line));
-                }
                 _ => return format!("{line}\n"),
             };
             format!("{}:\t{value}\n", key(line))

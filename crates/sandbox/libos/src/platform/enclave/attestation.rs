@@ -88,10 +88,9 @@ impl Node {
             new: handle.as_new(),
             flags: shell_flags,
             mode: 0,
-            stat_room: 0,
         };
         let opened = Slot::take().call_at(CWD, path, request)?;
-        let file = File::new(handle, opened.description, 0);
+        let file = File::new(handle, opened, 0);
         file.flags.set(flags & (O_ACCMODE | O_PATH));
         let (node, offset) = (self, Cell::new(0));
         file.make_virtual(Open {

@@ -10,6 +10,7 @@ mod entry;
 mod exceptions;
 mod inside;
 pub mod ipc;
+mod isolated;
 mod keys;
 mod mapping;
 mod memory;
@@ -37,6 +38,7 @@ use self::entry::leave;
 pub use self::exceptions::cpuid;
 pub(super) use self::exceptions::on_interrupt;
 pub use self::inside::{adopt_eventfd, adopt_pipe};
+pub use self::isolated::*;
 pub use self::mapping::{check_mappable, map_file};
 pub use self::memory::{
     advise, break_start, map, map_private, pin, protect, remap, residency, shortage, unmap, unpin,
@@ -164,13 +166,7 @@ pub fn first_stack_limit(_soft: u64) -> u64 {
 /// No descriptor is ever lent to an enclave.
 pub fn end_loan(_handle: Option<u32>) {}
 
-// No other process has an enclave's memory. So there is no fork, and no futex is the host's.
-
-pub fn fork() -> Result<Option<usize>> {
-    Err(Errno::ENOSYS)
-}
-
-pub fn cancel_fork() {}
+// No other process has an enclave's memory. So no futex is the host's.
 
 pub fn requeue_shared(_word: usize, _to_wake: usize, _to_move: usize, _to: usize) -> Result {
     Ok(0)

@@ -86,6 +86,7 @@ fn gather() -> Boot {
         arguments,
         environment,
         auxiliary: words.chunks_exact(2).map(entry).collect::<Vec<_>>().leak(),
+        real_pid: None,
         uname: [0; 390],
         limits: host.limits.each_ref().map(limit),
         groups: groups.map(u32::from_ne_bytes).collect(),

@@ -53,7 +53,7 @@ pub fn vet(setting: Setting, value: u64) -> u64 {
 pub fn admits_signal(signal: u32) -> bool {
     let is_listed = config().signals & bit(signal) != 0;
     if !is_listed && can_end_program(signal) {
-        let name = sys::signal_name(signal);
+        let name = sys::trace::signal_name(signal);
         fatal(
             128 + signal as i32,
             format_args!("{name} ends the run, since enclave.signals does not list it"),

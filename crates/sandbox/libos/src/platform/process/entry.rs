@@ -4,19 +4,23 @@ use core::arch::global_asm;
 use core::sync::atomic::Ordering::Relaxed;
 
 use limen_protocol::layout::Counter;
-use linux_raw_sys::general::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, SIGURG};
+use linux_raw_sys::general::{
+    SI_TIMER, SI_USER, SIGBUS, SIGFPE, SIGILL, SIGPIPE, SIGSEGV, SIGSYS, SIGTRAP, SIGURG,
+};
 use linux_raw_sys::ptrace::AUDIT_ARCH_X86_64;
 use syscalls::Sysno;
 
-use super::{clock, gate, local, region};
+use super::{channel, clock, gate, local, region, signals};
 use crate::cpu::{COMPONENTS, Context, Frame};
-use crate::kernel;
 use crate::platform::Interrupt;
 use crate::runtime::{OWN_FAILURE, fatal};
-use crate::task::signal::{self, Info};
+use crate::task::signal::Info;
+use crate::{kernel, link};
 
 /// The timer's signal.
 pub const TICK: u32 = SIGURG;
+/// Interrupts are enabled, and bit 1 is always set.
+const CLEAN_FLAGS: usize = 0x202;
 
 global_asm!(
     ".globl limen_resume_whole, limen_leave_handler",
@@ -43,6 +47,7 @@ global_asm!(
 unsafe extern "C" {
     safe static __ehdr_start: u8;
     safe static _etext: u8;
+    safe static limen_interrupted: u8;
     safe static limen_access: u8;
     safe static limen_access_end: u8;
     fn limen_leave_handler(frame: *mut Frame, extended: usize, components: u32) -> !;
@@ -50,6 +55,12 @@ unsafe extern "C" {
 
 pub extern "C" fn on_interrupt(frame: &mut Frame) {
     kernel::on_interrupt(frame, local().own.get());
+}
+
+/// The kernel sends `SIGPIPE` to our thread. The write's caller sends it to the program's instead.
+fn is_own_broken_pipe(info: &Info) -> bool {
+    (info.signal, info.code) == (SIGPIPE, SI_USER as i32)
+        && info.fields[0] as u32 == link::real_pid()
 }
 
 /// The handler of all signals, on the virtual processor's own stack for them.
@@ -61,9 +72,12 @@ pub extern "C" fn on_signal(signal: u32, info: &Info, context: &mut Context) {
             signal,
             SIGSYS | SIGSEGV | SIGBUS | SIGILL | SIGFPE | SIGTRAP
         );
-    // Someone has signalled this process instead of `limen run`, and means the program.
-    if ticked && signal != TICK {
-        region().signals().fetch_or(signal::bit(signal), Relaxed);
+    if ticked && !(signal == TICK && info.code == SI_TIMER) && !is_own_broken_pipe(info) {
+        signals::push(info);
+        gate::interrupt(&mut context.registers);
+        if region().libos_wakeup().needs_wakeup() {
+            channel::wake_sleeper();
+        }
     }
     local.count(if ticked {
         Counter::Ticks
@@ -86,8 +100,13 @@ pub extern "C" fn on_signal(signal: u32, info: &Info, context: &mut Context) {
         // on this stack needs dropping. The host's kernel wrote the XSAVE area.
         unsafe {
             (*frame).registers = *registers;
-            limen_leave_handler(frame, context.extended, COMPONENTS.load(Relaxed));
+            if !ticked {
+                limen_leave_handler(frame, context.extended, COMPONENTS.load(Relaxed));
+            }
         }
+        // Only the kernel's own way back unblocks the other signals.
+        (registers.rip, registers.rsp) = (&raw const limen_interrupted as usize, frame as usize);
+        registers.rflags = CLEAN_FLAGS;
     } else if ticked {
         local.ticked.store(true, Relaxed);
     } else if matches!(signal, SIGSEGV | SIGBUS) && access.contains(&rip) {
@@ -97,6 +116,9 @@ pub extern "C" fn on_signal(signal: u32, info: &Info, context: &mut Context) {
         // SAFETY: the vDSO asks for the call that `clock` asked of it.
         let done = unsafe { gate::call(Sysno::clock_gettime, [registers.rdi, registers.rsi]) };
         registers.rax = done.unwrap_or(usize::MAX);
+    } else if signal == SIGSYS && registers.rax == Sysno::restart_syscall as usize {
+        // A stop has interrupted a wait with a timeout. Its caller will make it anew.
+        registers.rax = gate::INTERRUPTED;
     } else if signal == SIGSYS {
         let number = registers.rax;
         fatal(

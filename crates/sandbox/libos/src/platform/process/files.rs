@@ -1,20 +1,20 @@
-//! The process back end's part in files: all are the host's, and it maps them by a lent descriptor.
+//! The process back end's part in files: all are the host's, and it maps them by their descriptors.
 
 use alloc::rc::Rc;
 
-use limen_protocol::request;
 use linux_raw_sys::general::{MAP_FIXED, MAP_PRIVATE, MAP_TYPE, O_ACCMODE, O_RDWR};
 use syscalls::Sysno;
 
-use super::{LENT_FD, borrow, give_back, memory_call};
+use super::memory_call;
 use crate::Result;
+use crate::direct::fd::Fd;
 use crate::files::file::File;
 use crate::files::output::HAS_SHARED_MAPPING;
 use crate::lock::Locked;
-use crate::sys::memory::{LENDING, populating, touch};
+use crate::sys::memory::{populating, touch};
 
-/// The handle whose descriptor we have. A loader maps a file several times in a row.
-static LOAN: Locked<Option<u32>> = Locked::new(None);
+/// The remote file whose descriptor we have a copy of. A loader maps a file several times in a row.
+static LOAN: Locked<Option<(u32, Rc<Fd>)>> = Locked::new(None);
 
 /// Opens a path, which `on_host` has the delegate do.
 #[inline]
@@ -49,10 +49,17 @@ pub fn check_mappable(_file: &File) -> Result<()> {
 /// Closes the lent descriptor if it is that handle's, or with `None` whosever it is.
 #[inline]
 pub fn end_loan(handle: Option<u32>) {
-    let is_meant = |lent: &mut u32| handle.is_none_or(|handle| handle == *lent);
-    if LOAN.borrow_mut().take_if(is_meant).is_some() {
-        give_back(LENT_FD);
+    LOAN.borrow_mut()
+        .take_if(|(lent, _)| handle.is_none_or(|handle| handle == *lent));
+}
+
+fn borrow(file: &File) -> Result<Rc<Fd>> {
+    if let Some((_, fd)) = LOAN.borrow().as_ref().filter(|it| it.0 == file.handle) {
+        return Ok(fd.clone());
     }
+    let fd = Rc::new(file.borrow_descriptor()?);
+    LOAN.replace(Some((file.handle, fd.clone())));
+    Ok(fd)
 }
 
 /// `mmap` of a regular file.
@@ -68,17 +75,17 @@ pub fn map_file(
     if flags & MAP_TYPE != MAP_PRIVATE && file.flags.get() & O_ACCMODE == O_RDWR {
         HAS_SHARED_MAPPING.replace(true);
     }
-    let _lending = LENDING.lock();
-    if *LOAN.borrow() != Some(file.handle) {
-        end_loan(None);
-        file.call(request::PassFd {})?;
-        borrow(&[LENT_FD])?;
-        LOAN.replace(Some(file.handle));
+    let (loan, fd);
+    if let Some(local) = file.local() {
+        fd = local.fd.raw();
+    } else {
+        loan = borrow(file)?;
+        fd = loan.raw();
     }
     if flags & MAP_FIXED != 0 {
         touch(start, len);
     }
     let (protection, mode) = (protection as usize, flags as usize);
-    let arguments = [start, len, protection, mode, LENT_FD, offset];
+    let arguments = [start, len, protection, mode, fd, offset];
     populating(len, flags, || memory_call(Sysno::mmap, arguments))
 }

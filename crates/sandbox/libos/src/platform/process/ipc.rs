@@ -81,7 +81,7 @@ pub fn attach(
         sysv::before_unmap(start, size);
     }
     let mapped = map_file(start, size, protection, flags, &segment, 0);
-    let _ = file::close(segment, true);
+    let _ = file::close(segment);
     mapped.map(|start| start..start + size.next_multiple_of(PAGE))
 }
 

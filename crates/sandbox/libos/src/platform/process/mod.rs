@@ -1,5 +1,6 @@
 //! The process back end: the library OS in a process of its own, under a seccomp filter.
 
+mod channel;
 mod clock;
 mod entry;
 mod files;
@@ -7,24 +8,29 @@ mod filter;
 mod fork;
 mod gate;
 pub mod ipc;
+mod signals;
 mod start;
 mod trust;
 mod watcher;
 
 use core::cell::Cell;
 
-use limen_protocol::layout::{Counter, PASS_FD, WAKE_FD};
+use limen_protocol::layout::Counter;
 use limen_protocol::wakeup::ASLEEP;
 use linux_raw_sys::general::*;
-use linux_raw_sys::net::{MSG_DONTWAIT, SCM_RIGHTS};
 use syscalls::Sysno;
 
+pub use self::channel::{
+    connect, is_connected, lend, poller, take_child_channel, take_passed, wake_delegate,
+    wake_sleeper,
+};
 pub use self::clock::{clock, cycles};
 pub(super) use self::entry::on_interrupt;
 pub use self::files::{
     adopt_eventfd, adopt_pipe, check_mappable, end_loan, map_file, open, true_size,
 };
-pub use self::fork::{cancel_fork, fork};
+pub use self::fork::fork;
+pub use self::signals::{die, has_signals, ignore_signal, reap_automatically, stop, take_signals};
 pub use self::start::{seal, start_vproc};
 pub use self::trust::{
     admits_signal, as_one_store, await_reply, backoff, catch_up_with_time, check_copy, deliver,
@@ -33,19 +39,19 @@ pub use self::trust::{
 pub use self::watcher::{WATCHERS_HAVE_NEWS, Watcher, requeue_shared, wake_shared};
 use super::local::{Local, REGION, local, region};
 use super::{Futex, Interrupt};
+use crate::direct::how;
 use crate::{Errno, PAGE, Result, lock};
 
 /// Whether other processes can have this one's memory. Without that there is no `fork`.
 pub const SHARES_MEMORY: bool = true;
+/// Whether the library OS can call the host's kernel by itself.
+pub const CALLS_HOST: bool = true;
 /// The XSAVE components beyond those that an enclave can have: APX's registers.
 pub const EXTRA_COMPONENTS: u32 = 1 << 19;
 /// How far above its site a trampoline may lie, if addresses are scarce.
 pub const TRAMPOLINE_REACH: Option<usize> = None;
 /// Where the heap of `brk` starts, before a random number of pages is added.
 const HEAP: usize = 0x5600_0000_0000;
-
-/// Where a lent descriptor arrives: the only free number below the others.
-const LENT_FD: usize = 0;
 
 /// What only this back end keeps for each processor: why the program was stopped.
 pub(super) type Own = Cell<Interrupt>;
@@ -54,14 +60,55 @@ pub(super) type Own = Cell<Interrupt>;
 ///
 /// # Safety
 /// Whatever memory it reads or writes must be valid for that.
+#[inline]
 unsafe fn leave<const N: usize>(number: Sysno, arguments: [usize; N]) -> Result {
     local().count(Counter::Exits);
-    // SAFETY: the caller's.
+    // SAFETY: the contract is the same.
     unsafe { gate::call(number, arguments) }
+}
+
+/// A call on the host's kernel that the filter allows.
+///
+/// # Safety
+/// Whatever memory it reads or writes must be valid for that, or be the program's.
+#[inline]
+pub unsafe fn host_call<const N: usize>(number: Sysno, arguments: [usize; N]) -> Result {
+    // SAFETY: the kernel checks the program's addresses, and the contract covers ours.
+    unsafe { leave(number, arguments) }
+}
+
+/// As [`host_call`], but it fails with `EINTR` rather than wait while a signal does.
+///
+/// # Safety
+/// As for [`host_call`].
+#[inline]
+pub unsafe fn host_wait<const N: usize>(number: Sysno, arguments: [usize; N]) -> Result {
+    local().count(Counter::Exits);
+    // SAFETY: the kernel checks the program's addresses, and the contract covers ours.
+    unsafe { gate::wait(number, arguments) }
 }
 
 /// A call that changes or examines the address space.
 fn memory_call<const N: usize>(number: Sysno, arguments: [usize; N]) -> Result {
+    let word = |index: usize| arguments.get(index).copied().unwrap_or(0);
+    // The filter keeps the lowest addresses out of reach, as `vm.mmap_min_addr` would.
+    match number {
+        Sysno::mmap if word(0) < how::END && word(3) as u32 & MAP_FIXED != 0 => {
+            return Err(Errno::EPERM);
+        }
+        Sysno::mremap if word(4) < how::END && word(3) as u32 & MREMAP_FIXED != 0 => {
+            return Err(Errno::EPERM);
+        }
+        Sysno::munmap | Sysno::mprotect | Sysno::madvise | Sysno::mremap if word(0) < how::END => {
+            return Err(match number {
+                _ if word(0) % PAGE != 0 => Errno::EINVAL,
+                Sysno::munmap => Errno::EINVAL,
+                Sysno::mremap => Errno::EFAULT,
+                _ => Errno::ENOMEM,
+            });
+        }
+        _ => {}
+    }
     // SAFETY: the library OS passes ranges that it owns, or ones that the program
     // named. A program that names the library OS's memory breaks itself alone.
     unsafe { leave(number, arguments) }
@@ -121,37 +168,6 @@ pub fn map(start: usize, len: usize, protection: u32, flags: u32) -> Result {
 /// New zeroed memory.
 pub fn map_private(len: usize) -> Result {
     map(0, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE)
-}
-
-/// Takes the descriptors that the delegate has just lent, which must get these numbers.
-fn borrow(numbers: &[usize]) -> Result<()> {
-    let mut byte = 0u8;
-    let part = [&raw mut byte as usize, 1];
-    // A `struct cmsghdr` with up to four descriptors, and the `struct msghdr` around it.
-    let mut control = [0u32; 8];
-    let (part, control_at) = (part.as_ptr() as usize, control.as_mut_ptr() as usize);
-    let len = 16 + 4 * numbers.len();
-    let mut header = [0, 0, part, 1, control_at, len, 0];
-    let header = header.as_mut_ptr() as usize;
-    // SAFETY: the header names the three variables above, with their sizes.
-    unsafe {
-        leave(
-            Sysno::recvmsg,
-            [PASS_FD as usize, header, MSG_DONTWAIT as usize],
-        )
-    }
-    .map_err(|_| Errno::EIO)?;
-    let are_those = numbers
-        .iter()
-        .zip(&control[4..])
-        .all(|(&wanted, &got)| wanted == got as usize);
-    let is_whole = control[0] as usize == len && control[3] == SCM_RIGHTS;
-    (is_whole && are_those).then_some(()).ok_or(Errno::EIO)
-}
-
-fn give_back(fd: usize) {
-    // SAFETY: it touches no memory.
-    let _ = unsafe { leave(Sysno::close, [fd]) };
 }
 
 /// `munmap`.
@@ -229,17 +245,6 @@ pub fn sleep(word: Futex<'_>, deadline: Option<u64>) {
 /// Wakes the word's sleeper, after the word has changed.
 pub fn wake(word: Futex<'_>) {
     futex(word, FUTEX_WAKE, 1, None);
-}
-
-/// Wakes a delegate whose wakeup flag said that it sleeps.
-pub fn wake_delegate(index: usize) {
-    if index == 0 {
-        let one = 1u64;
-        // SAFETY: it reads `one`.
-        let _ = unsafe { leave(Sysno::write, [WAKE_FD as usize, &raw const one as usize, 8]) };
-    } else {
-        wake(Futex::Shared(region().delegate_wakeup(index).0));
-    }
 }
 
 /// Ends the library OS and the program.

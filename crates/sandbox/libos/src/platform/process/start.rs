@@ -13,11 +13,12 @@ use linux_raw_sys::auxvec::{AT_HWCAP2, AT_SYSINFO_EHDR};
 use linux_raw_sys::general::*;
 use syscalls::Sysno;
 
-use super::entry::{TICK, on_signal};
-use super::{Local, REGION, clock, filter, gate};
+use super::entry::TICK;
+use super::{Local, REGION, channel, clock, filter, gate, signals};
+use crate::direct::how;
 use crate::platform::{Boot, Interrupt};
 use crate::runtime::{OWN_FAILURE, fatal};
-use crate::{Errno, Result, cpu, kernel, task};
+use crate::{Errno, Result, cpu, kernel, link, task};
 
 /// Each stack of a virtual processor: the idle loop's, and the signal handler's.
 const STACK: usize = 128 << 10;
@@ -28,8 +29,13 @@ const REGION_HINT: usize = 0x2aaa_0000_0000;
 const HWCAP2_FSGSBASE: usize = 2;
 
 /// How the library OS clones a thread.
-pub const THREAD: u32 =
-    CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD | CLONE_SYSVSEM;
+pub const THREAD: u32 = CLONE_VM
+    | CLONE_FS
+    | CLONE_FILES
+    | CLONE_SIGHAND
+    | CLONE_THREAD
+    | CLONE_SYSVSEM
+    | CLONE_CHILD_SETTID;
 
 /// Where each virtual processor's two stacks are, or 0. After a fork they are used again.
 static STACKS: [AtomicUsize; MAX_VPROCS] = [const { AtomicUsize::new(0) }; MAX_VPROCS];
@@ -41,7 +47,7 @@ limen_protocol::entry_point!(start);
 /// # Safety
 /// Whatever it does to memory must be sound.
 unsafe fn must<const N: usize>(call: Sysno, arguments: [usize; N]) -> usize {
-    // SAFETY: the caller's.
+    // SAFETY: the contract is the same.
     unsafe { gate::call(call, arguments) }.unwrap_or_else(|errno| cannot(call.name(), errno))
 }
 
@@ -78,54 +84,62 @@ fn with_local(index: usize, body: impl FnOnce()) -> ! {
     task::sched::run_vproc()
 }
 
-/// Gives this thread its timer.
-pub fn start_ticking() -> Result<()> {
-    let (mut event, mut timer) = ([0u32; 16], 0u32);
-    let period = [0, PERIOD_NS, 0, PERIOD_NS];
+/// Makes a timer and sets it. `event` is its signal, how that is sent, and to which thread.
+pub fn start_timer(clock: u32, event: [u32; 3], times: [usize; 4]) -> Result<()> {
+    let (mut whole, mut timer) = ([0u32; 16], 0u32);
+    whole[2..5].copy_from_slice(&event);
     // SAFETY: each call gets the structure that it expects: `struct sigevent` and `struct itimerspec`.
     unsafe {
-        event[2..5].copy_from_slice(&[
-            TICK,
-            SIGEV_THREAD_ID,
-            gate::call(Sysno::gettid, [])? as u32,
-        ]);
-        let (event, id) = (event.as_ptr() as usize, &raw mut timer as usize);
-        gate::call(
-            Sysno::timer_create,
-            [CLOCK_THREAD_CPUTIME_ID as usize, event, id],
-        )?;
+        let (event, id) = (whole.as_ptr() as usize, &raw mut timer as usize);
+        gate::call(Sysno::timer_create, [clock as usize, event, id])?;
         gate::call(
             Sysno::timer_settime,
-            [timer as usize, 0, period.as_ptr() as usize],
+            [timer as usize, 0, times.as_ptr() as usize],
         )
         .map(drop)
     }
 }
 
+/// Gives this thread, whose id that is, its timer.
+pub fn start_ticking(thread: u32) -> Result<()> {
+    let period = [0, PERIOD_NS, 0, PERIOD_NS];
+    start_timer(
+        CLOCK_THREAD_CPUTIME_ID,
+        [TICK, SIGEV_THREAD_ID, thread],
+        period,
+    )
+}
+
 /// Gives this thread its signal stack and its timer.
-fn prepare_vproc() {
+fn prepare_vproc(thread: u32) {
     let stack = stacks(super::local().index).unwrap_or_else(|errno| cannot("a stack", errno));
     // SAFETY: it reads a `stack_t`. The stack is never unmapped.
     unsafe { must(Sysno::sigaltstack, [[stack, 0, STACK].as_ptr() as usize]) };
-    start_ticking().unwrap_or_else(|errno| cannot("a timer", errno));
+    start_ticking(thread).unwrap_or_else(|errno| cannot("a timer", errno));
 }
 
-/// Starts a thread of the host.
+/// Starts a thread of the host. `body` gets the argument and the thread's id.
 ///
 /// # Safety
 /// `top` must end a stack that nothing else uses, and be aligned to 16.
-pub unsafe fn spawn(top: usize, body: extern "C" fn(usize) -> !, argument: usize) -> Result<()> {
+pub unsafe fn spawn(
+    top: usize,
+    body: extern "C" fn(usize, u32) -> !,
+    argument: usize,
+) -> Result<()> {
     let words = [
         &raw const gate::limen_thread as usize,
         argument,
         body as usize,
+        0,
     ];
-    let stack = top - size_of_val(&words);
-    // SAFETY: the caller's. The thread takes these words, and never comes back here.
+    let (stack, id) = (top - size_of_val(&words), top - 8);
+    // SAFETY: by the contract the stack is free. The thread takes these words, of which the kernel
+    // fills the last, and never comes back here.
     unsafe {
-        (stack as *mut [usize; 3]).write(words);
+        (stack as *mut [usize; 4]).write(words);
         loop {
-            match super::leave(Sysno::clone, [THREAD as usize, stack]) {
+            match super::leave(Sysno::clone, [THREAD as usize, stack, 0, id]) {
                 Err(Errno::EINTR) => {}
                 outcome => return outcome.map(drop),
             }
@@ -135,8 +149,8 @@ pub unsafe fn spawn(top: usize, body: extern "C" fn(usize) -> !, argument: usize
 
 /// Starts a virtual processor that does not run yet.
 pub fn start_vproc(index: usize) -> Result<()> {
-    extern "C" fn body(index: usize) -> ! {
-        with_local(index, prepare_vproc)
+    extern "C" fn body(index: usize, thread: u32) -> ! {
+        with_local(index, || prepare_vproc(thread))
     }
     // SAFETY: the stack is that processor's.
     unsafe { spawn(stacks(index)? + 2 * STACK, body, index) }
@@ -144,22 +158,13 @@ pub fn start_vproc(index: usize) -> Result<()> {
 
 /// Makes the caller the first virtual processor, and puts on the filter.
 pub fn seal() {
-    let flags = (SA_SIGINFO | SA_ONSTACK | SA_NODEFER | SA_RESTORER) as usize;
-    let restorer = &raw const gate::limen_signal_return as usize;
-    let action = [on_signal as *const () as usize, flags, restorer, 0];
-    for signal in
-        (1..=64).filter(|&signal| signal != SIGKILL && signal != SIGSTOP && signal != SIGCONT)
-    {
-        // SAFETY: it reads a `struct sigaction`.
-        unsafe {
-            must(
-                Sysno::rt_sigaction,
-                [signal as usize, action.as_ptr() as usize, 0, 8],
-            )
-        };
+    if link::is_direct() {
+        how::init()
+            .unwrap_or_else(|errno| cannot("memory at 64 KiB (see vm.mmap_min_addr)", errno));
     }
-    prepare_vproc();
-    if let Err(errno) = filter::install() {
+    prepare_vproc(link::real_pid());
+    signals::init().unwrap_or_else(|errno| cannot("its signal handlers", errno));
+    if let Err(errno) = filter::install(link::is_direct()) {
         cannot("the seccomp filter", errno);
     }
 }
@@ -169,7 +174,7 @@ pub fn seal() {
 /// # Safety
 /// `at` must point to such an array, which lives for ever.
 unsafe fn strings(at: &mut *const usize) -> Vec<&'static [u8]> {
-    // SAFETY: the caller's.
+    // SAFETY: by the contract, each word up to the NULL points to a string that lives for ever.
     let next = || unsafe {
         let text = at.read() as *const c_char;
         *at = at.add(1);
@@ -194,13 +199,14 @@ unsafe fn auxiliary_vector(stack: *const usize) -> &'static [[usize; 2]] {
 /// # Safety
 /// As for [`auxiliary_vector`].
 unsafe fn gather(stack: *const usize) -> Boot {
-    // SAFETY: the caller's; and each call gets a buffer of the size that it is told or expects.
+    // SAFETY: by the contract the two arrays follow the count. Each call gets a buffer of the size that it is told or expects.
     unsafe {
         let mut at = stack.add(1);
         let mut boot = Boot {
             arguments: strings(&mut at),
             environment: strings(&mut at),
             auxiliary: auxiliary_vector(stack),
+            real_pid: Some(must(Sysno::getpid, []) as u32),
             uname: [0; 390],
             limits: [[0; 2]; 16],
             groups: alloc::vec![0; must(Sysno::getgroups, [])],
@@ -232,6 +238,7 @@ unsafe extern "C" fn start(stack: *const usize) -> ! {
         super::exit(OWN_FAILURE);
     };
     REGION.store(region as *mut u8, Relaxed);
+    channel::init();
     // SAFETY: closing touches no memory, and `_start` passes the first stack pointer.
     let auxiliary = unsafe {
         must(Sysno::close, [fd]);
@@ -247,7 +254,7 @@ unsafe extern "C" fn start(stack: *const usize) -> ! {
         );
     }
     with_local(0, || {
-        // SAFETY: as above, and the kernel says where its vDSO is.
+        // SAFETY: `_start` passes the first stack pointer, and the kernel says where its vDSO is.
         let boot = unsafe {
             let boot = gather(stack);
             // The count of arguments has been read, and /proc tells the keeper where it was.

@@ -132,7 +132,7 @@ impl Watcher {
 }
 
 /// It has no virtual processor's data, and so counts no exits.
-extern "C" fn run(watcher: usize) -> ! {
+extern "C" fn run(watcher: usize, _: u32) -> ! {
     // SAFETY: `start` passes one that lives for ever.
     let watcher = unsafe { &*(watcher as *const Watcher) };
     loop {
@@ -151,15 +151,8 @@ extern "C" fn run(watcher: usize) -> ! {
         watcher.state.store(outcome, Relaxed);
         // Release: whoever takes the news finds the outcome.
         WATCHERS_HAVE_NEWS.store(true, Release);
-        let wakeup = region().libos_wakeup();
-        if wakeup.needs_wakeup() {
-            // SAFETY: the address only names the futex.
-            let _ = unsafe {
-                gate::call(
-                    Sysno::futex,
-                    [wakeup.0.as_ptr() as usize, FUTEX_WAKE as usize, 1],
-                )
-            };
+        if region().libos_wakeup().needs_wakeup() {
+            super::wake_sleeper();
         }
     }
 }

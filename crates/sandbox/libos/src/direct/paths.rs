@@ -1,0 +1,248 @@
+//! Calls that take a path. Each gives `None` if the delegate must be asked.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+
+use limen_protocol::reply::Kind;
+use linux_raw_sys::general::*;
+use syscalls::Sysno;
+
+use super::fd::{self, Fd};
+use super::how::EMPTY_PATH;
+use super::lookup::{self, Below, Place, UNKNOWN};
+use super::{cwd, poller};
+use crate::files::file::File;
+use crate::{Errno, Result, user};
+
+/// The major number of /dev/null and its kin.
+const MEMORY_DEVICES: u32 = 1;
+/// The most links in a row that lead from one grant to another.
+const MAX_HOPS: usize = 4;
+
+/// A folder or the working directory, and a path from there. With no path it is an open file.
+pub type Path<'a> = (Option<&'a Rc<File>>, &'a [u8]);
+
+#[inline]
+fn known<T>(result: Result<T>) -> Option<Result<T>> {
+    Some(result).filter(|it| it.as_ref().err() != Some(&UNKNOWN))
+}
+
+fn link_text(link: &Fd, to: usize, len: usize) -> Result {
+    // SAFETY: it writes at most `len` bytes at `to`, which the caller owns or the program named.
+    unsafe { super::call(Sysno::readlinkat, [link.raw(), EMPTY_PATH, to, len]) }
+}
+
+/// The text of the link at a place, if it is absolute. The kernel may not follow such a one, and
+/// Debian's lead from /usr to /etc and back.
+fn absolute_link(below: &Below) -> Result<Vec<u8>> {
+    let (link, mut text) = (below.open(O_PATH | O_NOFOLLOW, 0)?, [0; 256]);
+    let len = link_text(&link, text.as_mut_ptr() as usize, text.len()).map_err(|_| UNKNOWN)?;
+    // Linux's `protected_symlinks` never applies to root's links, or to one's own.
+    let owner = fd::status(link.raw(), 0, STATX_UID)?.stx_uid;
+    let is_trusted = owner == 0 || owner == crate::sys::ids()[0][1];
+    (is_trusted && len < text.len() && text[0] == b'/')
+        .then(|| text[..len].into())
+        .ok_or(UNKNOWN)
+}
+
+/// Does something at the place of a path, and again wherever an absolute link there leads.
+#[inline]
+fn at<T>(
+    (start, path): Path<'_>,
+    follows: bool,
+    act: impl Fn(&Place) -> Result<T>,
+) -> Option<Result<T>> {
+    let mut place = lookup::find(start, path, follows);
+    for _ in 0..MAX_HOPS {
+        place = match place.map(|place| (act(&place), place)) {
+            Ok((Err(UNKNOWN), Place::Below(below))) if follows => {
+                lookup::find(None, &absolute_link(&below).ok()?, true)
+            }
+            Ok((result, _)) => return known(result),
+            Err(errno) => return known(Err(errno)),
+        };
+    }
+    None
+}
+
+/// Does something with a descriptor that is good for examining a file.
+#[inline]
+fn examine<T>(path: Path<'_>, follows: bool, act: impl Fn(&Fd) -> Result<T>) -> Option<Result<T>> {
+    if let (Some(file), []) = path {
+        return known(act(&file.local()?.fd));
+    }
+    let flags = if follows { 0 } else { O_NOFOLLOW };
+    at(path, follows, |place| match place {
+        Place::Below(below) => act(&below.open(O_PATH | flags, 0)?),
+        // Closing a file that was really opened ends the process's locks on it.
+        Place::Absolute(_, true) if super::io::has_locks() => Err(UNKNOWN),
+        Place::Absolute(below, true) => act(&below.open(O_NONBLOCK, 0).map_err(|_| UNKNOWN)?),
+        // All that can be learnt is that it is missing, as opening it might disturb it.
+        Place::Absolute(below, false) => below.open(O_DIRECTORY, 0).and_then(|it| act(&it)),
+        Place::Folder(_) | Place::Link(_) => Err(UNKNOWN),
+    })
+}
+
+fn open_below(below: &Below, flags: u32, mode: u32) -> Result<Fd> {
+    let never_waits = flags & (O_NONBLOCK | O_DIRECTORY | O_PATH) != 0
+        || flags & (O_CREAT | O_EXCL) == O_CREAT | O_EXCL;
+    if never_waits {
+        return below.open(flags, mode);
+    }
+    if poller::is_alone_for_good() {
+        // SAFETY: the kernel reads the path, which has its NUL, and an entry of the table.
+        let opened = unsafe { super::wait(Sysno::openat2, below.arguments(flags, mode)?) };
+        return opened.map(Fd::own).map_err(|errno| below.judge(errno));
+    }
+    // A FIFO would hold up the other threads until its peer comes.
+    let is_fifo =
+        |fd: Fd| Ok(u32::from(fd::status(fd.raw(), 0, STATX_TYPE)?.stx_mode) & S_IFMT == S_IFIFO);
+    match below.open(O_PATH | flags & O_NOFOLLOW, 0).and_then(is_fifo) {
+        Ok(true) | Err(UNKNOWN) => Err(UNKNOWN),
+        _ => below.open(flags, mode),
+    }
+}
+
+pub fn open(path: Path<'_>, flags: u32, mode: u32) -> Option<Result<Rc<File>>> {
+    let is_exclusive = flags & (O_CREAT | O_EXCL) == O_CREAT | O_EXCL;
+    if path.1.is_empty() || (flags & O_CREAT != 0 && cwd::check_mode(mode).is_err()) {
+        return None;
+    }
+    at(path, flags & O_NOFOLLOW == 0 && !is_exclusive, |place| {
+        let fd = match place {
+            Place::Below(below) => open_below(below, flags, mode)?,
+            // Landlock has a rule for it only if it is a regular file or a harmless device.
+            Place::Absolute(below, true) if !is_exclusive => {
+                below.open(flags & !O_CREAT, 0).map_err(|_| UNKNOWN)?
+            }
+            Place::Absolute(below, false) if flags & O_CREAT == 0 => {
+                let fd = below.open(O_DIRECTORY | flags & O_NONBLOCK, 0)?;
+                (flags & (O_ACCMODE | O_TRUNC | O_PATH) == 0)
+                    .then_some(fd)
+                    .ok_or(UNKNOWN)?
+            }
+            _ => return Err(UNKNOWN),
+        };
+        let kind = match flags & (O_PATH | O_DIRECTORY) {
+            0 if is_exclusive => Kind::File,
+            0 => {
+                let status = fd::status(fd.raw(), 0, STATX_TYPE)?;
+                match u32::from(status.stx_mode) & S_IFMT {
+                    S_IFREG => Kind::File,
+                    S_IFIFO => Kind::Pollable,
+                    S_IFDIR => Kind::Plain,
+                    S_IFCHR if status.stx_rdev_major == MEMORY_DEVICES => Kind::Plain,
+                    _ => return Err(UNKNOWN),
+                }
+            }
+            _ => Kind::Plain,
+        };
+        let lasting = match flags & O_PATH {
+            0 => flags & !(O_CREAT | O_EXCL | O_TRUNC | O_NOCTTY | O_CLOEXEC) | O_LARGEFILE,
+            _ => flags & (O_PATH | O_DIRECTORY | O_NOFOLLOW),
+        };
+        File::direct(fd, kind, lasting)
+    })
+}
+
+/// `flags` has `AT_SYMLINK_NOFOLLOW` and `AT_STATX_SYNC_TYPE`.
+#[inline]
+pub fn statx(path: Path<'_>, flags: u32, mask: u32) -> Option<Result<statx>> {
+    examine(path, flags & AT_SYMLINK_NOFOLLOW == 0, |file| {
+        fd::status(file.raw(), flags & AT_STATX_SYNC_TYPE, mask)
+    })
+}
+
+/// Gives the words of a `struct stat`.
+#[inline]
+pub fn stat(path: Path<'_>, flags: u32) -> Option<Result<[u64; size_of::<stat>() / 8]>> {
+    let device =
+        |major: u32, minor: u32| u64::from(minor & 0xff | (major << 8) | ((minor & !0xff) << 12));
+    let words = |it: statx| {
+        let [a, m, c] = [it.stx_atime, it.stx_mtime, it.stx_ctime]
+            .map(|it| [it.tv_sec as u64, it.tv_nsec.into()]);
+        [
+            device(it.stx_dev_major, it.stx_dev_minor),
+            it.stx_ino,
+            it.stx_nlink.into(),
+            limen_protocol::join(it.stx_mode.into(), it.stx_uid),
+            it.stx_gid.into(),
+            device(it.stx_rdev_major, it.stx_rdev_minor),
+            it.stx_size,
+            it.stx_blksize.into(),
+            it.stx_blocks,
+            a[0],
+            a[1],
+            m[0],
+            m[1],
+            c[0],
+            c[1],
+            0,
+            0,
+            0,
+        ]
+    };
+    Some(statx(path, flags, STATX_BASIC_STATS)?.map(words))
+}
+
+/// A refusal is put to the delegate, which under root may do more than the sandbox.
+pub(super) fn check_access(file: &Fd, mode: u32, flags: u32) -> Result {
+    let arguments = [
+        file.raw(),
+        EMPTY_PATH,
+        mode as usize,
+        (flags | AT_EMPTY_PATH) as usize,
+    ];
+    // SAFETY: it reads an empty string.
+    unsafe { super::call(Sysno::faccessat2, arguments) }.map_err(|_| UNKNOWN)
+}
+
+pub fn access(path: Path<'_>, mode: u32, flags: u32) -> Option<Result> {
+    examine(path, flags & AT_SYMLINK_NOFOLLOW == 0, |file| match mode {
+        F_OK if !path.1.is_empty() => Ok(0),
+        // The kernel's answer ignores the policy, and a descriptor does not tell its grant.
+        _ if mode & !(R_OK | X_OK) != 0 => Err(UNKNOWN),
+        _ => check_access(file, mode, flags & AT_EACCESS),
+    })
+}
+
+pub fn readlink(path: Path<'_>, to: usize, len: usize) -> Option<Result> {
+    if path.1.is_empty() {
+        return None;
+    }
+    at(path, false, |place| match place {
+        Place::Below(below) => match link_text(&below.open(O_PATH | O_NOFOLLOW, 0)?, to, len) {
+            // That is what an empty path gives for anything but a link.
+            Err(Errno::ENOENT) => Err(Errno::EINVAL),
+            result => result,
+        },
+        Place::Link(text) => {
+            user::write_all(to, &text[..len.min(text.len())]).map(|()| len.min(text.len()))
+        }
+        Place::Folder(_) | Place::Absolute(_, true) => Err(Errno::EINVAL),
+        Place::Absolute(below, false) => below.open(O_DIRECTORY, 0).and(Err(Errno::EINVAL)),
+    })
+}
+
+/// `unlinkat` or `mkdirat`, which Landlock checks.
+fn change((start, path): Path<'_>, call: Sysno, argument: u32) -> Result {
+    let Place::Below(below) = lookup::find(start, path, false)? else {
+        return Err(UNKNOWN);
+    };
+    let entry = below.into_entry()?;
+    let arguments = [
+        entry.folder(),
+        entry.path().as_ptr() as usize,
+        argument as usize,
+    ];
+    // SAFETY: it reads the name, which has its NUL.
+    unsafe { super::call(call, arguments) }.map_err(|errno| entry.judge(errno))
+}
+
+pub fn unlink(path: Path<'_>, flags: u32) -> Option<Result> {
+    known(change(path, Sysno::unlinkat, flags))
+}
+
+pub fn mkdir(path: Path<'_>, mode: u32) -> Option<Result> {
+    known(cwd::check_mode(mode).and_then(|()| change(path, Sysno::mkdirat, mode)))
+}
