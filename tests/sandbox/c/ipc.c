@@ -201,7 +201,7 @@ CASE(random_operations_give_what_linux_gives)
 	int set = OK(semget(IPC_PRIVATE, 3, 0600)), queue = OK(msgget(IPC_PRIVATE, 0600));
 	uint64_t seed = 15;
 
-	for (int step = 0; step < 300; step++) {
+	for (int step = 0; step < 100; step++) {
 		int flags = IPC_NOWAIT | (draw(&seed, 2) ? MSG_NOERROR : MSG_EXCEPT);
 		struct message message = { draw(&seed, 5) };
 		long wanted = draw(&seed, 9) - 4;

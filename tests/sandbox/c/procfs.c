@@ -211,6 +211,30 @@ CASE(another_process_is_seen_from_exec_to_reaping)
 	CHECK(!lists("/proc", pid));
 }
 
+CASE(the_files_of_another_process_are_seen)
+{
+	int report[2];
+	pid_t pid;
+
+	OK(mkdir("folder", 0700));
+	OK(pipe(report));
+	pid = CHILD(OK(lseek(OK(dup2(create("file", "text"), 40)), 3, SEEK_SET)); umask(027);
+		    OK(chdir("folder")); PUT(report[1], "x"); pause());
+	GET(report[0], "x");
+	CHECK(has(named("/proc/%d/status", pid), "Umask:\t0027\n"));
+	CHECK(lists(named("/proc/%d/fd", pid), 40) && !lists(path, 41));
+	FAILS(readlink(named("/proc/%d/fd/41", pid), buf, 9), ENOENT);
+	/* What a delegate holds has no name for others. */
+	if (readlink(named("/proc/%d/fd/40", pid), buf, 9) >= 0 || errno != EACCES) {
+		CHECK(strstr(link_text(path), "/file"));
+		HOLDS(path, "text");
+		CHECK(has(named("/proc/%d/fdinfo/40", pid), "pos:\t3\nflags:\t0100002\n"));
+		CHECK(strstr(link_text(named("/proc/%d/cwd", pid)), "/folder"));
+	}
+	OK(kill(pid, SIGKILL));
+	reap(pid);
+}
+
 CASE(the_threads_of_another_process_are_seen)
 {
 	int report[2], ends[2], tid;

@@ -57,7 +57,7 @@ methods! {
     Put,
     /// `(table)`, with a key: gives what was put, or `ENOENT`.
     Get,
-    /// `(pid, file)`, with an [`Inspected`](crate::keeper::Inspected): gives that file of the
+    /// `(pid, file, descriptor)`, with an [`Inspected`](crate::keeper::Inspected): gives that file of the
     /// process's sandbox, and where its host stack starts.
     Inspect,
     /// `()`, with a socket: a connection to the run's [IPC server](crate::ipc).

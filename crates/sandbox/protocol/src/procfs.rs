@@ -60,18 +60,35 @@ pub enum Part {
     Layout,
     /// The signals that are pending for the process, and the action for each signal.
     Signals,
+    /// What stands behind each descriptor.
+    Descriptors,
+    /// Likewise behind the working directory.
+    Folder,
+    /// The umask.
+    Umask,
 }
 
 impl Part {
     /// Each of them, at its number.
-    pub const ALL: [Self; 7] = {
-        use Part::{Arguments, Auxv, Environment, Ids, Layout, Signals, Threads};
-        [Threads, Ids, Arguments, Environment, Auxv, Layout, Signals]
-    };
+    pub const ALL: [Self; 10] = [
+        Self::Threads,
+        Self::Ids,
+        Self::Arguments,
+        Self::Environment,
+        Self::Auxv,
+        Self::Layout,
+        Self::Signals,
+        Self::Descriptors,
+        Self::Folder,
+        Self::Umask,
+    ];
 
     /// Whether Linux shows it to other users.
     pub fn is_public(self) -> bool {
-        matches!(self, Self::Threads | Self::Ids | Self::Arguments)
+        matches!(
+            self,
+            Self::Threads | Self::Ids | Self::Arguments | Self::Umask
+        )
     }
 }
 

@@ -388,6 +388,8 @@ requests! {
     /// Reads the [`Part`](crate::procfs::Part) with that number from the card of one of the run's
     /// processes, less its first `skip` bytes. Gives their size.
     ReadCard { pid: i32, part: usize, skip: usize } -> usize, max: BUFFER, errnos: FILE | NEW;
+    /// Gives the size of the path of a descriptor that a process holds on the host, or of its `fdinfo`.
+    HeldFile { pid: i32, fd: u32, wants_info: bool } -> usize, max: PATH_MAX, errnos: FILE | NEW;
     /// Gives the size of the path of the file that a process has mapped at an address.
     MappedPath { pid: i32, address: usize } -> usize, max: PATH_MAX, errnos: FILE | NEW;
 

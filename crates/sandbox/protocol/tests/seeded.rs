@@ -314,7 +314,7 @@ fn no_reply_outside_the_contract_passes() {
                             Op::NameToHandle => value <= 140,
                             Op::GetXattr | Op::ListXattrs => value <= 64 << 10,
                             Op::QueryRoutes | Op::QueryInterface => value <= 96 << 10,
-                            Op::MappedPath => value <= 4096,
+                            Op::MappedPath | Op::HeldFile => value <= 4096,
                             Op::Ipc | Op::ReadCard => value <= 256 << 10,
                             Op::IpcOpen => value <= 8,
                             Op::Umask => value <= 0o777,

@@ -11,6 +11,7 @@ with subprocess.Popen(["sleep", "100"], env={"A": "b"}) as started:
         (child,) = me.children()
         assert (child.pid, child.name(), child.cmdline()) == (started.pid, "sleep", ["sleep", "100"])
         assert child.environ() == {"A": "b"} and child.exe().endswith("/sleep")
+        assert child.cwd() == os.getcwd() and child.num_fds() == 3
         assert child.memory_info().rss > 0 and child.num_threads() == 1
         assert {me.pid, child.pid} <= set(psutil.pids()) and 1 not in psutil.pids()
         with open(__file__, encoding="utf-8") as source:

@@ -137,6 +137,7 @@ handlers! {
     Ipc => ipc,
     IpcOpen => ipc_open,
     ReadCard => read_card,
+    HeldFile => held_file,
     MappedPath => mapped_path,
 
     Watch => watch,

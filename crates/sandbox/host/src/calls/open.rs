@@ -16,7 +16,7 @@ use limen_policy::fs::file::{Access, FileRef, Meta};
 use limen_policy::fs::terminals;
 use limen_policy::fs::tree::ROOT;
 use limen_policy::view::change::{Change, refuse_set_id};
-use limen_policy::view::proc_text::SyntheticFile;
+use limen_policy::view::proc_text::{ProcFile, SyntheticFile};
 use limen_policy::view::walk::{Entry, Found, Last, SAME_ACCESS};
 
 /// The flags that reach the host. Linux too ignores those that it does not know.
@@ -217,6 +217,9 @@ impl Call<'_> {
             fd
         } else {
             match view.reopen(&file, host | OFlags::NONBLOCK, mode) {
+                Err(Errno::ACCESS) if found.synthetic == Some(ProcFile::OwnMaps) => {
+                    self.own_maps()?
+                }
                 // Someone has a lease on it.
                 Err(Errno::AGAIN) if may_wait && !self.on_worker => return Err(Fault::Blocks),
                 result => result?,

@@ -78,8 +78,8 @@ impl Call<'_> {
     }
 
     /// A file of one of the run's sandboxes, and where its host stack starts.
-    fn inspect(&self, pid: i32, file: Inspected) -> Result<(OwnedFd, usize)> {
-        let words = [word(self.view().ids.real(pid)), file as u64];
+    fn inspect(&self, pid: i32, file: Inspected, fd: u32) -> Result<(OwnedFd, usize)> {
+        let words = [word(self.view().ids.real(pid)), file as u64, fd.into()];
         let mut answer = rpc::call_with(Method::Inspect, &words, &[], &[])?;
         Ok((answer.fds.pop().ok_or(Errno::MFILE)?, size(answer.words[1])))
     }
@@ -88,7 +88,7 @@ impl Call<'_> {
     fn card(&self, pid: i32) -> Result<(Sandbox, usize)> {
         // A page may have to come from a disk.
         self.offload_if(true)?;
-        let (memory, stack) = self.inspect(pid, Inspected::Memory)?;
+        let (memory, stack) = self.inspect(pid, Inspected::Memory, 0)?;
         let mut sandbox = Sandbox { memory, page: None };
         let [card] = sandbox.words(stack).ok_or(Errno::SRCH)?;
         for _ in 0..PATIENCE {
@@ -121,12 +121,28 @@ impl Call<'_> {
         Ok(self.give(bytes.get(args.skip..).unwrap_or_default(), BUFFER))
     }
 
+    pub(super) fn held_file(&self, args: request::HeldFile) -> Result<usize> {
+        let (mut sandbox, card) = self.card(args.pid)?;
+        Self::need_same_user(&mut sandbox, card)?;
+        let open = |file| self.inspect(args.pid, file, args.fd).map(|it| it.0);
+        let text = match args.wants_info {
+            true => read_whole(open(Inspected::DescriptorInfo)?)?,
+            false => self.view().path_of(&open(Inspected::Descriptor)?)?,
+        };
+        Ok(self.give(&text, PATH_MAX))
+    }
+
+    /// Linux lets a process read these even when it has changed its user, but not its delegate.
+    pub(super) fn own_maps(&self) -> Result<OwnedFd> {
+        Ok(self.inspect(self.view().own_pid(), Inspected::Maps, 0)?.0)
+    }
+
     pub(super) fn mapped_path(&self, args: request::MappedPath) -> Result<usize> {
         if args.pid != self.view().own_pid() {
             let (mut sandbox, card) = self.card(args.pid)?;
             Self::need_same_user(&mut sandbox, card)?;
         }
-        let maps = read_whole(self.inspect(args.pid, Inspected::Maps)?.0)?;
+        let maps = read_whole(self.inspect(args.pid, Inspected::Maps, 0)?.0)?;
         let maps = self.view().maps(&maps);
         let has_address = |line: &&[u8]| {
             let text = String::from_utf8_lossy(line);

@@ -16,6 +16,8 @@ const STACK_FIELD: usize = 25;
 pub enum Inspected {
     Memory,
     Maps,
+    Descriptor,
+    DescriptorInfo,
 }
 
 fn stack_start(sandbox: i32) -> Option<u64> {
@@ -26,14 +28,15 @@ fn stack_start(sandbox: i32) -> Option<u64> {
 }
 
 /// Answers `Method::Inspect` for one of the run's sandboxes.
-pub fn inspect(sandbox: i32, file: u64) -> Result<Packet> {
-    let name = if file == Inspected::Memory as u64 {
-        "mem"
-    } else {
-        "maps"
+pub fn inspect(sandbox: i32, file: u64, fd: u64) -> Result<Packet> {
+    let (name, flags) = match file {
+        _ if file == Inspected::Memory as u64 => ("mem".into(), OFlags::RDONLY),
+        _ if file == Inspected::Maps as u64 => ("maps".into(), OFlags::RDONLY),
+        _ if file == Inspected::DescriptorInfo as u64 => (format!("fdinfo/{fd}"), OFlags::RDONLY),
+        _ => (format!("fd/{fd}"), OFlags::PATH),
     };
-    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
-    let file = rustix::fs::open(format!("/proc/{sandbox}/{name}"), flags, Mode::empty())?;
+    let path = format!("/proc/{sandbox}/{name}");
+    let file = rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty())?;
     Ok(Packet {
         fds: vec![file],
         ..Packet::answer(&[stack_start(sandbox).ok_or(Errno::SRCH)?])

@@ -235,7 +235,7 @@ impl Keeper {
             Method::ConnectIpc => self.connect_ipc(asked.fds.pop().ok_or(Errno::MFILE)?)?,
             Method::Inspect => {
                 self.run.ids.member(int(a)).ok_or(Errno::SRCH)?;
-                return super::inspection::inspect(int(a), b);
+                return super::inspection::inspect(int(a), b, asked.words[3]);
             }
             Method::Put => return self.tables.put(asked),
             Method::Get => return self.tables.get(&asked),

@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 
 use limen_protocol::call::CWD;
 use limen_protocol::layout::Setting;
+use limen_protocol::procfs::Part;
 use limen_protocol::reply::Kind;
 use limen_protocol::request;
 use linux_raw_sys::general::*;
@@ -16,6 +17,7 @@ use super::paths;
 use crate::files::file::File;
 use crate::link::{self, Slot};
 use crate::lock::Locked;
+use crate::procfs::{card, held};
 use crate::sys::paths::PathRef;
 use crate::{Errno, Result};
 
@@ -56,7 +58,10 @@ fn of(place: Result<Place>) -> Result<Cwd> {
 
 pub fn init(path: Option<&[u8]>) {
     UMASKS.replace([link::setting(Setting::Umask) as u32 & 0o777; 2]);
+    card::add(Part::Umask, &[card::extent(UMASKS.as_ptr())]);
+    held::set_working_directory(&Cwd::First);
     if let Some(Ok(cwd)) = path.map(|path| of(lookup::from_node(ROOT, path, true))) {
+        held::set_working_directory(&cwd);
         CURRENT.replace(cwd);
         GUESS.replace(path.map(Vec::from));
     }
@@ -131,6 +136,7 @@ pub fn change(place: &PathRef) -> Result {
         _ => None,
     };
     GUESS.replace(guess);
+    held::set_working_directory(&cwd);
     CURRENT.replace(cwd);
     HAS_MOVED.replace(true);
     Ok(0)

@@ -14,7 +14,7 @@ pub mod epoll;
 pub mod fd;
 pub mod how;
 pub mod io;
-mod lookup;
+pub mod lookup;
 pub mod paths;
 pub mod poller;
 pub mod startup;

@@ -10,6 +10,7 @@ use super::file::{File, Handle, Owner};
 use crate::direct::startup;
 use crate::link::{self, Slot};
 use crate::lock::Locked;
+use crate::procfs::held;
 use crate::{Errno, Result, sys};
 
 enum Entry {
@@ -18,6 +19,17 @@ enum Entry {
     Reserved,
     /// The file, and whether it closes on exec.
     Open(Rc<File>, bool),
+}
+
+impl Entry {
+    /// For the run's other processes, which see it in /proc.
+    #[inline]
+    fn publish(&self, fd: usize) {
+        match self {
+            Self::Open(file, closes) => held::set_descriptor(fd, Some((file, *closes))),
+            Self::Free | Self::Reserved => held::set_descriptor(fd, None),
+        }
+    }
 }
 
 struct Table {
@@ -39,6 +51,7 @@ fn put(fd: usize, entry: Entry) -> Entry {
     if matches!(entry, Entry::Free) {
         table.first_free = table.first_free.min(fd);
     }
+    entry.publish(fd);
     core::mem::replace(&mut table.entries[fd], entry)
 }
 
@@ -99,7 +112,12 @@ pub fn size() -> usize {
 /// Gives a descriptor's close-on-exec flag, and may set it.
 pub fn close_on_exec(fd: i32, new: Option<bool>) -> Result<bool> {
     match TABLE.borrow_mut().entries.get_mut(fd as usize) {
-        Some(Entry::Open(_, flag)) => Ok(core::mem::replace(flag, new.unwrap_or(*flag))),
+        Some(Entry::Open(file, flag)) => {
+            if let Some(closes) = new {
+                held::set_descriptor(fd as usize, Some((file, closes)));
+            }
+            Ok(core::mem::replace(flag, new.unwrap_or(*flag)))
+        }
         _ => Err(Errno::EBADF),
     }
 }

@@ -2,10 +2,12 @@
 //!
 //! - This file finds what a path names.
 //! - [`card`] says where this process's facts are, and reads those of any process.
+//! - [`held`] does that for descriptors.
 //! - [`text`] makes a file's text.
 //! - [`open`] has the open files and folders.
 
 pub mod card;
+pub mod held;
 mod open;
 mod text;
 
@@ -33,15 +35,6 @@ pub struct Task {
 impl Task {
     fn is_own(self) -> bool {
         self.pid == link::pid()
-    }
-
-    /// Only a process itself knows its descriptors and its working directory.
-    fn need_own(self) -> Result<()> {
-        if self.is_own() {
-            return Ok(());
-        }
-        card::threads(self.pid).map_err(|_| Errno::ENOENT)?;
-        Err(Errno::EACCES)
     }
 }
 
@@ -108,9 +101,12 @@ fn number(name: &str) -> Option<u32> {
 }
 
 fn descriptor(task: Task, name: &str) -> Result<i32> {
-    task.need_own()?;
-    let fd = number(name).map(|fd| fd as i32);
-    fd.filter(|&fd| table::get(fd).is_ok()).ok_or(Errno::ENOENT)
+    let fd = number(name).ok_or(Errno::ENOENT)? as i32;
+    let is_open = match task.is_own() {
+        true => table::get(fd).is_ok(),
+        false => held::descriptors(task.pid)?.contains(&(fd as usize)),
+    };
+    is_open.then_some(fd).ok_or(Errno::ENOENT)
 }
 
 /// What the entry `names` of a task's folder is, and which entry of the host's stands in for it.
@@ -247,7 +243,7 @@ fn walk(mut path: &[u8], follows: bool) -> Result<core::result::Result<Place, Ve
         let (on_host, node) = look_up(&names)?;
         match node.as_ref().map(|node| (node, &node.kind)) {
             Some((node, Kind::Link(link))) if follows || !rest.is_empty() => {
-                let Link::Descriptor(fd) = *link else {
+                let (&Link::Descriptor(fd), true) = (link, node.task.is_own()) else {
                     let text = node.link_text()?;
                     let folder: &[u8] = if text.starts_with(b"/") {
                         b""

@@ -9,9 +9,8 @@ use core::cell::{Cell, RefCell};
 use limen_protocol::call::HERE;
 use linux_raw_sys::general::*;
 
-use super::{Kind, Listing, Node, Text, card, text};
+use super::{Kind, Listing, Node, Text, card, held, text};
 use crate::files::file::File;
-use crate::files::table;
 use crate::files::virtual_file::VirtualFile;
 use crate::lock::Locked;
 use crate::task::thread;
@@ -54,8 +53,8 @@ impl Node {
             Kind::Folder(Some(Listing::Threads)) => {
                 Some([2 + card::threads(self.task.pid).ok()?.len() as u64, 0])
             }
-            Kind::Folder(Some(Listing::Descriptors)) if self.task.is_own() => {
-                Some([2, table::files().len() as u64])
+            Kind::Folder(Some(Listing::Descriptors)) => {
+                Some([2, held::descriptors(self.task.pid).ok()?.len() as u64])
             }
             _ => None,
         }
@@ -80,7 +79,7 @@ impl Node {
             Kind::Link(_) => return Err(Errno::ELOOP),
             Kind::Folder(_) if writes => return Err(Errno::EISDIR),
             Kind::Folder(Some(Listing::Threads)) => on_host(O_PATH)?,
-            Kind::Folder(_) => self.task.need_own().and_then(|()| on_host(O_PATH))?,
+            Kind::Folder(_) => held::descriptors(self.task.pid).and_then(|_| on_host(O_PATH))?,
             Kind::Text(text) if writes && text != Text::Name => return Err(Errno::EACCES),
             Kind::Text(Text::Name | Text::Stat | Text::Status) => on_host(O_RDONLY | kept)?,
             Kind::Text(_) => on_host(O_PATH | kept)?,
@@ -99,10 +98,10 @@ impl Node {
 impl OpenNode {
     /// The numbers in a folder that we list, in order, and their type.
     fn entries(&self) -> Result<(Vec<usize>, u32)> {
-        let descriptors = || (0..table::size()).filter(|&fd| table::get(fd as i32).is_ok());
+        let descriptors = || held::descriptors(self.node.task.pid);
         Ok(match self.node.kind {
-            Kind::Folder(Some(Listing::Descriptors)) => (descriptors().collect(), DT_LNK),
-            Kind::Folder(Some(Listing::DescriptorInfos)) => (descriptors().collect(), DT_REG),
+            Kind::Folder(Some(Listing::Descriptors)) => (descriptors()?, DT_LNK),
+            Kind::Folder(Some(Listing::DescriptorInfos)) => (descriptors()?, DT_REG),
             Kind::Folder(_) => {
                 let task = self.node.task;
                 let threads = card::threads(task.pid).unwrap_or_default().into_iter();

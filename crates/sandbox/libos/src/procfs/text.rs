@@ -11,7 +11,7 @@ use linux_raw_sys::general::*;
 use syscalls::Sysno;
 
 use super::card::{self, ThreadFacts, take_word};
-use super::{Kind, Link, Node, Task, Text};
+use super::{Kind, Link, Node, Task, Text, held};
 use crate::files::file::File;
 use crate::files::table;
 use crate::link::Slot;
@@ -122,6 +122,10 @@ fn signals(pid: u32) -> Option<[u64; 3]> {
     Some([pending, ignored, caught])
 }
 
+fn umask(pid: u32) -> Option<u32> {
+    card::take(&mut &card::read(pid, Part::Umask).ok()?[..]).map(u32::from_ne_bytes)
+}
+
 /// The text of the host's file that stands in for ours.
 fn host_text(file: &File) -> Result<String> {
     let (mut slot, len) = (Slot::take(), HOST_TEXT);
@@ -183,6 +187,7 @@ fn status(task: Task, on_host: &str) -> Result<Vec<u8>> {
             "Name" => String::from_utf8_lossy(facts.name())
                 .replace('\\', "\\\\")
                 .replace('\n', "\\n"),
+            "Umask" => umask(task.pid).map_or(value.into(), |mask| format!("{mask:04o}")),
             "State" => facts.state(task, value).into(),
             "Pid" | "NSpid" => task.tid.unwrap_or(task.pid).to_string(),
             "Threads" => facts.count.to_string(),
@@ -270,6 +275,7 @@ pub fn make(task: Task, text: Text, file: &File) -> Result<Vec<u8>> {
         Text::Stat => stat(task, &host_text(file)?),
         Text::Status => status(task, &host_text(file)?),
         Text::Limits => limits(task.pid),
+        Text::DescriptorInfo(fd) if !task.is_own() => held::info(task.pid, fd),
         Text::DescriptorInfo(fd) => descriptor_info(fd),
         Text::Ipc(path) => ipc_file(path),
     }
@@ -290,6 +296,12 @@ impl Node {
     pub fn link_text(&self) -> Result<Vec<u8>> {
         match &self.kind {
             Kind::Link(Link::Fixed(text)) => Ok(text.clone().into()),
+            Kind::Link(Link::Descriptor(fd)) if !self.task.is_own() => {
+                held::path(self.task.pid, Some(*fd))
+            }
+            Kind::Link(Link::WorkingDirectory) if !self.task.is_own() => {
+                held::path(self.task.pid, None)
+            }
             Kind::Link(Link::Descriptor(fd)) => path_of(&*table::get(*fd)?),
             Kind::Link(Link::Program) => {
                 card::program(self.task.pid).map_err(|errno| match errno {
@@ -298,7 +310,6 @@ impl Node {
                 })
             }
             Kind::Link(Link::WorkingDirectory) => {
-                self.task.need_own()?;
                 let mut path = alloc::vec![0; PATH_MAX as usize];
                 let len = sys::call(Sysno::getcwd, &[path.as_mut_ptr() as usize, path.len()])?;
                 path.truncate(len - 1);

@@ -21,6 +21,8 @@ pub enum ProcFile {
     Stat(i32),
     Status(i32),
     Maps,
+    /// The `maps` of the process that reads it.
+    OwnMaps,
     MountInfo,
     Mounts,
     /// A table with a line for each interface, address or route.
@@ -38,7 +40,9 @@ impl ProcFile {
     fn source(self, file: impl AsFd) -> Result<Vec<u8>> {
         let path = match self {
             Self::LibraryOs | Self::Empty => return Ok(Vec::new()),
-            Self::Stat(_) | Self::Status(_) | Self::Maps => return read_whole(file),
+            Self::Stat(_) | Self::Status(_) | Self::Maps | Self::OwnMaps => {
+                return read_whole(file);
+            }
             Self::MountInfo => "/proc/self/mountinfo".into(),
             Self::Mounts => "/proc/self/mounts".into(),
             Self::Network(name) => format!("/proc/self/net/{name}"),
@@ -56,7 +60,7 @@ impl ProcFile {
             Self::LibraryOs | Self::Empty => Vec::new(),
             Self::Stat(pid) => view.stat(pid, &text)?.into(),
             Self::Status(pid) => view.status(pid, &text)?.into(),
-            Self::Maps => view.maps(bytes),
+            Self::Maps | Self::OwnMaps => view.maps(bytes),
             Self::MountInfo => lines(&|line| view.mount_info(line)),
             Self::Mounts => lines(&|line| view.mount(line)),
             Self::Network(_) if view.policy.network.all => bytes.into(),

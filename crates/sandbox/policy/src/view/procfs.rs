@@ -72,6 +72,7 @@ impl View {
             [name] if PROCESS_ENTRIES.contains(&name) => of_sandbox(Some(ProcFile::Empty)),
             ["mountinfo"] => self.guarded(&format!("{sandbox}/{path}"), ProcFile::MountInfo),
             ["mounts"] => self.guarded(&format!("{sandbox}/{path}"), ProcFile::Mounts),
+            ["maps"] if sandbox == self.sandbox_pid => of_sandbox(Some(ProcFile::OwnMaps)),
             ["maps" | "smaps"] => of_sandbox(Some(ProcFile::Maps)),
             ["net", name] => match PROC_NET.iter().find(|&&it| it == name) {
                 Some(name) => self.guarded(&format!("{sandbox}/{path}"), ProcFile::Network(name)),
