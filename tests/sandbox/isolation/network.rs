@@ -229,7 +229,12 @@ fn net_allows_only_plain_tcp_and_udp() {
         for (family, kind, protocol, error) in [
             (AF_INET, libc::SOCK_RAW, libc::IPPROTO_ICMP, Errno::ACCESS),
             (libc::AF_PACKET, SOCK_DGRAM, 0, Errno::ACCESS),
-            (libc::AF_NETLINK, libc::SOCK_RAW, 0, Errno::ACCESS),
+            (
+                libc::AF_NETLINK,
+                libc::SOCK_RAW,
+                libc::NETLINK_SOCK_DIAG,
+                Errno::ACCESS,
+            ),
             (
                 AF_INET,
                 SOCK_STREAM,
