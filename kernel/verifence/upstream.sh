@@ -8,7 +8,7 @@
 # names contain TEXT. Each mode gets a guest:
 #
 #   classic   kernel.bpf_verifence=0, which the others are compared with
-#   default   VeriFence defends the unprivileged tests
+#   everybody kernel.bpf_verifence=2: VeriFence defends the unprivileged tests
 #   forced    kernel.bpf_spec_force=1: it defends the privileged ones too
 #
 # The kernel and `limen` must be built already.
@@ -28,6 +28,7 @@ in_guest() {
 	echo 0 >/proc/sys/kernel/unprivileged_bpf_disabled
 	case $1 in
 	classic) echo 0 >/proc/sys/kernel/bpf_verifence ;;
+	everybody) echo 2 >/proc/sys/kernel/bpf_verifence ;;
 	forced)
 		echo 1 >/proc/sys/kernel/bpf_spec_force
 		which=privileged
@@ -87,7 +88,7 @@ for suite in "${suites[@]}"; do
 done
 
 guests=()
-for mode in classic default forced; do
+for mode in classic everybody forced; do
 	"$limen" vm --cpus 1 --timeout 3000 -- "$here/upstream.sh" --in-guest "$mode" "$cache/selftests" "$text" </dev/null >"$out/$mode.log" &
 	guests+=($!)
 done
@@ -97,13 +98,13 @@ for guest in "${guests[@]}"; do
 done
 ((status == 0)) || say "a guest failed"
 
-for mode in classic default forced; do
+for mode in classic everybody forced; do
 	awk -f "$here/outcomes.awk" "$out/$mode.log" >"$out/$mode.txt"
 	awk -F'\t' -v mode=$mode '($3 != "-" || $2 != "pass") && !(mode == "forced" && /@unpriv/) { count[$2]++ }
 		END { printf "upstream: %s: %d tests pass, %d fail, %d are skipped\n", mode, count["pass"], count["fail"], count["skip"]
 		      exit !count["pass"] }' "$out/$mode.txt" || status=1
 done
-for mode in default forced; do
+for mode in everybody forced; do
 	awk -v mode=$mode -f "$here/differences.awk" "$out/classic.txt" "$out/$mode.txt"
 done >"$out/differences.txt"
 # An entry that no longer applies fails too, so that the list stays true.

@@ -3,6 +3,12 @@
 #define _UAPI_LINUX_BPF_VERIFENCE_H
 
 /*
+ * In prog_flags of BPF_PROG_LOAD: exempt this program from kernel.bpf_spec_force.
+ * It takes CAP_SYS_ADMIN. Its opposite, BPF_F_VERIFENCE, is in <linux/bpf.h>.
+ */
+#define BPF_F_NO_VERIFENCE	(1U << 9)
+
+/*
  * A speculation barrier, as bpf_prog_info.xlated_prog_insns shows it:
  *
  *   code  BPF_NOSPEC_CODE
@@ -32,7 +38,7 @@ enum bpf_nospec_reason {
 	BPF_NOSPEC_POINTER_ALU	= 0x105,
 	/* The call is safe only for some values of a scalar argument. */
 	BPF_NOSPEC_ARGUMENT	= 0x106,
-	/* The call before it reaches into a map without a mask. */
+	/* The call before it reaches into a map or a dynptr without a mask. */
 	BPF_NOSPEC_ARRAY	= 0x107,
 	/* The verifier had no time or memory left to follow a path from here. */
 	BPF_NOSPEC_LIMIT	= 0x108,

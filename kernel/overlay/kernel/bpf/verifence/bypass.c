@@ -49,14 +49,15 @@ static bool any(const unsigned long *map, struct vf_range range)
 	return find_next_bit(map, end, MAX_BPF_STACK + range.from) < end;
 }
 
-static void write_bytes(struct bytes *bytes, const struct vf_stack_use *use)
+/* With @settled, a barrier of its own follows each of these stores. */
+static void write_bytes(struct bytes *bytes, const struct vf_stack_use *use, bool settled)
 {
 	for (int off = use->written.from; off < use->written.to; off++) {
 		int bit = MAX_BPF_STACK + off;
 
 		if (use->pointer)
 			__set_bit(bit, bytes->secret);
-		if (test_bit(bit, bytes->secret))
+		if (!settled && test_bit(bit, bytes->secret))
 			__set_bit(bit, bytes->at_risk);
 		if (use->certain && !use->pointer)
 			__clear_bit(bit, bytes->secret);
@@ -89,7 +90,8 @@ static void run_insn(struct flow *flow, u32 idx, struct bytes *bytes)
 	if (seen->removed)
 		return;
 
-	write_bytes(bytes, use);
+	/* These write only through a callee, whose stores analyse() fences if one is at risk. */
+	write_bytes(bytes, use, calls_static(env, idx) || vf_is_loop(insn));
 	if (any(bytes->secret, use->lent))
 		flow->callers_at_risk = true;
 
@@ -108,7 +110,8 @@ static void enter_loop(struct flow *flow, u32 idx, u32 head, struct bytes *bytes
 	struct bpf_insn_aux_data *aux = env->insn_aux_data;
 	const struct vf_insn *seen = &env->verifence->insns[idx];
 
-	if (aux[idx].scc || !aux[head].scc || vf_is_call(&env->prog->insnsi[idx]) ||
+	if (aux[idx].scc || !aux[head].scc || aux[head].nospec ||
+	    vf_is_call(&env->prog->insnsi[idx]) ||
 	    !any(bytes->at_risk, flow->loop_reads[aux[head].scc]))
 		return;
 	if (seen->removed || vf_empty(seen->stack.written))

@@ -2,13 +2,51 @@
 /* Which programs are defended, and by whom. */
 #include <linux/btf.h>
 #include <linux/cpu.h>
+#include <linux/nospec.h>
+#include <linux/prctl.h>
 #include <linux/slab.h>
 #include <linux/sysctl.h>
 
 #include "internal.h"
 
+/* Whose defended programs get VeriFence. The others get the verifier's own defences. */
+enum vf_scope {
+	VF_NOBODY,
+	VF_CAP_BPF,
+	VF_EVERYBODY,
+};
+
 static int sysctl_spec_force __read_mostly;
-static int sysctl_verifence __read_mostly = 1;
+static int sysctl_verifence __read_mostly = VF_CAP_BPF;
+
+static bool in_scope(const struct bpf_verifier_env *env)
+{
+	return READ_ONCE(sysctl_verifence) >= (env->bpf_capable ? VF_CAP_BPF : VF_EVERYBODY);
+}
+
+/*
+ * Whether no load can bypass a store, on any CPU and until the next boot. A setting
+ * for one task, which has PR_SPEC_PRCTL, will not do: a program runs in any task.
+ */
+static bool store_bypass_disabled(void)
+{
+	return arch_prctl_spec_ctrl_get(current, PR_SPEC_STORE_BYPASS) == PR_SPEC_DISABLE;
+}
+
+/* An exemption is for whoever could clear kernel.bpf_spec_force. No token grants it. */
+static int check_exemption(struct bpf_verifier_env *env, u32 prog_flags)
+{
+	if (!capable(CAP_SYS_ADMIN)) {
+		bpf_verifier_log_write(env, "BPF_F_NO_VERIFENCE requires CAP_SYS_ADMIN\n");
+		return -EPERM;
+	}
+	/* Some types of program are defended whoever loads them. */
+	if (prog_flags & BPF_F_VERIFENCE || !env->bypass_spec_v1) {
+		bpf_verifier_log_write(env, "BPF_F_NO_VERIFENCE on a program that must be defended\n");
+		return -EINVAL;
+	}
+	return 0;
+}
 
 int bpf_verifence_init(struct bpf_verifier_env *env, u32 prog_flags)
 {
@@ -16,6 +54,9 @@ int bpf_verifence_init(struct bpf_verifier_env *env, u32 prog_flags)
 
 	BTF_TYPE_EMIT_ENUM(BPF_F_VERIFENCE);
 	BUILD_BUG_ON(BPF_NOSPEC_CODE != (BPF_ST | BPF_NOSPEC));
+
+	if (prog_flags & BPF_F_NO_VERIFENCE)
+		return check_exemption(env, prog_flags);
 
 	if (cpu_mitigations_off() || bpf_prog_is_offloaded(env->prog->aux)) {
 		if (!(prog_flags & BPF_F_VERIFENCE))
@@ -29,7 +70,7 @@ int bpf_verifence_init(struct bpf_verifier_env *env, u32 prog_flags)
 		env->bypass_spec_v1 = bpf_jit_bypass_spec_v1();
 		env->bypass_spec_v4 = bpf_jit_bypass_spec_v4();
 	}
-	if (env->bypass_spec_v1 || !READ_ONCE(sysctl_verifence))
+	if (env->bypass_spec_v1 || !in_scope(env))
 		return 0;
 
 	vf = kzalloc_obj(*vf, GFP_KERNEL_ACCOUNT);
@@ -43,6 +84,8 @@ int bpf_verifence_init(struct bpf_verifier_env *env, u32 prog_flags)
 	vf->insns = kvzalloc_objs(*vf->insns, vf->insn_cnt, GFP_KERNEL_ACCOUNT);
 	if (!vf->insns)
 		return -ENOMEM;
+
+	env->bypass_spec_v4 |= store_bypass_disabled();
 
 	/*
 	 * From here on the verifier checks the real paths as it would without
@@ -97,7 +140,7 @@ static const struct ctl_table verifence_table[] = {
 		.mode		= 0644,
 		.proc_handler	= switch_handler,
 		.extra1		= SYSCTL_ZERO,
-		.extra2		= SYSCTL_ONE,
+		.extra2		= SYSCTL_TWO,
 	},
 };
 

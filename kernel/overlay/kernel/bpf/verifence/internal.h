@@ -46,6 +46,8 @@ struct vf_insn {
 	bool state_lost;
 	bool visited;
 	bool unmasked_array;
+	/* Its barrier is what ends some speculative path */
+	bool ends_path;
 	/* A spill or fill around a bpf_fastcall function, which is never executed */
 	bool removed;
 };
@@ -96,6 +98,8 @@ struct bpf_verifence {
 	 * instruction of the callback that takes the barrier. Otherwise it is 0.
 	 */
 	u32 gate;
+	/* Where an iterator has just ended, if a state in which it goes on waits there too */
+	u32 after_fork;
 	/* States that a fenced instruction left on the verifier's stack */
 	int stale;
 	u16 stack_depth[BPF_MAX_SUBPROGS + 2];
@@ -119,6 +123,11 @@ static inline void vf_extend(struct vf_range *range, struct vf_range more)
 static inline bool vf_is_call(const struct bpf_insn *insn)
 {
 	return BPF_CLASS(insn->code) == BPF_JMP && BPF_OP(insn->code) == BPF_CALL;
+}
+
+static inline bool vf_is_loop(const struct bpf_insn *insn)
+{
+	return bpf_helper_call(insn) && insn->imm == BPF_FUNC_loop;
 }
 
 /* Constant on every path of the control-flow graph and never in memory, so in speculation too. */
@@ -146,6 +155,9 @@ void vf_merge_stack_use(struct bpf_verifier_env *env, const struct bpf_insn *ins
 
 /* bypass.c */
 int vf_fence_stores(struct bpf_verifier_env *env);
+
+/* redundant.c */
+int vf_drop_redundant(struct bpf_verifier_env *env);
 
 /* arrays.c */
 void vf_before_array_call(struct bpf_verifier_env *env, const struct bpf_insn *insn);

@@ -127,6 +127,15 @@ static void keep(struct bpf_verifence *vf, struct vf_state *state, struct list_h
 	vf->state_cnt++;
 }
 
+/* Whether a barrier at @idx ends a path. That path then relies on it. */
+static bool meets_barrier(struct bpf_verifier_env *env, u32 idx)
+{
+	if (!env->insn_aux_data[idx].nospec)
+		return false;
+	env->verifence->insns[idx].ends_path = true;
+	return true;
+}
+
 /* Have the current state followed speculatively from @idx. Returns -ENOSPC if it cannot be. */
 int vf_try_defer(struct bpf_verifier_env *env, u32 idx, u32 gate, enum bpf_nospec_reason origin)
 {
@@ -135,7 +144,7 @@ int vf_try_defer(struct bpf_verifier_env *env, u32 idx, u32 gate, enum bpf_nospe
 	struct census census;
 	int err;
 
-	if (env->insn_aux_data[gate ?: idx].nospec)
+	if (meets_barrier(env, gate ?: idx))
 		return 0;
 
 	state = copy_state(env, idx, gate);
@@ -207,14 +216,14 @@ int bpf_verifence_begin_speculation(struct bpf_verifier_env *env)
 	return vf->stores ? vf_fence_stores(env) : 0;
 }
 
-/* Make the next waiting state the current one. Returns 1 if there was one. */
+/* Make the next waiting state the current one. Returns 1 if there was one, and 0 only once. */
 int bpf_verifence_next_path(struct bpf_verifier_env *env)
 {
 	struct bpf_verifence *vf = env->verifence;
 	struct vf_state *state = list_first_entry_or_null(&vf->waiting, struct vf_state, node);
 
 	if (!state)
-		return 0;
+		return vf_drop_redundant(env);
 	list_move(&state->node, &vf->followed);
 	vf->origin = state->origin;
 	vf->gate = state->gate;
@@ -253,6 +262,17 @@ static int visit_join(struct bpf_verifier_env *env, u32 idx)
 	return 0;
 }
 
+/*
+ * With CAP_BPF, dead code goes, and whatever follows it moves into its place. A
+ * branch into it becomes a plain jump, and a dead callback leaves a stub. Any other
+ * way in needs a barrier, such as the return to a call that really always throws.
+ */
+static void enter_dead_code(struct bpf_verifier_env *env, int from, u32 to)
+{
+	if (!bpf_insn_is_cond_jump(env->prog->insnsi[from].code) && bpf_find_subprog(env, to) < 0)
+		vf_fence(env, from, env->verifence->origin);
+}
+
 static int visit(struct bpf_verifier_env *env)
 {
 	struct bpf_verifence *vf = env->verifence;
@@ -272,11 +292,13 @@ static int visit(struct bpf_verifier_env *env)
 		cur->speculative = true;
 		return 1;
 	}
-	if (env->insn_aux_data[vf->gate ?: idx].nospec)
+	if (meets_barrier(env, vf->gate ?: idx))
 		return 1;
-	/* With CAP_BPF, dead code goes, and the branches into it become plain jumps. */
-	if (!aux->seen && env->bpf_capable)
+	if (!aux->seen && env->bpf_capable) {
+		if (!at_start)
+			enter_dead_code(env, env->prev_insn_idx, idx);
 		return 1;
+	}
 	if (env->insn_processed >= vf->budget_end || env->stack_size >= MAX_STATES) {
 		vf_fence(env, vf->gate ?: idx, BPF_NOSPEC_LIMIT);
 		return 1;

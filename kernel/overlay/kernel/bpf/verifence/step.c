@@ -6,6 +6,7 @@
  * decide whether the instruction may run: only if the verifier accepts it as it
  * would on a real path, and as the real paths have it compiled.
  */
+#include <linux/btf_ids.h>
 #include <linux/tnum.h>
 
 #include "internal.h"
@@ -33,9 +34,15 @@ void vf_set_range(struct bpf_reg_state *reg, s64 min, s64 max)
 		reg->var_off = tnum_range(min, max);
 }
 
-static bool is_loop(const struct bpf_insn *insn)
+/* The instruction is safe only with the operands of a real path. */
+static void require_barrier(struct bpf_verifier_env *env)
 {
-	return bpf_helper_call(insn) && insn->imm == BPF_FUNC_loop;
+	struct vf_step *step = &env->verifence->step;
+
+	if (env->cur_state->speculative)
+		step->unsafe = true;
+	else
+		vf_fence(env, step->idx, BPF_NOSPEC_ARGUMENT);
 }
 
 /*
@@ -51,13 +58,10 @@ void bpf_verifence_scalar_matters(struct bpf_verifier_env *env, int regno)
 			   cur_regs(env)[insn->dst_reg].type == PTR_TO_MAP_VALUE;
 
 	/* before_loop() sees to the count of bpf_loop(). */
-	if (!(vf_is_call(insn) || stores_kptr) || (is_loop(insn) && regno == BPF_REG_1) ||
+	if (!(vf_is_call(insn) || stores_kptr) || (vf_is_loop(insn) && regno == BPF_REG_1) ||
 	    vf_is_constant(&env->insn_aux_data[step->idx], regno))
 		return;
-	if (env->cur_state->speculative)
-		step->unsafe = true;
-	else
-		vf_fence(env, step->idx, BPF_NOSPEC_ARGUMENT);
+	require_barrier(env);
 }
 
 static bool is_branch(const struct bpf_insn *insn)
@@ -98,13 +102,30 @@ static int before_branch(struct bpf_verifier_env *env, const struct bpf_insn *in
 	return 0;
 }
 
+/*
+ * Whether this tests the NULL with which an iterator has just ended. The other side
+ * is followed anyway, with an element, and a NULL in place of that is harmless.
+ */
+static bool ends_iteration(struct bpf_verifier_env *env, const struct bpf_insn *insn)
+{
+	struct bpf_verifence *vf = env->verifence;
+
+	if (!vf->after_fork || vf->after_fork != vf->step.idx ||
+	    env->insn_aux_data[vf->step.idx].jump_target)
+		return false;
+	return (insn->code == (BPF_JMP | BPF_JEQ | BPF_K) ||
+		insn->code == (BPF_JMP | BPF_JNE | BPF_K)) &&
+	       insn->dst_reg == BPF_REG_0 && !insn->imm &&
+	       cur_regs(env)[BPF_REG_0].type == SCALAR_VALUE;
+}
+
 /* If the verifier knew the outcome, it has pushed no state for the other side. */
 static int after_branch(struct bpf_verifier_env *env, const struct bpf_insn *insn)
 {
 	struct vf_step *step = &env->verifence->step;
 	bool taken = env->insn_idx != step->idx;
 
-	if (env->stack_size != step->stack_size || !insn->off)
+	if (env->stack_size != step->stack_size || !insn->off || ends_iteration(env, insn))
 		return 0;
 	return vf_defer(env, step->idx + 1 + (taken ? 0 : insn->off), 0, BPF_NOSPEC_PATH);
 }
@@ -112,7 +133,6 @@ static int after_branch(struct bpf_verifier_env *env, const struct bpf_insn *ins
 /* The test that ends bpf_loop() is a branch too, so the callback may run once more. */
 static int before_loop(struct bpf_verifier_env *env, u32 idx)
 {
-	struct bpf_loop_inline_state *inlining = &env->insn_aux_data[idx].loop_inline_state;
 	struct bpf_reg_state *count = &cur_regs(env)[BPF_REG_1];
 	const struct bpf_reg_state *callback = &cur_regs(env)[BPF_REG_2];
 
@@ -125,12 +145,38 @@ static int before_loop(struct bpf_verifier_env *env, u32 idx)
 	if (cur_func(env)->callback_depth < reg_umax(count))
 		return 0;
 
-	/* A callback that never runs is removed, and must leave no direct call behind. */
-	if (!reg_umax(count)) {
-		inlining->initialized = true;
-		inlining->fit_for_inline = false;
-	}
+	/* Of a callback that no real path runs, a barrier and an exit will be left. */
 	return vf_defer(env, idx, env->subprog_info[callback->subprogno].start, BPF_NOSPEC_PATH);
+}
+
+BTF_ID_LIST(slice_kfuncs)
+BTF_ID(func, bpf_dynptr_slice)
+BTF_ID(func, bpf_dynptr_slice_rdwr)
+
+/* Whether the call returns a pointer at an offset that it checks with a branch, and no mask. */
+static bool returns_unmasked(const struct bpf_insn *insn)
+{
+	if (bpf_helper_call(insn))
+		return insn->imm == BPF_FUNC_dynptr_data || insn->imm == BPF_FUNC_per_cpu_ptr;
+	return bpf_pseudo_kfunc_call(insn) && !insn->off &&
+	       (insn->imm == slice_kfuncs[0] || insn->imm == slice_kfuncs[1]);
+}
+
+static void before_call(struct bpf_verifier_env *env, const struct bpf_insn *insn, u32 idx)
+{
+	if (returns_unmasked(insn) && !env->cur_state->speculative)
+		vf_fence(env, idx + 1, BPF_NOSPEC_ARRAY);
+	if (!bpf_helper_call(insn))
+		return;
+
+	/*
+	 * A mispredicted NULL is a harmless address, but not once a CPU's offset is
+	 * added. Only a pointer of this very type, to a variable, cannot be NULL.
+	 */
+	if (insn->imm == BPF_FUNC_this_cpu_ptr &&
+	    cur_regs(env)[BPF_REG_1].type != (PTR_TO_BTF_ID | MEM_PERCPU))
+		require_barrier(env);
+	vf_before_array_call(env, insn);
 }
 
 static struct vf_extents get_extents(const struct bpf_verifier_env *env)
@@ -182,14 +228,17 @@ int bpf_verifence_before_insn(struct bpf_verifier_env *env)
 		memcpy(&step->aux, &env->insn_aux_data[step->idx], sizeof(step->aux));
 		step->extents = get_extents(env);
 		recall_constants(env, &step->aux);
+		/* What a speculative path fails to release is not lost. */
+		if (insn->code == (BPF_JMP | BPF_EXIT) && !env->cur_state->curframe)
+			env->cur_state->acquired_refs = 0;
 	}
 
 	if (is_branch(insn))
 		return before_branch(env, insn, step->idx);
-	if (is_loop(insn))
+	if (vf_is_loop(insn))
 		return before_loop(env, step->idx);
-	if (bpf_helper_call(insn))
-		vf_before_array_call(env, insn);
+	if (vf_is_call(insn))
+		before_call(env, insn, step->idx);
 	if (insn->code == (BPF_ALU64 | BPF_ADD | BPF_X) ||
 	    insn->code == (BPF_ALU64 | BPF_SUB | BPF_X))
 		return vf_before_alu(env, insn);
@@ -226,6 +275,7 @@ int bpf_verifence_after_insn(struct bpf_verifier_env *env, int err)
 	struct bpf_verifence *vf = env->verifence;
 	struct vf_step *step = &vf->step;
 	const struct bpf_insn *insn = &env->prog->insnsi[step->idx];
+	bool forked;
 
 	if (err == -ENOMEM || err == -EFAULT || (err < 0 && !env->cur_state->speculative))
 		return err;
@@ -248,5 +298,9 @@ int bpf_verifence_after_insn(struct bpf_verifier_env *env, int err)
 			vf->gate = step->idx;
 	}
 
-	return is_branch(insn) ? after_branch(env, insn) ?: err : err;
+	if (is_branch(insn))
+		err = after_branch(env, insn) ?: err;
+	forked = env->insn_aux_data[step->idx].is_iter_next && env->stack_size > step->stack_size;
+	vf->after_fork = forked ? step->idx + 1 : 0;
+	return err;
 }
