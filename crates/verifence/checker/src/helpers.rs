@@ -1,21 +1,21 @@
 //! What helpers demand of their arguments, and what they give back.
 
-use crate::machine::{Machine, Misprediction};
-use crate::program::{Helper, MapKind};
+use crate::machine::Machine;
+use crate::program::MapKind;
 use crate::report::{Fault, Stop};
+use crate::signatures::Helper;
 use crate::value::{Object, Tag, Value};
 
-const E2BIG: i64 = 7;
 const EAGAIN: i64 = 11;
 const EFAULT: i64 = 14;
 const EINVAL: i64 = 22;
 
 /// A helper's memory argument, located.
 #[derive(Clone, Copy)]
-struct Buffer {
-    object: Object,
-    start: usize,
-    size: usize,
+pub struct Buffer {
+    pub object: Object,
+    pub start: usize,
+    pub size: usize,
 }
 
 impl Buffer {
@@ -29,12 +29,26 @@ impl Buffer {
 
 impl Machine<'_> {
     pub fn call_helper(&mut self, imm: i32) -> Result<(), Stop> {
+        self.cpu.calls += u32::from(self.heap.unknown.is_some());
         let helper = self.program.helpers.get(&imm);
         let result = match *helper.ok_or_else(|| self.unmodelled("this helper"))? {
             Helper::Lookup(kind) => return self.lookup(kind, false),
-            Helper::LookupElement => return self.lookup(Some(MapKind::Hash), true),
+            Helper::LookupElement => return self.lookup(None, true),
             Helper::Update(kind) => self.update(kind)?,
-            Helper::TailCall => self.tail_call()?,
+            Helper::TailCall => return self.tail_call(),
+            Helper::Loop => return self.start_rounds(false),
+            Helper::ForEach => return self.start_rounds(true),
+            Helper::IteratorNew(words) => self.new_iterator(words)?,
+            Helper::IteratorNext(words) => return self.advance_iterator(words),
+            Helper::IteratorDestroy(words) => self.destroy_iterator(words)?,
+            Helper::DynptrFromMemory => self.dynptr_from_memory()?,
+            Helper::DynptrFromPacket => self.dynptr_from_packet()?,
+            Helper::DynptrRead => self.dynptr_read()?,
+            Helper::DynptrWrite => self.dynptr_write()?,
+            Helper::DynptrData => self.dynptr_data(3)?,
+            Helper::DynptrSlice => self.dynptr_data(4)?,
+            Helper::Plain(signature) => self.plain(signature)?,
+            Helper::MapUser => self.map_user()?,
             Helper::Reserve => self.reserve()?,
             Helper::Release => self.release()?,
             Helper::Output => self.output()?,
@@ -46,43 +60,40 @@ impl Machine<'_> {
         Ok(())
     }
 
-    fn scalar(&self, register: usize) -> Result<u64, Fault> {
+    pub fn scalar(&self, register: usize) -> Result<u64, Fault> {
         self.cpu.registers[register].observe(self.program.perfmon)
     }
 
     /// The object that an argument points to the start of, or none if it is NULL.
-    fn handle(&self, register: usize) -> Result<Option<Object>, Fault> {
+    pub fn handle(&self, register: usize) -> Result<Option<Object>, Fault> {
         match self.address(self.cpu.registers[register], 0)? {
-            Some((_, offset)) if offset != 0 => Err(Fault::WrongArgument),
+            Some((object, offset)) if offset != 0 && object != Object::Kernel => {
+                Err(Fault::WrongArgument)
+            }
             address => Ok(address.map(|(object, _)| object)),
         }
     }
 
-    fn context(&self) -> Result<(), Fault> {
+    pub fn context(&self) -> Result<(), Fault> {
         match self.handle(1)? {
-            None | Some(Object::Context) => Ok(()),
+            None | Some(Object::Context | Object::Kernel) => Ok(()),
             Some(_) => Err(Fault::WrongArgument),
         }
     }
 
-    fn map(&self, register: usize, kinds: &[MapKind]) -> Result<u16, Fault> {
+    /// The map in a register, which must be of one of `kinds`, unless there are none.
+    pub fn map(&self, register: usize, kinds: &[MapKind]) -> Result<u16, Fault> {
         match self.handle(register)? {
-            Some(Object::Map(map)) if kinds.contains(&self.program.maps[usize::from(map)].kind) => {
+            Some(Object::Map(map))
+                if kinds.is_empty() || kinds.contains(&self.described(map).kind) =>
+            {
                 Ok(map)
             }
             _ => Err(Fault::WrongArgument),
         }
     }
 
-    /// The map in R1, for a function that serves `kind` or any.
-    fn keyed_map(&self, kind: Option<MapKind>) -> Result<u16, Fault> {
-        match kind {
-            Some(kind) => self.map(1, &[kind]),
-            None => self.map(1, &[MapKind::Array, MapKind::PerCpuArray, MapKind::Hash]),
-        }
-    }
-
-    fn buffer(&self, register: usize, size: u64) -> Result<Option<Buffer>, Fault> {
+    pub fn buffer(&self, register: usize, size: u64) -> Result<Option<Buffer>, Fault> {
         let Some((object, offset)) = self.address(self.cpu.registers[register], 0)? else {
             return Ok(None);
         };
@@ -95,7 +106,7 @@ impl Machine<'_> {
     }
 
     /// Reads an argument's memory in pieces. The helper may branch on any, stale ones too.
-    fn consume(&mut self, register: usize, size: u64) -> Result<Vec<u64>, Stop> {
+    pub fn consume(&mut self, register: usize, size: u64) -> Result<Vec<u64>, Stop> {
         let Some(buffer) = self.buffer(register, size)? else {
             return Ok(Vec::new());
         };
@@ -114,97 +125,67 @@ impl Machine<'_> {
         buffer.pieces().map(read).collect()
     }
 
-    fn lookup(&mut self, kind: Option<MapKind>, element: bool) -> Result<(), Stop> {
-        let map = self.keyed_map(kind)?;
-        let Some(key) = self.buffer(2, self.program.maps[usize::from(map)].key_size.into())? else {
-            self.cpu.return_with(Value::ABSENT);
+    /// Writes a located argument in pieces, each from its distance from the start.
+    pub fn fill(
+        &mut self,
+        to: Option<Buffer>,
+        bits: impl Fn(&Self, usize) -> u64,
+    ) -> Result<(), Stop> {
+        let Some(to) = to else {
             return Ok(());
         };
-        let find = |machine: &mut Self, key| machine.find(map, key, element);
-        let key = self.read(key.object, key.start, key.size, &find)?;
-        find(self, key)
-    }
-
-    fn find(&mut self, index: u16, key: Value, element: bool) -> Result<(), Stop> {
-        let key = key.observe(self.program.perfmon)?;
-        let map = &self.program.maps[usize::from(index)];
-        let offset = if element { -i64::from(map.header) } else { 0 };
-        let value = |entry| Value::pointer(Object::Value { map: index, entry }, offset);
-        if map.kind != MapKind::Hash && key >= map.entries.into() {
-            // The function masks the index with a power of two, whatever the array's size.
-            let entry = key as u32 & (map.entries.next_power_of_two() - 1);
-            let result = match map.kind {
-                _ if entry < map.entries => value(entry),
-                MapKind::Array if entry < map.allocated => value(entry),
-                _ => Value::pointer(Object::Map(index), -1),
-            };
-            self.speculate(Misprediction::InsideHelper, &|machine| {
-                machine.cpu.return_with(result);
-                Ok(())
-            })?;
+        for (done, size) in to.pieces() {
+            self.write(
+                to.object,
+                to.start + done,
+                size,
+                Value::number(bits(self, done)),
+            )?;
         }
-        self.cpu
-            .return_with(self.entry(index, key).map_or(Value::NULL, value));
         Ok(())
     }
 
-    fn entry(&self, map: u16, key: u64) -> Option<u32> {
-        let index = usize::from(map);
-        match &self.program.maps[index] {
-            map if map.kind == MapKind::Hash => self.heap.keys[index]
-                .iter()
-                .position(|&known| known == key)
-                .map(|entry| entry as u32),
-            map => (key < map.entries.into()).then_some(key as u32),
-        }
+    /// Something that a helper makes up, which differs from call to call.
+    fn made_up(&self, which: usize) -> u64 {
+        let unknown = self.heap.unknown.as_ref();
+        unknown.map_or(0, |unknown| unknown.word((self.at, self.cpu.calls, which)))
     }
 
-    fn update(&mut self, kind: Option<MapKind>) -> Result<Value, Stop> {
-        // One function serves both kinds of array.
-        let index = match kind {
-            Some(MapKind::Array) => self.map(1, &[MapKind::Array, MapKind::PerCpuArray])?,
-            _ => self.keyed_map(kind)?,
-        };
-        let map = &self.program.maps[usize::from(index)];
-        let key = self.consume(2, map.key_size.into())?;
-        let pieces = self.consume(3, map.value_size.into())?;
-        let flags = self.scalar(4)?;
-        let (false, Some(&key)) = (self.speculating(), key.first()) else {
-            return Ok(Value::number(0));
-        };
-        if flags != 0 {
-            return Err(self.unmodelled("an update with flags"));
-        }
-        let count = self.heap.keys[usize::from(index)].len() as u32;
-        let entry = match self.entry(index, key) {
-            Some(entry) => entry,
-            None if map.kind == MapKind::Hash && count < map.entries => {
-                self.heap.keys[usize::from(index)].push(key);
-                count
+    /// See [`Helper::Plain`].
+    fn plain(&mut self, signature: &str) -> Result<Value, Stop> {
+        let (arguments, result) = signature.split_once('>').unwrap_or((signature, ""));
+        let (mut map, mut size) = (0, 0);
+        for (register, kind) in (1..).zip(arguments.chars()) {
+            match kind {
+                'c' => self.context()?,
+                'm' => map = self.map(register, &[])?,
+                'k' => drop(self.consume(register, self.described(map).key_size.into())?),
+                'i' | 'o' if self.cpu.registers[register + 1].tag == Tag::Absent => {
+                    return Ok(Value::ABSENT);
+                }
+                'i' => drop(self.consume(register, u64::from(self.scalar(register + 1)? as u32))?),
+                'o' => {
+                    size = u64::from(self.scalar(register + 1)? as u32);
+                    self.fill(self.buffer(register, size)?, |machine, done| {
+                        machine.made_up(done + 1)
+                    })?;
+                }
+                _ => drop(self.scalar(register)?),
             }
-            None => return Ok(Value::signed(-E2BIG)),
-        };
-        for (piece, bits) in pieces.into_iter().enumerate() {
-            self.write(
-                Object::Value { map: index, entry },
-                8 * piece,
-                8,
-                Value::number(bits),
-            )?;
         }
-        Ok(Value::number(0))
-    }
-
-    fn tail_call(&mut self) -> Result<Value, Stop> {
-        self.context()?;
-        let map = &self.program.maps[usize::from(self.map(2, &[MapKind::ProgArray])?)];
-        if self.scalar(3)? as u32 >= map.allocated {
-            // The JIT compares the index with the map's size, and does not mask it.
-            self.speculate(Misprediction::InsideHelper, &|_| {
-                Err(Fault::TailCallIndex.into())
-            })?;
-        }
-        Ok(Value::UNSET)
+        let draw = self.made_up(0);
+        let fails = draw % 8 == 7;
+        Ok(match result {
+            "s" | "l" if fails => Value::signed(-EFAULT),
+            "s" => Value::number(0),
+            "l" => Value::number(draw % (size + 1)),
+            "p" => Value {
+                bits: draw | 8,
+                tag: Tag::Kernel,
+            },
+            "c" => Value::pointer(Object::Context, 0),
+            _ => Value::number(draw),
+        })
     }
 
     fn reserve(&mut self) -> Result<Value, Stop> {
@@ -213,9 +194,22 @@ impl Machine<'_> {
         if self.input.full || flags != 0 || size >= map.entries.into() {
             return Ok(Value::NULL);
         }
+        self.new_record(size)
+    }
+
+    fn map_user(&mut self) -> Result<Value, Stop> {
+        let (_, size) = (self.scalar(1)?, self.scalar(2)?);
+        if self.input.full {
+            return Ok(Value::NULL);
+        }
+        self.new_record(size)
+    }
+
+    fn new_record(&mut self, size: u64) -> Result<Value, Stop> {
         let serial = self.cpu.reserved;
+        // The kernel too may run out of room.
         if u32::from(serial) == u64::BITS {
-            return Err(self.unmodelled("more than 64 records"));
+            return Ok(Value::NULL);
         }
         self.cpu.reserved += 1;
         self.cpu.records |= 1 << serial;
@@ -229,7 +223,6 @@ impl Machine<'_> {
     }
 
     fn release(&mut self) -> Result<Value, Stop> {
-        self.scalar(2)?;
         match self.handle(1)? {
             None => {}
             Some(Object::Record { serial, .. }) if (self.cpu.records >> serial) & 1 == 1 => {
@@ -263,12 +256,11 @@ impl Machine<'_> {
         if source.is_none() && !clears {
             return Ok(Value::signed(-EINVAL));
         }
-        for (done, size) in to.pieces() {
-            let bits = source.map_or(0, |start| {
-                self.heap.read(Object::Packet, start + done, size)
-            });
-            self.write(to.object, to.start + done, size, Value::number(bits))?;
-        }
+        self.fill(Some(to), |machine, done| {
+            source.map_or(0, |start| {
+                machine.heap.read(Object::Packet, start + done, 8)
+            })
+        })?;
         Ok(Value::signed(if source.is_some() { 0 } else { -EFAULT }))
     }
 }

@@ -25,6 +25,16 @@ impl Insn {
     /// `goto +0`, which can take a barrier's place.
     pub const NOTHING: Self = Self::new(0x05, 0, 0, 0, 0);
 
+    /// Takes apart the 8 bytes of an instruction, read as a little-endian number.
+    pub const fn from_bits(bits: u64) -> Self {
+        Self {
+            code: bits as u8,
+            registers: (bits >> 8) as u8,
+            off: (bits >> 16) as i16,
+            imm: (bits >> 32) as i32,
+        }
+    }
+
     /// Puts an instruction together.
     pub const fn new(code: u8, dst: u8, src: u8, off: i16, imm: i32) -> Self {
         Self {
@@ -52,10 +62,12 @@ pub enum Alu {
     Xor,
     Mov,
     Arsh,
+    SignedDiv,
+    SignedMod,
 }
 
 /// Each operation with its opcode bits and its spelling.
-pub const ARITHMETIC: [(Alu, u8, &str); 12] = [
+pub const ARITHMETIC: [(Alu, u8, &str); 14] = [
     (Alu::Add, 0x00, "+="),
     (Alu::Sub, 0x10, "-="),
     (Alu::Mul, 0x20, "*="),
@@ -68,6 +80,9 @@ pub const ARITHMETIC: [(Alu, u8, &str); 12] = [
     (Alu::Xor, 0xa0, "^="),
     (Alu::Mov, 0xb0, "="),
     (Alu::Arsh, 0xc0, "s>>="),
+    // These two also have an offset of 1.
+    (Alu::SignedDiv, 0x30, "s/="),
+    (Alu::SignedMod, 0x90, "s%="),
 ];
 
 /// The condition of a branch.
@@ -135,6 +150,12 @@ pub(crate) enum Op {
         dst: usize,
         bits: u32,
     },
+    SignExtend {
+        wide: bool,
+        dst: usize,
+        src: usize,
+        bits: u32,
+    },
     PerCpu {
         dst: usize,
         src: usize,
@@ -154,18 +175,28 @@ pub(crate) enum Op {
     },
     Function {
         dst: usize,
+        start: usize,
+        function: u16,
     },
     /// The second half of any of the four above.
     Continued,
     Load {
         dst: usize,
         from: Place,
+        signed: bool,
     },
     Store {
         to: Place,
         src: Operand,
     },
-    AtomicAdd {
+    /// An exchange is a move that fetches.
+    Atomic {
+        alu: Alu,
+        fetches: bool,
+        to: Place,
+        src: usize,
+    },
+    CompareExchange {
         to: Place,
         src: usize,
     },
@@ -248,7 +279,11 @@ fn decode_one(program: &[Insn], at: usize) -> Option<Op> {
                     id: imm as u32,
                     off: high,
                 },
-                4 => Op::Function { dst },
+                4 => Op::Function {
+                    dst,
+                    start: target(imm)?,
+                    function: high.try_into().ok()?,
+                },
                 _ => return None,
             }
         }
@@ -256,7 +291,7 @@ fn decode_one(program: &[Insn], at: usize) -> Option<Op> {
             to: target(off.into())?,
         },
         0x06 => Op::Jump { to: target(imm)? },
-        0x85 if src == 0 => Op::Helper(imm),
+        0x85 if src == 0 || src == 2 => Op::Helper(imm),
         // The dump gives 0 for a distance that does not fit.
         0x85 if src == 1 && off != 0 => Op::Call {
             to: target(off.into())?,
@@ -272,14 +307,42 @@ fn decode_one(program: &[Insn], at: usize) -> Option<Op> {
             bits: imm as u32,
         },
         0xbf if off == -1 => Op::PerCpu { dst, src },
-        0xc3 | 0xdb if imm == 0 => Op::AtomicAdd {
+        0xbc | 0xbf if matches!(off, 8 | 16 | 32) => Op::SignExtend {
+            wide: code == 0xbf,
+            dst,
+            src,
+            bits: off as u32,
+        },
+        // To little-endian is to cut.
+        0xd4 if imm == 16 || imm == 32 => Op::Alu {
+            alu: Alu::And,
+            wide: false,
+            dst,
+            src: Operand::Immediate(if imm == 16 { 0xffff } else { -1 }),
+        },
+        0xc3 | 0xdb if imm == 0xf1 => Op::CompareExchange {
+            to: place(dst),
+            src,
+        },
+        0xc3 | 0xdb => Op::Atomic {
+            alu: match imm {
+                0xe1 => Alu::Mov,
+                _ => {
+                    ARITHMETIC
+                        .iter()
+                        .find(|row| i32::from(row.1) == imm & !1)?
+                        .0
+                }
+            },
+            fetches: imm & 1 == 1,
             to: place(dst),
             src,
         },
         _ => match (code & 7, code & 0xe0) {
-            (1, 0x60) => Op::Load {
+            (1, mode @ (0x60 | 0x80)) => Op::Load {
                 dst,
                 from: place(src),
+                signed: mode == 0x80,
             },
             (2, 0x60) => Op::Store {
                 to: place(dst),
@@ -289,8 +352,11 @@ fn decode_one(program: &[Insn], at: usize) -> Option<Op> {
                 to: place(dst),
                 src: Operand::Register(src),
             },
-            (class @ (4 | 7), _) if off == 0 => Op::Alu {
-                alu: ARITHMETIC.iter().find(|row| row.1 == code & 0xf0)?.0,
+            (class @ (4 | 7), _) if off == 0 || off == 1 => Op::Alu {
+                alu: ARITHMETIC[12 * off as usize..]
+                    .iter()
+                    .find(|row| row.1 == code & 0xf0)?
+                    .0,
                 wide: class == 7,
                 dst,
                 src: operand,
@@ -347,11 +413,27 @@ impl fmt::Display for Op {
             Op::Constant { dst, bits } => write!(f, "r{dst} = {bits:#x}"),
             Op::Map { dst, id } => write!(f, "r{dst} = map {id}"),
             Op::MapValue { dst, id, off } => write!(f, "r{dst} = value {id} {off:+}"),
-            Op::Function { dst } => write!(f, "r{dst} = function"),
+            Op::Function { dst, start, .. } => write!(f, "r{dst} = function {start}"),
+            Op::SignExtend {
+                wide,
+                dst,
+                src,
+                bits,
+            } => {
+                write!(f, "{} = (s{bits})r{src}", name(wide, dst))
+            }
             Op::Continued => Ok(()),
-            Op::Load { dst, from } => write!(f, "r{dst} = {from}"),
+            Op::Load {
+                dst,
+                from,
+                signed: false,
+            } => write!(f, "r{dst} = {from}"),
+            Op::Load { dst, from, .. } => write!(f, "r{dst} = signed {from}"),
             Op::Store { to, src } => write!(f, "{to} = {}", show(true, src)),
-            Op::AtomicAdd { to, src } => write!(f, "{to} += r{src}"),
+            Op::Atomic { alu, to, src, .. } => {
+                write!(f, "{to} {} r{src}", ARITHMETIC[alu as usize].2)
+            }
+            Op::CompareExchange { to, src } => write!(f, "r0 = cmpxchg {to}, r{src}"),
             Op::Jump { to } => write!(f, "goto {to}"),
             Op::Branch {
                 condition,

@@ -9,8 +9,9 @@
 //! A pass holds for the given inputs and bounds, and is no proof. An instruction, map or helper
 //! without a model is an [`Error`]. These are left out on purpose:
 //!
-//! - the insides of helpers and of the JIT's prologues, but for the bounds checks of array lookups
-//!   and tail calls;
+//! - the insides of helpers and of the JIT's prologues, but for the checks in lookups and tail
+//!   calls, and the tests that end their loops;
+//! - the bounds of the kernel's own structures, which tracing programs may read;
 //! - the value that the program returns;
 //! - accesses through NULL, which SMAP stops;
 //! - bypassed stores outside the stack, where memory holds only numbers that the inputs choose.
@@ -21,15 +22,23 @@
     reason = "BPF's arithmetic is defined by truncation and by reading bits with either sign"
 )]
 
+mod callbacks;
+mod heap;
 mod helpers;
 pub mod insn;
+mod jit;
 mod machine;
+mod maps;
 mod memory;
+mod opaque;
 mod program;
 mod report;
+mod signatures;
 mod stack;
 mod value;
 
+pub use jit::{check_jit, frame_size};
 pub use machine::check;
-pub use program::{Bounds, Contents, Field, Helper, Input, Map, MapKind, Program};
+pub use program::{Bounds, Contents, Field, Input, Map, MapKind, OtherFields, Program};
 pub use report::{Error, Fault, Report, Violation};
+pub use signatures::Helper;

@@ -4,15 +4,20 @@ use std::collections::HashMap;
 use std::fmt::Write;
 use std::hash::{BuildHasherDefault, Hash, Hasher};
 
-use crate::insn::{self, AX, Alu, Op, Operand};
-use crate::memory::Heap;
-use crate::program::{Bounds, Input, MapKind, Program};
+use crate::callbacks::Rounds;
+use crate::heap::Heap;
+use crate::insn::{self, AX, Alu, Condition, Op, Operand};
+use crate::program::{Bounds, Input, MapKind, OtherFields, Program};
 use crate::report::{Error, Fault, Report, Stop, Violation};
 use crate::stack::{Caller, Fingerprint, Stack};
-use crate::value::{Object, Tag, Value, compare, compute};
+use crate::value::{Object, Tag, Value, compare, compute, sign_extend};
 
 /// The most instructions that a real path may run.
 const LONGEST_PATH: u32 = 1 << 20;
+/// `BPF_MAX_VAR_OFF` for a pointer's constant offset, and as much for its variable one.
+const FURTHEST: u64 = 1 << 30;
+/// Where the kernel's half of the address space starts.
+const KERNEL_START: u64 = 0xffff_8000_0000_0000;
 /// How many instructions of the real path a witness shows.
 const PRELUDE: usize = 24;
 
@@ -27,11 +32,9 @@ pub fn check(program: &Program, inputs: &[Input], bounds: Bounds) -> Result<Repo
     if inputs.is_empty() {
         return Err(unmodelled(0, "a run without an input"));
     }
-    if program.maps.iter().any(|map| map.key_size > 8) {
-        return Err(unmodelled(0, "a key of more than 8 bytes"));
-    }
     let mut report = Report {
         reached: vec![false; ops.len()],
+        reached_speculatively: vec![false; ops.len()],
         ..Report::default()
     };
     for input in inputs {
@@ -48,10 +51,14 @@ pub fn check(program: &Program, inputs: &[Input], bounds: Bounds) -> Result<Repo
                 frame: 0,
                 records: 0,
                 reserved: 0,
+                item: 0,
+                calls: 0,
+                tail_calls: 0,
+                out_of_bounds: false,
             },
             at: 0,
             stack: Stack::new(program.perfmon),
-            heap: Heap::new(program, input),
+            heap: Heap::new(program, &ops, input),
             ops: &ops,
             depth: 0,
             left: LONGEST_PATH,
@@ -71,13 +78,20 @@ pub fn check(program: &Program, inputs: &[Input], bounds: Bounds) -> Result<Repo
 /// What a speculative path can change, but for the stack.
 #[derive(Clone, Copy, Hash)]
 pub struct Cpu {
-    pc: usize,
+    pub pc: usize,
     pub registers: [Value; 13],
     pub frame: u32,
     /// A bit for each record that is reserved and not released.
     pub records: u64,
     /// How many records there have been.
     pub reserved: u8,
+    /// What an iterator has last given.
+    pub item: u64,
+    /// How many helpers have made something up.
+    pub calls: u32,
+    pub tail_calls: u8,
+    /// The helper that has just returned reached outside its object.
+    pub out_of_bounds: bool,
 }
 
 impl Cpu {
@@ -185,9 +199,8 @@ impl Machine<'_> {
             self.report.reached[self.at] = true;
             if !running {
                 let result = self.cpu.registers[0];
-                return Ok(
-                    matches!(result.tag, Tag::Number | Tag::Null).then_some(result.bits as u32)
-                );
+                return Ok(matches!(result.tag, Tag::Number | Tag::Null | Tag::Kernel)
+                    .then_some(result.bits as u32));
             }
         }
         Err(self.unmodelled("a path of over a million instructions"))
@@ -206,6 +219,7 @@ impl Machine<'_> {
             *before = now;
         }
         while self.left > 0 && self.step()? {
+            self.report.reached_speculatively[self.at] = true;
             self.report.speculated += 1;
         }
         Ok(())
@@ -222,6 +236,9 @@ impl Machine<'_> {
             .get(self.at)
             .ok_or_else(|| self.unmodelled("the end of the code"))?;
         self.trace.push(Event::Ran(self.at));
+        if self.cpu.out_of_bounds && !matches!(op, Op::Barrier) {
+            return Err(Fault::OutOfBounds.into());
+        }
         match op {
             Op::Alu {
                 alu,
@@ -236,8 +253,16 @@ impl Machine<'_> {
                     self.operand(src),
                     perfmon,
                 )?;
-                let indexes = alu == Alu::Add && matches!(src, Operand::Register(_));
-                self.cpu.registers[dst] = if indexes { self.narrow(result) } else { result };
+                if matches!(result.tag, Tag::Pointer(_))
+                    && result.offset().unsigned_abs() > FURTHEST
+                {
+                    return Err(Fault::WildPointer.into());
+                }
+                self.cpu.registers[dst] = match (alu, src) {
+                    (Alu::Add, Operand::Register(_)) => self.narrow(result),
+                    (Alu::Add, Operand::Immediate(1..)) => self.enter_structure(result),
+                    _ => result,
+                };
             }
             Op::Negate { wide, dst } => {
                 self.cpu.registers[dst] = compute(
@@ -255,14 +280,32 @@ impl Machine<'_> {
                     tag: old.tag.as_number(perfmon),
                 };
             }
+            Op::SignExtend {
+                wide,
+                dst,
+                src,
+                bits,
+            } => {
+                let long = sign_extend(self.cpu.registers[src], bits, perfmon)?;
+                self.cpu.registers[dst] = compute(Alu::Mov, wide, long, long, perfmon)?;
+            }
             Op::PerCpu { dst, src } => {
                 let old = self.cpu.registers[src].usable()?;
                 self.cpu.registers[dst] = match old.tag {
                     Tag::Pointer(Object::Value { .. }) | Tag::Absent => old,
+                    // An inlined helper has just set it to the address of its variable.
+                    Tag::Number | Tag::Kernel if old.bits >= KERNEL_START => {
+                        Value::pointer(Object::PerCpuVariable, 0)
+                    }
                     _ => Value::number(old.bits),
                 };
             }
-            Op::Constant { dst, bits } => self.set_long(dst, Value::number(bits)),
+            Op::Constant { dst, bits } => {
+                let is_address =
+                    bits >= KERNEL_START && self.program.other_fields == OtherFields::Kernel;
+                let tag = if is_address { Tag::Kernel } else { Tag::Number };
+                self.set_long(dst, Value { bits, tag });
+            }
             Op::Map { dst, id } => {
                 self.set_long(dst, Value::pointer(Object::Map(self.map_index(id)?), 0))
             }
@@ -276,22 +319,46 @@ impl Machine<'_> {
                     Value::pointer(Object::Value { map, entry: 0 }, off.into()),
                 );
             }
-            Op::Function { dst } => self.set_long(dst, Value::pointer(Object::Function, 0)),
+            Op::Function {
+                dst,
+                start,
+                function,
+            } => {
+                let start = start as u32;
+                self.set_long(dst, Value::pointer(Object::Function { start, function }, 0));
+            }
             Op::Continued => return Err(self.unmodelled("a jump into an instruction")),
-            Op::Load { dst, from } => self.load(from, &|machine, value| {
-                machine.cpu.registers[dst] = value;
+            Op::Load { dst, from, signed } => self.load(from, &|machine, value| {
+                machine.cpu.registers[dst] = match signed {
+                    true => sign_extend(value, 8 * from.size as u32, perfmon)?,
+                    false => value,
+                };
                 Ok(())
             })?,
             Op::Store { to, src } => self.store(to, self.operand(src))?,
-            Op::AtomicAdd { to, src } => self.load(to, &|machine, old| {
-                let sum = compute(
-                    Alu::Add,
-                    to.size == 8,
-                    old,
-                    machine.cpu.registers[src],
-                    perfmon,
-                )?;
-                machine.store(to, sum)
+            Op::Atomic {
+                alu,
+                fetches,
+                to,
+                src,
+            } => self.load(to, &|machine, old| {
+                let new = compute(alu, to.size == 8, old, machine.cpu.registers[src], perfmon)?;
+                if fetches {
+                    machine.cpu.registers[src] = old;
+                }
+                machine.store(to, new)
+            })?,
+            Op::CompareExchange { to, src } => self.load(to, &|machine, old| {
+                let expected = std::mem::replace(&mut machine.cpu.registers[0], old);
+                let same = compare(Condition::Eq, to.size == 8, old, expected, perfmon)?;
+                machine.store(
+                    to,
+                    if same {
+                        machine.cpu.registers[src]
+                    } else {
+                        old
+                    },
+                )
             })?,
             Op::Jump { to } => self.cpu.pc = to,
             Op::Branch {
@@ -319,18 +386,7 @@ impl Machine<'_> {
                 })?;
                 self.cpu.pc = right;
             }
-            Op::Call { to, function } => {
-                let saved = std::array::from_fn(|index| self.cpu.registers[6 + index]);
-                self.enter(
-                    function,
-                    Some(Caller {
-                        frame: self.cpu.frame,
-                        pc: self.cpu.pc,
-                        saved,
-                    }),
-                )?;
-                self.cpu.pc = to;
-            }
+            Op::Call { to, function } => self.call(to, function, None)?,
             Op::Helper(imm) => self.call_helper(imm)?,
             Op::Exit => {
                 let Some(caller) = self.stack.caller(self.cpu.frame) else {
@@ -340,6 +396,10 @@ impl Machine<'_> {
                 self.cpu.registers[6..10].copy_from_slice(&caller.saved);
                 self.cpu.pc = caller.pc;
                 self.use_frame(caller.frame);
+                if let Some(rounds) = caller.rounds {
+                    let stopped = self.cpu.registers[0].observe(perfmon)? != 0;
+                    self.next_round(rounds, stopped)?;
+                }
             }
             Op::Barrier if self.speculating() => return Ok(false),
             Op::Barrier => self.stack.commit(),
@@ -366,7 +426,24 @@ impl Machine<'_> {
         Ok(index.ok_or_else(|| self.unmodelled("this map"))? as u16)
     }
 
-    fn enter(&mut self, function: usize, caller: Option<Caller>) -> Result<(), Stop> {
+    /// Enters a function, which returns to the next instruction or to a helper's loop.
+    pub fn call(
+        &mut self,
+        start: usize,
+        function: usize,
+        rounds: Option<Rounds>,
+    ) -> Result<(), Stop> {
+        let caller = Caller {
+            frame: self.cpu.frame,
+            pc: self.cpu.pc,
+            saved: std::array::from_fn(|index| self.cpu.registers[6 + index]),
+            rounds,
+        };
+        self.cpu.pc = start;
+        self.enter(function, Some(caller))
+    }
+
+    pub fn enter(&mut self, function: usize, caller: Option<Caller>) -> Result<(), Stop> {
         let size = self.program.frames.get(function);
         let size = *size.ok_or_else(|| self.unmodelled("a function whose frame has no size"))?;
         let frame = self.stack.push(size, caller);
@@ -399,7 +476,7 @@ impl Machine<'_> {
                     writeln!(witness, "       bypasses the store at {store}")
                 }
                 Event::Speculated(Misprediction::InsideHelper) => {
-                    writeln!(witness, "       mispredicts its bounds check")
+                    writeln!(witness, "       mispredicts inside the helper")
                 }
             };
         }

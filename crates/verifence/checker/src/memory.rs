@@ -1,91 +1,26 @@
 //! Loads and stores, and the objects outside the stack.
 
-use std::collections::BTreeMap;
-
 use crate::insn::Place;
 use crate::machine::{Machine, Misprediction};
-use crate::program::{Field, Input, Map, MapKind, Program};
+use crate::program::{Field, MapKind, OtherFields};
 use crate::report::{Fault, Stop};
 use crate::stack::Span;
 use crate::value::{Object, Tag, Value};
 
-/// The bytes of the packet, map values and records. Only the real path changes them.
-pub struct Heap {
-    /// Bytes that are missing are zero.
-    objects: BTreeMap<Object, Vec<u8>>,
-    /// The keys of each hash map, in the order of their entries.
-    pub keys: Vec<Vec<u64>>,
-}
+/// The most of the kernel's memory that a helper is given to read or write.
+const KERNEL_BYTES: u64 = 1 << 16;
 
-impl Heap {
-    pub fn new(program: &Program, input: &Input) -> Self {
-        let mut objects = BTreeMap::from([(Object::Packet, input.packet.clone())]);
-        let mut keys = vec![Vec::new(); program.maps.len()];
-        for (index, map) in program.maps.iter().enumerate() {
-            for (position, (&key, value)) in
-                input.maps.get(&map.id).into_iter().flatten().enumerate()
-            {
-                let entry = if map.kind == MapKind::Hash {
-                    position as u32
-                } else {
-                    key as u32
-                };
-                objects.insert(
-                    Object::Value {
-                        map: index as u16,
-                        entry,
-                    },
-                    value.clone(),
-                );
-                keys[index].push(key);
-            }
-        }
-        Self { objects, keys }
+/// The verifier lets no path read stack that it may not use. Only the kernel's own rewrites save
+/// and restore registers that hold nothing.
+fn readable(value: Value) -> Result<Value, Fault> {
+    match value.tag {
+        Tag::Poison(fault) if fault != Fault::UnsetRegister => Err(fault),
+        Tag::Secret => Err(Fault::PointerLeak),
+        _ => Ok(value),
     }
-
-    pub fn read(&self, object: Object, start: usize, size: usize) -> u64 {
-        let bytes = self
-            .objects
-            .get(&object)
-            .and_then(|bytes| bytes.get(start..));
-        bytes.map_or(0, |bytes| little_endian(&bytes[..size.min(bytes.len())]))
-    }
-
-    fn write(&mut self, object: Object, start: usize, size: usize, bits: u64) {
-        let bytes = self.objects.entry(object).or_default();
-        bytes.resize(bytes.len().max(start + size), 0);
-        bytes[start..][..size].copy_from_slice(&bits.to_le_bytes()[..size]);
-    }
-}
-
-#[inline]
-pub fn little_endian(bytes: &[u8]) -> u64 {
-    let mut word = [0; 8];
-    word[..bytes.len()].copy_from_slice(bytes);
-    u64::from_le_bytes(word)
-}
-
-/// The index of the element at `offset` in an array's structure, if one starts there.
-fn element(map: &Map, offset: i64, stride: u32) -> Option<u32> {
-    let distance = u32::try_from(offset.checked_sub(map.header.into())?).ok()?;
-    (distance % stride == 0 && distance / stride < map.allocated).then_some(distance / stride)
 }
 
 impl Machine<'_> {
-    /// Makes a sum that points to an element of an array a pointer to that value alone.
-    pub fn narrow(&self, sum: Value) -> Value {
-        let Tag::Pointer(Object::Map(index)) = sum.tag else {
-            return sum;
-        };
-        let map = &self.program.maps[usize::from(index)];
-        if map.kind != MapKind::Array {
-            return sum;
-        }
-        element(map, sum.offset(), map.value_size.next_multiple_of(8)).map_or(sum, |entry| {
-            Value::pointer(Object::Value { map: index, entry }, 0)
-        })
-    }
-
     /// Where `size` bytes at `offset` start in an object that holds data.
     pub fn locate(&self, object: Object, offset: i64, size: u64) -> Result<usize, Fault> {
         let length = match object {
@@ -93,6 +28,13 @@ impl Machine<'_> {
             Object::Packet => self.input.packet.len() as u64,
             Object::Value { map, .. } => self.program.maps[usize::from(map)].value_size.into(),
             Object::Record { serial, size } if (self.cpu.records >> serial) & 1 == 1 => size.into(),
+            Object::Item(size) => size.into(),
+            Object::Kernel if size <= KERNEL_BYTES => return Ok(offset as u32 as usize),
+            Object::Context => match self.program.other_fields {
+                OtherFields::Memory(size) => size.into(),
+                OtherFields::Kernel => KERNEL_BYTES,
+                OtherFields::None => return Err(Fault::OutOfBounds),
+            },
             _ => return Err(Fault::OutOfBounds),
         };
         match u64::try_from(offset) {
@@ -110,11 +52,17 @@ impl Machine<'_> {
         let value = match self.address(self.cpu.registers[from.base], from.off)? {
             None => Value::ABSENT,
             Some((Object::Context, offset)) => self.field(offset, from.size)?,
-            Some((Object::Map(index), offset)) => self.map_field(index, offset, from.size)?,
-            Some((object, offset)) => {
-                let start = self.locate(object, offset, from.size as u64)?;
-                self.read(object, start, from.size, then)?
-            }
+            Some((Object::Kernel, address)) => self.kernel_bytes(address, from.size),
+            // The verifier knows that the number of the CPU is small.
+            Some((Object::PerCpuVariable, _)) if from.size < 8 => Value::number(0),
+            Some((Object::PerCpuVariable, _)) => self.kernel_word(0),
+            Some((object, offset)) => match self.map_field(object, offset, from.size) {
+                Some(value) => value,
+                None => {
+                    let start = self.locate(object, offset, from.size as u64)?;
+                    self.read(object, start, from.size, then)?
+                }
+            },
         };
         then(self, value)
     }
@@ -128,22 +76,31 @@ impl Machine<'_> {
         size: usize,
         stale: &dyn Fn(&mut Self, Value) -> Result<(), Stop>,
     ) -> Result<Value, Stop> {
-        let Object::Frame(frame) = object else {
-            return Ok(Value::number(self.heap.read(object, start, size)));
+        let frame = match object {
+            Object::Frame(frame) => frame,
+            Object::Item(_) => {
+                let bits = self.cpu.item.checked_shr(8 * start as u32).unwrap_or(0);
+                return Ok(Value::number(bits & (u64::MAX >> (64 - 8 * size))));
+            }
+            _ => return Ok(Value::number(self.heap.read(object, start, size))),
         };
         let span = Span { frame, start, size };
         if self.may_speculate() {
             for (store, value) in self.stack.stale(span, self.bounds.stores) {
                 self.speculate(Misprediction::Bypass { store }, &|machine| {
-                    stale(machine, value)
+                    stale(machine, readable(value)?)
                 })?;
             }
         }
-        Ok(self.stack.load(span))
+        Ok(readable(self.stack.load(span))?)
     }
 
     pub fn store(&mut self, to: Place, value: Value) -> Result<(), Stop> {
         if let Some((object, offset)) = self.address(self.cpu.registers[to.base], to.off)? {
+            if self.is_kernels(object, to.size) {
+                value.observe(self.program.perfmon)?;
+                return Ok(());
+            }
             let start = self.locate(object, offset, to.size as u64)?;
             self.write(object, start, to.size, value)?;
         }
@@ -186,24 +143,48 @@ impl Machine<'_> {
             (Some(Field::Data), 8) => Ok(Value::pointer(Object::Packet, 0)),
             (Some(Field::DataEnd), 8) => Ok(Value::pointer(Object::Packet, length)),
             (Some(Field::Length), 4) => Ok(Value::signed(length)),
-            _ if self.speculating() => Err(Fault::OutOfBounds.into()),
-            _ => Err(self.unmodelled("this field of the context")),
+            _ => match self.program.other_fields {
+                OtherFields::Kernel => Ok(self.kernel_bytes(offset, size)),
+                OtherFields::Memory(_) => {
+                    let start = self.locate(Object::Context, offset, size as u64)?;
+                    Ok(Value::number(self.heap.read(Object::Context, start, size)))
+                }
+                OtherFields::None if self.speculating() => Err(Fault::OutOfBounds.into()),
+                OtherFields::None => Err(self.unmodelled("this field of the context")),
+            },
         }
     }
 
-    /// What the kernel's rewrites read of a map itself: its size, or a pointer to a per-CPU value.
-    fn map_field(&self, index: u16, offset: i64, size: usize) -> Result<Value, Fault> {
-        let map = &self.program.maps[usize::from(index)];
-        if (offset, size) == (map.entries_at.into(), 4) {
-            return Ok(Value::number(map.entries.into()));
+    /// A word of the kernel's own memory.
+    pub fn kernel_word(&self, address: i64) -> Value {
+        Value {
+            bits: self
+                .heap
+                .read(Object::Kernel, address as u32 as usize & !7, 8),
+            tag: Tag::Kernel,
         }
-        match element(map, offset, 8).filter(|_| map.kind == MapKind::PerCpuArray && size == 8) {
-            Some(entry) if entry < map.entries => {
-                Ok(Value::pointer(Object::Value { map: index, entry }, 0))
+    }
+
+    /// Part of such a word is a number.
+    fn kernel_bytes(&self, address: i64, size: usize) -> Value {
+        match size {
+            8 => self.kernel_word(address),
+            _ => Value::number(
+                self.heap
+                    .read(Object::Kernel, address as u32 as usize, size),
+            ),
+        }
+    }
+
+    /// Whether a store there changes nothing that the checker keeps.
+    fn is_kernels(&self, object: Object, size: usize) -> bool {
+        match object {
+            Object::Kernel => true,
+            Object::Context => self.program.other_fields == OtherFields::Kernel,
+            Object::Element { map, .. } => {
+                size == 1 && self.described(map).kind == MapKind::LruHash
             }
-            // Padding holds 0, which is no user address once the CPU's offset is added.
-            Some(_) => Ok(Value::number(0)),
-            None => Err(Fault::OutOfBounds),
+            _ => false,
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::insn::Insn;
+use crate::signatures::Helper;
 
 /// Translated code, and what it takes to understand it.
 #[derive(Debug, Clone)]
@@ -15,7 +16,9 @@ pub struct Program {
     pub maps: Vec<Map>,
     /// The fields that the code may read, by their offsets in the kernel's own context structure.
     pub context: BTreeMap<i64, Field>,
-    /// The helpers, by the immediates of their calls.
+    /// What the rest of the context is.
+    pub other_fields: OtherFields,
+    /// The helpers and kfuncs, by the immediates of their calls.
     pub helpers: BTreeMap<i32, Helper>,
     /// Whether the loader had `CAP_PERFMON`, and so may see pointers and unwritten stack.
     pub perfmon: bool,
@@ -32,6 +35,17 @@ pub enum Field {
     Length,
 }
 
+/// The parts of a context that are no [`Field`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum OtherFields {
+    /// A real path does not touch them, and a speculative one may not.
+    None,
+    /// Plain memory of this size.
+    Memory(u32),
+    /// A structure of the kernel's, whose words are numbers or pointers to more of them.
+    Kernel,
+}
+
 /// A map.
 #[derive(Debug, Clone)]
 pub struct Map {
@@ -39,7 +53,7 @@ pub struct Map {
     pub id: u32,
     /// Its type.
     pub kind: MapKind,
-    /// The size of a key, at most 8.
+    /// The size of a key.
     pub key_size: u32,
     /// The size of a value.
     pub value_size: u32,
@@ -47,10 +61,6 @@ pub struct Map {
     pub entries: u32,
     /// How many elements an array has memory for. A maker without `CAP_PERFMON` gets a power of two.
     pub allocated: u32,
-    /// Where the elements start in `struct bpf_array`, or the value in `struct htab_elem`.
-    pub header: u32,
-    /// Where `max_entries` is in `struct bpf_map`.
-    pub entries_at: u32,
 }
 
 /// The types of map that have a model.
@@ -59,60 +69,16 @@ pub struct Map {
 pub enum MapKind {
     Array,
     PerCpuArray,
+    /// An XSKMAP.
+    SocketArray,
     ProgArray,
+    /// Also any other map whose lookup is a call.
     Hash,
+    LruHash,
+    PerCpuHash,
     RingBuffer,
-}
-
-/// The functions that have a model.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Helper {
-    /// A lookup in any map, or the function that serves one type only.
-    Lookup(Option<MapKind>),
-    /// The lookup in a hash map that returns the element and not its value.
-    LookupElement,
-    /// An update of any map, or the function that serves one type only.
-    Update(Option<MapKind>),
-    /// `bpf_tail_call`. It fails, since the program ends if it succeeds.
-    TailCall,
-    /// `bpf_ringbuf_reserve`.
-    Reserve,
-    /// `bpf_ringbuf_submit` or `bpf_ringbuf_discard`.
-    Release,
-    /// `bpf_ringbuf_output`.
-    Output,
-    /// `bpf_skb_load_bytes`, which clears its buffer when it fails.
-    LoadSkbBytes,
-    /// `bpf_xdp_load_bytes`, which does not.
-    LoadXdpBytes,
-    /// `bpf_get_prandom_u32`.
-    Random,
-}
-
-impl Helper {
-    /// The immediate of a tail call, which is an instruction and has no address.
-    pub const TAIL_CALL: i32 = 12;
-
-    /// The helper that a kernel symbol stands for.
-    pub fn named(symbol: &str) -> Option<Self> {
-        Some(match symbol {
-            "bpf_map_lookup_elem" => Self::Lookup(None),
-            "array_map_lookup_elem" => Self::Lookup(Some(MapKind::Array)),
-            "percpu_array_map_lookup_elem" => Self::Lookup(Some(MapKind::PerCpuArray)),
-            "htab_map_lookup_elem" => Self::Lookup(Some(MapKind::Hash)),
-            "__htab_map_lookup_elem" => Self::LookupElement,
-            "bpf_map_update_elem" => Self::Update(None),
-            "array_map_update_elem" => Self::Update(Some(MapKind::Array)),
-            "htab_map_update_elem" => Self::Update(Some(MapKind::Hash)),
-            "bpf_ringbuf_reserve" => Self::Reserve,
-            "bpf_ringbuf_submit" | "bpf_ringbuf_discard" => Self::Release,
-            "bpf_ringbuf_output" => Self::Output,
-            "bpf_skb_load_bytes" => Self::LoadSkbBytes,
-            "bpf_xdp_load_bytes" => Self::LoadXdpBytes,
-            "bpf_user_rnd_u32" => Self::Random,
-            _ => return None,
-        })
-    }
+    /// One that programs only pass to helpers.
+    Opaque,
 }
 
 /// A map's values by their keys, which are read as little-endian numbers.
@@ -129,6 +95,11 @@ pub struct Input {
     pub random: u32,
     /// Whether the ring buffers are full.
     pub full: bool,
+    /// How many tail calls succeed.
+    pub tail_calls: u8,
+    /// With a seed, all that is not given is made up: the rest of the maps, the kernel's memory,
+    /// and the results of helpers.
+    pub seed: Option<u64>,
 }
 
 /// How far the checker looks.

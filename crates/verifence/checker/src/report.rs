@@ -7,19 +7,21 @@ use std::fmt;
 pub enum Fault {
     /// An access, or a helper's size, leaves the object that the pointer came from.
     OutOfBounds,
+    /// A pointer moves further from its object than the verifier lets any.
+    WildPointer,
     /// A number is used as an address.
     ScalarDereference,
     /// A helper gets a map, context or record that is none, or of the wrong type.
     WrongArgument,
     /// A tail call's index lies outside its map.
     TailCallIndex,
-    /// Without `CAP_PERFMON`, a pointer's value reaches an address, a branch, a helper or a map.
+    /// Without `CAP_PERFMON`, a pointer is computed with, compared, or given away as a number.
     PointerLeak,
-    /// Without `CAP_PERFMON`, stack is used that the path has not written.
+    /// Without `CAP_PERFMON`, stack is read that the path has not written.
     UnwrittenStack,
-    /// A load bypassed the first store to some stack, and what it got is used.
+    /// A load bypassed the first store to some stack.
     StaleUnwritten,
-    /// A load bypassed a store over a pointer, and what it got is used.
+    /// A load bypassed a store over a pointer.
     StalePointer,
     /// A register is used that holds whatever the kernel left there.
     UnsetRegister,
@@ -29,13 +31,14 @@ impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::OutOfBounds => "an access outside its object",
+            Self::WildPointer => "a pointer far outside its object",
             Self::ScalarDereference => "a number used as an address",
             Self::WrongArgument => "an argument of the wrong type",
             Self::TailCallIndex => "a tail call's index outside its map",
             Self::PointerLeak => "a pointer used as a number",
-            Self::UnwrittenStack => "a use of unwritten stack",
-            Self::StaleUnwritten => "a use of what the stack held before it was written",
-            Self::StalePointer => "a use of an overwritten pointer",
+            Self::UnwrittenStack => "a read of unwritten stack",
+            Self::StaleUnwritten => "a read of what the stack held before it was written",
+            Self::StalePointer => "a read of an overwritten pointer",
             Self::UnsetRegister => "a use of an unset register",
         })
     }
@@ -75,6 +78,8 @@ pub struct Report {
     pub returned: Vec<Option<u32>>,
     /// Whether a real path ran each instruction. Code behind a barrier is checked only if one did.
     pub reached: Vec<bool>,
+    /// Whether a speculative path ran each instruction.
+    pub reached_speculatively: Vec<bool>,
     /// How many instructions ran speculatively.
     pub speculated: u64,
 }

@@ -5,6 +5,7 @@
 
 use std::hash::{Hash, Hasher};
 
+use crate::callbacks::Rounds;
 use crate::report::Fault;
 use crate::value::{Tag, Value};
 
@@ -26,6 +27,8 @@ pub struct Caller {
     pub pc: usize,
     /// R6 to R9.
     pub saved: [Value; 4],
+    /// If it returns to a helper, the loop that goes on there.
+    pub rounds: Option<Rounds>,
 }
 
 struct Frame {
@@ -224,7 +227,7 @@ pub struct Fingerprint(u64);
 impl Hasher for Fingerprint {
     fn write(&mut self, bytes: &[u8]) {
         for chunk in bytes.chunks(8) {
-            let word = crate::memory::little_endian(chunk);
+            let word = crate::heap::little_endian(chunk);
             let product = u128::from(self.0 ^ word ^ 0x2545_f491_4f6c_dd1d) * 0x9e37_79b9_7f4a_7c15;
             self.0 = product as u64 ^ (product >> 64) as u64;
         }

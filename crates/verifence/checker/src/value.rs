@@ -17,9 +17,37 @@ pub enum Object {
     Context,
     Packet,
     Map(u16),
-    Value { map: u16, entry: u32 },
-    Record { serial: u8, size: u32 },
-    Function,
+    /// All of an array's elements, which only an inlined lookup points to.
+    Elements(u16),
+    /// The same for the header of a hash map's element,
+    Element {
+        map: u16,
+        entry: u32,
+    },
+    /// and for where that holds the pointer to a per-CPU value.
+    PerCpuSlot {
+        map: u16,
+        entry: u32,
+    },
+    Value {
+        map: u16,
+        entry: u32,
+    },
+    /// A record of a ring buffer, or user memory that a routine has mapped.
+    Record {
+        serial: u8,
+        size: u32,
+    },
+    /// The number that an iterator has just given, in so many bytes.
+    Item(u8),
+    Function {
+        start: u32,
+        function: u16,
+    },
+    /// A variable of this CPU, which an inlined helper reads.
+    PerCpuVariable,
+    /// Any of the kernel's own memory.
+    Kernel,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -29,6 +57,8 @@ pub enum Tag {
     Null,
     /// Comes from a load through NULL. That gives no data, so nothing that needs it runs.
     Absent,
+    /// A word of the kernel's own memory, which may be a number or a pointer to more of that.
+    Kernel,
     /// A number computed from a pointer that the program may not see.
     Secret,
     /// May be copied between registers and the stack. Any other use is this fault.
@@ -93,6 +123,10 @@ impl Value {
     pub fn address(self, off: i16) -> Result<Option<(Object, i64)>, Fault> {
         match self.tag {
             Tag::Pointer(object) => Ok(Some((object, self.offset().wrapping_add(off.into())))),
+            Tag::Kernel => Ok(Some((
+                Object::Kernel,
+                (self.bits as i64).wrapping_add(off.into()),
+            ))),
             Tag::Null | Tag::Absent => Ok(None),
             Tag::Number => Err(Fault::ScalarDereference),
             Tag::Secret => Err(Fault::PointerLeak),
@@ -106,7 +140,7 @@ impl Tag {
     pub fn as_number(self, perfmon: bool) -> Self {
         match self {
             Self::Pointer(_) if !perfmon => Self::Secret,
-            Self::Pointer(_) | Self::Null => Self::Number,
+            Self::Pointer(_) | Self::Null | Self::Kernel => Self::Number,
             other => other,
         }
     }
@@ -146,8 +180,10 @@ pub fn compute(
     };
     let bits = arithmetic(alu, wide, left.bits, right.usable()?.bits);
     let tag = match (alu, left.tag, right.tag) {
-        (Alu::Add | Alu::Sub, pointer @ Tag::Pointer(_), Tag::Number | Tag::Null)
-        | (Alu::Add, Tag::Number | Tag::Null, pointer @ Tag::Pointer(_))
+        (Alu::Add | Alu::Sub, pointer @ Tag::Pointer(_), Tag::Number | Tag::Null | Tag::Kernel)
+        | (Alu::Add, Tag::Number | Tag::Null | Tag::Kernel, pointer @ Tag::Pointer(_))
+        | (Alu::Add | Alu::Sub, pointer @ Tag::Kernel, Tag::Number | Tag::Null)
+        | (Alu::Add, Tag::Number | Tag::Null | Tag::Kernel, pointer @ Tag::Kernel)
             if wide =>
         {
             pointer
@@ -161,6 +197,9 @@ pub fn compute(
         }
         (_, left, right) => left.as_number(perfmon).join(right.as_number(perfmon)),
     };
+    if tag == Tag::Secret {
+        return Err(Fault::PointerLeak);
+    }
     Ok(Value { bits, tag })
 }
 
@@ -184,7 +223,23 @@ fn arithmetic(alu: Alu, wide: bool, left: u64, right: u64) -> u64 {
         Alu::Rsh => left >> shift,
         Alu::Arsh => (extend(wide, left) >> shift) as u64,
         Alu::Mov => right,
+        Alu::SignedDiv if right == 0 => 0,
+        Alu::SignedMod if right == 0 => left,
+        Alu::SignedDiv => extend(wide, left).wrapping_div(extend(wide, right)) as u64,
+        Alu::SignedMod => extend(wide, left).wrapping_rem(extend(wide, right)) as u64,
     }
+}
+
+/// Extends the sign of the low `bits` bits of a value.
+pub fn sign_extend(value: Value, bits: u32, perfmon: bool) -> Result<Value, Fault> {
+    let by = Value::number((64 - bits).into());
+    compute(
+        Alu::Arsh,
+        true,
+        compute(Alu::Lsh, true, value, by, perfmon)?,
+        by,
+        perfmon,
+    )
 }
 
 fn extend(wide: bool, bits: u64) -> i64 {

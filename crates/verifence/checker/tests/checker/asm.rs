@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! again: r1 += -8; w2 = w3; r1 = u32[r6+4]; u64[r10-8] = r1; u8[r1+0] = 5; u64[r0+0] += r1
-//! if r1 s> 5 goto again; goto again; call map_lookup_elem; call again; exit
+//! if r1 s> 5 goto again; goto again; call map_lookup_elem; call again; kfunc bpf_throw; exit
 //! r1 = map hash; r1 = value data; r2 = function again; r0 = percpu r0; barrier
 //! ```
 
@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use limen_checker::insn::{ARITHMETIC, BARRIER, CONDITIONS, Insn, SIZES};
 
 /// The helpers' numbers in `enum bpf_func_id`.
-pub const HELPERS: [(&str, i32); 11] = [
+pub const HELPERS: [(&str, i32); 16] = [
     ("map_lookup_elem", 1),
     ("map_update_elem", 2),
     ("get_prandom_u32", 7),
@@ -21,11 +21,16 @@ pub const HELPERS: [(&str, i32); 11] = [
     ("ringbuf_reserve", 131),
     ("ringbuf_submit", 132),
     ("ringbuf_discard", 133),
+    ("for_each_map_elem", 164),
     ("loop", 181),
     ("xdp_load_bytes", 189),
+    ("dynptr_from_mem", 197),
+    ("dynptr_read", 201),
+    ("dynptr_write", 202),
+    ("dynptr_data", 203),
 ];
 
-/// `map` gives the number that stands for a map's name.
+/// `map` gives the number that stands for the name of a map or a kfunc.
 pub fn assemble(text: &str, map: &mut dyn FnMut(&str) -> i32) -> Vec<Insn> {
     let mut labels = BTreeMap::new();
     let mut statements = Vec::new();
@@ -61,6 +66,7 @@ pub fn assemble(text: &str, map: &mut dyn FnMut(&str) -> i32) -> Vec<Insn> {
             ["exit"] => Insn::new(0x95, 0, 0, 0, 0),
             ["barrier"] => Insn::new(BARRIER, 0, 0, 0, 0),
             ["goto", label] => Insn::new(0x05, 0, 0, near(label), 0),
+            ["kfunc", name] => Insn::new(0x85, 0, 2, 0, map(name)),
             ["call", name] => match HELPERS.iter().find(|helper| helper.0 == name) {
                 Some(helper) => Insn::new(0x85, 0, 0, 0, helper.1),
                 None => Insn::new(0x85, 0, 1, 0, distance(name)),

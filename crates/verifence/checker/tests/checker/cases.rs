@@ -488,7 +488,6 @@ fn guest_hash_lookup() {
 #[test]
 #[ignore = "needs the Limen kernel"]
 fn guest_hash_lookup_that_is_not_inlined() {
-    // The hazard is inside the helper, where the checker does not look.
     let case = Case::new(
         "
         u32[r10-4] = r8; r2 = r10; r2 += -4; r1 = map hash; if r9 & 1 goto a; r1 = map even

@@ -2,7 +2,8 @@
 //!
 //! A program is a row of gadgets, some nested in branches and loops. R6 holds the context, R7 the
 //! map `data` with the inputs, and R8 a sum of all that was read, which the program returns.
-//! The frame has a buffer at -32, six slots below it, then a key and a loop's counter.
+//! The frame has a buffer at -32, six slots below it, then a key, a loop's counter, a dynptr and
+//! an iterator.
 
 use fastrand::Rng;
 
@@ -12,6 +13,8 @@ const BUFFER: i32 = 32;
 const SLOTS: usize = 6;
 const KEY: i32 = -88;
 const COUNTER: i32 = -96;
+const DYNPTR: i32 = -112;
+const ITERATOR: i32 = -120;
 
 /// What every path has left in a slot.
 #[derive(Clone, Copy, PartialEq)]
@@ -322,7 +325,7 @@ impl Writer {
 impl Writer {
     fn gadget(&mut self) {
         let (privileged, xdp) = (!self.program.unprivileged, self.program.kind == Kind::Xdp);
-        match self.rng.u8(..20) {
+        match self.rng.u8(..22) {
             0 | 1 => self.confusion(),
             2 | 3 => self.spills(),
             4 => self.conditional_store(),
@@ -335,6 +338,8 @@ impl Writer {
             13 if privileged => self.byte_loop(),
             14 if privileged => self.subprogram(),
             15 if privileged => self.callback(),
+            18 if privileged => self.dynptr(),
+            19 if privileged && !self.nested => self.iterator(),
             16 | 17 if !self.nested => self.nest(privileged),
             _ => {
                 let (pointer, size, stack) = self.pointer();
@@ -642,6 +647,55 @@ impl Writer {
         self.read_slot(slot);
     }
 
+    /// A dynptr over `out`, and an access to it at an input's offset.
+    fn dynptr(&mut self) {
+        emit!(
+            self,
+            "r1 = value out; r2 = 40; r3 = 0; r4 = r10; r4 += {DYNPTR}; call dynptr_from_mem"
+        );
+        self.filler();
+        if self.rng.bool() {
+            self.fill_buffer();
+            self.input("r4");
+            emit!(
+                self,
+                "w4 = w4; r1 = r10; r1 += -32; r2 = 8; r3 = r10; r3 += {DYNPTR}; r5 = 0"
+            );
+            self.line("call dynptr_read; r8 += r0; r3 = u64[r10-32]");
+            return self.sink("r3");
+        }
+        self.input("r2");
+        emit!(
+            self,
+            "w2 = w2; r1 = r10; r1 += {DYNPTR}; r3 = 8; call dynptr_data"
+        );
+        self.maybe(|writer, skip| {
+            emit!(writer, "if r0 == 0 goto {skip}; r2 = r0");
+            writer.index(8, false);
+        });
+    }
+
+    /// A loop of up to three rounds over an iterator, whose number indexes `out`.
+    fn iterator(&mut self) {
+        let (again, done, it) = (
+            self.label(),
+            self.label(),
+            format!("r1 = r10; r1 += {ITERATOR}"),
+        );
+        self.input("r3");
+        emit!(self, "r3 &= 3; {it}; r2 = 0; kfunc bpf_iter_num_new");
+        emit!(
+            self,
+            "{again}: {it}; kfunc bpf_iter_num_next; if r0 == 0 goto {done}"
+        );
+        emit!(
+            self,
+            "r3 = u32[r0+0]; if r3 > 2 goto {done}; r2 = value out; r2 += r3"
+        );
+        emit!(self, "r3 = u8[r2+37]; r8 ^= r3; goto {again}");
+        emit!(self, "{done}: {it}; kfunc bpf_iter_num_destroy");
+    }
+
     /// `bpf_loop`, with the buffer as its callback's context.
     fn callback(&mut self) {
         self.fill_buffer();
@@ -653,11 +707,22 @@ impl Writer {
             "r3 = value out; u64[r2+8] = r3; r3 = u64[r2+8]; r0 = u64[r3+0]; u64[r2+8] = r0; r0 = 0; exit",
         ]);
         let name = self.function(body);
+        if self.rng.u8(..3) == 0 {
+            // A call that has two callbacks is not inlined.
+            let other = self.function("r0 = 0; exit");
+            self.either(
+                "r5",
+                &format!("r2 = function {name}"),
+                &format!("r2 = function {other}"),
+            );
+        } else {
+            emit!(self, "r2 = function {name}");
+        }
         self.input("r1");
         emit!(
             self,
-            "{}; r2 = function {name}; r3 = r10; r3 += -32; r4 = 0",
-            self.pick(&["r1 &= 3", "r1 = 1", "r1 = 5"])
+            "{}; r3 = r10; r3 += -32; r4 = 0",
+            self.pick(&["r1 &= 3", "r1 = 1", "r1 = 5", "r1 = 0"])
         );
         emit!(
             self,

@@ -42,7 +42,7 @@ fn input(maps: &[Map], rng: &mut Rng, uniform: Option<u64>) -> Input {
         packet,
         maps,
         random: rng.u32(..),
-        full: false,
+        ..Input::default()
     }
 }
 
@@ -50,7 +50,7 @@ fn contents(map: &Map, rng: &mut Rng, uniform: Option<u64>) -> Contents {
     let keys: Vec<u64> = match map.kind {
         MapKind::Array | MapKind::PerCpuArray => (0..map.entries.into()).collect(),
         MapKind::Hash => (0..8).filter(|_| rng.u8(..4) > 0).collect(),
-        MapKind::ProgArray | MapKind::RingBuffer => Vec::new(),
+        _ => Vec::new(),
     };
     let mut value = || {
         (0..map.value_size / 8)

@@ -1,16 +1,17 @@
 //! The guest's kernel: the ways to load a program, and what its translated code means.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::{fs, io};
 
 use limen_checker::insn::Insn;
-use limen_checker::{Field, Helper, MapKind};
+use limen_checker::{Field, Helper};
 
 use crate::{asm, sys};
 
-const BPF_F_VERIFENCE: u32 = 1 << 8;
+pub const BPF_F_VERIFENCE: u32 = 1 << 8;
+pub const BPF_F_NO_VERIFENCE: u32 = 1 << 9;
 const CAP_NET_ADMIN: u64 = 1 << 12;
 const CAP_BPF: u64 = 1 << 39;
 
@@ -35,41 +36,50 @@ pub enum Loader {
     Network,
     /// No capability.
     Nobody,
+    /// The same, while `kernel.bpf_verifence` is 2.
+    NobodyAllowed,
+    /// The same, while it is 0.
+    NobodyClassic,
     /// As `Flag`, while `kernel.bpf_verifence` is 0.
     Classic,
 }
 
 impl Loader {
     pub fn perfmon(self) -> bool {
-        !matches!(self, Self::Network | Self::Nobody)
+        matches!(
+            self,
+            Self::Undefended | Self::Flag | Self::Forced | Self::Classic
+        )
     }
 
     pub fn act<T>(self, job: impl FnOnce() -> T) -> T {
         match self {
             Self::Network => sys::with_capabilities(CAP_BPF | CAP_NET_ADMIN, job),
-            Self::Nobody => sys::with_capabilities(0, job),
-            _ => job(),
+            _ if self.perfmon() => job(),
+            _ => sys::with_capabilities(0, job),
         }
     }
 
     /// Gives the verifier's log too.
     pub fn load(self, kind: Kind, code: &[Insn]) -> (io::Result<OwnedFd>, String) {
+        let asks = matches!(self, Self::Flag | Self::Classic);
+        self.load_with(u32::from(asks) * BPF_F_VERIFENCE, kind, code)
+    }
+
+    pub fn load_with(self, flags: u32, kind: Kind, code: &[Insn]) -> (io::Result<OwnedFd>, String) {
         static BTF: LazyLock<OwnedFd> = LazyLock::new(sys::function_type);
         static SYSCTLS: Mutex<()> = Mutex::new(());
 
-        let flags = if matches!(self, Self::Flag | Self::Classic) {
-            BPF_F_VERIFENCE
-        } else {
-            0
-        };
         let btf = &*BTF;
         let _alone = SYSCTLS.lock().unwrap_or_else(PoisonError::into_inner);
         let _sysctl = match self {
             Self::Forced => Some(Sysctl::set("bpf_spec_force", "1")),
-            Self::Classic => Some(Sysctl::set("bpf_verifence", "0")),
-            Self::Nobody => Some(Sysctl::set("unprivileged_bpf_disabled", "0")),
+            Self::Classic | Self::NobodyClassic => Some(Sysctl::set("bpf_verifence", "0")),
+            Self::NobodyAllowed => Some(Sysctl::set("bpf_verifence", "2")),
             _ => None,
         };
+        let _unprivileged =
+            (!self.perfmon()).then(|| Sysctl::set("unprivileged_bpf_disabled", "0"));
         self.act(|| sys::load(kind as u32, code, flags, btf))
     }
 }
@@ -100,40 +110,36 @@ impl Drop for Sysctl {
     }
 }
 
-/// The helpers by their distances from `__bpf_call_base`.
-pub fn helpers() -> BTreeMap<i32, Helper> {
-    static HELPERS: LazyLock<BTreeMap<i32, Helper>> = LazyLock::new(|| {
-        let text = fs::read_to_string("/proc/kallsyms").unwrap();
-        let symbols = text.lines().map(|line| (&line[..16], &line[19..]));
-        let address = |hex| u64::from_str_radix(hex, 16).map(i128::from).unwrap();
-        let base = address(
-            symbols
-                .clone()
-                .find(|symbol| symbol.1 == "__bpf_call_base")
-                .unwrap()
-                .0,
-        );
-        symbols
-            .filter_map(|(hex, name)| {
-                Helper::named(name)
-                    .map(|helper| ((address(hex) - base).try_into().unwrap(), helper))
-            })
+/// `__bpf_call_base`, and the helpers by their distances from it.
+pub static HELPERS: LazyLock<(u64, BTreeMap<i32, Helper>)> = LazyLock::new(|| {
+    let text = fs::read_to_string("/proc/kallsyms").unwrap();
+    let symbols = text.lines().map(|line| (&line[..16], &line[19..]));
+    let address = |hex| u64::from_str_radix(hex, 16).unwrap();
+    let base = symbols.clone().find(|symbol| symbol.1 == "__bpf_call_base");
+    let base = address(base.unwrap().0);
+    let helpers = symbols
+        .filter(|(_, name)| name.starts_with("bpf_") || name.ends_with("_elem"))
+        .filter_map(|(hex, name)| {
+            let distance = i128::from(address(hex)) - i128::from(base);
+            Some((distance.try_into().ok()?, Helper::named(name)?))
+        });
+    (
+        base,
+        helpers
             .chain([(Helper::TAIL_CALL, Helper::TailCall)])
-            .collect()
-    });
-    HELPERS.clone()
-}
+            .collect(),
+    )
+});
 
-fn translate(kind: Kind, text: &str, map: i32) -> Vec<Insn> {
-    let (program, log) = Loader::Undefended.load(kind, &asm::assemble(text, &mut |_| map));
-    sys::translated(&program.expect(&log))
+fn translate(kind: Kind, text: &str) -> Vec<Insn> {
+    let (program, log) = Loader::Undefended.load(kind, &asm::assemble(text, &mut |_| 0));
+    sys::translated(&program.expect(&log)).0
 }
 
 /// Learns where the context's fields really are from programs that read one each.
 pub fn context(kind: Kind) -> BTreeMap<i64, Field> {
     fn learn(kind: Kind, fields: &[(u32, Field)]) -> BTreeMap<i64, Field> {
-        let real =
-            |offset| translate(kind, &format!("r2 = u32[r1+{offset}]; r0 = 0; exit"), 0)[0].off;
+        let real = |offset| translate(kind, &format!("r2 = u32[r1+{offset}]; r0 = 0; exit"))[0].off;
         fields
             .iter()
             .map(|&(offset, field)| (real(offset).into(), field))
@@ -157,35 +163,25 @@ pub fn context(kind: Kind) -> BTreeMap<i64, Field> {
     fields
 }
 
-/// Learns `Map::header` from the constant that an inlined lookup adds.
-pub fn header(kind: MapKind) -> u32 {
-    fn learn(kind: u32) -> u32 {
-        let map = sys::Map::create(kind, 8, 1, 0);
-        let text =
-            "u32[r10-4] = 0; r2 = r10; r2 += -4; r1 = map it; call map_lookup_elem; r0 = 0; exit";
-        let code = translate(Kind::Xdp, text, map.fd.as_raw_fd());
-        code.iter()
-            .rfind(|insn| insn.code == 0x07)
-            .unwrap()
-            .imm
-            .try_into()
-            .unwrap()
-    }
-    static HEADERS: LazyLock<[u32; 2]> = LazyLock::new(|| [learn(1), learn(2)]);
-    HEADERS[usize::from(kind != MapKind::Hash)]
-}
-
-/// Learns `Map::entries_at` from programs that read a map's own structure, as root may.
-pub fn entries_at() -> u32 {
-    static OFFSET: LazyLock<u32> = LazyLock::new(|| {
-        let map = sys::Map::create(2, 8, 1234, 0);
-        let holds_it = |offset: &u32| {
-            let text = format!("r1 = map it; r0 = u32[r1+{offset}]; exit");
-            let code = asm::assemble(&text, &mut |_| map.fd.as_raw_fd());
-            let (program, _) = Loader::Undefended.load(Kind::Xdp, &code);
-            program.is_ok_and(|program| sys::test_run(&program, &[0; 14]).0 == 1234)
+/// The ID of a function in the kernel's BTF.
+pub fn kfunc(name: &str) -> i32 {
+    static BTF: LazyLock<Vec<u8>> = LazyLock::new(|| fs::read("/sys/kernel/btf/vmlinux").unwrap());
+    let word = |at: usize| u32::from_le_bytes(BTF[at..at + 4].try_into().unwrap()) as usize;
+    let (mut at, strings) = (word(4) + word(8), word(4) + word(16));
+    let wanted = format!("{name}\0");
+    for id in 1.. {
+        let (kind, count) = ((word(at + 4) >> 24) & 31, word(at + 4) & 0xffff);
+        if kind == 12 && BTF[strings + word(at)..].starts_with(wanted.as_bytes()) {
+            return id;
+        }
+        at += match kind {
+            1 | 14 | 17 => 16,
+            3 => 24,
+            6 | 13 => 12 + 8 * count,
+            4 | 5 | 15 | 19 => 12 + 12 * count,
+            _ => 12,
         };
-        (0..256).step_by(4).find(holds_it).unwrap()
-    });
-    *OFFSET
+        assert!(at < word(4) + word(8) + word(12), "no kfunc {name}");
+    }
+    unreachable!()
 }

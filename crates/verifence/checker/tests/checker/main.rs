@@ -1,6 +1,7 @@
 //! Tests of the checker, and of VeriFence with the checker as the oracle.
 
 mod asm;
+mod callbacks;
 mod cases;
 mod generate;
 mod inputs;

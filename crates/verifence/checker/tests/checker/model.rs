@@ -1,12 +1,15 @@
 //! The checker itself, on translated code written by hand.
 
 use limen_checker::insn::Insn;
-use limen_checker::{Bounds, Error, Fault, Field, Helper, Input, Map, MapKind, Program, check};
+use limen_checker::{
+    Bounds, Error, Fault, Field, Helper, Input, Map, MapKind, OtherFields, Program, check,
+    check_jit,
+};
 
 use crate::asm;
 use crate::inputs::inputs;
 
-/// Each map's id is its index. Arrays' elements start at 100, and a hash map's value at 56.
+/// Each map's id is its index.
 const MAPS: [(&str, MapKind, u32, u32); 6] = [
     ("data", MapKind::Array, 32, 1),
     ("array", MapKind::Array, 16, 5),
@@ -29,19 +32,21 @@ fn program(body: &str, perfmon: bool) -> Program {
     {
         (insn.off, insn.imm) = (insn.imm.try_into().unwrap(), 1);
     }
-    let maps = (0..).zip(MAPS).map(|(id, (_, kind, value_size, entries))| {
-        let header = if kind == MapKind::Hash { 56 } else { 100 };
-        Map {
+    for at in 1..code.len() {
+        if (code[at - 1].code, code[at - 1].registers >> 4) == (0x18, 4) {
+            code[at].imm = 1;
+        }
+    }
+    let maps = (0..)
+        .zip(MAPS)
+        .map(|(id, (_, kind, value_size, entries))| Map {
             id,
             kind,
             key_size: 4,
             value_size,
             entries,
             allocated: entries,
-            header,
-            entries_at: 68,
-        }
-    });
+        });
     let helper = |&(name, imm): &(&str, i32)| match name {
         "tail_call" => Some((imm, Helper::TailCall)),
         "get_prandom_u32" => Some((imm, Helper::Random)),
@@ -52,6 +57,7 @@ fn program(body: &str, perfmon: bool) -> Program {
         frames: vec![32, 16],
         maps: maps.collect(),
         context: [(0, Field::Data), (8, Field::DataEnd)].into(),
+        other_fields: OtherFields::None,
         helpers: asm::HELPERS.iter().filter_map(helper).collect(),
         perfmon,
     }
@@ -183,7 +189,7 @@ fn a_value_does_not_reach_its_neighbour() {
 
 #[test]
 fn null_may_be_read_but_a_pointer_is_not_null() {
-    let lookup = format!("{KEY}; r1 = map hash; call map_lookup_elem");
+    let lookup = format!("{KEY}; r1 = map hash; call map_lookup_elem; barrier");
     let read =
         format!("{lookup}; if r0 == 0 goto end; r0 = u64[r0+8]; r0 &= 7; r7 += r0; r0 = u8[r7+0]");
     assert_eq!(faults(&program(&read, false), Bounds::default()), []);
@@ -256,7 +262,7 @@ fn a_stale_number_matters_only_where_it_leads() {
 fn helpers_and_functions_bypass_stores_too() {
     needs_barrier(
         Fault::StaleUnwritten,
-        "u32[r10-4] = 1; r1 = map hash; r2 = r10; r2 += -4; @ call map_lookup_elem",
+        "u32[r10-4] = 1; r1 = map hash; r2 = r10; r2 += -4; @ call map_lookup_elem; barrier",
     );
     needs_barrier(
         Fault::StaleUnwritten,
@@ -282,6 +288,56 @@ fn a_skipped_store_or_assignment() {
         Fault::UnsetRegister,
         "if r9 == 0 goto a; r2 = 1; a: if r9 == 0 goto end; @ r2 += 1",
     );
+}
+
+#[test]
+fn a_helper_may_run_its_callback_once_more() {
+    let call =
+        |count| format!("r1 = {count}; r2 = function f; r3 = r7; r4 = 0; call loop; goto end");
+    needs_barrier(
+        Fault::OutOfBounds,
+        &format!("{}; f: @ r0 = u8[r2+32]; r0 = 0; exit", call(0)),
+    );
+    needs_barrier(
+        Fault::OutOfBounds,
+        &format!("{}; f: @ r2 += r1; r0 = u8[r2+28]; r0 = 0; exit", call(4)),
+    );
+}
+
+#[test]
+fn a_dynptr_is_stored_and_its_bounds_are_a_branch() {
+    let make = "r1 = r7; r2 = 32; r3 = 0; r4 = r10; r4 += -16; call dynptr_from_mem";
+    let data = "r1 = r10; r1 += -16; r2 = r8; r3 = 8; call dynptr_data";
+    needs_barrier(Fault::StaleUnwritten, &format!("{make}; @ {data}; barrier"));
+    needs_barrier(
+        Fault::OutOfBounds,
+        &format!("{make}; barrier; {data}; @ r0 = 0"),
+    );
+}
+
+#[test]
+fn speculation_goes_on_through_a_tail_call() {
+    // Only the second run finds the mark that the first leaves.
+    let body = "r2 = u64[r7+16]; if r2 == 0 goto first; barrier; r0 = 9; exit
+        first: u64[r7+16] = 1; r1 = r6; r2 = map jumps; r3 = 0; call tail_call";
+    let inputs = [0, 1].map(|tail_calls| Input {
+        tail_calls,
+        ..Input::default()
+    });
+    let report = check(&program(body, false), &inputs, Bounds::default()).unwrap();
+    assert_eq!(report.returned, [Some(0), Some(9)]);
+}
+
+#[test]
+fn a_barrier_must_keep_its_place_in_machine_code() {
+    let code = asm::assemble("barrier; call map_lookup_elem; barrier; exit", &mut |_| 0);
+    let (lfence, call) = (&[0x0f, 0xae, 0xe8][..], |at: i32| {
+        [&[0xe8][..], &(-4 - at).to_le_bytes()].concat()
+    });
+    let verdict = |parts: &[&[u8]]| check_jit(&code, &[(4096, &parts.concat())], 4096);
+    assert_eq!(verdict(&[lfence, &call(3), lfence]), Ok(()));
+    assert_eq!(verdict(&[lfence, &call(3)]), Err(2));
+    assert_eq!(verdict(&[lfence, lfence, &call(6)]), Err(1));
 }
 
 #[test]
@@ -372,7 +428,7 @@ fn what_has_no_model_is_an_error() {
     };
     let mut unknown = program("goto end; r0 = 0", true);
     unknown.code[6] = Insn::new(0xe5, 0, 0, 0, 0);
-    let speculative_call = program("r1 = 0; if r1 == 0 goto end; call loop", true);
+    let speculative_call = program("r1 = 0; if r1 == 0 goto end; kfunc data", true);
     for program in [
         unknown,
         speculative_call,

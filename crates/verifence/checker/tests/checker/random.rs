@@ -29,7 +29,7 @@ fn subject(seed: u64) -> (Subject, &'static [Loader]) {
     let program = generate(seed);
     let mut subject = Subject::new(program.kind, &program.text);
     subject.bounds.depth = setting("DEPTH", 2);
-    let loaders = &[Loader::Flag, Loader::Network, Loader::Nobody];
+    let loaders = &[Loader::Flag, Loader::Network, Loader::NobodyAllowed];
     (subject, &loaders[..2 + usize::from(program.unprivileged)])
 }
 
@@ -115,7 +115,7 @@ fn guest_removed_barriers_are_missed() {
     let mut by_reason = std::collections::BTreeMap::<i16, Share>::new();
     let (mut each, mut all) = (Share::default(), Share::default());
     let result = for_each(seeds(16), |seed, subject, _| {
-        let inputs = subject.inputs(seed, INPUTS);
+        let inputs = subject.inputs(seed, 4 * INPUTS);
         let loaded = subject.load(Loader::Network)?;
         loaded.pass(&inputs)?;
         let (positions, reasons): (Vec<_>, Vec<_>) = loaded.barriers().into_iter().unzip();
@@ -135,8 +135,8 @@ fn guest_removed_barriers_are_missed() {
     let each = each.report("barriers that are missed when removed alone");
     let all = all.report("programs that fail without their barriers");
     must(result);
-    // Not all are needed: the verifier forgets every number, and one barrier can hide another.
-    assert!(each >= 40 && all >= 85);
+    // Not all are needed: the verifier trusts no number, even where none can be wrong.
+    assert!(each >= 90 && all >= 90);
 }
 
 /// Damages one instruction, and keeps the program well formed.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use limen_checker::insn::{BARRIER, Insn, listing};
-use limen_checker::{Bounds, Input, Map, MapKind, Program, Report, check};
+use limen_checker::{Bounds, Input, Map, MapKind, OtherFields, Program, Report, check, check_jit};
 
 use crate::kernel::{self, Kind, Loader};
 use crate::{asm, inputs, sys};
@@ -59,6 +59,9 @@ impl Subject {
     pub fn with_maps_by(maker: Loader, kind: Kind, text: &str) -> Self {
         let mut maps = BTreeMap::new();
         let code = asm::assemble(text, &mut |name| {
+            if name.starts_with("bpf_") {
+                return kernel::kfunc(name);
+            }
             maps.entry(name.to_owned())
                 .or_insert_with(|| make_map(name, maker))
                 .0
@@ -91,14 +94,23 @@ impl Subject {
         let (fd, log) = loader.load(self.kind, &self.code);
         let fd = fd.map_err(|error| format!("{loader:?} is refused: {error}\n{log}"))?;
         let frames = log.lines().filter(|line| line.starts_with("subprog "));
+        let (code, functions) = sys::translated(&fd);
+        let functions: Vec<_> = functions
+            .iter()
+            .map(|(at, bytes)| (*at, &bytes[..]))
+            .collect();
+        if let Err(at) = check_jit(&code, &functions, kernel::HELPERS.0) {
+            panic!("the machine code lacks {at} of\n{}", listing(&code));
+        }
         let program = Program {
-            code: sys::translated(&fd),
+            code,
             frames: frames
                 .map(|line| line.rsplit(' ').next().unwrap().parse().unwrap())
                 .collect(),
             maps: self.described_maps(),
             context: kernel::context(self.kind),
-            helpers: kernel::helpers(),
+            other_fields: OtherFields::None,
+            helpers: kernel::HELPERS.1.clone(),
             perfmon: loader.perfmon(),
         };
         Ok(Loaded {
@@ -176,7 +188,8 @@ impl Loaded {
         )
     }
 
-    /// The inputs, then some again with what a test run cannot have: a full ring or a tiny packet.
+    /// The inputs, then some again with what a test run does not have: a full ring, a tiny packet,
+    /// or a tail call that succeeds.
     fn widen(&self, inputs: &[Input]) -> Vec<Input> {
         let harder = inputs
             .iter()
@@ -185,6 +198,7 @@ impl Loaded {
             .map(|(index, input)| Input {
                 packet: input.packet[..index % 14].to_vec(),
                 full: index % 2 == 1,
+                tail_calls: u8::from(index % 6 == 0),
                 ..input.clone()
             });
         inputs.iter().cloned().chain(harder).collect()
@@ -260,6 +274,7 @@ fn make_map(name: &str, maker: Loader) -> (sys::Map, Map) {
         MapKind::ProgArray => 3,
         MapKind::PerCpuArray => 6,
         MapKind::RingBuffer => 27,
+        _ => unreachable!("MAPS has no other"),
     };
     let real = maker.act(|| sys::Map::create(number, value_size, entries, flags));
     let allocated = if maker.perfmon() {
@@ -274,8 +289,6 @@ fn make_map(name: &str, maker: Loader) -> (sys::Map, Map) {
         value_size,
         entries,
         allocated,
-        header: kernel::header(kind),
-        entries_at: kernel::entries_at(),
     };
     (real, map)
 }

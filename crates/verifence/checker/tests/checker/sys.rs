@@ -200,8 +200,11 @@ pub fn load(kind: u32, code: &[Insn], flags: u32, btf: &OwnedFd) -> (io::Result<
     (result, log.to_string_lossy().into())
 }
 
-/// A program's translated code.
-pub fn translated(program: &OwnedFd) -> Vec<Insn> {
+/// Each function's address and machine code.
+pub type MachineCode = Vec<(u64, Vec<u8>)>;
+
+/// A program's translated code, and what the JIT made of that.
+pub fn translated(program: &OwnedFd) -> (Vec<Insn>, MachineCode) {
     let mut info = Fields::new(&[]);
     // SAFETY: `info` holds no address, and neither does BPF_PROG_GET_FD_BY_ID take one. The kernel
     // shows code by the rights of whoever opened the descriptor, hence the new one.
@@ -209,14 +212,33 @@ pub fn translated(program: &OwnedFd) -> Vec<Insn> {
         describe(program, &mut info, 8);
         let program = Fields::new(&[(0, info.word(4).into())]).open(13).unwrap();
         info = Fields::new(&[]);
-        describe(&program, &mut info, 40);
+        describe(&program, &mut info, 128);
         program
     };
     let mut code = vec![Insn::default(); info.word(20) as usize / 8];
-    let mut info = Fields::new(&[(20, info.word(20).into()), (32, output(&mut code))]);
-    // SAFETY: `code` has the length that is given, and any bytes make an `Insn`.
-    unsafe { describe(&program, &mut info, 40) };
-    code
+    let mut bytes = vec![0_u8; info.word(16) as usize];
+    let functions = info.word(104) as usize;
+    let (mut starts, mut sizes) = (vec![0_u64; functions], vec![0_u32; functions]);
+    let mut info = Fields::new(&[
+        (16, info.word(16).into()),
+        (20, info.word(20).into()),
+        (24, output(&mut bytes)),
+        (32, output(&mut code)),
+        (104, functions as u64),
+        (108, functions as u64),
+        (112, output(&mut starts)),
+        (120, output(&mut sizes)),
+    ]);
+    // SAFETY: each buffer has the length that is given for it, and any bytes make an `Insn`.
+    unsafe { describe(&program, &mut info, 128) };
+    let next = |size: u32| bytes.drain(..size as usize).collect();
+    (
+        code,
+        starts
+            .into_iter()
+            .zip(sizes.into_iter().map(next))
+            .collect(),
+    )
 }
 
 /// Runs a program on CPU 0, and gives what it returned and the frame afterwards.
