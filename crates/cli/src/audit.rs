@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use limen_audit::{Caps, Defences, Input, Options, Report, Setting, Verdict};
+use limen_audit::{Caps, Defences, Input, Options, Report, SectionType, Setting, Verdict};
 
 use crate::report::escaped;
 
@@ -33,6 +33,12 @@ pub struct Args {
     /// Do not list each barrier
     #[arg(long, conflicts_with = "json")]
     brief: bool,
+    /// Print each program's translated instructions, with its barriers and lines of source
+    #[arg(long, conflicts_with_all = ["json", "brief"])]
+    listing: bool,
+    /// Give the programs in a section a type, as in `from-netdev=xdp` or `.text=cgroup/connect4`
+    #[arg(long = "type", value_name = "SECTION=TYPE")]
+    types: Vec<SectionType>,
     /// Set a global variable, as in `debug=true` or `rules[2].action=DROP`. @FILE has one a line
     #[arg(long, short = 'G', value_name = "NAME=VALUE", value_parser = settings)]
     set: Vec<Settings>,
@@ -126,8 +132,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
         caps: args.caps,
         timeout: args.timeout,
         jobs: args.jobs.into(),
-        code: false,
+        code: args.listing,
         skip: args.skip,
+        types: args.types,
     };
     let defences = if args.classic {
         Defences::Classic

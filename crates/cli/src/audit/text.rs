@@ -1,6 +1,8 @@
 //! An audit's report, for people.
 
-use limen_audit::{Barrier, Change, Defences, Kind, Load, Object, Program, Report, Verdict};
+use limen_audit::{
+    Barrier, Change, Defences, Kind, Line, Load, Object, Program, Report, Source, Verdict,
+};
 
 use crate::report::escaped;
 
@@ -22,11 +24,7 @@ impl Text {
     }
 
     fn barrier(&mut self, barrier: &Barrier) {
-        let kind = match barrier.kind {
-            Kind::Branch => "branch",
-            Kind::StoreBypass => "bypass",
-            Kind::Unknown => "barrier",
-        };
+        let kind = kind(barrier);
         let place = match barrier.instruction {
             Some(index) => format!("insn {index}"),
             None => format!("translated insn {}", barrier.position),
@@ -35,9 +33,28 @@ impl Text {
             "      {kind} at {place}: {}",
             barrier.explanation()
         ));
-        if let Some(source) = &barrier.source {
-            let file = source.file.rsplit('/').next().unwrap_or_default();
-            self.line(format!("        {file}:{}: {}", source.line, source.text));
+        self.source(barrier.source.as_ref());
+    }
+
+    fn source(&mut self, source: Option<&Source>) {
+        if let Some(source) = source {
+            self.line(format!("        {}", located(source)));
+        }
+    }
+
+    fn listing(&mut self, lines: Vec<Line>) {
+        for line in lines {
+            self.line(match line {
+                Line::Source(source) => format!("      ; {}", located(source)),
+                Line::Instruction(at, text) => format!("      {at:6}: {text}"),
+                Line::Barrier(barrier) => format!(
+                    "      {:6}: BARRIER ({}, {}): {}",
+                    barrier.position,
+                    kind(barrier),
+                    barrier.reason,
+                    barrier.explanation()
+                ),
+            });
         }
     }
 
@@ -58,16 +75,19 @@ impl Text {
         ];
         self.row(width, cells.map(String::as_str));
         let reasons = if off.reason == on.reason {
-            vec![("both", &on.reason)]
+            vec![("both", on)]
         } else {
-            vec![("undefended", &off.reason), ("defended", &on.reason)]
+            vec![("undefended", off), ("defended", on)]
         };
-        for (way, reason) in reasons {
-            if let Some(reason) = reason {
+        for (way, load) in reasons {
+            if let Some(reason) = &load.reason {
                 self.line(format!("      {way}: {reason}"));
+                self.source(load.source.as_ref());
             }
         }
-        if !brief {
+        if let Some(translation) = &on.translation {
+            self.listing(translation.listing(&on.barriers));
+        } else if !brief {
             on.barriers.iter().for_each(|barrier| self.barrier(barrier));
         }
     }
@@ -131,8 +151,28 @@ impl Text {
     }
 }
 
+fn kind(barrier: &Barrier) -> &'static str {
+    match barrier.kind {
+        Kind::Branch => "branch",
+        Kind::StoreBypass => "bypass",
+        Kind::Unknown => "barrier",
+    }
+}
+
+fn located(source: &Source) -> String {
+    let file = source.file.rsplit('/').next().unwrap_or_default();
+    format!("{file}:{}: {}", source.line, source.text)
+}
+
 fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Whether a loader with these capabilities is one that does not get VeriFence by default.
+fn lacks_bpf(caps: &str) -> bool {
+    !caps
+        .split(',')
+        .any(|cap| cap == "bpf" || cap == "sys_admin")
 }
 
 pub fn render(report: &Report, changes: Option<&[Change]>, brief: bool) -> String {
@@ -152,6 +192,9 @@ pub fn render(report: &Report, changes: Option<&[Change]>, brief: bool) -> Strin
     if !report.kernel.is_empty() {
         let place = if report.guest { " in a guest" } else { "" };
         let defences = match report.defences {
+            Defences::VeriFence if report.caps.as_deref().is_some_and(lacks_bpf) => {
+                "plain 7.3's defences unless kernel.bpf_verifence is 2"
+            }
             Defences::VeriFence => "VeriFence",
             Defences::Classic => "plain 7.3's defences",
         };

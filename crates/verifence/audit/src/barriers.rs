@@ -1,14 +1,12 @@
 //! Reads a loaded program's translated code. Barriers are as `<linux/bpf_verifence.h>` has them.
 
-use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use libbpf_rs::Btf;
-use libbpf_rs::libbpf_sys::{bpf_line_info, bpf_prog_get_info_by_fd, bpf_prog_info};
 use limen_bpf::Insn;
 
-use crate::{Barrier, Kind, Load, Source, Verdict, btf};
+use crate::{Barrier, Kind, Load, Translation, Verdict};
 
 const NOSPEC_CODE: u8 = 0xc2;
 
@@ -35,7 +33,7 @@ const REASONS: [(u16, &str, &str); 11] = [
     (
         0x107,
         "array",
-        "no mask guards the access to a map just before",
+        "no mask guards the access to a map or a dynptr just before",
     ),
     (
         0x108,
@@ -67,37 +65,6 @@ impl Barrier {
     }
 }
 
-/// Fills in `code` and `lines` as far as they reach. The result has their full sizes.
-fn info(fd: BorrowedFd, code: &mut [u64], lines: &mut [bpf_line_info]) -> Result<bpf_prog_info> {
-    let mut info = bpf_prog_info {
-        xlated_prog_insns: code.as_mut_ptr() as u64,
-        xlated_prog_len: size_of_val(code).try_into()?,
-        line_info: lines.as_mut_ptr() as u64,
-        nr_line_info: lines.len().try_into()?,
-        line_info_rec_size: size_of::<bpf_line_info>().try_into()?,
-        ..Default::default()
-    };
-    let mut size = size_of_val(&info).try_into()?;
-    // SAFETY: the kernel writes to `info`, `code` and `lines`, within the sizes given.
-    let result = unsafe { bpf_prog_get_info_by_fd(fd.as_raw_fd(), &mut info, &mut size) };
-    ensure!(
-        result == 0,
-        "cannot read the translated code: {}",
-        io::Error::from_raw_os_error(-result)
-    );
-    Ok(info)
-}
-
-fn source(btf: &Btf, lines: &[bpf_line_info], position: u32) -> Option<Source> {
-    let line = lines[..lines.partition_point(|line| line.insn_off <= position)].last()?;
-    let text = |offset| btf::string(btf, offset).trim().into();
-    Some(Source {
-        file: text(line.file_name_off),
-        line: line.line_col >> 10,
-        text: text(line.line_off),
-    })
-}
-
 fn barrier(position: u32, insn: Insn) -> Option<Barrier> {
     if insn.code != NOSPEC_CODE {
         return None;
@@ -119,27 +86,22 @@ fn barrier(position: u32, insn: Insn) -> Option<Barrier> {
 
 /// Describes a program that the kernel took. `btf` is its object's.
 pub fn inspect(program: BorrowedFd, btf: Option<&Btf>, keep_code: bool) -> Result<Load> {
-    let sizes = info(program, &mut [], &mut [])?;
-    let mut code = vec![0; sizes.xlated_prog_len as usize / 8];
-    let mut lines = vec![bpf_line_info::default(); sizes.nr_line_info as usize];
-    ensure!(
-        info(program, &mut code, &mut lines)?.xlated_prog_insns != 0 && !code.is_empty(),
-        "the kernel hides the translated code: see net.core.bpf_jit_harden and kernel.kptr_restrict"
-    );
-    // Code that the compiler made up has line 0. It counts as part of the line before.
-    lines.retain(|line| line.line_col >> 10 != 0);
-    let barriers = (0..).zip(&code).filter_map(|(position, &instruction)| {
-        let mut barrier = barrier(position, Insn::from_bits(instruction))?;
-        barrier.source = btf.and_then(|btf| source(btf, &lines, position));
-        Some(barrier)
-    });
+    let (translation, processed) = Translation::read(program, btf, keep_code)?;
+    let barriers = (0..)
+        .zip(&translation.code)
+        .filter_map(|(position, &bits)| {
+            let mut barrier = barrier(position, Insn::from_bits(bits))?;
+            let line = translation.lines.range(..=position).next_back();
+            barrier.source = line.map(|(_, source)| source.clone());
+            Some(barrier)
+        });
     Ok(Load {
         verdict: Verdict::Ok,
-        reason: None,
-        processed: sizes.verified_insns.into(),
-        instructions: code.len() as u64,
+        processed: processed.into(),
+        instructions: translation.code.len() as u64,
         barriers: barriers.collect(),
-        code: if keep_code { code } else { Vec::new() },
+        translation: keep_code.then_some(translation),
+        ..Load::default()
     })
 }
 

@@ -11,12 +11,15 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{io, mem};
 
 use anyhow::{Context, Result, anyhow};
+use libbpf_rs::btf::types::{DataSec, Var};
 use libbpf_rs::{
     AsRawLibbpf, Btf, OpenMapMut, OpenObject, OpenProgram, OpenProgramMut, PrintLevel,
     libbpf_sys as sys,
 };
 
 use crate::explain::{self, Failure};
+use crate::unverified::Variable;
+use crate::{Source, translation};
 
 const LOG_SIZE: usize = 1 << 20;
 const MAX_WARNINGS: usize = 256;
@@ -74,6 +77,8 @@ impl<'a> Object<'a> {
             object_name: c"audit".as_ptr(),
             // A token would lend capabilities that were not chosen.
             bpf_token_path: c"".as_ptr(),
+            // Other loaders have fields of their own in a map's definition.
+            relaxed_maps: true,
             kernel_log_buf: log.as_mut_ptr().cast(),
             kernel_log_size: LOG_SIZE as u64,
             ..Default::default()
@@ -130,6 +135,66 @@ impl<'a> Object<'a> {
         }
     }
 
+    /// The variables that programs cannot write, once the object is prepared.
+    pub fn constants(&self) -> Vec<Variable> {
+        let (Some(btf), mut found) = (self.btf(), Vec::new()) else {
+            return Vec::new();
+        };
+        for section in btf.type_by_kind::<DataSec>() {
+            let name = section.name().and_then(|name| name.to_str());
+            let Some(name) = name.filter(|name| name.starts_with(".rodata")) else {
+                continue;
+            };
+            // libbpf puts the object's name before that of the plain section.
+            let is_it = |own: &str| own.strip_prefix("audit").unwrap_or(own) == name;
+            let mut maps = self.open.maps();
+            let Some(map) = maps.find(|map| map.name().to_str().is_some_and(is_it)) else {
+                continue;
+            };
+            // SAFETY: `map` borrows the object that owns it.
+            let fd = unsafe { sys::bpf_map__fd(map.as_libbpf_object().as_ptr()) };
+            found.extend(section.iter().filter_map(|entry| {
+                let bytes = map.initial_value()?.get(entry.offset as usize..)?;
+                Some(Variable {
+                    name: btf.type_by_id::<Var>(entry.ty)?.name()?.to_str()?.into(),
+                    map: fd,
+                    offset: entry.offset.into(),
+                    bytes: bytes.get(..entry.size)?.into(),
+                })
+            }));
+        }
+        found
+    }
+
+    /// Where each line of a program starts, once the object is prepared. A failed load frees this.
+    pub fn lines(&self, program: usize) -> Option<Vec<sys::bpf_line_info>> {
+        let program = self.programs().nth(program)?;
+        let raw = program.as_libbpf_object().as_ptr();
+        // SAFETY: `program` borrows the object, which owns this many records. libbpf gives NULL
+        // where they are not of this type.
+        unsafe {
+            let first = NonNull::new(sys::bpf_program__line_info(raw))?;
+            let count = sys::bpf_program__line_info_cnt(raw) as usize;
+            Some(std::slice::from_raw_parts(first.as_ptr(), count).into())
+        }
+    }
+
+    /// The source of an instruction, by its program's [`lines`](Self::lines).
+    pub fn source(&self, lines: &[sys::bpf_line_info], instruction: u32) -> Option<Source> {
+        let btf = self.btf()?;
+        let mut before = lines
+            .iter()
+            .rev()
+            .filter(|line| line.insn_off <= instruction);
+        before.find_map(|line| translation::source(&btf, line))
+    }
+
+    /// The verifier's log of the last load.
+    pub fn log(&self) -> String {
+        let log = CStr::from_bytes_until_nul(&self.log).unwrap_or_default();
+        log.to_string_lossy().into()
+    }
+
     /// Adds to each program's flags, and sets how much the verifier logs.
     pub fn configure(&mut self, more_flags: u32, log_level: u32) {
         for mut program in self.programs_mut() {
@@ -151,9 +216,8 @@ impl<'a> Object<'a> {
         self.log[0] = 0;
         // SAFETY: `&mut self` excludes any view of the types and the log, which this writes.
         attempt(|| unsafe { sys::bpf_object__load(self.raw().as_ptr()) }).map_err(|failure| {
-            let log = CStr::from_bytes_until_nul(&self.log).unwrap_or_default();
             Failure {
-                log: log.to_string_lossy().into(),
+                log: self.log(),
                 ..failure
             }
         })
@@ -168,8 +232,13 @@ pub fn program_fd<'a>(program: &OpenProgram<'a>) -> Option<BorrowedFd<'a>> {
     (fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) })
 }
 
-/// Neither pins this map nor reuses a pinned one.
-pub fn unpin(map: &mut OpenMapMut) {
+/// Neither pins this map nor reuses a pinned one. Says whether the object asked for that.
+pub fn unpin(map: &mut OpenMapMut) -> bool {
+    let raw = map.as_libbpf_object().as_ptr();
     // SAFETY: `map` borrows the object that owns it, and libbpf takes NULL for no path.
-    unsafe { sys::bpf_map__set_pin_path(map.as_libbpf_object().as_ptr(), ptr::null()) };
+    unsafe {
+        let was_pinned = !sys::bpf_map__pin_path(raw).is_null();
+        sys::bpf_map__set_pin_path(raw, ptr::null());
+        was_pinned
+    }
 }

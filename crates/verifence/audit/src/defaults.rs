@@ -1,11 +1,9 @@
-//! Chooses what an object leaves to its own loader.
+//! Chooses what an object's maps leave to its own loader.
 
 use anyhow::Result;
-use libbpf_rs::btf::types::{Func, FuncProto, Ptr};
-use libbpf_rs::{Btf, MapType, OpenMapMut, OpenProgram, ProgramType};
+use libbpf_rs::{MapType, OpenMapMut};
 
 use crate::bpf::{self, Object};
-use crate::btf;
 
 const PAGE: u32 = 4096;
 /// The kernel's `PERF_MAX_STACK_DEPTH` addresses.
@@ -21,13 +19,11 @@ pub fn fit_for_running(mut map: OpenMapMut) -> Result<()> {
     Ok(())
 }
 
-/// The template in a map of maps stays as it is: libbpf 1.7 crashes when that is resized.
-fn fit_map(mut map: OpenMapMut, assumed: &mut Vec<String>) -> Result<()> {
-    bpf::unpin(&mut map);
-    let name = map.name().to_string_lossy();
-    match map.map_type() {
-        // The verifier does not look at the size of these, and large ones are slow to make.
-        MapType::RingBuf | MapType::UserRingBuf => map.set_max_entries(PAGE)?,
+/// The size that is enough for a map whose size the verifier does not look at. Large ones are
+/// slow to make.
+fn least_entries(kind: MapType) -> Option<u32> {
+    match kind {
+        MapType::RingBuf | MapType::UserRingBuf => Some(PAGE),
         MapType::Hash
         | MapType::PercpuHash
         | MapType::LruHash
@@ -36,64 +32,77 @@ fn fit_map(mut map: OpenMapMut, assumed: &mut Vec<String>) -> Result<()> {
         | MapType::Sockhash
         | MapType::Queue
         | MapType::Stack
-        | MapType::StackTrace => map.set_max_entries(1)?,
-        // These have no size, or get one from libbpf.
+        | MapType::StackTrace => Some(1),
+        _ => None,
+    }
+}
+
+/// Whether maps of this type have no size, or get one from libbpf.
+fn needs_no_size(kind: MapType) -> bool {
+    matches!(
+        kind,
         MapType::PerfEventArray
-        | MapType::SkStorage
-        | MapType::InodeStorage
-        | MapType::TaskStorage
-        | MapType::CGrpStorage
-        | MapType::CgroupStorage
-        | MapType::PercpuCgroupStorage => {}
-        _ if map.max_entries() == 0 => {
-            map.set_max_entries(1)?;
-            assumed.push(format!("map {name} has 1 entry"));
-        }
-        _ => {}
-    }
-    if map.map_type() == MapType::StackTrace && map.value_size() == 0 {
-        map.set_value_size(STACK_BYTES)?;
-        assumed.push(format!("map {name} has values of {STACK_BYTES} bytes"));
-    }
-    Ok(())
+            | MapType::SkStorage
+            | MapType::InodeStorage
+            | MapType::TaskStorage
+            | MapType::CGrpStorage
+            | MapType::CgroupStorage
+            | MapType::PercpuCgroupStorage
+    )
 }
 
-/// The type that a program's context calls for, where its section names none.
-fn infer_type(btf: &Btf, program: &OpenProgram) -> Option<(ProgramType, &'static str)> {
-    let function = (btf.type_by_kind::<Func>()).find(|f| f.name() == Some(program.name()))?;
-    let prototype = FuncProto::try_from(function.next_type()?).ok()?;
-    let context = Ptr::try_from(btf::resolve(btf, prototype.get(0)?.ty)?).ok()?;
-    let context = btf::resolve(btf, context.next_type()?.type_id())?;
-    Some(match context.name()?.to_str()? {
-        "xdp_md" => (ProgramType::Xdp, "xdp"),
-        "__sk_buff" if program.section().to_str()?.starts_with("socket") => {
-            (ProgramType::SocketFilter, "socket")
-        }
-        "__sk_buff" => (ProgramType::SchedCls, "tc"),
-        "pt_regs" => (ProgramType::Kprobe, "kprobe"),
-        "bpf_perf_event_data" => (ProgramType::PerfEvent, "perf_event"),
-        "bpf_sock_ops" => (ProgramType::SockOps, "sockops"),
-        _ => return None,
-    })
+/// The only sizes of key and value that the kernel takes. cilium/ebpf fills them in, and lets the
+/// `value` of a buffer name the type of its records.
+fn fixed_sizes(map: &OpenMapMut) -> (u32, u32) {
+    let (key, value) = (map.key_size(), map.value_size());
+    match map.map_type() {
+        MapType::RingBuf | MapType::UserRingBuf => (0, 0),
+        MapType::PerfEventArray => (4, 4),
+        MapType::ProgArray | MapType::ArrayOfMaps | MapType::HashOfMaps if value == 0 => (key, 4),
+        MapType::StackTrace if value == 0 => (key, STACK_BYTES),
+        _ => (key, value),
+    }
 }
 
-/// Makes the object loadable without its loader, and says what that took.
+/// Makes the maps possible without the object's loader, and says what that took.
+///
+/// The model in a map of maps stays as it is: libbpf 1.7 crashes when that is resized.
 pub fn apply(object: &mut Object) -> Result<Vec<String>> {
-    let mut assumed = Vec::new();
-    for map in object.maps_mut() {
-        fit_map(map, &mut assumed)?;
-    }
-    let infer = |program: OpenProgram| {
-        let untyped = matches!(program.prog_type(), ProgramType::Unspec);
-        infer_type(&object.btf().filter(|_| untyped)?, &program)
-    };
-    let inferred: Vec<_> = object.programs().map(infer).collect();
-    for (mut program, inferred) in object.programs_mut().zip(inferred) {
-        if let Some((kind, name)) = inferred {
-            program.set_prog_type(kind);
-            let program = program.name().to_string_lossy();
-            assumed.push(format!("program {program} is of type {name}"));
+    let (mut assumed, mut smaller, mut unpinned) = (Vec::new(), Vec::new(), Vec::new());
+    for mut map in object.maps_mut() {
+        let (name, kind) = (map.name().to_string_lossy(), map.map_type());
+        if bpf::unpin(&mut map) {
+            unpinned.push(name.clone());
         }
+        match (map.max_entries(), least_entries(kind)) {
+            (0, least) if !needs_no_size(kind) => {
+                let entries = least.unwrap_or(1);
+                map.set_max_entries(entries)?;
+                assumed.push(format!(
+                    "map {name} has no size, and gets max_entries {entries}"
+                ));
+            }
+            (entries, Some(least)) if entries > least => {
+                map.set_max_entries(least)?;
+                smaller.push(name.clone());
+            }
+            _ => {}
+        }
+        let (key, value) = fixed_sizes(&map);
+        if (key, value) != (map.key_size(), map.value_size()) {
+            map.set_key_size(key)?;
+            map.set_value_size(value)?;
+            assumed.push(format!(
+                "map {name} has keys of {key} bytes and values of {value} bytes"
+            ));
+        }
+    }
+    let lists = [
+        (smaller, "are made small, which the verifier does not see"),
+        (unpinned, "are not pinned"),
+    ];
+    for (names, what) in lists.iter().filter(|(names, _)| !names.is_empty()) {
+        assumed.push(format!("these maps {what}: {}", names.join(", ")));
     }
     Ok(assumed)
 }

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::wire::{self, Findings, Reply, Request, TimedPipe};
-use crate::{Caps, Defences, Object, Report, Setting, elf, kernel};
+use crate::{Caps, Defences, Object, Report, SectionType, Setting, elf, kernel};
 
 /// How much longer than one load a worker may be silent. It covers a guest's boot.
 const GRACE: Duration = Duration::from_secs(180);
@@ -50,10 +50,12 @@ pub struct Options {
     pub timeout: Duration,
     /// How many files are audited at once, each with a worker or a guest of its own.
     pub jobs: usize,
-    /// Whether to keep the translated code.
+    /// Whether the defended loads of the first report keep their translated code.
     pub code: bool,
     /// Programs to leave out, by name.
     pub skip: Vec<String>,
+    /// The types of sections. If no object has such a section, all are errors.
+    pub types: Vec<SectionType>,
 }
 
 impl Default for Options {
@@ -64,6 +66,7 @@ impl Default for Options {
             jobs: 1,
             code: false,
             skip: Vec::new(),
+            types: Vec::new(),
         }
     }
 }
@@ -240,6 +243,7 @@ pub fn audit(
     });
     audited.sort_by_key(|&(index, _)| index);
     refuse_unused_settings(inputs, &mut audited);
+    refuse_unused_types(&options.types, &mut audited);
 
     let kernel = audit.started.into_inner()?.and_then(Result::ok);
     let report = |(pass, &defences): (usize, &Defences)| Report {
@@ -263,6 +267,21 @@ fn refuse_unused_settings(inputs: &[Input], audited: &mut [(usize, Audited)]) {
             let name = setting.variable();
             *findings = Err(anyhow!("cannot set {setting}: no global variable {name}"));
         }
+    }
+}
+
+/// As for settings.
+fn refuse_unused_types(types: &[SectionType], audited: &mut [(usize, Audited)]) {
+    let found = audited.iter().filter_map(|(_, (_, f))| f.as_ref().ok());
+    let used: HashSet<_> = found.flat_map(|f| &f.typed).collect();
+    let Some(unused) = types.iter().find(|given| !used.contains(given)) else {
+        return;
+    };
+    for (_, (_, findings)) in audited.iter_mut().filter(|(_, (_, f))| f.is_ok()) {
+        let name = &unused.section;
+        *findings = Err(anyhow!(
+            "cannot apply {unused}: no program is in a section {name}"
+        ));
     }
 }
 

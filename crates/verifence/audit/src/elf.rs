@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
-use std::mem::offset_of;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -19,6 +18,8 @@ const MAGIC: &[u8] = b"\x7fELF";
 const IDENTITY: &[u8] = b"\x7fELF\x02\x01\x01";
 /// What follows `e_ident`: `ET_REL`, `EM_BPF`, version 1.
 const RELOCATABLE_BPF: &[u8] = &[1, 0, 247, 0, 1, 0, 0, 0];
+/// The same with `EM_NONE`, which LLVM wrote before BPF had a number.
+const RELOCATABLE_NONE: &[u8] = &[1, 0, 0, 0, 1, 0, 0, 0];
 
 /// Reads a file or a pipe. What is not ELF is refused from its first bytes.
 pub fn read(path: &Path) -> Result<Vec<u8>> {
@@ -87,7 +88,8 @@ pub fn embedded(bytes: &[u8]) -> Result<Vec<(Option<String>, &[u8])>> {
     if bytes.starts_with(IDENTITY) {
         extent(bytes)?;
     }
-    if is_bpf(bytes) {
+    if is_bpf(bytes) || (bytes.starts_with(IDENTITY) && bytes.get(16..24) == Some(RELOCATABLE_NONE))
+    {
         return Ok(vec![(None, bytes)]);
     }
 
@@ -133,17 +135,4 @@ pub fn digest(bytes: &[u8]) -> Result<String> {
 /// Whether it has indirect jumps, whose tables become maps.
 pub fn has_jump_tables(bytes: &[u8]) -> Result<bool> {
     Ok(parse(bytes)?.section_by_name(".jumptables").is_some())
-}
-
-/// Drops the initial entries of program arrays and of maps of maps. The verifier never sees them,
-/// and libbpf would refuse to load a program without all those that such an array names.
-pub fn drop_initial_entries(bytes: &mut [u8]) -> Result<()> {
-    let file = parse(bytes)?;
-    let Some(index) = file.section_by_name(".rel.maps").map(|s| s.index().0) else {
-        return Ok(());
-    };
-    let table = usize::try_from(file.elf_header().e_shoff(Le))?;
-    let header = table + index * size_of::<SectionHeader64<Le>>();
-    bytes[header + offset_of!(SectionHeader64<Le>, sh_size)..][..8].fill(0);
-    Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use crate::convert::UNDEFINED_CALL;
 use crate::{Load, Verdict};
 
 /// A call of libbpf that failed.
@@ -36,7 +37,7 @@ const NOT_A_REFUSAL: &[&str] = &[
 const POISON: [&str; 3] = ["unknown#195896080", "unknown#2001", "unknown#2002"];
 
 /// libbpf's warnings that only repeat that something failed.
-const REDUNDANT: [&str; 7] = [
+const REDUNDANT: [&str; 8] = [
     "failed to load",
     "BPF program load failed",
     "failed to prepare load attributes",
@@ -44,6 +45,7 @@ const REDUNDANT: [&str; 7] = [
     "Retrying without BTF",
     "BTF is optional",
     "ulimit -l",
+    "BEGIN PROG LOAD LOG",
 ];
 
 fn errno_text(errno: i32) -> String {
@@ -85,12 +87,35 @@ pub fn unresolved(failure: &Failure) -> Option<&str> {
     lines.next()
 }
 
+/// The index of the undefined symbol that the program reached, if it did.
+pub fn undefined(failure: &Failure) -> Option<usize> {
+    let (_, rest) = failure.log.rsplit_once("unknown#")?;
+    let number: i32 = rest.lines().next()?.parse().ok()?;
+    usize::try_from(number.checked_sub(UNDEFINED_CALL)?).ok()
+}
+
+/// The last instruction in a log that has the failing path.
+pub fn last_instruction(failure: &Failure) -> Option<u32> {
+    let mut lines = failure.log.lines().rev();
+    lines.find_map(|line| line.split_once(": (")?.0.parse().ok())
+}
+
+/// The size of each function's frame, from the log of a load.
+pub fn frames(log: &str) -> Vec<u32> {
+    let lines = log.lines().filter(|line| line.starts_with("subprog "));
+    (lines.filter_map(|line| line.rsplit_once(" stack ")?.1.parse().ok())).collect()
+}
+
+fn is_statistic(line: &str) -> bool {
+    let starts = ["verification time ", "stack depth ", "processed "];
+    starts.iter().any(|start| line.starts_with(start)) || line.contains(" insns_self ")
+}
+
 /// Classifies a failed load of one program, from a log without the failing path.
 pub fn classify(failure: &Failure) -> Load {
     let lines = failure.log.lines();
     let said: Vec<_> = (lines.clone())
-        .take_while(|line| !line.starts_with("verification time "))
-        .filter(|line| !line.is_empty() && !line.starts_with("Validating "))
+        .filter(|line| !line.is_empty() && !line.starts_with("Validating ") && !is_statistic(line))
         .collect();
     let processed = lines.rev().find_map(|line| {
         let (count, _) = line.strip_prefix("processed ")?.split_once(' ')?;

@@ -30,6 +30,11 @@ fn is(sysctl: &str, expected: &str) -> bool {
     value(sysctl).is_some_and(|value| value == expected)
 }
 
+/// Whether loaders with CAP_BPF get VeriFence. With 2, all others do too.
+fn is_on() -> bool {
+    is(VERIFENCE, "1") || is(VERIFENCE, "2")
+}
+
 pub fn release() -> String {
     rustix::system::uname().release().to_string_lossy().into()
 }
@@ -71,8 +76,11 @@ impl Sysctls {
             changed: Vec::new(),
             _lock: Some(lock),
         };
-        let classic = defences == Defences::Classic;
-        sysctls.require(VERIFENCE, if classic { "0" } else { "1" })?;
+        if defences == Defences::Classic {
+            sysctls.require(VERIFENCE, "0")?;
+        } else if !is_on() {
+            sysctls.require(VERIFENCE, "1")?;
+        }
         if caps.is_some_and(Caps::are_unprivileged) {
             sysctls.require(UNPRIVILEGED_OFF, "0")?;
         }
@@ -160,7 +168,7 @@ pub fn check_capabilities(chosen: Option<Caps>) -> Result<()> {
 /// Whether an audit needs no guest, or is in one already.
 pub fn serves(caps: Option<Caps>, defences: &[Defences]) -> bool {
     in_guest()
-        || (is(VERIFENCE, "1")
+        || (is_on()
             && !defences.contains(&Defences::Classic)
             && (!caps.is_some_and(Caps::are_unprivileged) || is(UNPRIVILEGED_OFF, "0"))
             && check_undefended().is_ok()
@@ -171,7 +179,7 @@ pub fn serves(caps: Option<Caps>, defences: &[Defences]) -> bool {
 pub fn support() -> Result<String> {
     flag()?;
     ensure!(
-        is(VERIFENCE, "1"),
+        is_on(),
         "kernel.{VERIFENCE} is 0, so programs get Linux 7.3's defences"
     );
     // Without privilege, the trial load cannot tell.

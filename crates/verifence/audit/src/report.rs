@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Translation;
+
 /// Which defences a defended load gets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -83,15 +85,18 @@ pub struct Load {
     pub verdict: Verdict,
     /// The verifier's reason for a refusal, or the cause of an error.
     pub reason: Option<String>,
+    /// Where the verifier stood when it refused, if the object has line information.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<Source>,
     /// The cost of verification: instructions processed, on real and speculative paths.
     pub processed: u64,
     /// The length of the translated code, barriers included.
     pub instructions: u64,
     /// In order of position.
     pub barriers: Vec<Barrier>,
-    /// The translated code, if it was asked for.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub code: Vec<u64>,
+    /// The translated code and all that it refers to, if that was asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub translation: Option<Translation>,
 }
 
 impl Load {

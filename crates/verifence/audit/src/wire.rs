@@ -11,7 +11,7 @@ use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
-use crate::{Defences, Options, Program, Setting};
+use crate::{Defences, Options, Program, SectionType, Setting};
 
 #[derive(Serialize, Deserialize)]
 pub struct Request {
@@ -21,11 +21,13 @@ pub struct Request {
     pub defences: Vec<Defences>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Findings {
     pub assumed: Vec<String>,
     /// Those of the request's settings whose variables the object has.
     pub applied: Vec<Setting>,
+    /// Those of the request's types whose sections the object has.
+    pub typed: Vec<SectionType>,
     /// The programs, once for each of the request's defences.
     pub programs: Vec<Vec<Program>>,
 }
