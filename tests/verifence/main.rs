@@ -1,4 +1,6 @@
-//! `limen audit`, from the outside. Each test boots one guest at most.
+//! `limen audit`, from the outside. It also shows what the kernel does to an object.
+
+mod foreign;
 
 use std::fs;
 use std::path::Path;
@@ -19,12 +21,16 @@ impl Objects {
         // A line of source is shown to the user, and this one would clear the terminal.
         objects.write("programs.c", SOURCE.replace("/* header", "/* \x1b[2J"));
         for case in ["filter", "sockets", "unsafe", "tracer"] {
-            objects.run(&format!(
-                "${{LIMEN_CLANG:-clang-19}} --target=bpfel -O2 -g -I/usr/include/x86_64-linux-gnu \
-                 -DCASE_{case} -c programs.c -o {case}.o"
-            ));
+            objects.compile("programs.c", case);
         }
         objects
+    }
+
+    fn compile(&self, source: &str, case: &str) {
+        self.run(&format!(
+            "${{LIMEN_CLANG:-clang-19}} --target=bpfel -O2 -g -I/usr/include/x86_64-linux-gnu \
+             -DCASE_{case} -c {source} -o {case}.o"
+        ));
     }
 
     fn path(&self) -> &Path {
@@ -208,6 +214,42 @@ fn a_kernel_without_mitigations_passes_nothing() {
 }
 
 #[test]
+fn store_bypass_barriers_are_left_out_only_while_no_task_can_bypass() {
+    let dir = Objects::new();
+    let barriers = |mode| {
+        // An emulated CPU has neither the flaw nor the switch, so the kernel is told of both.
+        let boot = format!("setcpuid=ssbd,spec_store_bypass spec_store_bypass_disable={mode}");
+        let [(status, json)] = dir.in_guest(&boot, ["sockets.o filter.o --json"]);
+        assert_eq!(status, 0, "{json}");
+        let found = objects(json);
+        assert_eq!(found[1]["branch_barriers"], 2);
+        found[0]["store_bypass_barriers"].as_u64().unwrap()
+    };
+    assert_eq!(barriers("on"), 0);
+    assert_ne!(barriers("prctl"), 0);
+}
+
+/// The benchmark fails if a routine does not pass the checker, or if the JIT's code gives a wrong
+/// result here.
+#[test]
+fn the_routines_pass_the_checker_and_the_jits_code_runs_natively() {
+    let args = ["bench", "verifence", "--only", "routines,native", "--json"];
+    let output = Command::new(LIMEN).args(args).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let figure = |name: &str, variant: &str| {
+        let mut all = report["results"].as_array().unwrap().iter();
+        let found = all.find(|it| it["name"] == name && it["variant"] == variant);
+        found.unwrap()["median"].as_f64().unwrap()
+    };
+    assert!(figure("checker/routines", "pass") >= 6.0);
+    assert!(figure("checker/routines", "hazardous") >= 2.0);
+    for name in ["native-filter", "native-balancer", "native-tracer"] {
+        assert!(figure(name, "verifence-barriers") > 0.0);
+    }
+}
+
+#[test]
 fn each_damaged_object_gets_its_own_answer() {
     let (dir, mut rng) = (Objects::new(), fastrand::Rng::with_seed(4));
     dir.run("${LIMEN_CLANG:-clang-19} --target=bpfel -O2 -I/usr/include/x86_64-linux-gnu -DCASE_unsafe -c programs.c -o small.o");
@@ -235,6 +277,8 @@ fn wrong_usage_is_status_2() {
         (&[][..], "OBJECT"),
         (&["a.o", "--caps", "root"], "no capability"),
         (&["a.o", "--set", "debug"], "NAME=VALUE"),
+        (&["a.o", "--type", "xdp"], "SECTION=TYPE"),
+        (&["a.o", "--type", "a=xpd"], "is no type"),
         (&["a.o", "--compare", "/dev/null"], "not a report"),
     ] {
         let output = Command::new(LIMEN).arg("audit").args(args).output();

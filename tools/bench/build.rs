@@ -18,7 +18,32 @@ fn main() -> anyhow::Result<()> {
             .link_into_crate()?;
     }
     limen_cc::build_sbpf("programs/sum.bpf.c", "../../include")?;
+    for name in ["filter", "balancer", "tracer", "fields"] {
+        build_bpf(name)?;
+    }
     build_workloads()
+}
+
+fn build_bpf(name: &str) -> anyhow::Result<()> {
+    const FOLDER: &str = "programs/verifence";
+    println!("cargo::rerun-if-changed={FOLDER}");
+    let status = Command::new(limen_cc::find_clang()?)
+        .args([
+            "--target=bpfel",
+            "-mcpu=v3",
+            "-O2",
+            "-g",
+            "-Wall",
+            "-Werror",
+        ])
+        .args(["-idirafter", "/usr/include/x86_64-linux-gnu", "-c"])
+        .arg(format!("{FOLDER}/{name}.bpf.c"))
+        .arg("-o")
+        .arg(Path::new(&env::var("OUT_DIR")?).join(format!("{name}.bpf.o")))
+        .status()
+        .context("cannot run clang")?;
+    ensure!(status.success(), "cannot compile {FOLDER}/{name}.bpf.c");
+    Ok(())
 }
 
 fn build_workloads() -> anyhow::Result<()> {

@@ -75,7 +75,7 @@ struct Files {
     uring: Batch,
 }
 
-fn vector_routines() -> [&'static Routine; 2] {
+pub fn vector_routines() -> [&'static Routine; 2] {
     [routine!(bench_open), routine!(bench_close)]
 }
 

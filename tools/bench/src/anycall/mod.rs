@@ -42,6 +42,17 @@ pub struct Options {
     pub native: bool,
 }
 
+/// The routines that Limen ships, and those of these benchmarks.
+pub(crate) fn routines() -> Vec<&'static Routine> {
+    let own = [micro::getpid_routine(), search::search_routine()];
+    [
+        limen_anycall::built_in_routines(),
+        micro::vector_routines(),
+        own,
+    ]
+    .concat()
+}
+
 /// Runs the benchmarks. `limen` is the program that has `vm`, `find` and `bench`.
 pub fn run(limen: &Path, options: &Options) -> Result<Report> {
     let clock = Clock::here()?;

@@ -46,7 +46,7 @@ enum Variant {
     Linked,
 }
 
-fn search_routine() -> &'static Routine {
+pub fn search_routine() -> &'static Routine {
     routine!(bench_search)
 }
 

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 use limen_audit::{Defences, Input, Object, Verdict};
 use serde::{Deserialize, Serialize};
 
-use super::Options;
-use super::corpus::{Corpus, Sources};
+use super::corpus::{Corpus, Sources, is_application};
+use super::{Options, Part};
 
 /// Files for one call of the audit. An interrupted run loses no more.
 const BATCH: usize = 100;
@@ -38,6 +38,9 @@ struct Loaded {
 struct Record {
     classic: Loaded,
     verifence: Loaded,
+    /// Whether VeriFence's loads have their code.
+    #[serde(default)]
+    has_code: bool,
 }
 
 struct Entry<'a> {
@@ -45,6 +48,8 @@ struct Entry<'a> {
     file: PathBuf,
     kept_in: PathBuf,
     record: Option<Record>,
+    /// The checker needs it.
+    wants_code: bool,
 }
 
 /// The corpus, and how far this run measured it.
@@ -85,6 +90,7 @@ struct Auditor<'a> {
 impl Auditor<'_> {
     /// Gives each entry a record. Without `Classic` among the defences, it has a baseline already.
     fn load(&mut self, entries: &mut [&mut Entry], defences: &[Defences]) -> Result<()> {
+        self.options.code = entries.iter().any(|entry| entry.wants_code);
         let inputs: Vec<_> = entries.iter().map(|e| Input::new(&e.file)).collect();
         let reports = limen_audit::audit(self.limen, &inputs, &self.options, defences, &|_| ())?;
         ensure!(
@@ -113,7 +119,11 @@ impl Auditor<'_> {
             let classic = classic.context("no baseline")?;
             let mut objects = verifence.objects.iter().chain(&classic.objects);
             let transient_error = objects.find_map(transient_error).map(String::from);
-            let record = entry.record.insert(Record { classic, verifence });
+            let record = entry.record.insert(Record {
+                classic,
+                verifence,
+                has_code: self.options.code,
+            });
             match transient_error {
                 Some(cause) => self.faults.push(format!("{}: {cause}", entry.path)),
                 None if reports[0].fault.is_some() => {}
@@ -128,8 +138,8 @@ impl Auditor<'_> {
 pub fn run(limen: &Path, image: &Path, sources: &Sources, options: &Options) -> Result<Audited> {
     let mut audited = Audited::default();
     let kernel = hash(image)?;
-    let records = sources.folder.join("results");
-    fs::create_dir_all(&records)?;
+    let records = &sources.records;
+    fs::create_dir_all(records).with_context(|| format!("cannot make {}", records.display()))?;
     let mut entries = Vec::new();
     for path in &sources.paths {
         let file = sources.folder.join(path);
@@ -146,6 +156,7 @@ pub fn run(limen: &Path, image: &Path, sources: &Sources, options: &Options) -> 
             file,
             kept_in,
             record,
+            wants_code: options.has(Part::Checker) && is_application(path),
         });
     }
 
@@ -154,6 +165,7 @@ pub fn run(limen: &Path, image: &Path, sources: &Sources, options: &Options) -> 
         match &entry.record {
             None => new.push(entry),
             Some(record) if record.verifence.kernel != kernel => outdated.push(entry),
+            Some(record) if entry.wants_code && !record.has_code => outdated.push(entry),
             Some(_) => audited.remembered += 1,
         }
     }
@@ -171,7 +183,9 @@ pub fn run(limen: &Path, image: &Path, sources: &Sources, options: &Options) -> 
     let both = [Defences::VeriFence, Defences::Classic];
     let mut left = new.len() + outdated.len();
     for (entries, defences) in [(&mut new, &both[..]), (&mut outdated, &both[..1])] {
-        for batch in entries.chunks_mut(BATCH) {
+        entries.sort_by_key(|entry| !entry.wants_code);
+        let alike = entries.chunk_by_mut(|one, other| one.wants_code == other.wants_code);
+        for batch in alike.flat_map(|entries| entries.chunks_mut(BATCH)) {
             eprintln!("bench: {left} files to load, from {} on", batch[0].path);
             auditor.load(batch, defences)?;
             left -= batch.len();
@@ -180,7 +194,9 @@ pub fn run(limen: &Path, image: &Path, sources: &Sources, options: &Options) -> 
 
     audited.faults = auditor.faults;
     for Entry { path, record, .. } in entries {
-        let Record { classic, verifence } = record.context("a file was not loaded")?;
+        let Record {
+            classic, verifence, ..
+        } = record.context("a file was not loaded")?;
         audited.old_baselines += usize::from(classic.kernel != kernel);
         for (classic, verifence) in classic.objects.into_iter().zip(verifence.objects) {
             audited.corpus.add(path, classic, verifence);

@@ -13,11 +13,37 @@ const SCRIPT: &str = "kernel/verifence/objects.sh";
 /// The selftests that were taken from programs in production.
 const APPLICATIONS: [&str; 3] = ["pyperf", "strobemeta", "test_cls_redirect"];
 
+pub fn is_application(path: &str) -> bool {
+    match path.split_once('/') {
+        Some(("selftests", name)) => APPLICATIONS.iter().any(|stem| name.starts_with(stem)),
+        Some(("samples", _)) => false,
+        _ => true,
+    }
+}
+
 /// The files, before any is loaded.
 pub struct Sources {
     pub folder: PathBuf,
     /// Relative to the folder. Each starts with its project.
     pub paths: Vec<String>,
+    /// Where the results of their loads are kept.
+    pub records: PathBuf,
+}
+
+/// Adds the paths of the `.o` files below `folder`, each after `prefix`. Links to folders are left out.
+fn find_objects(folder: &Path, prefix: &str, paths: &mut Vec<String>) -> Result<()> {
+    for entry in
+        fs::read_dir(folder).with_context(|| format!("cannot read {}", folder.display()))?
+    {
+        let entry = entry?;
+        let path = format!("{prefix}{}", entry.file_name().to_string_lossy());
+        if entry.file_type()?.is_dir() {
+            find_objects(&entry.path(), &format!("{path}/"), paths)?;
+        } else if path.ends_with(".o") {
+            paths.push(path);
+        }
+    }
+    Ok(())
 }
 
 impl Sources {
@@ -39,13 +65,33 @@ impl Sources {
         let paths = list.lines().filter(|path| path.contains(filter));
         let paths: Vec<_> = paths.map(String::from).collect();
         ensure!(!paths.is_empty(), "no path of the corpus contains {filter}");
-        Ok(Self { folder, paths })
+        Ok(Self {
+            records: folder.join("results"),
+            folder,
+            paths,
+        })
+    }
+
+    /// A user's own objects. Nothing is written among them: their results stay beside `kernel`.
+    pub fn below(folder: &Path, kernel: &Path, filter: &str) -> Result<Self> {
+        let mut paths = Vec::new();
+        find_objects(folder, "", &mut paths)?;
+        ensure!(!paths.is_empty(), "{} has no .o file", folder.display());
+        paths.retain(|path| path.contains(filter));
+        ensure!(!paths.is_empty(), "no object's path contains {filter}");
+        paths.sort();
+        Ok(Self {
+            folder: folder.into(),
+            paths,
+            records: kernel.with_file_name("verifence-results"),
+        })
     }
 }
 
 /// A program that loads undefended.
 pub struct Program {
     pub name: String,
+    pub section: String,
     pub undefended: Load,
     /// With 7.3's defences.
     pub classic: Load,
@@ -67,15 +113,13 @@ pub const VERIFENCE: Side = |program| &program.verifence;
 
 impl File {
     pub fn project(&self) -> &str {
-        self.path.split('/').next().unwrap_or_default()
+        self.path
+            .split_once('/')
+            .map_or(".", |(project, _)| project)
     }
 
     pub fn is_application(&self) -> bool {
-        match self.path.split_once('/') {
-            Some(("selftests", name)) => APPLICATIONS.iter().any(|stem| name.starts_with(stem)),
-            Some(("samples", _)) => false,
-            _ => true,
-        }
+        is_application(&self.path)
     }
 
     /// The programs that the defences keep from loading. A timeout or a crash counts.
@@ -95,6 +139,10 @@ pub struct Corpus {
     pub files: Vec<File>,
     /// The paths of the rest, by the reason.
     pub left_out: BTreeMap<&'static str, Vec<String>>,
+    /// How many objects there are, repeated ones included.
+    pub objects: usize,
+    /// Those of them with a program that does not load undefended, each with the first cause.
+    pub not_loaded: BTreeMap<String, String>,
     digests: HashSet<String>,
 }
 
@@ -109,6 +157,18 @@ impl Corpus {
             Some(name) => format!("{path}:{name}"),
             None => path.to_owned(),
         };
+        self.objects += 1;
+        let failed = classic.programs.iter().find_map(|program| {
+            let reason = program.undefended.reason.as_ref()?;
+            Some(format!("{}: {reason}", program.name))
+        });
+        if let Some(cause) = failed.or(classic
+            .error
+            .clone()
+            .filter(|_| classic.programs.is_empty()))
+        {
+            self.not_loaded.insert(path.clone(), cause);
+        }
         let count = classic.programs.len();
         let mut programs = Vec::new();
         let mut ours = verifence.programs.into_iter();
@@ -121,6 +181,7 @@ impl Corpus {
                 };
                 programs.push(Program {
                     name: program.name,
+                    section: program.section,
                     undefended: program.undefended,
                     classic: program.defended,
                     verifence: defended.map_or_else(unchecked, |other| other.defended),
@@ -128,7 +189,7 @@ impl Corpus {
             }
         }
         if count == 0 {
-            self.leave_out(&path, "have no program that libbpf can open");
+            self.leave_out(&path, "cannot be opened, or have no program");
         } else if programs.is_empty() {
             self.leave_out(&path, "do not load undefended");
         } else if !self.digests.insert(classic.digest) {

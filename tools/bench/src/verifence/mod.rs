@@ -6,7 +6,10 @@
 mod audits;
 mod corpus;
 mod figures;
+mod native;
+mod own;
 mod runtime;
+mod soundness;
 mod table;
 
 use std::fmt;
@@ -19,22 +22,33 @@ use serde_json::{Value, json};
 use crate::{Report, guest};
 use audits::Audited;
 use corpus::{Sources, VERIFENCE};
+use own::Own;
+use soundness::Checked;
 
 /// The parts of the benchmark.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Part {
     /// Refusals, barriers and the verifier's work over a corpus of objects
     Corpus,
-    /// What the barriers cost a server
+    /// The speculative checker, on the corpus's applications and on Limen's routines
+    Checker,
+    /// The checker on the routines alone, which needs no corpus
+    Routines,
+    /// What the barriers cost a server, in guest instructions
     Runtime,
+    /// The time that the JIT's code takes on this machine's CPU
+    Native,
 }
 
 /// What to measure.
 #[derive(clap::Args)]
 pub struct Options {
     /// Make only some of the measurements
-    #[arg(long)]
-    only: Option<Part>,
+    #[arg(long, value_delimiter = ',', value_name = "PARTS")]
+    only: Vec<Part>,
+    /// Take the .o files below this folder in place of the corpus
+    #[arg(long, value_name = "FOLDER")]
+    objects: Option<PathBuf>,
     /// Take only the files whose paths contain this, such as libbpf-tools/ or selftests/pyperf
     #[arg(long, value_name = "TEXT")]
     files: Option<String>,
@@ -50,11 +64,14 @@ pub struct Options {
     /// Measure the server on the running kernel, with the tools in this folder
     #[arg(long, hide = true, value_name = "FOLDER")]
     here: Option<PathBuf>,
+    /// Print what the running kernel makes of Limen's own programs
+    #[arg(long, hide = true)]
+    translate: bool,
 }
 
 impl Options {
     fn has(&self, part: Part) -> bool {
-        self.only.is_none_or(|only| only == part)
+        self.only.is_empty() || self.only.contains(&part)
     }
 
     fn jobs(&self) -> usize {
@@ -67,7 +84,11 @@ impl Options {
 #[derive(Default)]
 pub struct Results {
     audited: Option<Audited>,
+    checked: Option<Checked>,
+    /// The figures that are in no table.
     runtime: Option<Report>,
+    /// Only for the run that started this guest.
+    own: Option<Own>,
 }
 
 /// Runs the benchmark. `limen` is the program that has `vm` and `audit`, and boots `kernel`.
@@ -77,18 +98,38 @@ pub fn run(limen: &Path, kernel: &Path, options: &Options) -> Result<Results> {
         results.runtime = Some(runtime::run(folder)?);
         return Ok(results);
     }
-    if options.has(Part::Corpus) {
+    if options.translate {
+        results.own = Some(Own::here()?);
+        return Ok(results);
+    }
+    if options.has(Part::Corpus) || options.has(Part::Checker) {
         let filter = options.files.as_deref().unwrap_or_default();
-        let sources = Sources::prepare(limen, filter)?;
+        let mut sources = match &options.objects {
+            Some(folder) => Sources::below(folder, kernel, filter)?,
+            None => Sources::prepare(limen, filter)?,
+        };
+        if !options.has(Part::Corpus) {
+            sources.paths.retain(|path| corpus::is_application(path));
+        }
         results.audited = Some(audits::run(limen, kernel, &sources, options)?);
+    }
+    let checks = options.has(Part::Checker) || options.has(Part::Routines);
+    if checks || options.has(Part::Native) {
+        let own = Own::in_guest(limen)?;
+        let audited = results
+            .audited
+            .as_ref()
+            .filter(|_| options.has(Part::Checker));
+        let files = audited.map_or(&[][..], |audited| &audited.corpus.files);
+        results.checked = checks.then(|| soundness::run(&own, files));
+        results.runtime = (options.has(Part::Native).then(|| native::run(&own))).transpose()?;
     }
     if options.has(Part::Runtime) {
         let folder = Sources::prepare(limen, "-tools/")?.folder;
         eprintln!("bench: booting, to count guest instructions");
         let mut command = guest::command(limen, "", "verifence");
         let json = guest::results(command.arg("--here").arg(folder), &[])?;
-        let report = results.runtime.insert(Report::default());
-        report.add_guest(&json)?;
+        results.runtime.get_or_insert_default().add_guest(&json)?;
     }
     Ok(results)
 }
@@ -104,32 +145,48 @@ fn refusals(audited: &Audited) -> impl Iterator<Item = [&str; 3]> {
 }
 
 impl Results {
-    /// False if a crash, a timeout or a kernel warning spoilt part of the run.
+    /// False if a crash, a timeout or a kernel warning spoilt part of the run, or if a program
+    /// has not passed the checker.
     pub fn is_complete(&self) -> bool {
         self.audited.iter().all(|audited| audited.faults.is_empty())
+            && self.checked.iter().all(|it| it.failures.is_empty())
     }
 
     /// The form that `limen bench --json` prints, with the lists of files under `corpus`.
     pub fn to_json(&self) -> Value {
+        if let Some(own) = &self.own {
+            return json!(own);
+        }
         let mut report = self.runtime.clone().unwrap_or_default();
-        let Some(audited) = &self.audited else {
-            return report.to_json();
-        };
-        for table in figures::tables(&audited.corpus.files) {
+        let tables = (self.audited.iter()).flat_map(|it| figures::tables(&it.corpus.files));
+        for table in tables.chain(self.checked.iter().map(Checked::table)) {
             table.add_to(&mut report);
         }
-        let refused = refusals(audited).map(
-            |[file, program, text]| json!({ "file": file, "program": program, "message": text }),
-        );
         let mut json = report.to_json();
-        json["corpus"] = json!({
-            "refused": refused.collect::<Vec<_>>(),
-            "left_out": audited.corpus.left_out,
-            "faults": audited.faults,
-            "remembered": audited.remembered,
-            "old_baselines": audited.old_baselines,
-        });
+        if let Some(checked) = &self.checked {
+            json["checker"] = json!({ "failures": checked.failures });
+        }
+        if let Some(audited) = &self.audited {
+            let refused = refusals(audited).map(
+                |[file, program, text]| json!({ "file": file, "program": program, "message": text }),
+            );
+            json["corpus"] = json!({
+                "objects": audited.corpus.objects,
+                "not_loaded": audited.corpus.not_loaded,
+                "refused": refused.collect::<Vec<_>>(),
+                "left_out": audited.corpus.left_out,
+                "faults": audited.faults,
+                "remembered": audited.remembered,
+                "old_baselines": audited.old_baselines,
+            });
+        }
         json
+    }
+}
+
+impl fmt::Display for Audited {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        show(self, f)
     }
 }
 
@@ -137,6 +194,12 @@ fn show(audited: &Audited, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     for table in figures::tables(&audited.corpus.files) {
         writeln!(f, "{table}")?;
     }
+    let (objects, rest) = (audited.corpus.objects, &audited.corpus.not_loaded);
+    writeln!(
+        f,
+        "{} of {objects} objects load undefended with all their programs. --json has a cause for each other",
+        objects - rest.len()
+    )?;
     write!(
         f,
         "VeriFence refuses {} programs",
@@ -163,11 +226,11 @@ fn show(audited: &Audited, f: &mut fmt::Formatter<'_>) -> fmt::Result {
 
 impl fmt::Display for Results {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.audited.iter().try_for_each(|found| show(found, f))?;
-        match (&self.audited, &self.runtime) {
-            (_, None) => Ok(()),
-            (None, Some(runtime)) => write!(f, "{runtime}"),
-            (Some(_), Some(runtime)) => write!(f, "\n\n{runtime}"),
-        }
+        let parts = [
+            self.audited.as_ref().map(ToString::to_string),
+            self.checked.as_ref().map(ToString::to_string),
+            self.runtime.as_ref().map(ToString::to_string),
+        ];
+        f.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n"))
     }
 }

@@ -11,8 +11,9 @@ use std::ptr;
 
 use anyhow::{Context, Result, ensure};
 use libbpf_sys::{self as sys, perf_event_attr};
-use limen_audit::{Defences, Loaded};
+use limen_audit::Loaded;
 
+use super::own::VARIANTS;
 use crate::clock::{self, Clock};
 use crate::libos::find_server;
 use crate::report::{paired, turns};
@@ -55,12 +56,6 @@ const TOOLS: [Tool; 3] = [
         file: "xdp-tools/xdpfilt_alw_all.o",
         programs: &[("xdpfilt_alw_all", Hook::Loopback)],
     },
-];
-
-const VARIANTS: [(&str, Option<Defences>); 3] = [
-    ("undefended", None),
-    ("7.3", Some(Defences::Classic)),
-    ("verifence", Some(Defences::VeriFence)),
 ];
 
 /// The program stays attached while the result lives.
