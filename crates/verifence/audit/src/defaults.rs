@@ -20,7 +20,7 @@ pub fn fit_for_running(mut map: OpenMapMut) -> Result<()> {
 }
 
 /// The size that is enough for a map whose size the verifier does not look at. Large ones are
-/// slow to make.
+/// slow to make, and a CPU map may not have more entries than the kernel has room for CPUs.
 fn least_entries(kind: MapType) -> Option<u32> {
     match kind {
         MapType::RingBuf | MapType::UserRingBuf => Some(PAGE),
@@ -30,6 +30,7 @@ fn least_entries(kind: MapType) -> Option<u32> {
         | MapType::LruPercpuHash
         | MapType::HashOfMaps
         | MapType::Sockhash
+        | MapType::Cpumap
         | MapType::Queue
         | MapType::Stack
         | MapType::StackTrace => Some(1),

@@ -107,15 +107,24 @@ pub fn frames(log: &str) -> Vec<u32> {
 }
 
 fn is_statistic(line: &str) -> bool {
-    let starts = ["verification time ", "stack depth ", "processed "];
+    let starts = ["stack depth ", "processed "];
     starts.iter().any(|start| line.starts_with(start)) || line.contains(" insns_self ")
+}
+
+/// What the verifier says on its way to programs that it accepts too, and its lines of source.
+fn is_remark(line: &str) -> bool {
+    line.starts_with("Validating ")
+        || line.starts_with("; ")
+        || (line.starts_with("arg#0 reference type(") && line.contains("cannot be determined"))
 }
 
 /// Classifies a failed load of one program, from a log without the failing path.
 pub fn classify(failure: &Failure) -> Load {
     let lines = failure.log.lines();
     let said: Vec<_> = (lines.clone())
-        .filter(|line| !line.is_empty() && !line.starts_with("Validating ") && !is_statistic(line))
+        // Some messages lack their newline.
+        .filter_map(|line| line.split("verification time ").next())
+        .filter(|line| !line.is_empty() && !is_remark(line) && !is_statistic(line))
         .collect();
     let processed = lines.rev().find_map(|line| {
         let (count, _) = line.strip_prefix("processed ")?.split_once(' ')?;
@@ -141,5 +150,25 @@ pub fn classify(failure: &Failure) -> Load {
         }),
         processed: processed.unwrap_or(0),
         ..Load::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reason_has_neither_statistics_nor_remarks() {
+        let log = "arg#0 reference type('UNKNOWN ') size cannot be determined: -22\n\
+                   expected prog array map for tail callverification time 34 usec\n\
+                   stack depth 8\nprocessed 7 insns (limit 1000000)\n";
+        let load = classify(&Failure {
+            errno: libc::EINVAL,
+            warnings: Vec::new(),
+            log: log.into(),
+        });
+        let reason = load.reason.as_deref();
+        assert_eq!(reason, Some("expected prog array map for tail call"));
+        assert_eq!((load.verdict, load.processed), (Verdict::Rejected, 7));
     }
 }

@@ -55,6 +55,7 @@ pub fn check(program: &Program, inputs: &[Input], bounds: Bounds) -> Result<Repo
                 calls: 0,
                 tail_calls: 0,
                 out_of_bounds: false,
+                endless: None,
             },
             at: 0,
             stack: Stack::new(program.perfmon),
@@ -92,6 +93,8 @@ pub struct Cpu {
     pub tail_calls: u8,
     /// The helper that has just returned reached outside its object.
     pub out_of_bounds: bool,
+    /// The backward branch that this path predicts to be taken, each time.
+    endless: Option<usize>,
 }
 
 impl Cpu {
@@ -253,7 +256,9 @@ impl Machine<'_> {
                     self.operand(src),
                     perfmon,
                 )?;
-                if matches!(result.tag, Tag::Pointer(_))
+                // With CAP_PERFMON, such a sum may be meant as a number.
+                if !perfmon
+                    && matches!(result.tag, Tag::Pointer(_))
                     && result.offset().unsigned_abs() > FURTHEST
                 {
                     return Err(Fault::WildPointer.into());
@@ -375,7 +380,14 @@ impl Machine<'_> {
                     self.operand(right),
                     perfmon,
                 )?;
-                let (right, wrong) = if taken {
+                // A predictor that has learnt a loop goes round it many times on one guess.
+                if !taken && to <= self.at && self.cpu.endless != Some(self.at) {
+                    self.speculate(Misprediction::Branch, &|machine| {
+                        (machine.cpu.pc, machine.cpu.endless) = (to, Some(machine.at));
+                        Ok(())
+                    })?;
+                }
+                let (right, wrong) = if taken || self.cpu.endless == Some(self.at) {
                     (to, self.cpu.pc)
                 } else {
                     (self.cpu.pc, to)

@@ -126,15 +126,13 @@ impl Machine<'_> {
     pub fn dynptr_read(&mut self) -> Result<Value, Stop> {
         let (size, offset) = (self.scalar(2)?, self.scalar(4)?);
         let to = self.buffer(1, size)?;
-        let from = self.part(3, offset, size)?;
-        self.cpu.registers[5] = from.unwrap_or(Value::NULL);
-        let pieces = if from.is_some() {
-            self.consume(5, size)?
-        } else {
-            Vec::new()
+        let Some(from) = self.part(3, offset, size)? else {
+            return Ok(Value::signed(-E2BIG));
         };
+        self.cpu.registers[5] = from;
+        let pieces = self.consume(5, size)?;
         self.fill(to, |_, done| pieces.get(done / 8).copied().unwrap_or(0))?;
-        Ok(Value::signed(if from.is_some() { 0 } else { -E2BIG }))
+        Ok(Value::number(0))
     }
 
     pub fn dynptr_write(&mut self) -> Result<Value, Stop> {

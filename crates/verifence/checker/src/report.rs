@@ -7,7 +7,7 @@ use std::fmt;
 pub enum Fault {
     /// An access, or a helper's size, leaves the object that the pointer came from.
     OutOfBounds,
-    /// A pointer moves further from its object than the verifier lets any.
+    /// Without `CAP_PERFMON`, a pointer moves further from its object than the verifier lets any.
     WildPointer,
     /// A number is used as an address.
     ScalarDereference,
