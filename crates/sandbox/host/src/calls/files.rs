@@ -90,7 +90,7 @@ impl Call<'_> {
             ) as u64);
         }
         if way == Direction::In && handle.is_terminal && !self.on_worker {
-            self.await_foreground(handle)?;
+            self.need_foreground(handle)?;
             self.offload_if(handle.inherited && times_out(handle))?;
         }
         if handle.inherited
@@ -146,7 +146,7 @@ impl Call<'_> {
             return fail(Errno::INVAL);
         }
         if from.is_terminal && !self.on_worker {
-            self.await_foreground(from)?;
+            self.need_foreground(from)?;
         }
         self.offload_if([from, &target].iter().any(|it| it.slow || it.inherited))?;
         let has_backlog = lock(&self.process.buffers)

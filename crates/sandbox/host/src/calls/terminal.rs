@@ -1,6 +1,8 @@
 //! Terminals: job control, and where reading one is more than waiting until it is ready.
 
 use std::os::fd::AsFd;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use limen_policy::fs::file::{Access, FileRef, Meta, Storage};
 use limen_policy::fs::terminals;
@@ -9,7 +11,6 @@ use limen_policy::ids::Status;
 use limen_policy::view::walk::{Found, Last};
 use limen_protocol::reply::Description;
 use limen_protocol::request;
-use rustix::event::Timespec;
 use rustix::fs::{Mode, OFlags, major, minor};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::termios::{LocalModes, SpecialCodeIndex, tcgetattr};
@@ -23,11 +24,6 @@ use crate::sys::{self, fd, output, word};
 
 /// A job that has been put in the background this often is taken to be one that cannot stop.
 const STOPS: usize = 100;
-/// How often to look whether a stopped job has gone on.
-const LOOK_EVERY: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: 20_000_000,
-};
 /// The first major number of pseudo-terminals, and how many each has.
 const PTS_MAJOR: u32 = 136;
 const PTS_PER_MAJOR: u32 = 256;
@@ -150,25 +146,18 @@ impl Call<'_> {
         self.install(new, self.open_found(found, flags, Mode::empty())?)
     }
 
-    /// Stops a job that reads its terminal from the background, until it is in the foreground.
-    /// The kernel would do so, but the terminal is not the delegate's.
-    pub(super) fn await_foreground(&self, terminal: impl AsFd) -> Result<()> {
-        for _ in 0..STOPS {
-            if self
-                .controlled_by(&terminal)
-                .is_none_or(|it| it.foreground == it.group)
-            {
-                return Ok(());
-            }
-            rpc::call(Method::Signal, &[word(libc::SIGTTIN)])?;
-            // A handler's cancellation ends the pause.
-            let pause = || rustix::event::poll(&mut [], Some(&LOOK_EVERY));
-            pause()?;
-            while self.status()?.state == b'T' {
-                pause()?;
-            }
+    /// Has a job that reads its terminal from the background take `SIGTTIN`, and try again. The
+    /// kernel would do so, but the terminal is not the delegate's.
+    pub(super) fn need_foreground(&self, terminal: impl AsFd) -> Result<()> {
+        static IN_A_ROW: AtomicUsize = AtomicUsize::new(0);
+        let is_behind = self.controlled_by(&terminal).is_some_and(|it| it.foreground != it.group);
+        if !is_behind || IN_A_ROW.fetch_add(1, Relaxed) >= STOPS {
+            IN_A_ROW.store(0, Relaxed);
+            return if is_behind { fail(Errno::IO) } else { Ok(()) };
         }
-        fail(Errno::IO)
+        rpc::call(Method::Signal, &[word(libc::SIGTTIN)])?;
+        self.process.region.events().raise(self.request.handle);
+        fail(Errno::AGAIN)
     }
 }
 
