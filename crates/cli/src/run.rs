@@ -96,7 +96,7 @@ pub struct Args {
     /// Threads that do the host's work
     #[arg(long, value_name = "N", default_value = "1", value_parser = count(MAX_DELEGATES))]
     delegates: usize,
-    /// How they batch buffered sends and receives. uring and anycall fail where they are not to be had
+    /// How they batch buffered sends and receives. uring and anycall imply --buffered, and fail where they are not to be had
     #[arg(long, default_value = "auto")]
     io: Io,
     /// Leave every call on a file or a socket to the delegate, under a narrower filter. This is slower

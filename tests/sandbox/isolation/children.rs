@@ -308,3 +308,20 @@ fn a_service_tells_of_its_readiness() {
     assert_eq!(manager.recv(&mut text).unwrap(), 7);
     assert_eq!(&text, b"READY=1");
 }
+
+#[test]
+fn a_delegate_keeps_nothing_of_the_process_that_it_served_before() {
+    let site = Site::new();
+    // Each `mkfifo` needs a delegate, and may get the one before's.
+    let script = "for i in 1 2 3 4; do (cd rw/sub; umask 77; mkfifo a$i); mkfifo rw/b$i; done; stat -c %a rw/b* rw/sub/a*";
+    let outcome = run(&mut site.run(&[
+        "--rw",
+        "rw",
+        "--",
+        "sh",
+        "-c",
+        &format!("umask 22; {script}"),
+    ]))
+    .exits(0);
+    assert_eq!(outcome.text(), "644\n".repeat(4) + &"600\n".repeat(4));
+}

@@ -1,15 +1,18 @@
 //! A hostile sandbox skips the library OS, and makes the calls on paths that its filter allows.
 
-use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, symlink};
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 
 use libc::*;
-use limen_test::running::Running;
+use limen_test::running::{Running, eventually, run};
+use rustix::process::{Pid, getsid};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::termios::tcgetpgrp;
 
 use crate::gate::gate;
 use crate::guest::Arg::{self, At, Value};
 use crate::guest::{Remote, word};
-use crate::site::{Site, first_sandbox};
+use crate::site::{LIMEN, Site, first_sandbox};
 
 /// Where the library OS has its table of `struct open_how`, and the size of an entry.
 const TABLE: u64 = 64 << 10;
@@ -245,4 +248,125 @@ fn a_run_that_delegates_all_has_no_call_on_a_path() {
         );
         hostile.running.finish().exits(125);
     }
+}
+
+#[test]
+fn no_write_leaves_a_file_its_set_id_bit() {
+    let site = Site::new();
+    let tool = site.path("rw/file");
+    let mut hostile = Hostile::start(&site, &[]);
+    let [access, shared] = [PROT_WRITE, MAP_SHARED].map(|it| Value(word(it)));
+    let writing = *hostile
+        .table
+        .iter()
+        .find(|it| it.flags == word(O_WRONLY | O_NOCTTY))
+        .unwrap();
+    let (mut ways, mut mapped) = (hostile.folders.clone(), 0);
+    ways.retain(|&folder| hostile.opens(folder, "file", writing));
+    for how in hostile
+        .plain_entries()
+        .into_iter()
+        .filter(|it| it.flags & word(O_ACCMODE) != 0)
+    {
+        for &folder in &ways {
+            fs::set_permissions(&tool, Permissions::from_mode(0o4755)).unwrap();
+            let Ok(fd) = u64::try_from(hostile.call(
+                SYS_openat2,
+                folder,
+                "file",
+                &[Value(how.address), HOW_SIZE],
+            )) else {
+                continue;
+            };
+            if hostile
+                .remote
+                .syscall(SYS_mmap, &[Value(0), PAGE, access, shared, Value(fd)])
+                .unwrap()
+                > 0
+            {
+                assert_eq!(
+                    fs::metadata(&tool).unwrap().permissions().mode() & S_ISUID,
+                    0,
+                    "{how:?}"
+                );
+                mapped += 1;
+            }
+            hostile.remote.syscall(SYS_close, &[Value(fd)]);
+        }
+    }
+    assert!(mapped > 0);
+}
+
+#[test]
+fn going_up_from_a_private_folder_leads_where_the_program_expects() {
+    let site = Site::new();
+    let script = "mkdir ~/.cache /tmp/a && cd ~/.cache && echo kept >../rw/new && ! echo >../other \
+                  && cd /tmp/a && test -d ../../usr";
+    run(site
+        .run(&["--rw", "rw", "--ro", "temp", "--", "sh", "-c", script])
+        .env("HOME", site.root()))
+    .exits(0);
+    assert_eq!(fs::read(site.path("rw/new")).unwrap(), b"kept\n");
+}
+
+#[test]
+fn job_control_reaches_no_group_outside_the_run() {
+    let site = Site::new();
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let master = openpt(flags).unwrap();
+    unlockpt(&master).unwrap();
+    // A shell with job control leads the session, and has the run in the background.
+    let script = "set -m; \"$@\" <&0 & echo $! >pid; wait";
+    let mut shell = site.command("setsid");
+    shell.args([
+        "-w",
+        "sh",
+        "-c",
+        &format!("exec <&0 3<>$(readlink /proc/self/fd/2); {script}"),
+    ]);
+    shell
+        .args(["sh", LIMEN, "run", "--"])
+        .stderr(ioctl_tiocgptpeer(&master, flags).unwrap());
+    let (_running, mut remote) = Remote::start(shell);
+    remote.syscall(SYS_getpid, &[]).unwrap();
+    let pid = eventually(|| {
+        fs::read_to_string(site.path("pid"))
+            .ok()?
+            .trim()
+            .parse()
+            .ok()
+    });
+    let supervisor = Pid::from_raw(pid.unwrap()).unwrap();
+    let (sandbox, outsider) = (first_sandbox(supervisor), getsid(Some(supervisor)).unwrap());
+    let foreground = tcgetpgrp(&master).unwrap();
+    assert_eq!(foreground, outsider);
+    let terminal = fs::read_dir(format!("/proc/{}/fd", sandbox.as_raw_nonzero()))
+        .unwrap()
+        .flatten()
+        .find(|it| fs::read_link(it.path()).is_ok_and(|it| it.starts_with("/dev/pts")));
+    let terminal = terminal
+        .unwrap()
+        .file_name()
+        .to_str()
+        .unwrap()
+        .parse()
+        .unwrap();
+
+    remote.site = gate(sandbox);
+    let refused = Some(-i64::from(EPERM));
+    let [own, other] = [supervisor, outsider].map(|it| it.as_raw_nonzero().get());
+    assert_eq!(
+        remote.syscall(SYS_setpgid, &[Value(0), Value(word(other))]),
+        refused
+    );
+    assert_eq!(
+        remote.syscall(SYS_setpgid, &[Value(0), Value(word(own))]),
+        Some(0)
+    );
+    remote.put([&own.to_ne_bytes(), b""]);
+    assert_eq!(
+        remote.syscall(SYS_ioctl, &[Value(terminal), Value(TIOCSPGRP), At(0)]),
+        refused
+    );
+    assert_eq!(tcgetpgrp(&master), Ok(foreground));
 }

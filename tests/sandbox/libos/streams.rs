@@ -22,7 +22,7 @@ fn role(place: &Place, name: &str) -> Role {
 }
 
 fn unbuffered() -> Vec<Place> {
-    Place::delegates(&["--write-through"])
+    Place::delegates(&["--write-through", "--delegate-all"])
 }
 
 fn has_whole_log(role: &Role, name: &str) -> bool {

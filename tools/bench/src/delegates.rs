@@ -39,7 +39,15 @@ fn measure(limen: &Path, redis: &Path, variant: &str, clock: Clock) -> Result<Ve
         command = Command::new(limen);
         let address = format!("{HOST}:{port}");
         command
-            .args(["run", "--listen", &address, "--io", variant, "--"])
+            .args([
+                "run",
+                "--listen",
+                &address,
+                "--buffered",
+                "--io",
+                variant,
+                "--",
+            ])
             .arg(redis);
     }
     command.args(["--bind", HOST, "--save", "", "--port", &port.to_string()]);

@@ -105,7 +105,8 @@ impl Sandbox {
 
     /// Whether the library OS writes behind and reads ahead.
     pub(crate) fn buffers(&self) -> bool {
-        (self.buffered || self.enclave.is_some()) && !self.write_through
+        let batches = matches!(self.io, Io::Uring | Io::AnyCall);
+        (self.buffered || batches || self.enclave.is_some()) && !self.write_through
     }
 
     /// Whether the sandbox makes calls by itself.

@@ -1,21 +1,17 @@
-//! What holds sandboxes that clone themselves without asking.
+//! Signalling and ending the run's processes, and no others.
 //!
 //! They can leave neither the keeper's descendants nor their filters.
 
 use std::fs;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 
 use limen_policy::ids::Ids;
 use limen_protocol::channel::RELAYED;
-use limen_protocol::layout::{MAX_VPROCS, MAX_WATCHERS};
-use limen_protocol::seccomp::{Action, Filter, Instruction, Rule};
 use rustix::io::{Errno, Result};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use crate::say::say;
-use crate::sys::{self, fd, input, output, word};
+use crate::sys::{self, fd, input, word};
 
 /// The name of the memory file that each sandbox executes.
 pub const IMAGE_NAME: &str = "limen-libos";
@@ -47,90 +43,6 @@ pub fn kill_all(ids: &Ids, is_meant: impl Fn(i32) -> bool) {
                 quiet = 0;
             }
         }
-    }
-}
-
-/// Has each `clone` of this process and its offspring wait for a [`CloneGate`]. It takes no lock.
-pub fn install_gate() -> Result<OwnedFd> {
-    let filter = Filter {
-        required: &[],
-        rules: &[Rule {
-            call: syscalls::Sysno::clone as u32,
-            conditions: &[],
-            action: Action::Notify,
-        }],
-        otherwise: Action::Allow,
-    };
-    let mut buffer = [Instruction::default(); 8];
-    let program = filter.assemble(&mut buffer);
-    let (mode, flags) = (
-        libc::SECCOMP_SET_MODE_FILTER.into(),
-        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
-    );
-    // SAFETY: it reads the program, and gives a descriptor.
-    unsafe { sys::open(libc::SYS_seccomp, [mode, flags, input(&program)]) }
-}
-
-/// Keeps the sandboxes, and the threads of each, within the limit on processes.
-pub struct CloneGate {
-    pub listener: OwnedFd,
-    ids: Ids,
-    /// No fewer than there are.
-    sandboxes: u32,
-    has_named_limit: bool,
-}
-
-impl CloneGate {
-    pub fn new(listener: OwnedFd, ids: Ids) -> Self {
-        Self {
-            listener,
-            ids,
-            sandboxes: 1,
-            has_named_limit: false,
-        }
-    }
-
-    fn allows(&mut self, thread: u32, flags: u64, limit: u32) -> bool {
-        if flags & word(libc::CLONE_THREAD) != 0 {
-            let most = 2 + MAX_VPROCS + MAX_WATCHERS;
-            let threads = fs::metadata(format!("/proc/{thread}/task"));
-            return threads.is_ok_and(|threads| threads.nlink() < most as u64);
-        }
-        if self.sandboxes >= limit {
-            // Like Linux, it counts zombies.
-            self.sandboxes = self.ids.members().len().try_into().unwrap_or(limit);
-        }
-        let has_room = self.sandboxes < limit;
-        self.sandboxes += u32::from(has_room);
-        if !has_room && !std::mem::replace(&mut self.has_named_limit, true) {
-            say(format_args!(
-                "refused a process beyond {limit}; raise --max-processes (limits.processes in a manifest)"
-            ));
-        }
-        has_room
-    }
-
-    /// Answers the `clone` that waits.
-    pub fn answer(&mut self, limit: u32) {
-        const RECEIVE: u64 = 0xc050_2100;
-        const SEND: u64 = 0xc018_2101;
-        let listener = fd(self.listener.as_fd());
-        // SAFETY: zeroes are a value of it, and the request fills it.
-        let asked = unsafe {
-            let mut asked: libc::seccomp_notif = std::mem::zeroed();
-            sys::call(libc::SYS_ioctl, [listener, RECEIVE, output(&mut asked)]).map(|_| asked)
-        };
-        let Ok(asked) = asked else { return };
-        // The flags are in a register, so they cannot change before the call goes on.
-        let allowed = self.allows(asked.pid, asked.data.args[0], limit);
-        let mut answer = libc::seccomp_notif_resp {
-            id: asked.id,
-            val: 0,
-            error: if allowed { 0 } else { -libc::EAGAIN },
-            flags: allowed.into(),
-        };
-        // SAFETY: the request reads that structure. It fails if the caller has gone.
-        _ = unsafe { sys::call(libc::SYS_ioctl, [listener, SEND, output(&mut answer)]) };
     }
 }
 

@@ -46,8 +46,6 @@ methods! {
     SandboxOf,
     /// `()`: gives 1 if another process may have what the asker has opened.
     SharesFiles,
-    /// `(present group, new group)`: whether the caller's terminal may be handed over.
-    Foreground,
     /// `(signal)`: sends it to the asker's sandbox.
     Signal,
     /// `()`: a file that could be buffered has been sent over a socket.
@@ -62,7 +60,7 @@ methods! {
     Inspect,
     /// `()`, with a socket: a connection to the run's [IPC server](crate::ipc).
     ConnectIpc,
-    /// `(fatal signal, failed, six counters)`, with a bitmap of the calls made: the delegate is about to end.
+    /// `(fatal signal, failed, six counters)`, with a bitmap of the calls made: its sandbox has ended.
     Exiting,
 }
 

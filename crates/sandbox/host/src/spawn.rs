@@ -18,7 +18,8 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
 use rustix::net::sockopt::set_socket_passcred;
 use rustix::process::{self, Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::containment::{IMAGE_NAME, install_gate};
+use crate::containment::IMAGE_NAME;
+use crate::gate;
 use crate::say::cause;
 use crate::sys::{self, fd, input, word};
 use crate::{Limits, Sandbox, rpc};
@@ -39,6 +40,8 @@ pub struct Launch {
     pub channel: Option<OwnedFd>,
     /// The descriptors that it keeps under their numbers.
     pub extra: Vec<RawFd>,
+    /// It starts with the caller's controlling terminal.
+    pub has_terminal: bool,
     limits: Limits,
     /// It may change its user, if we may.
     keeps_setuid: bool,
@@ -97,7 +100,7 @@ impl Shared {
     /// Maps the region, for this process and none of its children.
     pub fn map(&self) -> io::Result<Region> {
         let (access, len) = (ProtFlags::READ | ProtFlags::WRITE, layout::SIZE);
-        // SAFETY: a new mapping that this process never removes, and that a child does not
+        // SAFETY: a new mapping that only `Pristine::reuse` removes, and that a child does not
         // use. The seals keep each page of it backed.
         unsafe {
             let start = mmap(
@@ -169,6 +172,7 @@ impl Launch {
         let launch = Self {
             image,
             channel: None,
+            has_terminal: false,
             extra: sandbox.extra_descriptors(),
             limits: sandbox.limits,
             keeps_setuid: sandbox.enclave.is_none() && process::geteuid().is_root(),
@@ -181,7 +185,7 @@ impl Launch {
         Ok((launch, shared))
     }
 
-    /// Starts it as our parent's child. Gives its pid, and its gate if processes are limited.
+    /// Starts it as our parent's child. Gives its pid, and its [gate] if it has one.
     /// The calling thread must block all signals.
     pub fn start(self, shared: &Shared) -> Result<(i32, Option<OwnedFd>)> {
         extern "C" fn child(handover: *mut c_void) -> c_int {
@@ -232,9 +236,11 @@ impl Handover<'_> {
         lower_limit(Resource::Core, 1).map_err(step("turn core dumps off"))?;
         ruleset::restrict_self(self.launch.ruleset.as_fd())
             .map_err(step("enter its Landlock domain"))?;
-        if self.launch.limits.processes.is_some() {
-            self.gate = Some(install_gate().map_err(step("limit its processes"))?);
-        }
+        self.gate = gate::install(
+            self.launch.limits.processes.is_some(),
+            self.launch.has_terminal,
+        )
+        .map_err(step("put its new processes and groups to the keeper"))?;
         self.arrange_descriptors()
             .map_err(step("arrange its descriptors"))?;
         (1..=64).for_each(sys::reset_signal);

@@ -104,6 +104,12 @@ impl Ids {
         None
     }
 
+    /// Whether a process group is the job's, or one of the run's own. It goes by the host's id.
+    pub fn has_group(&self, group: i32) -> bool {
+        let has_members = || self.members().iter().any(|it| it.1.group == group);
+        group == self.group || self.member(group).is_some() || has_members()
+    }
+
     /// All of the run's processes, parents before their children.
     pub fn members(&self) -> Vec<(i32, Status)> {
         let mut children = HashMap::<_, Vec<_>>::new();

@@ -21,6 +21,9 @@ use crate::say::cause;
 /// The rights that we know how to grant. An older kernel enforces those that it has.
 const KNOWN: ABI = ABI::V6;
 
+/// The first version that checks `ioctl` on devices.
+pub const IOCTL_ABI: u64 = 5;
+
 const READ: BitFlags<AccessFs> = make_bitflags!(AccessFs::{ReadFile | ReadDir | IoctlDev});
 const WRITE: BitFlags<AccessFs> = make_bitflags!(AccessFs::{WriteFile | Truncate | IoctlDev});
 const NEVER: BitFlags<AccessFs> = make_bitflags!(AccessFs::{Execute | MakeChar | MakeBlock});

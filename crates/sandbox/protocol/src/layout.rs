@@ -115,6 +115,8 @@ pub enum Setting {
     Fatal,
     /// Not zero: the sandbox makes calls by itself, and starts without a delegate.
     Direct,
+    /// Landlock checks `ioctl` on devices, so a sandbox may change its terminals by itself.
+    ChangesTerminals,
     /// The size of the [`startup`](crate::startup) records.
     Startup,
     /// Not zero: the process must get its delegate at once, for descriptors that only that has.
@@ -160,8 +162,14 @@ impl Counter {
 pub struct Region(&'static [AtomicU64; END]);
 
 impl Region {
+    /// Where its mapping starts.
+    pub fn as_ptr(self) -> *mut u8 {
+        self.0.as_ptr().cast_mut().cast()
+    }
+
     /// # Safety
-    /// `start` must be a page-aligned, writable mapping of [`SIZE`] bytes that is never removed.
+    /// `start` must be a page-aligned, writable mapping of [`SIZE`] bytes, which stays for as long as
+    /// the region or any part of it is used.
     pub unsafe fn new(start: *mut u8) -> Self {
         // SAFETY: by the contract the mapping is aligned, large enough and permanent. Any bits
         // are valid atomics.

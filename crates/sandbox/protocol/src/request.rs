@@ -433,8 +433,8 @@ requests! {
     QueryProcess { what: ProcessQuery, pid: i32 } -> usize, max: PID_LIMIT - 1, errnos: PROCESS;
     /// Fails with `EPERM` unless that process group is the job's, or has one of the run's processes.
     CheckGroup { group: i32 }, errnos: PROCESS;
-    /// Fails with `EPERM` unless the run may hand its controlling terminal to that group.
-    CheckForeground { group: i32 }, errnos: PROCESS;
+    /// Hands the caller's terminal to that group, and gives 1. Gives 0 if the process has another terminal.
+    SetForeground { group: i32 } -> usize, max: 1u32, errnos: PROCESS | FILE;
     /// Gives 1 if another process may have what this one has opened, and else 0.
     SharesFiles {} -> usize, max: 1u32, errnos: PROCESS;
     /// The system call of that number, from `setuid` to `setresgid`, with its arguments.

@@ -19,8 +19,10 @@ pub enum Node<'a> {
     Anchor(i32),
     /// As `Anchor`, for a private folder that hides one of the host's.
     Private(i32),
-    /// A file that has the same path on the host.
+    /// A regular file that has the same path on the host.
     File,
+    /// As `File`, for /dev/null and its kin.
+    Device,
     /// A symbolic link, and its text.
     Link(&'a [u8]),
 }
@@ -45,8 +47,12 @@ pub enum Record<'a> {
     },
     /// The working directory is at this path, which has no link in it.
     WorkingDirectory(&'a [u8]),
-    /// A folder that Landlock lets the sandbox open by `..` is the one that the program should see.
+    /// A folder that Landlock lets the sandbox open by `..` is the one that the program should see,
+    /// unless the way there touches a folder that is `Moved`.
     GoesUp,
+    /// A private folder, which the program sees elsewhere than the kernel does.
+    #[allow(missing_docs, reason = "the text covers it")]
+    Moved { inode: u64 },
 }
 
 /// A record starts with a tag, the lengths of its two texts, and six words.
@@ -76,11 +82,13 @@ impl<'a> Record<'a> {
                     Node::Anchor(fd) => (3, fd, b""),
                     Node::Private(fd) => (4, fd, b""),
                     Node::File => (5, 0, b""),
+                    Node::Device => (7, 0, b""),
                     Node::Link(text) => (6, 0, text),
                 };
                 (2, [parent as u64, word(fd), kind, 0, 0, 0], name, text)
             }
             Self::WorkingDirectory(path) => (3, [0; 6], path, b""),
+            Self::Moved { inode } => (5, [inode, 0, 0, 0, 0, 0], b"", b""),
             Self::GoesUp => (4, [0; 6], b"", b""),
         };
         let len = size_of::<Header>() + first.len() + second.len();
@@ -122,11 +130,13 @@ impl<'a> Record<'a> {
                     4 => Node::Private(fd),
                     5 => Node::File,
                     6 => Node::Link(second),
+                    7 => Node::Device,
                     _ => Node::Opaque,
                 },
             },
             3 => Self::WorkingDirectory(first),
             4 => Self::GoesUp,
+            5 => Self::Moved { inode: head },
             _ => return None,
         })
     }

@@ -309,7 +309,7 @@ fn no_reply_outside_the_contract_passes() {
                             | Op::OpenPeer =>
                                 value == 0 && Description::decode(0, reply.extra).is_ok(),
                             Op::Getcwd => value < 4096,
-                            Op::Credit | Op::SharesFiles => value <= 1,
+                            Op::Credit | Op::SetForeground | Op::SharesFiles => value <= 1,
                             Op::Members => value <= limen_protocol::layout::BUFFER as u64,
                             Op::NameToHandle => value <= 140,
                             Op::GetXattr | Op::ListXattrs => value <= 64 << 10,

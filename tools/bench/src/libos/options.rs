@@ -80,9 +80,11 @@ pub enum Variant {
     LimenNested,
     /// limen run with --overlay in place of --rw
     LimenOverlay,
-    /// limen run --io epoll
+    /// limen run --buffered
+    Buffered,
+    /// limen run --buffered --io epoll
     LimenEpoll,
-    /// limen run --write-through
+    /// limen run --delegate-all
     Unbuffered,
     /// limen run --backend sgx-emu
     SgxEmu,

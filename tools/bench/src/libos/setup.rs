@@ -142,8 +142,9 @@ impl<'a> Setup<'a> {
         }
         command.args::<&[&str], _>(match variant {
             Variant::LimenNested => &["--ro", ".git/hooks", "--hide", ".env"],
-            Variant::LimenEpoll => &["--io", "epoll"],
-            Variant::Unbuffered => &["--write-through"],
+            Variant::Buffered => &["--buffered"],
+            Variant::LimenEpoll => &["--buffered", "--io", "epoll"],
+            Variant::Unbuffered => &["--delegate-all"],
             Variant::SgxEmu => &["--backend", "sgx-emu"],
             Variant::ExitPerCall => &["--backend", "sgx-emu", "--exit-per-call"],
             _ => &[],

@@ -153,7 +153,7 @@ handlers! {
     Kill => kill,
     QueryProcess => query_process,
     CheckGroup => check_group,
-    CheckForeground => check_foreground,
+    SetForeground => set_foreground,
     SharesFiles => shares_files,
     SetIds => set_ids,
     SetGroups => set_groups,

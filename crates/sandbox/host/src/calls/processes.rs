@@ -92,14 +92,11 @@ impl Call<'_> {
         &self,
         request::CheckGroup { group }: request::CheckGroup,
     ) -> Result<()> {
-        let is_led_by_member = || self.member(group).is_ok();
-        if group != self.view().ids.group
-            && !is_led_by_member()
-            && self.group_members(group)?.is_empty()
-        {
-            return fail(Errno::PERM);
-        }
-        Ok(())
+        let ids = &self.view().ids;
+        Ok(ids
+            .has_group(ids.real_group(group))
+            .then_some(())
+            .ok_or(Errno::PERM)?)
     }
 
     pub(super) fn shares_files(&self, _: request::SharesFiles) -> Result<usize> {

@@ -128,8 +128,11 @@ impl Call<'_> {
     pub(super) fn accept(&self, request::Accept { new }: request::Accept) -> Result<Opened> {
         let (socket, listener) = (self.socket_of()?, self.handle()?);
         let policy = &self.view().policy;
+        let is_the_runs =
+            listener.is_lent || (listener.is_borrowed && self.process.run.foreign_files.is_some());
         // Between its checks, `listen` may briefly have had another address.
-        if listener.is_lent
+        if is_the_runs
+            && socket.family != libc::AF_UNIX
             && !policy.serves(listener)
             && sys::int_option(listener, libc::SO_ACCEPTCONN)? != 0
         {

@@ -21,6 +21,7 @@ use crate::delegate::handle::Handle;
 use crate::fault::{Result, fail};
 use crate::rpc::{self, Method};
 use crate::sys::{self, fd, output, word};
+use crate::zygote::service;
 
 /// A job that has been put in the background this often is taken to be one that cannot stop.
 const STOPS: usize = 100;
@@ -93,19 +94,18 @@ impl Call<'_> {
         Ok(())
     }
 
-    pub(super) fn check_foreground(
+    /// `TIOCSPGRP` for the caller's terminal. Gives 0 if the sandbox has another, and so may do it.
+    pub(super) fn set_foreground(
         &self,
-        request::CheckForeground { group }: request::CheckForeground,
-    ) -> Result<()> {
-        let (status, ids) = (self.status()?, &self.view().ids);
-        if status.session == ids.session {
-            self.check_group(request::CheckGroup { group })?;
-            rpc::call(
-                Method::Foreground,
-                &[word(status.foreground), word(ids.real_group(group))],
-            )?;
+        request::SetForeground { group }: request::SetForeground,
+    ) -> Result<usize> {
+        let ids = &self.view().ids;
+        if self.status()?.session != ids.session {
+            return Ok(0);
         }
-        Ok(())
+        self.check_group(request::CheckGroup { group })?;
+        service::hand_over(&self.process.run, ids.real_group(group))?;
+        Ok(1)
     }
 
     /// Whether the handle is an end of a pseudo-terminal that the program made.
@@ -150,7 +150,9 @@ impl Call<'_> {
     /// kernel would do so, but the terminal is not the delegate's.
     pub(super) fn need_foreground(&self, terminal: impl AsFd) -> Result<()> {
         static IN_A_ROW: AtomicUsize = AtomicUsize::new(0);
-        let is_behind = self.controlled_by(&terminal).is_some_and(|it| it.foreground != it.group);
+        let is_behind = self
+            .controlled_by(&terminal)
+            .is_some_and(|it| it.foreground != it.group);
         if !is_behind || IN_A_ROW.fetch_add(1, Relaxed) >= STOPS {
             IN_A_ROW.store(0, Relaxed);
             return if is_behind { fail(Errno::IO) } else { Ok(()) };

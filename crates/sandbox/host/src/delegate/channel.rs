@@ -140,7 +140,12 @@ impl Process {
             if slot >= SLOTS {
                 return corrupt("the slot of a loan", slot);
             }
-            let lent = |(number, fd)| Some((number, Handle::lent(fd, &self.view).ok()?));
+            let lent = |(number, fd)| {
+                Some((
+                    number,
+                    Handle::lent(fd, &self.view, self.run.foreign_files.as_deref()).ok()?,
+                ))
+            };
             self.handles.lend(slot, files.into_iter().filter_map(lent));
         }
         // Release: whoever skips the lock on seeing this finds the handles.

@@ -71,6 +71,7 @@ pub unsafe fn close_others(run: &Run, policy: &Policy, mut keep: Vec<RawFd>) {
         lock(&SOCKET)
             .iter()
             .chain(&run.terminal)
+            .chain(&run.zygote)
             .map(AsRawFd::as_raw_fd),
     );
     // SAFETY: the contract is the same.

@@ -21,7 +21,9 @@ use limen_policy::fs::file::{Access, FileRef, Meta, Storage};
 use limen_policy::fs::path_map::MEMORY_DEVICES;
 use limen_policy::fs::plain::Plain;
 use limen_policy::view::View;
+use limen_policy::view::change::Change;
 use limen_policy::view::proc_text::SyntheticFile;
+use limen_policy::view::walk::Found;
 
 #[derive(Clone, Copy)]
 pub struct Socket {
@@ -215,25 +217,40 @@ impl Handle {
     }
 
     /// One of the sandbox's own. It has what the policy gives its file, or else what it was opened for.
-    pub fn lent(fd: OwnedFd, view: &View) -> Result<Self> {
-        let mut handle = Self::inherited(fd)?;
+    pub fn lent(fd: OwnedFd, view: &View, foreign_files: Option<&[(u64, u64)]>) -> Result<Self> {
+        let (meta, flags) = (Meta::of(&fd)?, fcntl_getfl(&fd)?);
+        let is_written = meta.kind == FileType::RegularFile && flags.intersects(OFlags::ACCMODE);
+        let is_own = |foreign: &[_]| !foreign.contains(&(meta.id.device, meta.id.inode));
+        let mut handle = if is_written
+            && foreign_files.is_some_and(is_own)
+            && view.policy.tree.find(meta.id).is_none()
+        {
+            let storage = view.policy.mounts.storage(&fd, meta.id, true)?;
+            Self::new(FileRef::new(fd, Access::Write, storage), &meta, flags, None)?
+        } else {
+            Self::inherited(fd)?.classified(view)?
+        };
         (handle.is_callers, handle.is_lent) = (false, true);
-        handle.inherited = !handle.flags().contains(OFlags::NONBLOCK);
-        if handle.is_tcp() {
-            (handle.description.kind, handle.file.access) = (Kind::Tcp, Access::Write);
-        } else if handle.socket.is_none() && handle.file_type != FileType::Unknown {
-            let least = match handle.file.access {
-                Access::Device
-                    if !handle.is_terminal && !handle.flags().intersects(OFlags::ACCMODE) =>
-                {
-                    Access::Read
-                }
-                access => access,
-            };
-            handle.file = view.classify(handle.file.fd, true)?;
-            handle.file.access = handle.file.access.max(least);
+        handle.inherited = !flags.contains(OFlags::NONBLOCK);
+        if is_written && handle.file.access == Access::Write {
+            // The sandbox's own writes clear set-ID bits, but root's would not.
+            view.writable(Found::new(handle.file.clone(), meta), Change::Contents)?;
         }
         Ok(handle)
+    }
+
+    fn classified(mut self, view: &View) -> Result<Self> {
+        if self.is_tcp() {
+            (self.description.kind, self.file.access) = (Kind::Tcp, Access::Write);
+        } else if self.socket.is_none() && self.file_type != FileType::Unknown {
+            let least = match self.file.access {
+                Access::Device if !self.flags().intersects(OFlags::ACCMODE) => Access::Read,
+                access => access,
+            };
+            self.file = view.classify(self.file.fd, true)?;
+            self.file.access = self.file.access.max(least);
+        }
+        Ok(self)
     }
 
     fn is_tcp(&self) -> bool {

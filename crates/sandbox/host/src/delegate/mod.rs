@@ -14,6 +14,7 @@ pub mod handle;
 mod inbox;
 mod orphans;
 pub mod poller;
+pub mod reuse;
 pub mod spill;
 mod stream;
 pub mod workers;
@@ -56,6 +57,11 @@ pub struct Run {
     pub is_enclave: bool,
     /// The caller's /dev/tty, which no delegate could open.
     pub terminal: Option<OwnedFd>,
+    /// The way to the [zygote's services](crate::zygote::service).
+    pub zygote: Option<OwnedFd>,
+    /// The inodes of the files that the run has from outside, unless more can come over a socket.
+    /// Any other that a sandbox has open for writing is one that the policy lets it change.
+    pub foreign_files: Option<Vec<(u64, u64)>>,
 }
 
 /// What a [`Process`] is made from.

@@ -107,6 +107,8 @@ unsafe fn start(
         is_direct: sandbox.is_direct(),
         is_enclave: sandbox.enclave.is_some(),
         terminal: None,
+        zygote: None,
+        foreign_files: None,
     };
 
     // SAFETY: with one thread, the child is a whole copy of this process.

@@ -16,8 +16,9 @@ use syscalls::Sysno;
 
 use super::delegates::Delegates;
 use super::job::{Job, LOOK_EVERY};
-use crate::containment::{self, CloneGate};
+use crate::containment;
 use crate::delegate::Run;
+use crate::gate::Gate;
 use crate::registry::Tables;
 use crate::rpc::{self, Method, Packet};
 use crate::say::say;
@@ -38,11 +39,9 @@ pub struct Keeper {
     set: OwnedFd,
     /// A signalfd for `SIGCHLD`.
     children: OwnedFd,
-    gate: Option<CloneGate>,
+    gate: Option<Gate>,
     /// Made at the first call.
     ipc: Option<ipc::Server>,
-    /// The group to which the run last handed the caller's terminal.
-    foreground: Option<i32>,
     has_failed: bool,
     counters: [u64; 6],
     calls: BTreeSet<&'static str>,
@@ -51,7 +50,7 @@ pub struct Keeper {
 impl Keeper {
     pub fn new(run: Arc<Run>, job: Job, zygote: OwnedFd, gate: Option<OwnedFd>) -> Result<Self> {
         let mut keeper = Self {
-            gate: gate.map(|listener| CloneGate::new(listener, run.ids)),
+            gate: gate.map(|listener| Gate::new(listener, run.ids)),
             run,
             job,
             delegates: Delegates::default(),
@@ -59,7 +58,6 @@ impl Keeper {
             set: epoll::create(CreateFlags::CLOEXEC)?,
             children: sys::signalfd(1 << (libc::SIGCHLD - 1))?,
             ipc: None,
-            foreground: None,
             has_failed: false,
             counters: [0; 6],
             calls: BTreeSet::new(),
@@ -152,14 +150,14 @@ impl Keeper {
     }
 
     fn open_gate(&mut self) {
-        let (Some(gate), Some(limit)) = (&mut self.gate, self.run.limits.processes) else {
+        let Some(gate) = &mut self.gate else {
             return;
         };
         let mut ready = [PollFd::new(&gate.listener, PollFlags::IN)];
         _ = poll(&mut ready, Some(&Timespec::default()));
         let found = ready[0].revents();
         if found.contains(PollFlags::IN) {
-            gate.answer(limit);
+            gate.answer(self.run.limits.processes);
         } else if found.contains(PollFlags::HUP) {
             _ = epoll::delete(&self.set, &gate.listener);
         }
@@ -229,7 +227,6 @@ impl Keeper {
             Method::SharesFiles => {
                 return Ok(Packet::answer(&[self.delegates.shares_files(token).into()]));
             }
-            Method::Foreground => self.hand_over(int(a), int(b))?,
             Method::Signal => served.as_ref().ok_or(Errno::SRCH)?.signal(int(a))?,
             Method::Passed => self.delegates.has_passed = true,
             Method::ConnectIpc => self.connect_ipc(asked.fds.pop().ok_or(Errno::MFILE)?)?,
@@ -285,14 +282,5 @@ impl Keeper {
             .filter(is_set)
             .filter_map(Sysno::new);
         self.calls.extend(made.map(|call| call.name()));
-    }
-
-    /// A job in the background must not take the terminal.
-    fn hand_over(&mut self, present: i32, new: i32) -> Result<()> {
-        if present != self.run.ids.group && Some(present) != self.foreground {
-            return Err(Errno::PERM);
-        }
-        self.foreground = Some(new);
-        Ok(())
     }
 }

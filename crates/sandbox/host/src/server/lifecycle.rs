@@ -7,22 +7,28 @@ use limen_protocol::backoff::Backoff;
 use limen_protocol::layout::{CALL_WORDS, Counter, Setting, TEXT};
 
 use crate::delegate::Process;
+use crate::delegate::reuse::Pristine;
 use crate::rpc::{self, Method};
 use crate::say::{escaped, say};
 use crate::sys::{self, exit, int, word};
 
-/// The whole life of a delegate, and after each fork of its copy.
-pub fn live(mut process: Arc<Process>) -> ! {
+/// The whole life of a delegate that the zygote has forked, and after each fork of its copy.
+pub fn live(grow: impl FnOnce() -> Arc<Process>) -> ! {
+    let (mut pristine, mut process) = (Some(Pristine::now()), grow());
     // A copy need not lose time slices to learn that the machine is crowded.
     let mut backoff = Backoff::new(sys::cpus());
     if process.run.is_enclave {
         backoff = backoff.beside_enclave();
     }
-    while let Some(child) = super::serve(&process, &mut backoff) {
-        std::mem::forget(std::mem::replace(&mut process, child));
+    loop {
+        while let Some(child) = super::serve(&process, &mut backoff) {
+            std::mem::forget(std::mem::replace(&mut process, child));
+            pristine = None;
+        }
+        report(&process);
+        let Some(pristine) = &pristine else { exit(0) };
+        process = pristine.reuse(process).unwrap_or_else(|| exit(0));
     }
-    report(&process);
-    exit(0)
 }
 
 /// Says what went wrong, if anything did, and gives the keeper the process's counters.

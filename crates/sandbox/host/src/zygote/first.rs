@@ -17,6 +17,7 @@ use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Resource, getrlimit};
 
 use super::Running;
+use super::service::Service;
 use crate::Sandbox;
 use crate::caller::Caller;
 use crate::delegate::Run;
@@ -58,6 +59,10 @@ impl Zygote<'_> {
             (Setting::Stats, sandbox.stats.into()),
             (Setting::WriteThrough, (!sandbox.buffers()).into()),
             (Setting::Direct, run.is_direct.into()),
+            (
+                Setting::ChangesTerminals,
+                (ruleset::landlock_abi()? >= ruleset::IOCTL_ABI).into(),
+            ),
             (Setting::Zygote, fd(dispenser)),
             (Setting::Pid, word(ids.pid)),
             (Setting::ParentPid, word(ids.parent)),
@@ -139,6 +144,16 @@ impl Zygote<'_> {
         taken
     }
 
+    /// See [`Run::foreign_files`].
+    fn foreign_files(&self, inherited: &[Option<Handle>]) -> Option<Vec<(u64, u64)>> {
+        let (unix, inherited) = (&self.policy.unix, inherited.iter().flatten());
+        let is_closed = unix.named.is_empty()
+            && unix.abstract_names.is_empty()
+            && self.policy.recorder.is_none();
+        let inode = |it: &Handle| it.socket.is_none().then_some(it.description.inode);
+        is_closed.then(|| inherited.map(inode).collect()).flatten()
+    }
+
     pub(super) fn start(
         self,
         mut run: Run,
@@ -163,6 +178,8 @@ impl Zygote<'_> {
         let narrower = ruleset::for_sandbox(run.is_direct.then_some(&self.policy))?;
 
         let (mut launch, shared) = Launch::new(self.sandbox, narrower)?;
+        launch.has_terminal = run.terminal.is_some();
+        run.foreign_files = self.foreign_files(&handles);
         let region = shared.map().context(
             "cannot map the shared memory: the limit on address space (ulimit -v) or memory is too low",
         )?;
@@ -200,18 +217,15 @@ impl Zygote<'_> {
         .context("cannot reach the keeper")?;
         *lock(&SOCKET) = Some(rpc_socket);
         drop((local, theirs));
-        if let Some(terminal) = &run.terminal {
-            // Delegates are never in the foreground. Without a terminal, they can read one all the same.
-            // SAFETY: it takes no argument.
-            _ = unsafe { sys::call(libc::SYS_ioctl, [fd(terminal), libc::TIOCNOTTY]) };
-        }
-
+        let (service, delegates) = rpc::pair().context("cannot make the zygote's socket")?;
+        run.zygote = Some(delegates);
         let mut running = Running {
             run: Arc::new(run),
             policy: Arc::new(self.policy),
             handles,
             dispenser,
             event_socket,
+            service: Service::new(service),
             channels: Vec::new(),
         };
         if let Some(channel) = channel {

@@ -5,6 +5,7 @@
 //! It stays in the job's process group, where it shows the keeper which signals that group has got.
 
 mod first;
+pub mod service;
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
@@ -37,6 +38,7 @@ struct Running {
     /// Every sandbox has the other end, until it ends.
     dispenser: OwnedFd,
     event_socket: OwnedFd,
+    service: service::Service,
     channels: Vec<OwnedFd>,
 }
 
@@ -63,7 +65,7 @@ impl Running {
         loop {
             self.refill()
                 .context("cannot make a channel for a delegate")?;
-            let sources = [&self.dispenser, &self.event_socket]
+            let sources = [&self.dispenser, &self.event_socket, &self.service.socket]
                 .into_iter()
                 .chain(&self.channels);
             // The dispenser is shut for reading, which counts as input.
@@ -84,10 +86,16 @@ impl Running {
                     }
                     Err(_) => return Ok(()),
                 },
+                Some(2) => _ = self.service.serve(&self.run),
                 Some(at) => {
-                    let channel = self.channels.swap_remove(at - 2);
-                    if let Ok(sandbox) = channel::sender(&channel) {
-                        self.fork(sandbox, channel, None);
+                    let channel = self.channels.swap_remove(at - 3);
+                    match channel::sender(&channel) {
+                        // The first may have handles, which only we hold.
+                        Ok(sandbox)
+                            if sandbox != self.run.ids.first
+                                && self.service.assign(sandbox, &channel) => {}
+                        Ok(sandbox) => self.fork(sandbox, channel, None),
+                        Err(_) => {}
                     }
                 }
                 None => {}
@@ -127,6 +135,11 @@ impl Running {
                     .for_each(|_| sys::kill(sandbox, libc::SIGKILL));
             }
         }
+        if let Some(terminal) = &self.run.terminal {
+            // A delegate is never in the foreground. Without a terminal, it can read one all the same.
+            // SAFETY: it takes no argument.
+            _ = unsafe { sys::call(libc::SYS_ioctl, [sys::fd(terminal), libc::TIOCNOTTY]) };
+        }
         let own = shared
             .iter()
             .flat_map(|it| [&it.file, &it.wake])
@@ -147,6 +160,6 @@ impl Running {
             handles,
             channel,
         };
-        server::live(seed.grow(Some(sandbox), shared))
+        server::live(|| seed.grow(Some(sandbox), shared))
     }
 }

@@ -6,7 +6,8 @@
 //!
 //! Landlock checks no `O_PATH` open. So each entry that has that flag also keeps the lookup below
 //! its folder, and the sandbox holds only folders that it may examine throughout. No entry has a
-//! set-ID bit, truncates without writing, or follows a link of /proc.
+//! set-ID bit, truncates without writing, or follows a link of /proc. Nor does any give a descriptor
+//! for a writable mapping of an old file's bytes, since Linux would leave such a file its set-ID bits.
 
 use linux_raw_sys::general::*;
 use syscalls::Sysno;
@@ -45,6 +46,16 @@ pub enum Scope {
     Anywhere,
 }
 
+/// Whether the table has entries with this access mode and these options.
+#[inline]
+pub fn is_safe(flags: u32) -> bool {
+    match flags & O_ACCMODE {
+        O_RDONLY => flags & O_TRUNC == 0,
+        O_RDWR => flags & (O_TRUNC | O_EXCL) != 0,
+        _ => true,
+    }
+}
+
 fn entry(index: usize) -> [u64; STRIDE / 8] {
     let (variant, bits) = (index / COMBINATIONS, index % COMBINATIONS);
     let beneath = RESOLVE_BENEATH | RESOLVE_NO_XDEV | RESOLVE_NO_MAGICLINKS;
@@ -63,7 +74,7 @@ fn entry(index: usize) -> [u64; STRIDE / 8] {
         O_ACCMODE if variant != 0 && mode.is_none() => {
             O_PATH | options & (O_NOFOLLOW | O_DIRECTORY)
         }
-        access if access == O_ACCMODE || (access == O_RDONLY && options & O_TRUNC != 0) => {
+        access if access == O_ACCMODE || !is_safe(access | options) => {
             // The kernel refuses flags that it does not know.
             return [u64::MAX, 0, 0, 0];
         }

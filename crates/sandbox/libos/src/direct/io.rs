@@ -1,6 +1,7 @@
 //! Calls on local files. Their bytes go straight between the program's memory and the kernel.
 
 use limen_protocol::call::HERE;
+use limen_protocol::layout::Setting;
 use limen_protocol::reply::Kind;
 use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::*;
@@ -15,10 +16,11 @@ use crate::task::{signal, time, wait};
 use crate::user::{self, Buffers};
 use crate::{Errno, Result, link, platform};
 
-/// The requests that only ask about a file, and those that change a terminal as any of its users may.
-pub const IOCTLS: &[u32] = &[
-    FIONREAD, TIOCOUTQ, TCGETS, TCGETS2, TIOCGWINSZ, TCSETS, TCSETSW, TCSETSF, TCSETS2, TCSETSW2,
-    TCSETSF2, TCFLSH, TCXONC, TCSBRK,
+/// The requests that only ask about a file.
+pub const QUERIES: &[u32] = &[FIONREAD, TIOCOUTQ, TCGETS, TCGETS2, TIOCGWINSZ];
+/// Those that change a terminal as any of its users may.
+pub const TERMINAL_CHANGES: &[u32] = &[
+    TCSETS, TCSETSW, TCSETSF, TCSETS2, TCSETSW2, TCSETSF2, TCFLSH, TCXONC, TCSBRK,
 ];
 /// The requests that concern the caller's own session, and so that no delegate can make.
 pub const JOB_CONTROL: &[u32] = &[TIOCGPGRP, TIOCSPGRP, TIOCGSID, TIOCSCTTY, TIOCNOTTY];
@@ -64,7 +66,16 @@ pub fn on_terminal(call: impl FnOnce() -> Result) -> Result {
     result
 }
 
-/// `ioctl`, with one of [`IOCTLS`] or [`JOB_CONTROL`].
+pub fn changes_terminals() -> bool {
+    link::setting(Setting::ChangesTerminals) != 0
+}
+
+/// Whether the filter allows an `ioctl` request on a local file, beside those of [`JOB_CONTROL`].
+pub fn is_allowed(request: u32) -> bool {
+    QUERIES.contains(&request) || (TERMINAL_CHANGES.contains(&request) && changes_terminals())
+}
+
+/// `ioctl`, with a request that the filter allows.
 pub fn ioctl(fd: usize, request: u32, argument: usize) -> Result {
     // SAFETY: the argument is a number, the program's pointer, or the caller's to an `int`.
     on_terminal(|| unsafe { super::wait(Sysno::ioctl, [fd, request as usize, argument]) })
@@ -188,13 +199,6 @@ impl Local {
     pub fn list(&self, to: usize, len: u32) -> Result {
         // SAFETY: it writes to the program's memory.
         unsafe { super::call(Sysno::getdents64, [self.fd.raw(), to, len as usize]) }
-    }
-
-    /// `fdatasync`, if nobody else needs the processor meanwhile.
-    pub fn flush_data(&self) -> Option<Result> {
-        // SAFETY: it takes a number.
-        poller::is_alone_for_good()
-            .then(|| unsafe { super::call(Sysno::fdatasync, [self.fd.raw()]) })
     }
 
     /// `setsockopt`, if the filter allows the option.

@@ -4,6 +4,7 @@ use alloc::borrow::Cow;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
+use limen_protocol::reply::Kind;
 use limen_protocol::startup::Node;
 use linux_raw_sys::general::*;
 use syscalls::Sysno;
@@ -33,6 +34,8 @@ struct Entry {
 
 static MAP: Locked<Vec<Entry>> = Locked::new(Vec::new());
 static GOES_UP: Locked<bool> = Locked::new(false);
+/// The inodes of the folders that are not where the program sees them.
+static MOVED: Locked<Vec<u64>> = Locked::new(Vec::new());
 
 pub fn add(parent: usize, name: &'static [u8], node: Node<'static>) {
     let (mut map, children) = (MAP.borrow_mut(), Vec::new());
@@ -44,6 +47,10 @@ pub fn add(parent: usize, name: &'static [u8], node: Node<'static>) {
         node,
         children,
     });
+}
+
+pub fn note_moved(inode: u64) {
+    MOVED.borrow_mut().push(inode);
 }
 
 pub fn allow_going_up() {
@@ -70,8 +77,8 @@ pub struct Below {
 /// Where a walk through the map ends.
 pub enum Place {
     Below(Below),
-    /// At a name in a folder of the host's, by its absolute path. True if it has a node.
-    Absolute(Below, bool),
+    /// At a name in a folder of the host's, by its absolute path. One with a node has a known kind.
+    Absolute(Below, Option<Kind>),
     /// At a folder that the map has, and has no descriptor for.
     Folder(usize),
     /// At a link that the map has, and that is not to be followed.
@@ -102,7 +109,12 @@ pub fn path_of(index: usize) -> Vec<u8> {
 impl Below {
     fn new(folder: Folder, path: &[u8], scope: Scope) -> Self {
         let path = &path[path.iter().take_while(|&&byte| byte == b'/').count()..];
-        let path = [if path.is_empty() { b"." } else { path }, b"\0"].concat();
+        let (name, mut path) = (
+            if path.is_empty() { b"." } else { path },
+            Vec::with_capacity(path.len() + 2),
+        );
+        path.extend_from_slice(name);
+        path.push(0);
         Self {
             folder,
             path,
@@ -185,45 +197,33 @@ impl Below {
     }
 }
 
-/// Whether a folder is a private one in which the program sees more than is there.
-fn is_mixed(folder: &Fd) -> Result<bool> {
-    let identity = |fd| {
-        fd::status(fd, 0, STATX_INO).map(|it| (it.stx_ino, it.stx_dev_major, it.stx_dev_minor))
-    };
-    let mixed = |entry: &Entry| match entry.node {
-        Node::Private(fd) if !entry.children.is_empty() => Some(fd as usize),
-        _ => None,
-    };
-    let anchors: Vec<_> = MAP.borrow().iter().filter_map(mixed).collect();
-    anchors.into_iter().try_fold(false, |found, anchor| {
-        Ok(found || identity(anchor)? == identity(folder.raw())?)
-    })
+/// Fails for a folder whose names or whose parent may not be those that the program sees.
+fn need_in_place(folder: usize) -> Result<()> {
+    let inode = fd::status(folder, 0, STATX_INO)
+        .map_err(|_| UNKNOWN)?
+        .stx_ino;
+    (!MOVED.borrow().contains(&inode))
+        .then_some(())
+        .ok_or(UNKNOWN)
 }
 
 fn from_folder(folder: &Rc<File>, path: &[u8]) -> Result<Place> {
     if folder.local().is_none() || folder.as_virtual().is_some() {
         return Err(UNKNOWN);
     }
-    let (folder, mut rest) = (Folder::Open(folder.clone()), path);
+    let (mut folder, mut rest) = (Folder::Open(folder.clone()), path);
     while let (b"..", after) = first_name(rest) {
-        rest = after;
+        let step = Below::new(folder, b"..", Scope::Anywhere);
+        if !*GOES_UP.borrow() {
+            return Err(UNKNOWN);
+        } else if rest.len() == path.len() {
+            need_in_place(step.folder())?;
+        }
+        let above = step.open(O_DIRECTORY, 0).map_err(|_| UNKNOWN)?;
+        need_in_place(above.raw())?;
+        (folder, rest) = (Folder::Temporary(above), after);
     }
-    if rest.len() == path.len() {
-        return Ok(Place::Below(Below::new(folder, path, Scope::Beneath)));
-    }
-    if !*GOES_UP.borrow() {
-        return Err(UNKNOWN);
-    }
-    let dots = Below::new(folder, &path[..path.len() - rest.len()], Scope::Anywhere);
-    let above = dots.open(O_DIRECTORY, 0).map_err(|_| UNKNOWN)?;
-    if is_mixed(&above) != Ok(false) {
-        return Err(UNKNOWN);
-    }
-    Ok(Place::Below(Below::new(
-        Folder::Temporary(above),
-        rest,
-        Scope::Beneath,
-    )))
+    Ok(Place::Below(Below::new(folder, rest, Scope::Beneath)))
 }
 
 /// Leaves the map at the folder `index`, where `path` starts with a name that has no node.
@@ -246,7 +246,7 @@ fn leave(index: usize, node: Node<'_>, has_children: bool, path: &[u8]) -> Resul
             Ok(Place::Below(below))
         }
         Node::Way | Node::Host if name.is_empty() => Ok(Place::Folder(index)),
-        Node::Host if rest.is_empty() => Ok(Place::Absolute(Below::absolute(index, name), false)),
+        Node::Host if rest.is_empty() => Ok(Place::Absolute(Below::absolute(index, name), None)),
         Node::Host => {
             let folder = Below::absolute(index, name).open(O_DIRECTORY, 0)?;
             Ok(Place::Below(Below::new(
@@ -278,10 +278,17 @@ pub fn from_node(mut index: usize, path: &[u8], follows: bool) -> Result<Place> 
                 index = if text.starts_with(b"/") { ROOT } else { index };
                 continue;
             }
-            (_, Some((_, Node::File))) if rest.is_empty() => {
-                return Ok(Place::Absolute(Below::absolute(index, name), true));
+            (_, Some((_, node @ (Node::File | Node::Device)))) if rest.is_empty() => {
+                let kind = if node == Node::File {
+                    Kind::File
+                } else {
+                    Kind::Plain
+                };
+                return Ok(Place::Absolute(Below::absolute(index, name), Some(kind)));
             }
-            (_, Some((_, Node::Opaque | Node::File | Node::Link(_)))) => return Err(UNKNOWN),
+            (_, Some((_, Node::Opaque | Node::File | Node::Device | Node::Link(_)))) => {
+                return Err(UNKNOWN);
+            }
             (_, Some((child, _))) => child,
             (_, None) => {
                 let (node, has_children) = (here.node, !here.children.is_empty());

@@ -8,7 +8,7 @@ use linux_raw_sys::general::*;
 use syscalls::Sysno;
 
 use super::fd::{self, Fd};
-use super::how::EMPTY_PATH;
+use super::how::{self, EMPTY_PATH};
 use super::lookup::{self, Below, Place, UNKNOWN};
 use super::{cwd, poller};
 use crate::files::file::File;
@@ -75,31 +75,61 @@ fn examine<T>(path: Path<'_>, follows: bool, act: impl Fn(&Fd) -> Result<T>) -> 
     at(path, follows, |place| match place {
         Place::Below(below) => act(&below.open(O_PATH | flags, 0)?),
         // Closing a file that was really opened ends the process's locks on it.
-        Place::Absolute(_, true) if super::io::has_locks() => Err(UNKNOWN),
-        Place::Absolute(below, true) => act(&below.open(O_NONBLOCK, 0).map_err(|_| UNKNOWN)?),
+        Place::Absolute(_, Some(_)) if super::io::has_locks() => Err(UNKNOWN),
+        Place::Absolute(below, Some(_)) => act(&below.open(O_NONBLOCK, 0).map_err(|_| UNKNOWN)?),
         // All that can be learnt is that it is missing, as opening it might disturb it.
-        Place::Absolute(below, false) => below.open(O_DIRECTORY, 0).and_then(|it| act(&it)),
+        Place::Absolute(below, None) => below.open(O_DIRECTORY, 0).and_then(|it| act(&it)),
         Place::Folder(_) | Place::Link(_) => Err(UNKNOWN),
     })
 }
 
-fn open_below(below: &Below, flags: u32, mode: u32) -> Result<Fd> {
-    let never_waits = flags & (O_NONBLOCK | O_DIRECTORY | O_PATH) != 0
-        || flags & (O_CREAT | O_EXCL) == O_CREAT | O_EXCL;
-    if never_waits {
-        return below.open(flags, mode);
+fn kind_of(file: &Fd) -> Result<Kind> {
+    let status = fd::status(file.raw(), 0, STATX_TYPE)?;
+    match u32::from(status.stx_mode) & S_IFMT {
+        S_IFREG => Ok(Kind::File),
+        S_IFIFO => Ok(Kind::Pollable),
+        S_IFDIR => Ok(Kind::Plain),
+        S_IFCHR if status.stx_rdev_major == MEMORY_DEVICES => Ok(Kind::Plain),
+        _ => Err(UNKNOWN),
+    }
+}
+
+fn open_below(below: &Below, flags: u32, mode: u32) -> Result<(Fd, Kind)> {
+    const NEW: u32 = O_CREAT | O_EXCL;
+    let classified = |fd: Fd| kind_of(&fd).map(|kind| (fd, kind));
+    if flags & (O_DIRECTORY | O_PATH) != 0 {
+        return Ok((below.open(flags, mode)?, Kind::Plain));
+    }
+    if flags & NEW == NEW {
+        return Ok((below.open(flags, mode)?, Kind::File));
+    }
+    if !how::is_safe(flags) {
+        // A missing file needs no delegate.
+        let tried = match flags & O_CREAT {
+            0 => below.open(O_PATH | flags & O_NOFOLLOW, 0).and(Err(UNKNOWN)),
+            _ => below.open(flags | O_EXCL, mode),
+        };
+        return tried
+            .map(|fd| (fd, Kind::File))
+            .map_err(|it| if it == Errno::EEXIST { UNKNOWN } else { it });
+    }
+    if flags & O_NONBLOCK != 0 {
+        return classified(below.open(flags, mode)?);
     }
     if poller::is_alone_for_good() {
         // SAFETY: the kernel reads the path, which has its NUL, and an entry of the table.
         let opened = unsafe { super::wait(Sysno::openat2, below.arguments(flags, mode)?) };
-        return opened.map(Fd::own).map_err(|errno| below.judge(errno));
+        return classified(opened.map(Fd::own).map_err(|errno| below.judge(errno))?);
     }
     // A FIFO would hold up the other threads until its peer comes.
-    let is_fifo =
-        |fd: Fd| Ok(u32::from(fd::status(fd.raw(), 0, STATX_TYPE)?.stx_mode) & S_IFMT == S_IFIFO);
-    match below.open(O_PATH | flags & O_NOFOLLOW, 0).and_then(is_fifo) {
-        Ok(true) | Err(UNKNOWN) => Err(UNKNOWN),
-        _ => below.open(flags, mode),
+    match below
+        .open(O_PATH | flags & O_NOFOLLOW, 0)
+        .and_then(|it| kind_of(&it))
+    {
+        Ok(Kind::Pollable) | Err(UNKNOWN) => Err(UNKNOWN),
+        Err(errno) if flags & O_CREAT == 0 => Err(errno),
+        Ok(kind) => Ok((below.open(flags, mode)?, kind)),
+        Err(_) => classified(below.open(flags, mode)?),
     }
 }
 
@@ -109,33 +139,28 @@ pub fn open(path: Path<'_>, flags: u32, mode: u32) -> Option<Result<Rc<File>>> {
         return None;
     }
     at(path, flags & O_NOFOLLOW == 0 && !is_exclusive, |place| {
-        let fd = match place {
+        let (fd, kind) = match place {
             Place::Below(below) => open_below(below, flags, mode)?,
-            // Landlock has a rule for it only if it is a regular file or a harmless device.
-            Place::Absolute(below, true) if !is_exclusive => {
-                below.open(flags & !O_CREAT, 0).map_err(|_| UNKNOWN)?
+            // Landlock has a rule for it, and it is a regular file or a harmless device.
+            Place::Absolute(below, Some(kind)) if !is_exclusive => {
+                // Truncating does nothing to a device.
+                let idle = if *kind == Kind::Plain && !how::is_safe(flags) {
+                    O_TRUNC
+                } else {
+                    0
+                };
+                let fd = below
+                    .open(flags & !O_CREAT | idle, 0)
+                    .map_err(|_| UNKNOWN)?;
+                (fd, *kind)
             }
-            Place::Absolute(below, false) if flags & O_CREAT == 0 => {
+            Place::Absolute(below, None) if flags & O_CREAT == 0 => {
                 let fd = below.open(O_DIRECTORY | flags & O_NONBLOCK, 0)?;
                 (flags & (O_ACCMODE | O_TRUNC | O_PATH) == 0)
-                    .then_some(fd)
+                    .then_some((fd, Kind::Plain))
                     .ok_or(UNKNOWN)?
             }
             _ => return Err(UNKNOWN),
-        };
-        let kind = match flags & (O_PATH | O_DIRECTORY) {
-            0 if is_exclusive => Kind::File,
-            0 => {
-                let status = fd::status(fd.raw(), 0, STATX_TYPE)?;
-                match u32::from(status.stx_mode) & S_IFMT {
-                    S_IFREG => Kind::File,
-                    S_IFIFO => Kind::Pollable,
-                    S_IFDIR => Kind::Plain,
-                    S_IFCHR if status.stx_rdev_major == MEMORY_DEVICES => Kind::Plain,
-                    _ => return Err(UNKNOWN),
-                }
-            }
-            _ => Kind::Plain,
         };
         let lasting = match flags & O_PATH {
             0 => flags & !(O_CREAT | O_EXCL | O_TRUNC | O_NOCTTY | O_CLOEXEC) | O_LARGEFILE,
@@ -219,8 +244,8 @@ pub fn readlink(path: Path<'_>, to: usize, len: usize) -> Option<Result> {
         Place::Link(text) => {
             user::write_all(to, &text[..len.min(text.len())]).map(|()| len.min(text.len()))
         }
-        Place::Folder(_) | Place::Absolute(_, true) => Err(Errno::EINVAL),
-        Place::Absolute(below, false) => below.open(O_DIRECTORY, 0).and(Err(Errno::EINVAL)),
+        Place::Folder(_) | Place::Absolute(_, Some(_)) => Err(Errno::EINVAL),
+        Place::Absolute(below, None) => below.open(O_DIRECTORY, 0).and(Err(Errno::EINVAL)),
     })
 }
 

@@ -29,6 +29,7 @@ pub fn take() -> Vec<(u32, Local, Description)> {
             }
             Record::Node { parent, name, node } => lookup::add(parent, name, node),
             Record::WorkingDirectory(path) => start = Some(path),
+            Record::Moved { inode } => lookup::note_moved(inode),
             Record::GoesUp => lookup::allow_going_up(),
         }
     }

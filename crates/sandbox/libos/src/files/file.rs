@@ -475,7 +475,10 @@ impl File {
                 done => return done,
             }
             self.await_events([READABLE, WRITABLE][way as usize])?;
-            if was_watched {
+            // News that keeps coming must not keep a signal waiting.
+            if signal::is_due() {
+                wait::pause(deadline).map_err(failure)?;
+            } else if was_watched {
                 token.wait(deadline).map_err(failure)?;
             }
         }

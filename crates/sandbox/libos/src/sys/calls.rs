@@ -83,7 +83,7 @@ calls! { frame;
     tee "ddux" (from, to, len, flags) => io::splice([from, to], [0, 0], len, flags, true),
     vmsplice "dpux" (fd, parts, count) => io::vmsplice(fd, parts, count),
     fsync "d" (fd) => io::flush(fd, request::Fsync { data_only: false }),
-    fdatasync "d" (fd) => io::fdatasync(fd),
+    fdatasync "d" (fd) => io::flush(fd, request::Fsync { data_only: true }),
     syncfs "d" (fd) => io::flush(fd, request::Syncfs {}),
     sync_file_range "dllx" (fd, offset, len, flags) => io::flush(fd, request::SyncRange { offset, len, flags }),
     sync "" () => filesystems::sync(),

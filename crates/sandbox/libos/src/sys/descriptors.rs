@@ -13,7 +13,7 @@ use syscalls::Sysno;
 
 use super::{descriptor_limit, terminals, unsupported};
 use crate::direct::fd::Fd;
-use crate::direct::io::{IOCTLS, JOB_CONTROL};
+use crate::direct::io::JOB_CONTROL;
 use crate::direct::{self, poller};
 use crate::files::file::{self, File, Handle};
 use crate::files::table::{self, Reservation};
@@ -307,7 +307,10 @@ pub fn ioctl(fd: i32, request: u32, argument: usize) -> Result {
         }
         _ => {}
     }
-    if let Some(local) = file.in_kernel().filter(|_| IOCTLS.contains(&request)) {
+    if let Some(local) = file
+        .in_kernel()
+        .filter(|_| crate::direct::io::is_allowed(request))
+    {
         return direct::io::ioctl(local.fd.raw(), request, argument);
     }
     let (takes, gives) = ioctl_sizes(request.into()).ok_or(Errno::ENOTTY)?;

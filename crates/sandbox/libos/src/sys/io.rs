@@ -219,11 +219,6 @@ pub fn flush(fd: i32, request: impl Request<Reply = ()>) -> Result {
     table::get(fd)?.call(request).map(|()| 0)
 }
 
-pub fn fdatasync(fd: i32) -> Result {
-    let done = table::get(fd)?.in_kernel().and_then(|it| it.flush_data());
-    done.unwrap_or_else(|| flush(fd, request::Fsync { data_only: true }))
-}
-
 pub fn resize(fd: i32, request: impl Request<Reply = ()>) -> Result {
     let file = table::get(fd)?;
     let _changing = file.change();

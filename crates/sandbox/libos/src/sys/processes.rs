@@ -94,7 +94,18 @@ pub fn setpgid(pid: i32, group: i32) -> Result {
             group: group as i32,
         })?;
     }
-    match on_host(Sysno::setpgid, [link::host_pid(pid), host_group(group)]) {
+    // With 0 for a group of its own, the call need not wait for the keeper.
+    let real_group = Some(host_group(group)).filter(|&it| it != link::host_pid(pid));
+    let set = || {
+        on_host(
+            Sysno::setpgid,
+            [link::host_pid(pid), real_group.unwrap_or(0)],
+        )
+    };
+    match core::iter::repeat_with(set)
+        .find(|it| *it != Err(Errno::EINTR))
+        .unwrap_or(Ok(0))
+    {
         // An enclave cannot leave its group, but it may stay.
         Err(Errno::EPERM) if !platform::CALLS_HOST && (pid, group) == (link::pid(), job().0) => {
             Ok(0)

@@ -32,7 +32,9 @@ pub fn control(file: &File, request: u32, argument: usize) -> Result {
         TIOCSPGRP => {
             let group = user::read(argument)?;
             ioctl(fd, TIOCGPGRP, &raw mut id as usize)?;
-            link::call(request::CheckForeground { group })?;
+            if link::call(request::SetForeground { group })? != 0 {
+                return Ok(0);
+            }
             id = processes::host_group(group as u32);
             ioctl(fd, request, &raw const id as usize)
         }

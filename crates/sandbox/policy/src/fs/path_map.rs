@@ -3,7 +3,7 @@
 use std::os::fd::{AsRawFd, RawFd};
 
 use limen_protocol::startup::{Node as MapNode, Record};
-use rustix::fs::{FileType, readlinkat};
+use rustix::fs::{FileType, fstat, readlinkat};
 use rustix::process::geteuid;
 
 use super::file::{Access, Area, Meta, Storage};
@@ -35,6 +35,11 @@ impl Tree {
                 name: node.name(),
                 node: kind,
             })?;
+            let private = node.host.as_ref().map(|_| &node.file);
+            for folder in private.into_iter().chain(&node.dot_names) {
+                let inode = fstat(folder).ok()?.st_ino;
+                write(Record::Moved { inode })?;
+            }
             let children = node.children.iter().filter(|_| has_children);
             pending.extend(children.map(|&child| (child, count)));
             count += 1;
@@ -83,7 +88,8 @@ impl Tree {
             }
             _ if is_harmless(meta) && is_the_hosts && file.access >= Access::Read => {
                 match file.storage {
-                    Storage::Local => MapNode::File,
+                    Storage::Local if meta.kind == FileType::RegularFile => MapNode::File,
+                    Storage::Local => MapNode::Device,
                     _ => MapNode::Opaque,
                 }
             }

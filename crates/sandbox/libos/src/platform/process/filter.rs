@@ -15,8 +15,8 @@ use linux_raw_sys::ptrace::SECCOMP_SET_MODE_FILTER;
 use syscalls::Sysno;
 
 use super::{fork, gate, start};
-use crate::Result;
 use crate::direct::{how, io};
+use crate::{Result, link};
 
 /// Advice that concerns the process's own memory alone.
 pub const ADVICE: &[u32] = &[
@@ -149,11 +149,10 @@ const DIRECT: &[Rule<'static>] = &[
     allow(Sysno::lseek, &[]),
     allow(Sysno::getdents64, &[]),
     allow(Sysno::sendfile, &[]),
-    allow(Sysno::fdatasync, &[]),
     allow(Sysno::pipe2, &[lacks(1, !(O_NONBLOCK | O_DIRECT))]),
     allow(Sysno::fcntl, &[OneOf(Low(1), FCNTL_COMMANDS)]),
     allow(Sysno::fcntl, &[OneOf(Low(1), &[F_SETFL]), lacks(2, FASYNC)]),
-    allow(Sysno::ioctl, &[OneOf(Low(1), io::IOCTLS)]),
+    allow(Sysno::ioctl, &[OneOf(Low(1), io::QUERIES)]),
     allow(
         Sysno::setsockopt,
         &[
@@ -168,7 +167,9 @@ const DIRECT: &[Rule<'static>] = &[
             OneOf(Low(2), io::SOCKET_OPTIONS),
         ],
     ),
-    // Waiting for them.
+    // The C library asks for the size of memory in `qsort`.
+    allow(Sysno::sysinfo, &[]),
+    // Waiting for local files.
     allow(Sysno::ppoll, &[]),
     allow(Sysno::epoll_ctl, &[]),
     allow(Sysno::epoll_pwait2, &[]),
@@ -195,10 +196,18 @@ const PATHS: &[Rule<'static>] = &[
     allow(Sysno::mkdirat, &[]),
 ];
 
+/// Only where Landlock keeps these from a terminal that is in a granted folder.
+const TERMINALS: &[Rule<'static>] = &[allow(Sysno::ioctl, &[OneOf(Low(1), io::TERMINAL_CHANGES)])];
+
 /// Puts the process, which has one thread, under the filter.
-pub fn install(is_direct: bool) -> Result {
-    let lists = [NARROW, DIRECT, PATHS];
-    let rules: Vec<_> = lists[..if is_direct { lists.len() } else { 1 }].concat();
+pub fn install() -> Result {
+    let lists = [NARROW, DIRECT, PATHS, TERMINALS];
+    let count = if link::is_direct() {
+        3 + usize::from(io::changes_terminals())
+    } else {
+        1
+    };
+    let rules: Vec<_> = lists[..count].concat();
     let gate = &raw const gate::limen_gate_return as u64;
     let filter = Filter {
         required: &[Equal(InstructionPointer, gate)],

@@ -164,7 +164,7 @@ pub fn seal() {
     }
     prepare_vproc(link::real_pid());
     signals::init().unwrap_or_else(|errno| cannot("its signal handlers", errno));
-    if let Err(errno) = filter::install(link::is_direct()) {
+    if let Err(errno) = filter::install() {
         cannot("the seccomp filter", errno);
     }
 }
