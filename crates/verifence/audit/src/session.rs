@@ -102,13 +102,13 @@ impl<'a> Session<'a> {
         let text = |name: &OsStr| name.to_string_lossy().into_owned();
         for program in object.programs() {
             let section = text(program.section()).replace(TEXT_PROGRAMS, ".text");
-            let given = request
+            let mut given = request
                 .options
                 .types
                 .iter()
                 .filter(|it| it.section == section);
             session.findings.typed.extend(given.clone().cloned());
-            session.types.push(match given.last() {
+            session.types.push(match given.next_back() {
                 Some(given) => Typing::Named(given.kind.clone(), Some("by --type")),
                 None if !matches!(program.prog_type(), ProgramType::Unspec) => Typing::ByLibbpf,
                 None if Definition::named(&section).is_some() => {
@@ -379,6 +379,7 @@ impl<'a> Session<'a> {
 }
 
 #[derive(serde::Serialize, serde::Deserialize)]
+#[allow(clippy::large_enum_variant, reason = "there is one for each load")]
 enum Outcome {
     Loaded(Vec<Load>),
     Failed(Load),

@@ -71,7 +71,6 @@ impl Table {
     }
 
     /// Where the key's slot starts, or else the free one that it would get.
-    #[expect(clippy::cast_possible_truncation, reason = "it is a hash")]
     fn find(&self, key: &[u64]) -> usize {
         let mix = |hash: u64, word: &u64| (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let mut slot = (key.iter().fold(0, mix) >> 40) as usize;
@@ -121,9 +120,9 @@ pub const MAX_WORDS: usize = 2;
 ///
 /// `from` points to `count` words, which need not be aligned.
 unsafe fn words(from: *const u64, count: usize) -> [u64; MAX_WORDS] {
-    // SAFETY: only the first `count` words are read.
     std::array::from_fn(|at| {
         if at < count {
+            // SAFETY: it is one of the first `count` words.
             unsafe { from.add(at).read_unaligned() }
         } else {
             0
