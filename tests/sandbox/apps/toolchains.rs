@@ -84,8 +84,10 @@ fn a_login_shell_reads_its_configuration() {
 fn full_python_makes_a_venv_and_psutil_sees_its_child() {
     let site = Site::new();
     site.write("child.py", include_str!("programs/child.py"));
-    let text = "python3 -m venv venv; venv/bin/pip list >/dev/null; python3 child.py";
-    script(&inside(), &site, text).exits(0);
+    // pip also tries to list /etc and to bind an IPv6 socket. It does without both, but they earn hints.
+    let text = "python3 -m venv venv && venv/bin/pip list && python3 child.py";
+    let output = run(&mut inside().command(site.dir(), "sh", &["-c", text])).exits(0);
+    assert!(output.text().contains("\npip "), "{output}");
 }
 
 #[test]
