@@ -277,10 +277,16 @@ CASE(posix_queues_go_by_priority_and_can_be_polled)
 	FAILS(mq_send(0, "", 0, 0), EBADF);
 }
 
+static void send_numbers(mqd_t queue)
+{
+	for (int i = 0; i < 50; i++)
+		OK(mq_send(queue, (char *)&i, 4, 0));
+}
+
 CASE(posix_queues_connect_processes)
 {
 	mqd_t queue = new_queue(O_RDWR);
-	pid_t pid = CHILD(for (int i = 0; i < 50; i++) OK(mq_send(queue, (char *)&i, 4, 0)));
+	pid_t pid = CHILD(send_numbers(queue));
 
 	for (int i = 0; i < 50; i++) {
 		EQ(mq_receive(queue, buf, 8, NULL), 4);

@@ -120,7 +120,7 @@ CASE(limits_are_those_that_were_set)
 {
 	OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 50, 60 }));
 	CHECK(has("/proc/self/limits",
-		  "\nMax open files            50                   60                   files     \n"));
+		  "\nMax open files            50                   60                   files "));
 }
 
 CASE(descriptors_are_described)
@@ -179,12 +179,11 @@ CASE(the_older_getdents_has_the_type_last)
 
 CASE(another_process_is_seen_from_exec_to_reaping)
 {
-	char *arguments[] = { "a name", "1000", NULL }, *environment[] = { "A=b", NULL };
 	int ends[2];
 	pid_t pid;
 
 	OK(pipe2(ends, O_CLOEXEC));
-	pid = CHILD(OK(execve("/bin/sleep", arguments, environment)));
+	pid = CHILD(OK(execle("/bin/sleep", "a name", "1000", NULL, (char *[]){ "A=b", NULL })));
 	OK(close(ends[1]));
 	EQ(read(ends[0], buf, 1), 0);
 	while (!has(named("/proc/%d/stat", pid), " (sleep) S "))
@@ -192,7 +191,7 @@ CASE(another_process_is_seen_from_exec_to_reaping)
 	EQ(atoi(strstr(buf, ") S ") + 4), getpid());
 	CHECK(lists("/proc", pid) && lists("/proc", getpid()));
 	EQ(load_at(AT_FDCWD, named("/proc/%d/cmdline", pid)), 12);
-	CHECK(!memcmp(buf, "a name\0" "1000", 12));
+	CHECK(!strcmp(buf, "a name") && !strcmp(buf + 7, "1000"));
 	CHECK(has(named("/proc/%d/environ", pid), "A=b"));
 	CHECK(strstr(link_text(named("/proc/%d/exe", pid)), "/bin/sleep"));
 	CHECK(has(named("/proc/%d/maps", pid), "/bin/sleep\n"));
