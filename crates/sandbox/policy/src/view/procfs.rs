@@ -15,6 +15,10 @@ use crate::fs::file::{Access, FileRef, Meta, Storage};
 const FIRST_PID_OFFSET: u64 = 1 << 12;
 
 /// How a walk up to the next link ends.
+#[allow(
+    clippy::large_enum_variant,
+    reason = "a box would cost each walk an allocation"
+)]
 pub enum Progress {
     End(Entry),
     /// Go on with this path.
