@@ -11,9 +11,11 @@ mod sgx {
     mod app;
     mod attestation;
     mod enclave;
+    mod encrypted;
     mod hardware;
     mod hostile;
     mod signing;
+    mod view;
 }
 
 use limen_test::place::Place;

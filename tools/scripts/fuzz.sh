@@ -8,7 +8,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-known=(program rewrite manifest ring quote collateral exchange aesm model bpf-object)
+known=(program rewrite manifest ring quote collateral exchange aesm volume catalog pins model bpf-object)
 seconds=${1:-600}
 shift || true
 [ $# -gt 0 ] || set -- "${known[@]}"

@@ -1,12 +1,17 @@
 //! What `limen run` does for the SGX back ends.
 
 use std::ffi::OsStr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+use std::{env, thread};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use limen_host::Sandbox;
-use limen_policy::{Manifest, Size, quoted};
-use limen_sgx::{Cpu, IMAGE, InjectedFault, Key, Layout, Options, Signed, Terms};
+use limen_policy::{EnclaveRun, Grants, Manifest, Size, quoted};
+use limen_sgx::{Cpu, Entry, IMAGE, InjectedFault, Key, Layout, Options, Signed, Terms, View};
+
+/// The longest that Linux has.
+const CLOCK_TICK: Duration = Duration::from_millis(10);
 
 const FAULTS: [(&str, InjectedFault); 10] = [
     ("dirty-state", InjectedFault::DirtyState),
@@ -50,6 +55,27 @@ fn fault(name: &str) -> Result<InjectedFault, &'static str> {
 }
 
 impl Args {
+    /// What `--learn` needs to know of a run that is about to start.
+    pub fn learning(&self, sandbox: &Sandbox) -> Result<EnclaveRun> {
+        let (name, search) = (
+            &sandbox.command[0],
+            sandbox.environment.get(OsStr::new("PATH")),
+        );
+        // A file's times come from a clock that lags by up to a tick. After this wait, all that
+        // the run changes is newer than `start`, and all else is older.
+        let start = SystemTime::now();
+        thread::sleep(CLOCK_TICK);
+        Ok(EnclaveRun {
+            // If there is none, the run says so and nothing is written.
+            program: limen_host::find_program(name, search.map(AsRef::as_ref), None)
+                .unwrap_or_default(),
+            arguments: sandbox.command[1..].into(),
+            directory: env::current_dir().context("cannot find the working directory")?,
+            size: self.enclave_size.map(|it| it.0),
+            start,
+        })
+    }
+
     /// Whether any is given.
     pub fn any(&self) -> bool {
         self.enclave_size.is_some()
@@ -109,19 +135,64 @@ fn check_agreement(
     Ok(())
 }
 
-/// Lets the program read what is pinned, in as few grants as that takes.
-fn grant_pins(signed: &Signed, sandbox: &mut Sandbox) {
-    let grants = &mut sandbox.grants;
-    for path in signed.pins.keys().filter(|path| path.exists()) {
-        if !grants
-            .read
-            .iter()
-            .chain(&grants.write)
-            .any(|it| path.starts_with(it))
-        {
-            grants.read.push(path.clone());
+/// A flag's grant would give a signed enclave nothing.
+fn check_grants(signed: &Manifest, given: &Manifest) -> Result<()> {
+    let real = |path: &PathBuf| path.canonicalize().unwrap_or_else(|_| path.clone());
+    let writable = [&signed.rw[..], &signed.overlay].concat();
+    let readable = [&writable[..], &signed.ro, &signed.enclave.pin].concat();
+    for (key, paths, allowed) in [
+        ("ro", &given.ro, &readable),
+        ("rw", &given.rw, &writable),
+        ("overlay", &given.overlay, &signed.overlay),
+    ] {
+        for path in paths {
+            ensure!(
+                allowed.iter().any(|it| real(path).starts_with(real(it))),
+                "a signed enclave has only its manifest's files, so --{key} cannot give it {}; add that to paths.{key} and sign again",
+                quoted(path)
+            );
         }
     }
+    Ok(())
+}
+
+/// Lets the library OS reach what is pinned or encrypted, in as few grants as that takes.
+fn grant_view(view: &View, grants: &mut Grants) -> Result<()> {
+    // A path sorts after the folders above it.
+    let mut last_granted = None;
+    for (path, entry) in &view.entries {
+        let is_covered = last_granted.is_some_and(|it| path.starts_with(it));
+        match entry {
+            Entry::Encrypted => {
+                limen_sgx::prepare_folder(path)?;
+                grants.write.push(path.clone());
+            }
+            _ if is_covered => {}
+            Entry::ReadOnly | Entry::ReadWrite => last_granted = Some(path),
+            Entry::Folder | Entry::File(_) if path.exists() => {
+                grants.read.push(path.clone());
+                last_granted = Some(path);
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// Anything but a signed enclave would store an encrypted folder's files in the clear.
+pub fn check_encryption(manifest: &Manifest, is_enclave: bool, is_learning: bool) -> Result<()> {
+    let why = match manifest.enclave.program {
+        _ if manifest.enclave.encrypted.is_empty() => return Ok(()),
+        _ if is_learning => {
+            "--learn runs none; learn with test data under paths.rw, and then move the folder there"
+        }
+        _ if !is_enclave => "that needs --backend sgx or sgx-emu",
+        None => "that needs enclave.program and `limen sign`",
+        Some(_) => return Ok(()),
+    };
+    Err(anyhow!(
+        "only a signed enclave can use enclave.encrypted, and {why}"
+    ))
 }
 
 /// Makes the run an enclave's, and gives a line for each thing that weakens it.
@@ -145,7 +216,8 @@ pub fn enclose(
                 limen_sgx::require_signer(&signed.signature, signer)?;
             }
             check_agreement(args, &signed, manifest, sandbox)?;
-            grant_pins(&signed, sandbox);
+            check_grants(&signed.manifest, manifest)?;
+            grant_view(&signed.view, &mut sandbox.grants)?;
             (signed.terms, signed.layout, signed.signature)
         }
         None => {

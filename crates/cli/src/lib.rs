@@ -8,6 +8,7 @@ mod changes;
 mod doctor;
 mod du;
 mod enclave;
+mod encrypt;
 mod fetches;
 mod find;
 mod kernel;
@@ -50,6 +51,10 @@ enum Command {
     Sign(sign::Args),
     /// Verify an SGX enclave's quote, and hand the enclave its owner's secrets
     Attest(attest::Args),
+    /// Make an encrypted folder for an enclave
+    Encrypt(encrypt::Encrypt),
+    /// Copy the files out of an enclave's encrypted folder
+    Decrypt(encrypt::Decrypt),
     /// Make a key, sign SBPF's VM library, or have the kernel trust a key
     Sbpf(sbpf::Args),
     /// Load BPF objects with the Spectre defences off and on, and show their barriers
@@ -80,6 +85,8 @@ pub fn main() -> ExitCode {
         Command::Find(args) => ("find", find::run(args)),
         Command::Sbpf(args) => ("sbpf", sbpf::run(args)),
         Command::Sign(args) => ("sign", sign::run(args)),
+        Command::Encrypt(args) => ("encrypt", encrypt::encrypt(&args)),
+        Command::Decrypt(args) => ("decrypt", encrypt::decrypt(&args)),
         Command::Du(args) => ("du", du::run(args)),
         Command::Kernel(args) => ("kernel", kernel::run(args)),
         Command::Completions(args) => ("completions", manual::completions(&args)),

@@ -129,7 +129,7 @@ pub(crate) fn run(args: Args) -> ExitCode {
         let _store = crate::changes::NewStore::if_needed(&mut sandbox.grants)?;
         match &args.learn {
             _ if !enclose(&args, &manifest, &mut sandbox)? => Ok(OWN_FAILURE),
-            Some(file) => learn(&sandbox, &manifest, file),
+            Some(file) => learn(&args, &sandbox, &manifest, file),
             // SAFETY: nothing on the way here starts a thread.
             None => Ok(unsafe { sandbox.run() }),
         }
@@ -142,6 +142,8 @@ pub(crate) fn run(args: Args) -> ExitCode {
 
 /// Builds the enclave, if the back end has one. False if that has failed, and was reported.
 fn enclose(args: &Args, manifest: &Manifest, sandbox: &mut Sandbox) -> Result<bool> {
+    let is_enclave = args.backend != Backend::Process;
+    crate::enclave::check_encryption(manifest, is_enclave, args.learn.is_some())?;
     let cpu = match args.backend {
         Backend::Process if args.enclave.any() => {
             anyhow::bail!(
@@ -152,7 +154,8 @@ fn enclose(args: &Args, manifest: &Manifest, sandbox: &mut Sandbox) -> Result<bo
         Backend::Sgx => limen_sgx::Cpu::Real,
         Backend::SgxEmu => limen_sgx::Cpu::Emulated,
     };
-    let file = args.manifest.as_deref();
+    // What is signed is all that a signed enclave can use, so there would be nothing to learn.
+    let file = args.manifest.as_deref().filter(|_| args.learn.is_none());
     let built = crate::enclave::enclose(&args.enclave, cpu, manifest, file, sandbox);
     match &built {
         Ok(weaknesses) => weaknesses
@@ -164,18 +167,24 @@ fn enclose(args: &Args, manifest: &Manifest, sandbox: &mut Sandbox) -> Result<bo
 }
 
 /// An error means that the program has not been started.
-fn learn(sandbox: &Sandbox, given: &Manifest, file: &Path) -> Result<u8> {
+fn learn(args: &Args, sandbox: &Sandbox, given: &Manifest, file: &Path) -> Result<u8> {
     let (draft, name) = (Draft::new(file)?, quoted(file));
     say(format_args!(
         "learning: the program is not confined, and what it uses goes into {name}"
     ));
+    let enclave = (args.backend != Backend::Process).then(|| args.enclave.learning(sandbox));
+    let enclave = enclave.transpose()?;
     // SAFETY: nothing on the way here starts a thread.
-    let (status, used) = unsafe { sandbox.learn() };
+    let (status, mut used) = unsafe { sandbox.learn() };
+    let named = std::mem::take(&mut used.named);
     if (OWN_FAILURE..=127).contains(&status) && used == Used::default() {
         say(format_args!("nothing was learnt, so {name} is not written"));
         return Ok(status);
     }
-    let learnt = Learnt::new(given, &used, draft.folder());
+    let learnt = match enclave {
+        Some(run) => Learnt::of_enclave(given, &Used { named, ..used }, draft.folder(), &run),
+        None => Learnt::new(given, &used, draft.folder()),
+    };
     for name in &learnt.left_out {
         say(format_args!(
             "{name} is not UTF-8, so only a flag can give it"

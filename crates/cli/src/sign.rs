@@ -23,10 +23,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let signed = sign_manifest(&args.manifest, &Key::File(&args.key))?;
-    let count = signed.pins.values().flatten().count();
+    let (signed, weaknesses) = sign_manifest(&args.manifest, &Key::File(&args.key))?;
+    let count = signed.view.count_pinned();
     eprintln!("limen sign: files pinned: {count}");
-    for weakness in signed.terms.weaknesses() {
+    for weakness in weaknesses {
         eprintln!("limen sign: insecure: {weakness}");
     }
     let [enclave, signer] =

@@ -54,6 +54,7 @@ fn every_experiment_gives_its_figures() {
         ("enclave-write-64", "exit-per-call/sgx-emu"),
         ("enclave-redis-get", "sgx-emu/exit-per-call"),
         ("enclave-redis-get-exits", "sgx-emu"),
+        ("encrypted-sqlite-commits", "encrypted/plain"),
         ("fork-exec", "native/limen"),
         ("nginx-geomean", "limen/native"),
         ("memcached-cpu-get", "limen/native"),

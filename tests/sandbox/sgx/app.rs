@@ -79,6 +79,13 @@ impl App {
         Place::Linux.command(self.0.path(), LIMEN, &[&start, args].concat())
     }
 
+    /// As [`Self::command`], from a folder that is directly in the manifest's.
+    pub fn command_in(&self, folder: &str, args: &[&str]) -> Command {
+        let backend = enclave().unwrap();
+        let start = ["run", "--backend", &backend, "--manifest", "../app.toml"];
+        Place::Linux.command(&self.path(folder), LIMEN, &[&start, args].concat())
+    }
+
     pub fn run(&self, args: &[&str]) -> Outcome {
         run(&mut self.command(args))
     }

@@ -12,6 +12,7 @@ mod elf;
 mod trampoline;
 
 mod attestation;
+mod enclave_files;
 mod input;
 mod manifest;
 mod program;
@@ -34,7 +35,7 @@ const fn target(name: &'static str, run: fn(&[u8]) -> bool, seeds: fn() -> Vec<V
 }
 
 /// All of them.
-pub const TARGETS: [Target; 10] = [
+pub const TARGETS: [Target; 13] = [
     target("program", program::run, program::seeds),
     target("rewrite", rewrite::run, rewrite::seeds),
     target("manifest", manifest::run, manifest::seeds),
@@ -51,6 +52,13 @@ pub const TARGETS: [Target; 10] = [
         attestation::exchange_seeds,
     ),
     target("aesm", attestation::aesm, attestation::aesm_seeds),
+    target("volume", enclave_files::volume, enclave_files::volume_seeds),
+    target(
+        "catalog",
+        enclave_files::catalog,
+        enclave_files::catalog_seeds,
+    ),
+    target("pins", enclave_files::pins, enclave_files::pins_seeds),
     target("model", sbpf::model, sbpf::model_seeds),
     target("bpf-object", sbpf::object, sbpf::object_seeds),
 ];

@@ -32,6 +32,7 @@ pub use config::{Io, Sandbox};
 pub use limen_policy::ruleset::landlock_abi;
 pub use limen_policy::{Grants, Limits, Used, default_environment};
 pub use limen_protocol::layout::{MAX_DELEGATES, MAX_VPROCS};
+pub use program::{Unusable, find as find_program};
 pub use say::escaped;
 pub use spawn::without_size_limit;
 

@@ -16,7 +16,9 @@ const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 /// Why a program cannot be run, and the status that a shell would give.
 pub struct Unusable {
+    /// 126 or 127.
     pub status: u8,
+    /// For the user.
     pub message: String,
 }
 

@@ -46,6 +46,7 @@ pub fn build(folder: &str, package: &str, feature: &str, name: &str) -> Result<(
         "../ipc/src",
         "../libos",
         "../protocol/src",
+        "../volume/src",
         "../../../Cargo.toml",
         "../../../Cargo.lock",
     ] {

@@ -40,6 +40,6 @@ mod user;
 use syscalls::Errno;
 
 /// What a system call gives.
-type Result<T = usize> = core::result::Result<T, Errno>;
+type Result<T = usize, E = Errno> = core::result::Result<T, E>;
 
 const PAGE: usize = 4096;

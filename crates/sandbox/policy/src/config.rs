@@ -48,6 +48,8 @@ pub struct Limits {
 /// What a trusted run used beyond its grants and the default policy. Paths are absolute.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Used {
+    /// All paths that it looked up, as it spelt them, even if they are granted or missing.
+    pub named: BTreeSet<PathBuf>,
     /// Folders that it only examined or entered.
     pub examined: BTreeSet<PathBuf>,
     /// Files that it read or examined, and folders that it opened.

@@ -11,8 +11,10 @@ use std::sync::Mutex;
 use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
 
 use crate::Used;
+use crate::fs::file::FileRef;
 use crate::lock;
 use crate::say::{cause, say};
+use crate::view::View;
 
 /// Which of [`Used`]'s sets a note is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,6 +25,7 @@ pub enum Use {
     Listen,
     Connect,
     Unix,
+    Named,
 }
 
 pub struct Recorder {
@@ -72,10 +75,25 @@ impl Recorder {
                 what if what == Use::Write as u8 => used.write.extend(path),
                 what if what == Use::Listen as u8 => used.listen.extend(address),
                 what if what == Use::Connect as u8 => used.connect.extend(address),
+                what if what == Use::Named as u8 => used.named.extend(path),
                 _ => used.unix.extend(path),
             }
             notes = rest;
         }
         Ok(used)
+    }
+}
+
+impl View {
+    /// If the run learns, notes a path that starts at `folder`. An enclave must pin each one.
+    pub(crate) fn note_named(&self, folder: &FileRef, path: &[u8]) {
+        let Some(recorder) = &self.policy.recorder else {
+            return;
+        };
+        if path.starts_with(b"/") {
+            recorder.note(Use::Named, path);
+        } else if let Ok(start) = self.path_of(folder) {
+            recorder.note(Use::Named, &[&start, &b"/"[..], path].concat());
+        }
     }
 }

@@ -35,7 +35,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use config::{Grants, Limits, Used, default_environment};
 pub use manifest::{
-    Draft, Enclave, Endpoint, Learnt, Manifest, Mistake, Size, VERSION, signal_names,
+    Draft, Enclave, EnclaveRun, Endpoint, Learnt, Manifest, Mistake, Size, VERSION, signal_names,
 };
 pub use policy::Policy;
 pub use say::quoted;

@@ -260,7 +260,7 @@ impl Config {
 /// What a signed record says. A record is this byte, a length in four bytes, and that many bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Term {
-    /// The manifest's SHA-256, which is there to be measured.
+    /// The manifest's SHA-256, or a path that it names, which is there to be measured.
     Manifest,
     /// The X25519 key of the owner, for whom the program's start waits.
     Owner,
@@ -272,10 +272,10 @@ pub enum Term {
     Variable,
     /// The name of a variable that the host chooses.
     Passed,
-    /// A file's SHA-256, and its absolute path.
-    Pin,
-    /// A folder's absolute path, with a last slash. Only pinned files exist below it.
-    Folder,
+    /// A path and what it is: a [`view::Entry`](crate::view::Entry).
+    Entry,
+    /// The working directory's real path.
+    Directory,
 }
 
 impl Term {

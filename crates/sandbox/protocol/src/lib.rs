@@ -30,6 +30,7 @@ pub mod seccomp;
 pub mod service;
 pub mod startup;
 pub mod stream;
+pub mod view;
 pub mod wakeup;
 pub mod words;
 

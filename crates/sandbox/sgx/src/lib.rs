@@ -7,19 +7,24 @@
 mod device;
 mod emulated;
 mod expected;
+mod folder;
 mod key_file;
 mod layout;
+mod list;
 mod load;
 mod owner;
 mod pins;
+mod scripts;
 mod secrets;
 mod service;
 mod signature;
 mod signed;
 mod terms;
+mod view;
 
 pub use device::{DEVICE, open_device};
 pub use expected::{require_measurement, require_signer};
+pub use folder::{decrypt, encrypt, prepare_folder};
 pub use key_file::read_key;
 pub use layout::Layout;
 pub use limen_protocol::plan::InjectedFault;
@@ -29,6 +34,7 @@ pub use service::{PATIENCE, read_message, write_message};
 pub use signature::{Key, mrsigner, sign};
 pub use signed::{Signed, sign_manifest};
 pub use terms::Terms;
+pub use view::{Entry, View};
 
 /// The library OS as an enclave: the same bytes run on SGX and under the emulator.
 pub static IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/image"));

@@ -14,7 +14,7 @@ use crate::service::{PATIENCE, read_message, write_message};
 /// The most bytes of an enclave's or its host's words that are shown.
 const MAX_SHOWN: usize = 1000;
 
-fn entropy(bytes: &mut [u8]) {
+pub(crate) fn entropy(bytes: &mut [u8]) {
     // SAFETY: it writes at most that many bytes.
     let status = unsafe { libc::getentropy(bytes.as_mut_ptr().cast(), bytes.len()) };
     assert_eq!(status, 0, "Linux has getrandom");

@@ -1,80 +1,32 @@
-//! Finding and hashing the files that a signature covers.
+//! Finding the files that a signature covers.
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use limen_policy::{Manifest, quoted};
 use object::{Endianness, elf::FileHeader64, read::elf::FileHeader, read::elf::ProgramHeader};
-use sha2::{Digest, Sha256};
 
-use crate::Hash;
+use crate::view::{Entry, View};
 
 /// The dynamic linker sees it only if it is pinned.
 const CACHE: &str = "/etc/ld.so.cache";
 /// Linux's limit on scripts in a chain.
 const MAX_SCRIPTS: usize = 4;
-/// Deeper than that, links to folders have made a loop.
-const MAX_DEPTH: usize = 32;
 
-/// By path, a file's hash; or nothing, for a folder.
-pub type Pins = BTreeMap<PathBuf, Option<Hash>>;
-
-/// A path as the enclave compares it.
-fn normal(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut path, part| {
-        match part {
-            Component::ParentDir => _ = path.pop(),
-            _ => path.push(part),
-        }
-        path
-    })
-}
-
-fn head(file: &Path) -> Result<Vec<u8>> {
+/// A file's first bytes.
+pub fn head(file: &Path) -> Result<Vec<u8>> {
     let mut head = Vec::new();
     File::open(file)?.take(256).read_to_end(&mut head)?;
     Ok(head)
 }
 
-/// Pins a file, or a folder with all below it.
-fn add(pins: &mut Pins, path: &Path, depth: usize) -> Result<()> {
-    let mut pin = || {
-        let is_plain = !path
-            .as_os_str()
-            .as_bytes()
-            .iter()
-            .any(|byte| b"\r\n".contains(byte));
-        ensure!(is_plain, "its name has a line break");
-        ensure!(
-            depth < MAX_DEPTH,
-            "it lies more than {MAX_DEPTH} folders deep"
-        );
-        let kind = fs::metadata(path)?.file_type();
-        if kind.is_dir() {
-            pins.extend((depth == 0).then(|| (normal(path), None)));
-            return Ok(fs::read_dir(path)?.collect::<Result<_, _>>()?);
-        }
-        ensure!(kind.is_file(), "it is not a regular file");
-        let mut hash = Sha256::new();
-        io::copy(&mut File::open(path)?, &mut hash)?;
-        pins.insert(normal(path), Some(hash.finalize().into()));
-        Ok(Vec::<fs::DirEntry>::new())
-    };
-    let entries = pin().with_context(|| format!("cannot pin {}", quoted(path)))?;
-    let entries = entries.iter().map(fs::DirEntry::path);
-    // A dangling link or a socket stays out, and so does not exist for the program.
-    let mut entries = entries.filter(|it| it.is_file() || it.is_dir());
-    entries.try_for_each(|entry| add(pins, &entry, depth + 1))
-}
-
 /// The ELF program behind a script, with each script's interpreter pinned.
-fn behind_scripts(pins: &mut Pins, program: &Path) -> Result<PathBuf> {
+fn behind_scripts(view: &mut View, program: &Path) -> Result<PathBuf> {
     let mut program = program.to_owned();
     for _ in 0..=MAX_SCRIPTS {
         ensure!(
@@ -82,7 +34,7 @@ fn behind_scripts(pins: &mut Pins, program: &Path) -> Result<PathBuf> {
             "the program {} is a folder",
             quoted(&program)
         );
-        add(pins, &program, 0)?;
+        program = view.pin(&program, &[])?;
         let head = head(&program)?;
         let head = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&head);
         let Some(line) = head.strip_prefix(b"#!") else {
@@ -93,6 +45,11 @@ fn behind_scripts(pins: &mut Pins, program: &Path) -> Result<PathBuf> {
             .split(u8::is_ascii_whitespace)
             .next();
         program = OsStr::from_bytes(name.unwrap_or_default()).into();
+        let name = quoted(&program);
+        ensure!(
+            program.is_absolute(),
+            "the interpreter {name} has no absolute path"
+        );
     }
     Ok(program)
 }
@@ -145,32 +102,78 @@ fn libraries(linker: &Path, file: &Path, manifest: &Manifest) -> Result<Vec<Path
         .collect())
 }
 
-/// The program, what the manifest lists, and the libraries of both.
-pub fn find(program: &Path, manifest: &Manifest) -> Result<Pins> {
-    let mut pins = Pins::new();
-    let program = behind_scripts(&mut pins, program)?;
-    for path in &manifest.enclave.pin {
-        add(&mut pins, path, 0)?;
-    }
-    let linker = dynamic_linker(&program);
+/// Pins the libraries of an ELF program, and those of all else that is pinned.
+fn pin_libraries(view: &mut View, program: &Path, manifest: &Manifest) -> Result<()> {
+    let linker = dynamic_linker(program);
     let Some(linker) =
-        linker.with_context(|| format!("{} is no x86-64 program", quoted(&program)))?
+        linker.with_context(|| format!("{} is no x86-64 program", quoted(program)))?
     else {
-        return Ok(pins);
+        return Ok(());
     };
-    let is_elf = |file: &&PathBuf| head(file).is_ok_and(|head| head.starts_with(b"\x7fELF"));
+    let is_elf = |file: &&Path| head(file).is_ok_and(|head| head.starts_with(b"\x7fELF"));
     // A library that is opened later may take its symbols from the program, or be no library.
-    let others = pins.keys().filter(is_elf);
+    let others = view.pinned().filter(is_elf);
     let others = others.filter_map(|file| libraries(&linker, file, manifest).ok());
     let mut needed: Vec<_> = others.flatten().collect();
     needed.extend(
-        libraries(&linker, &program, manifest)
-            .with_context(|| format!("cannot find the libraries of {}", quoted(&program)))?,
+        libraries(&linker, program, manifest)
+            .with_context(|| format!("cannot find the libraries of {}", quoted(program)))?,
     );
-    for library in needed.iter().chain([&linker]) {
-        if !pins.contains_key(&normal(library)) {
-            add(&mut pins, library, 0)?;
-        }
+    let mut needed = needed.iter().chain([&linker]);
+    needed.try_for_each(|library| view.pin(library, &[]).map(drop))
+}
+
+/// The paths that a manifest grants, by the entry that each gets. A later one replaces an earlier.
+pub fn grants(manifest: &Manifest) -> impl Iterator<Item = (&PathBuf, Entry)> {
+    let lists = [
+        (&manifest.ro, Entry::ReadOnly),
+        (&manifest.rw, Entry::ReadWrite),
+        (&manifest.overlay, Entry::ReadWrite),
+        (&manifest.enclave.encrypted, Entry::Encrypted),
+    ];
+    let sockets = manifest.unix.iter().filter(|it| it.is_absolute());
+    let paths = (lists.into_iter())
+        .flat_map(|(paths, entry)| paths.iter().map(move |it| (it, entry.clone())));
+    sockets.map(|it| (it, Entry::ReadWrite)).chain(paths)
+}
+
+/// The program, what the manifest lists, and the libraries of both. `folder` is the manifest's,
+/// and `outputs` are the files that signing writes. Both are real paths.
+pub fn find(
+    program: &Path,
+    manifest: &Manifest,
+    folder: &Path,
+    outputs: &[PathBuf],
+) -> Result<View> {
+    let mut view = View::default();
+    for (path, entry) in grants(manifest) {
+        let verb = if entry == Entry::Encrypted {
+            "encrypt"
+        } else {
+            "grant"
+        };
+        (view.grant(path, entry)).with_context(|| format!("cannot {verb} {}", quoted(path)))?;
     }
-    Ok(pins)
+    let program = behind_scripts(&mut view, program)?;
+    let hidden = manifest.hide.iter().flat_map(|it| it.canonicalize());
+    let left_out: Vec<_> = hidden.chain(outputs.iter().cloned()).collect();
+    for path in &manifest.enclave.pin {
+        view.pin(path, &left_out)?;
+    }
+    pin_libraries(&mut view, &program, manifest)?;
+    view.close_python_caches();
+    // A manifest that names nothing in its own folder has the same measurement wherever it lies.
+    let directory = match &manifest.enclave.directory {
+        Some(directory) => directory,
+        None if view.entries.contains_key(folder) || view.is_hosts(folder) => folder,
+        None => Path::new("/"),
+    };
+    let context = || format!("{} cannot be enclave.directory", quoted(directory));
+    ensure!(
+        directory.is_dir() || !directory.exists(),
+        "{}: it is not a folder",
+        context()
+    );
+    view.directory = view.add_way(directory).with_context(context)?;
+    view.check_names().map(|()| view)
 }

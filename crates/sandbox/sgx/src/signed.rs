@@ -1,8 +1,7 @@
-//! A signed manifest. Beside `NAME` lie `NAME.sig`, the SIGSTRUCT, and `NAME.pins`, the hashes
+//! A signed manifest. Beside `NAME` lie `NAME.sig`, the SIGSTRUCT, and `NAME.pins`, the files
 //! that went into the measurement. Nothing believes the second: with a false line in it,
 //! the measurement is not the signed one. It is there to say by name what has changed.
 
-use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
@@ -15,13 +14,10 @@ use limen_protocol::enclave::{Config, Term};
 use sgx_isa::Sigstruct;
 use sha2::{Digest, Sha256};
 
-use crate::pins::{self, Pins};
-use crate::{Hash, IMAGE, Key, Layout, Terms, hex, sign};
+use crate::{Hash, IMAGE, Key, Layout, Terms, View, hex, pins, scripts, sign};
 
 /// Fixed, so that the measurement does not depend on the signer's machine.
 const DEFAULT_THREADS: u32 = 16;
-/// What stands in the list for a folder's hash.
-const FOLDER: &str = "folder";
 
 /// An enclave that a manifest describes, with its signature.
 pub struct Signed {
@@ -33,8 +29,8 @@ pub struct Signed {
     pub layout: Layout,
     /// The SIGSTRUCT.
     pub signature: Sigstruct,
-    /// The pinned files and folders.
-    pub pins: Pins,
+    /// The files that the program has.
+    pub view: View,
 }
 
 fn beside(manifest: &Path, ending: &str) -> PathBuf {
@@ -60,7 +56,7 @@ fn read(file: &Path) -> Result<(Manifest, PathBuf, Hash)> {
     Ok((manifest, program, Sha256::digest(fs::read(file)?).into()))
 }
 
-fn terms(manifest: &Manifest, program: &Path, hash: &Hash, pins: &Pins) -> Result<Terms> {
+fn terms(manifest: &Manifest, program: &Path, hash: &Hash, view: &View) -> Result<Terms> {
     let enclave = &manifest.enclave;
     let mut terms = Terms::new(
         enclave.size,
@@ -82,11 +78,18 @@ fn terms(manifest: &Manifest, program: &Path, hash: &Hash, pins: &Pins) -> Resul
             None => terms.add(Term::Passed, &[name.as_bytes()]),
         }
     }
-    for (path, hash) in pins {
-        match hash {
-            Some(hash) => terms.add(Term::Pin, &[hash, path.as_os_str().as_bytes()]),
-            None => terms.add(Term::Folder, &[path.join("").as_os_str().as_bytes()]),
-        }
+    // So a manifest that has moved, and now means other files, no longer has this measurement.
+    let granted = pins::grants(manifest).map(|it| it.0);
+    for path in granted.chain(&enclave.pin).chain(&enclave.directory) {
+        terms.add(Term::Manifest, &[path.as_os_str().as_bytes()]);
+    }
+    terms.add(Term::Directory, &[view.directory.as_os_str().as_bytes()]);
+    for (path, entry) in &view.entries {
+        let mut record = Vec::new();
+        entry.encode(path.as_os_str().as_bytes(), |part| {
+            record.extend_from_slice(part)
+        });
+        terms.add(Term::Entry, &[&record]);
     }
     Ok(terms)
 }
@@ -97,24 +100,6 @@ fn heading(manifest: &Hash) -> [String; 2] {
         format!("{}  image", hex(&Sha256::digest(IMAGE))),
         format!("{}  manifest", hex(manifest)),
     ]
-}
-
-fn parse_pin(line: &[u8]) -> Option<(PathBuf, Option<Hash>)> {
-    let at = line.iter().position(|&byte| byte == b' ')?;
-    let word = std::str::from_utf8(&line[..at])
-        .ok()
-        .filter(|it| it.is_ascii())?;
-    let path = OsStr::from_bytes(line[at..].trim_ascii_start()).into();
-    if word == FOLDER {
-        return Some((path, None));
-    }
-    let bytes = (0..word.len())
-        .step_by(2)
-        .map(|at| u8::from_str_radix(word.get(at..at + 2)?, 16).ok());
-    Some((
-        path,
-        Some(bytes.collect::<Option<Vec<_>>>()?.try_into().ok()?),
-    ))
 }
 
 /// Replaces a file whole or not at all.
@@ -129,29 +114,42 @@ fn save(file: &Path, bytes: &[u8]) -> Result<()> {
     write().with_context(|| format!("cannot write {}", quoted(file)))
 }
 
-/// Pins, measures and signs, and writes the two files.
-pub fn sign_manifest(file: &Path, key: &Key) -> Result<Signed> {
+/// Pins, measures and signs, and writes the two files. Also gives a line for each thing that
+/// weakens the enclave.
+pub fn sign_manifest(file: &Path, key: &Key) -> Result<(Signed, Vec<String>)> {
     let (manifest, program, hash) = read(file)?;
-    let pins = pins::find(&program, &manifest)?;
-    let terms = terms(&manifest, &program, &hash, &pins)?;
+    let folder = std::path::absolute(file)?
+        .with_file_name("")
+        .canonicalize()?;
+    let real = folder.join(file.file_name().unwrap_or_default());
+    let outputs = ["pins", "sig"].map(|ending| beside(&real, ending));
+    let view = pins::find(&program, &manifest, &folder, &outputs)?;
+    let start = manifest.enclave.directory.as_ref().unwrap_or(&folder);
+    let open_folders = scripts::check(&view, start, &program, &manifest.enclave.arguments)?;
+    let terms = terms(&manifest, &program, &hash, &view)?;
+    let mut weaknesses = terms.weaknesses();
+    weaknesses.extend(open_folders.iter().map(|folder| {
+        format!(
+            "the host can put modules beside a pinned script in {}; pin the whole folder",
+            quoted(folder)
+        )
+    }));
     let layout = Layout::new(IMAGE, &terms)?;
     let signature = sign(&layout, key)?;
     crate::require_signer(&signature, manifest.enclave.mrsigner)
         .context("the key is not the one that enclave.mrsigner names")?;
     let mut list = (heading(&hash).join("\n") + "\n").into_bytes();
-    for (path, hash) in &pins {
-        let word = hash.map_or(FOLDER.into(), |hash| hex(&hash));
-        list.extend([word.as_bytes(), b"  ", path.as_os_str().as_bytes(), b"\n"].concat());
-    }
+    list.extend(view.list());
     save(&beside(file, "pins"), &list)?;
     save(&beside(file, "sig"), signature.as_ref())?;
-    Ok(Signed {
+    let signed = Signed {
         manifest,
         terms,
         layout,
         signature,
-        pins,
-    })
+        view,
+    };
+    Ok((signed, weaknesses))
 }
 
 impl Signed {
@@ -182,11 +180,8 @@ impl Signed {
                 "{name} has changed since it was signed; sign again: {again}"
             );
         }
-        let pins = lines
-            .map(parse_pin)
-            .collect::<Option<_>>()
-            .with_context(|| damaged(&list_file))?;
-        let terms = terms(&manifest, &program, &hash, &pins)?;
+        let view = View::parse(lines).with_context(|| damaged(&list_file))?;
+        let terms = terms(&manifest, &program, &hash, &view)?;
         let layout = Layout::new(IMAGE, &terms)?;
         crate::signature::verify(&signature).with_context(|| damaged(&signature_file))?;
         ensure!(
@@ -199,7 +194,7 @@ impl Signed {
             terms,
             layout,
             signature,
-            pins,
+            view,
         })
     }
 }

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use limen_host::MAX_VPROCS;
 use limen_policy::Size;
 use limen_protocol::enclave::{Config, MAX_SIZE, Term};
+use limen_protocol::view::Entry;
 
 const DEFAULT_SIZE: u64 = 1 << 30;
 const LEAST_SIZE: u64 = 32 << 20;
@@ -95,6 +96,16 @@ impl Terms {
         ];
         let flags = flags.into_iter().filter(|it| self.insecure & it.0 != 0);
         let mut lines: Vec<_> = flags.map(|it| it.1.to_owned()).collect();
+        let entries = Term::Entry.find(&self.records).filter_map(Entry::decode);
+        lines.extend(entries.filter_map(|(path, entry)| {
+            let (power, key) = match entry {
+                Entry::ReadOnly => ("chooses what is in it", "paths.ro"),
+                Entry::ReadWrite => ("reads and chooses what is in it", "paths.rw, network.unix"),
+                _ => return None,
+            };
+            let path = limen_host::escaped(path);
+            Some(format!("'{path}' is untrusted: the host {power} ({key})"))
+        }));
         lines.extend(Term::Passed.find(&self.records).map(|name| {
             let name = limen_host::escaped(name);
             format!("the host chooses the variable {name} (environment.pass)")

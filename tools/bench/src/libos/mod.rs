@@ -4,6 +4,7 @@
 
 mod client;
 mod enclave;
+mod encrypted;
 mod everyday;
 mod job;
 mod micro;
@@ -56,6 +57,7 @@ pub fn run(limen: &Path, options: &Options) -> Result<Report> {
             Experiment::RedisSaturated => servers::redis,
             Experiment::NginxWrk => servers::nginx_under_wrk,
             Experiment::Enclave => enclave::run,
+            Experiment::Encrypted => encrypted::run,
             Experiment::Idle => redis::idle,
             Experiment::Nginx => servers::nginx,
             Experiment::Memcached => servers::memcached,

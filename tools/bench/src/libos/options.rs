@@ -48,6 +48,8 @@ pub enum Experiment {
     Postgres,
     /// An emulated enclave's exits, and switchless against an exit for each call
     Enclave,
+    /// SQLite in an emulated enclave, in an encrypted folder against a plain one
+    Encrypted,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]

@@ -188,6 +188,16 @@ impl<'a> Setup<'a> {
         if variant != Variant::Native {
             command.arg(program);
         }
+        self.confine(command, cpus)
+    }
+
+    /// `limen` with no arguments yet.
+    pub fn own_command(&self, cpus: Cpus) -> Command {
+        self.confine(Command::new(&self.limen), cpus)
+    }
+
+    /// Has a command run in the folder, on these CPUs, and end with us.
+    fn confine(&self, mut command: Command, cpus: Cpus) -> Command {
         let set = self.cpu_set(cpus);
         // SAFETY: the closure makes two system calls and allocates nothing.
         unsafe {

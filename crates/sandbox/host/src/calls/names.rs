@@ -117,12 +117,7 @@ impl Call<'_> {
             self.entry(Last::Entry)?,
             self.second_entry(args.to_dir.0, args.to_len)?,
         );
-        if old.is_dots() || (new.is_dots() && flags != RenameFlags::NOREPLACE) {
-            return fail(Errno::BUSY);
-        }
-        if !new.is_dots() {
-            old.found.as_ref().ok_or(Errno::NOENT)?;
-        }
+        old.found.as_ref().ok_or(Errno::NOENT)?;
         if flags == RenameFlags::NOREPLACE && new.found.is_some() {
             return fail(Errno::EXIST);
         }

@@ -11,6 +11,7 @@ mod frames;
 mod local;
 #[cfg(not(feature = "enclave"))]
 mod process;
+#[cfg(not(feature = "enclave"))]
 pub mod view;
 
 use alloc::vec::Vec;
@@ -32,6 +33,8 @@ pub use self::back_end::{
 };
 #[cfg(feature = "enclave")]
 use self::enclave as back_end;
+#[cfg(feature = "enclave")]
+pub use self::enclave::view;
 pub use self::frames::{call_entry, first_resume};
 pub use self::local::{local, region, vproc_index};
 #[cfg(not(feature = "enclave"))]

@@ -118,6 +118,11 @@ pub struct Mutex {
 pub struct Guard<'a>(&'a Mutex);
 
 impl Mutex {
+    #[cfg(feature = "enclave")]
+    pub fn is_held(&self) -> bool {
+        self.held.get()
+    }
+
     #[inline]
     pub fn lock(&self) -> Guard<'_> {
         while self.held.replace(true) {

@@ -31,6 +31,10 @@ pub struct Enclave {
     pub arguments: Vec<String>,
     /// Files and folders to pin, beside the program and its libraries.
     pub pin: Vec<PathBuf>,
+    /// Folders whose names and contents the host cannot read or change.
+    pub encrypted: Vec<PathBuf>,
+    /// The working directory.
+    pub directory: Option<PathBuf>,
     /// In bytes.
     pub size: Option<u64>,
     /// The most virtual processors.

@@ -8,10 +8,10 @@ use std::{env, fs};
 use crate::Used;
 
 use super::write::{Remarks, write};
-use super::{Endpoint, Manifest, is_abstract};
+use super::{EnclaveRun, Endpoint, Manifest, is_abstract};
 
 /// With more grants than this directly in one folder, the folder is granted instead.
-const MAX_SIBLINGS: usize = 8;
+pub(super) const MAX_SIBLINGS: usize = 8;
 
 const HEADER: &str = "\
 # Written by `limen run --learn` from one run, so it lacks what that run did not use.
@@ -26,7 +26,7 @@ pub struct Learnt {
     pub left_out: Vec<String>,
 }
 
-type Paths = BTreeSet<PathBuf>;
+pub(super) type Paths = BTreeSet<PathBuf>;
 
 fn absolute(path: &PathBuf) -> PathBuf {
     let path = path::absolute(path).unwrap_or_else(|_| path.clone());
@@ -47,7 +47,7 @@ fn is_covered(path: &Path, grants: &Paths) -> bool {
 }
 
 /// Folders that hold much besides one program's files are never granted for brevity's sake.
-fn is_common(folder: &Path) -> bool {
+pub(super) fn is_common(folder: &Path) -> bool {
     const COMMON: [&str; 6] = [
         "/var/cache",
         "/var/lib",
@@ -149,6 +149,23 @@ fn connections(used: &Used) -> BTreeSet<SocketAddr> {
 impl Learnt {
     /// What `given` has and what the run `used` besides, for a file in `folder`, a real path.
     pub fn new(given: &Manifest, used: &Used, folder: &Path) -> Self {
+        let (manifest, remarks) = Self::policy(given, used);
+        Self::written(&manifest, folder, &remarks)
+    }
+
+    /// The same for a run in an enclave, with an `[enclave]` that pins the files that it read.
+    pub fn of_enclave(given: &Manifest, used: &Used, folder: &Path, run: &EnclaveRun) -> Self {
+        let mut granted = used.clone();
+        granted.read.retain(|it| !it.is_file() && !it.is_dir());
+        granted.examined.clear();
+        let (mut manifest, mut remarks) = Self::policy(given, &granted);
+        let arguments = run.fill(&mut manifest, used, folder, &mut remarks);
+        let mut learnt = Self::written(&manifest, folder, &remarks);
+        learnt.left_out.extend(arguments.iter().map(crate::quoted));
+        learnt
+    }
+
+    fn policy(given: &Manifest, used: &Used) -> (Manifest, Remarks) {
         let mut remarks = Remarks::new();
         let rw = grants(&given.rw, &used.write, &Paths::new(), &mut remarks);
         let is_way = |path: &PathBuf| path.is_symlink() && path.is_dir();
@@ -177,7 +194,11 @@ impl Learnt {
         };
         (manifest.listen).extend(used.listen.iter().copied().map(Endpoint::from));
         (manifest.connect).extend(connections(used).into_iter().map(Endpoint::from));
-        let (text, left_out) = write(&manifest, folder, &remarks);
+        (manifest, remarks)
+    }
+
+    fn written(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> Self {
+        let (text, left_out) = write(manifest, folder, remarks);
         Self {
             text: format!("{HEADER}{text}"),
             left_out,

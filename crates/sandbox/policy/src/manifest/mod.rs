@@ -8,6 +8,7 @@ mod document;
 mod draft;
 mod enclave;
 mod learn;
+mod learn_enclave;
 mod read;
 mod values;
 mod write;
@@ -26,6 +27,7 @@ pub use document::Mistake;
 pub use draft::Draft;
 pub use enclave::{Enclave, signal_names};
 pub use learn::Learnt;
+pub use learn_enclave::EnclaveRun;
 pub use values::{Endpoint, Size};
 
 /// The newest format.

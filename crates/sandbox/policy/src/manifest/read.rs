@@ -89,6 +89,12 @@ keys! {
     enclave.pin ["trustedfiles"], |to, item| {
         item.list(|item| to.path(item)).map(|paths| to.manifest.enclave.pin = paths)
     };
+    enclave.encrypted ["encrypt", "protectedfiles"], |to, item| {
+        item.list(|item| to.path(item)).map(|paths| to.manifest.enclave.encrypted = paths)
+    };
+    enclave.directory ["cwd", "workdir", "startdir"], |to, item| {
+        to.path(item).map(|path| to.manifest.enclave.directory = Some(path))
+    };
     enclave.size ["enclavesize"], |to, item| {
         let size = item.word()?.parse().map_err(|why| item.invalid(why));
         size.map(|Size(bytes)| to.manifest.enclave.size = Some(bytes))

@@ -30,7 +30,7 @@ impl Writer<'_> {
         valid
     }
 
-    fn path(&mut self, path: &Path) -> Option<String> {
+    fn spelling(&mut self, path: &Path) -> Option<String> {
         let inside = path.strip_prefix(self.folder).ok();
         let inside = inside.filter(|_| self.folder.parent().is_some());
         let text = self.utf8(inside.unwrap_or(path).as_os_str())?;
@@ -39,8 +39,20 @@ impl Writer<'_> {
             _ if inside.is_some() && text.starts_with(['~', '@']) => format!("./{text}"),
             _ => text.into(),
         };
+        Some(string(&text))
+    }
+
+    fn path(&mut self, path: &Path) -> Option<String> {
         let remark = self.remarks.get(path).map(|remark| format!(" # {remark}"));
-        Some(format!("{},{}", string(&text), remark.unwrap_or_default()))
+        Some(format!(
+            "{},{}",
+            self.spelling(path)?,
+            remark.unwrap_or_default()
+        ))
+    }
+
+    fn one_path(&mut self, key: &str, path: Option<&Path>) -> Option<String> {
+        Some(format!("{key} = {}", self.spelling(path?)?))
     }
 
     fn paths(&mut self, key: &str, paths: &[PathBuf]) -> Option<String> {
@@ -126,11 +138,12 @@ pub fn write(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> (String, 
     let enclave = &manifest.enclave;
     let words = |key, words: &[&str]| list(key, words.iter().map(|it| string(it) + ",").collect());
     let arguments: Vec<_> = enclave.arguments.iter().map(String::as_str).collect();
-    let program = (enclave.program.as_ref()).and_then(|path| to.utf8(path.as_os_str()));
     let enclave = [
-        program.map(|path| format!("program = {}", string(path))),
+        to.one_path("program", enclave.program.as_deref()),
         words("arguments", &arguments),
         to.paths("pin", &enclave.pin),
+        to.paths("encrypted", &enclave.encrypted),
+        to.one_path("directory", enclave.directory.as_deref()),
         (enclave.size).map(|bytes| format!("size = \"{}\"", Size(bytes))),
         (enclave.vprocs).map(|count| format!("vprocs = {count}")),
         (enclave.product > 0).then(|| format!("product = {}", enclave.product)),
@@ -202,6 +215,8 @@ mod tests {
                 program: paths(&mut rng).pop(),
                 arguments: (0..rng.usize(..3)).map(|_| name(&mut rng)).collect(),
                 pin: paths(&mut rng),
+                encrypted: paths(&mut rng),
+                directory: paths(&mut rng).pop(),
                 size: rng.bool().then(|| 1 << rng.u8(25..36)),
                 vprocs: rng.bool().then(|| rng.u32(1..)),
                 product: rng.u16(..3),

@@ -16,7 +16,6 @@
 mod apply;
 mod changes;
 mod copy;
-mod copy_up;
 mod layers;
 mod stamp;
 mod store;

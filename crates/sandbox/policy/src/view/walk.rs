@@ -126,6 +126,7 @@ impl View {
         last: Last,
         may_block: bool,
     ) -> Result<Entry> {
+        self.note_named(&folder, path);
         let mut path = Cow::Borrowed(path);
         for _ in 0..=MAX_LINKS {
             if path.starts_with(b"/") {
@@ -146,6 +147,7 @@ impl View {
         mut folder: &'a FileRef,
         mut path: &'a [u8],
     ) -> Option<(&'a FileRef, &'a [u8])> {
+        self.note_named(folder, path);
         let tree = &self.policy.tree;
         loop {
             let (name, rest) = first_name(path);

@@ -2,7 +2,6 @@
 //! Each has a file of the host's as its shell, which answers `fstat` and the like.
 
 use alloc::rc::Rc;
-use alloc::vec::Vec;
 use core::cell::Cell;
 
 use limen_protocol::Corrupt;
@@ -22,8 +21,6 @@ use crate::{Errno, Result, cpu, link};
 const MAX_RANDOM: usize = 32 << 20;
 
 pub enum Inside {
-    /// Bytes with the signed hash, and the offset.
-    Pinned(Rc<Vec<u8>>, Cell<u64>),
     /// /dev/random or /dev/urandom.
     Random,
     /// An eventfd, and whether it is a semaphore.
@@ -34,7 +31,6 @@ pub enum Inside {
 /// Takes a new file over. Of `flags`, the access mode counts.
 pub fn keep(file: &File, inside: Inside, flags: u32) {
     let is_fitting = match inside {
-        Inside::Pinned(..) => file.kind == Kind::File,
         Inside::Random => !file.is_socket(),
         Inside::Counter(..) | Inside::Pipe(_) => file.kind == Kind::Pollable,
     };
@@ -66,7 +62,6 @@ impl Inside {
     /// What a second open file of it has.
     pub fn again(&self, file: &Rc<File>) -> Result<Self> {
         match self {
-            Self::Pinned(bytes, _) => Ok(Self::Pinned(bytes.clone(), Cell::new(0))),
             Self::Random => Ok(Self::Random),
             Self::Counter(..) => Err(Errno::ENXIO),
             Self::Pipe(end) => Ok(Self::Pipe(end.another(file))),
@@ -81,7 +76,6 @@ impl VirtualFile for Inside {
 
     fn unread(&self) -> Result<i32> {
         match self {
-            Self::Pinned(bytes, at) => Ok((bytes.len() as u64).wrapping_sub(at.get()) as i32),
             Self::Pipe(end) => Ok(end.unread() as i32),
             _ => Err(Errno::ENOTTY),
         }
@@ -89,16 +83,6 @@ impl VirtualFile for Inside {
 
     fn read(&self, file: &File, to: &Buffers, offset: u64) -> Result {
         match self {
-            Self::Pinned(bytes, own) => {
-                let at = if offset == HERE { own.get() } else { offset };
-                let rest = bytes.get(at as usize..).unwrap_or_default();
-                let count = rest.len().min(to.len());
-                to.store(&rest[..count], 0)?;
-                if offset == HERE {
-                    own.set(at + count as u64);
-                }
-                Ok(count)
-            }
             Self::Random => gather(to.len().min(MAX_RANDOM), |done| {
                 let bytes = &cpu::random().to_ne_bytes()[..(to.len() - done).min(8)];
                 to.store(bytes, done).map(|()| (bytes.len(), true))
@@ -121,7 +105,6 @@ impl VirtualFile for Inside {
 
     fn write(&self, file: &File, from: &Buffers, offset: u64) -> Result {
         match self {
-            Self::Pinned(..) => Err(Errno::EBADF),
             Self::Random => Ok(from.len()),
             _ if offset != HERE => Err(Errno::ESPIPE),
             Self::Counter(..) if from.len() < 8 => Err(Errno::EINVAL),
@@ -143,7 +126,7 @@ impl VirtualFile for Inside {
 
     fn events(&self, file: &File) -> u32 {
         match self {
-            Self::Pinned(..) | Self::Random => READABLE | WRITABLE,
+            Self::Random => READABLE | WRITABLE,
             Self::Counter(count, _) => match count.get() {
                 0 => POLLOUT,
                 count if count == u64::MAX - 1 => POLLIN,
@@ -153,22 +136,11 @@ impl VirtualFile for Inside {
         }
     }
 
-    fn seek(&self, offset: i64, whence: u32) -> Result {
-        let (size, own) = match self {
-            Self::Pinned(bytes, own) => (bytes.len() as i64, own),
-            Self::Random | Self::Counter(..) => return Ok(0),
-            Self::Pipe(_) => return Err(Errno::ESPIPE),
-        };
-        let to = match whence {
-            SEEK_DATA | SEEK_HOLE if !(0..size).contains(&offset) => return Err(Errno::ENXIO),
-            SEEK_SET | SEEK_DATA => Some(offset),
-            SEEK_CUR => offset.checked_add(own.get() as i64),
-            SEEK_END => offset.checked_add(size),
-            SEEK_HOLE => Some(size),
-            _ => None,
-        };
-        own.set(to.filter(|&to| to >= 0).ok_or(Errno::EINVAL)? as u64);
-        Ok(own.get() as usize)
+    fn seek(&self, _offset: i64, _whence: u32) -> Result {
+        match self {
+            Self::Random | Self::Counter(..) => Ok(0),
+            Self::Pipe(_) => Err(Errno::ESPIPE),
+        }
     }
 
     fn pipe_size(&self, wanted: Option<u32>) -> Result {

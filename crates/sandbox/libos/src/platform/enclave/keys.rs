@@ -1,11 +1,9 @@
 //! What the CPU tells the enclave about itself, and the keys that it derives for it.
 
-#![allow(dead_code, reason = "for encrypted folders")]
-
 use core::arch::asm;
 use core::ptr::{from_mut, from_ref};
 
-use limen_attest::Versions;
+pub use limen_attest::Versions;
 use limen_protocol::enclave::leaf::{EGETKEY, EREPORT};
 use sgx_isa::{ErrorCode, Keyname, Keypolicy, Keyrequest, Report, Targetinfo};
 

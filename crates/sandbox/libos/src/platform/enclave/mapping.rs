@@ -8,8 +8,7 @@ use limen_protocol::enclave::Config;
 use limen_protocol::request;
 use linux_raw_sys::general::*;
 
-use super::inside::Inside;
-use super::{memory, terms};
+use super::{memory, terms, view};
 use crate::files::file::{Direction, File};
 use crate::link::Slot;
 use crate::sys::{self, warn};
@@ -17,7 +16,10 @@ use crate::user::Buffers;
 use crate::{Errno, PAGE, Result};
 
 /// What the host calls a file, for a message.
-fn name(file: &File) -> String {
+pub(super) fn name(file: &File) -> String {
+    if let Some(path) = view::pinned_path(file) {
+        return String::from_utf8_lossy(path).into();
+    }
     let mut slot = Slot::take();
     let len = slot.call(file.handle, request::PathOf { room: PATH_MAX });
     len.map_or("a file".into(), |len| {
@@ -25,14 +27,10 @@ fn name(file: &File) -> String {
     })
 }
 
-fn is_pinned(file: &File) -> bool {
-    matches!(file.downcast(), Some(Inside::Pinned(..)))
-}
-
-/// A signed enclave maps nothing else. Even without `PROT_EXEC`, a library's relocations
+/// A signed enclave maps only what is pinned or encrypted. Even without `PROT_EXEC`, a library's relocations
 /// would give the host control.
 pub fn check_mappable(file: &File) -> Result<()> {
-    if !is_pinned(file) && !terms::allow(Config::UNPINNED) {
+    if !view::is_trusted(file) && !terms::allow(Config::UNPINNED) {
         warn(format_args!(
             "refused to map {}, which is not pinned; add it to enclave.pin and sign again",
             name(file)
@@ -56,7 +54,7 @@ pub fn map_file(
             file.check(Direction::Out).map_err(|_| Errno::EACCES)?;
         }
         // A pinned file never changes, so a copy is as good as the file.
-        if !is_pinned(file) {
+        if view::pinned_path(file).is_none() {
             let name = name(file);
             // glibc then reads that one, and nothing is lost.
             if !name.ends_with("/gconv-modules.cache") {

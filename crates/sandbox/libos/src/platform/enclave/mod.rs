@@ -20,6 +20,7 @@ mod pipe;
 mod service;
 mod start;
 mod terms;
+pub mod view;
 
 use core::cell::Cell;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};

@@ -11,6 +11,7 @@ use limen_protocol::service::{Ask, CONNECTIONS, DONE, FAILED, Stage};
 
 use super::service::{ask, quote};
 use super::terms;
+use super::view::encrypted;
 use crate::cpu;
 use crate::runtime::{OWN_FAILURE, fatal};
 use crate::task::{time, wait};
@@ -40,17 +41,21 @@ fn take(wants: &Wants, secrets: &Secrets) -> Result<(), String> {
     if !wants.are_met_by(secrets) {
         return Err("they are not the ones that it waits for".into());
     }
-    Ok(())
+    encrypted::unlock(secrets.folder_key.as_ref())
 }
 
 /// Waits until the owner has delivered all that the signed terms name, if they name an owner.
-/// Gives the secret variables. Anyone else can only make it wait longer.
+/// Opens the encrypted folders, and gives the secret variables.
+/// Anyone else can only make it wait longer.
 pub fn await_secrets() -> Vec<Vec<u8>> {
     let Some(owner) = terms::find(Term::Owner).next() else {
+        if let Err(why) = encrypted::unlock(None) {
+            fatal(OWN_FAILURE, format_args!("{why}"));
+        }
         return vec![];
     };
     let wants = Wants {
-        folder_key: false,
+        folder_key: encrypted::are_any(),
         variables: terms::find(Term::Secret).map(Vec::from).collect(),
     };
     // An answer that cannot be sent concerns that connection alone.

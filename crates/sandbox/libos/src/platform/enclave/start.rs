@@ -12,7 +12,7 @@ use linux_raw_sys::general::RLIMIT_STACK;
 
 use super::entry::refuse;
 use super::terms::{self, config};
-use super::{HOST, host, memory, sleep, wake};
+use super::{HOST, host, memory, sleep, view, wake};
 use crate::platform::local::{Local, REGION};
 use crate::platform::{Boot, Futex};
 use crate::runtime::{OWN_FAILURE, fatal};
@@ -114,6 +114,7 @@ pub fn start(host_address: usize, own_area: usize) -> ! {
         if let Err(feature) = cpu::init() {
             fatal(OWN_FAILURE, format_args!("an enclave needs {feature}"));
         }
+        view::init();
         kernel::boot(gather());
     }
     // The lock, which it takes next, orders all else.
