@@ -9,6 +9,8 @@ use crate::value::{Object, Tag, Value};
 const EAGAIN: i64 = 11;
 const EFAULT: i64 = 14;
 const EINVAL: i64 = 22;
+/// `sizeof(struct bpf_spin_lock)`
+const LOCK_BYTES: u64 = 4;
 
 /// A helper's memory argument, located.
 #[derive(Clone, Copy)]
@@ -163,6 +165,9 @@ impl Machine<'_> {
                 'i' | 'o' if self.cpu.registers[register + 1].tag == Tag::Absent => {
                     return Ok(Value::ABSENT);
                 }
+                // With no bytes, the pointer may be NULL.
+                'i' if self.scalar(register + 1)? == 0 => {}
+                'l' => drop(self.buffer(register, LOCK_BYTES)?),
                 'i' => drop(self.consume(register, u64::from(self.scalar(register + 1)? as u32))?),
                 'o' => {
                     size = u64::from(self.scalar(register + 1)? as u32);

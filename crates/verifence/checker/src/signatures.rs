@@ -51,7 +51,7 @@ pub enum Helper {
     DynptrSlice,
     /// A function of which only the arguments and the kind of result matter.
     ///
-    /// The arguments are `n` a number, `c` the context, `m` a map, `k` a key of that map,
+    /// The arguments are `n` a number, `c` the context, `m` a map, `k` a key of that map, `l` a lock,
     /// `i` memory that is read and `o` memory that is written, each with its size in
     /// the next argument. After `>`, the result is `n` any number,
     /// `s` 0 or an error, `l` a length within the last size, `p` a pointer into the kernel,
@@ -60,7 +60,7 @@ pub enum Helper {
 }
 
 /// Signatures, each with the symbols that have it. `bpf_` is left out.
-const PLAIN: [(&str, &str); 25] = [
+const PLAIN: [(&str, &str); 28] = [
     (
         ">n",
         "get_current_pid_tgid get_current_uid_gid get_current_cgroup_id get_smp_processor_id \
@@ -77,7 +77,7 @@ const PLAIN: [(&str, &str); 25] = [
     (
         "c>n",
         "get_attach_cookie_trace get_attach_cookie_pe get_attach_cookie_tracing \
-        get_func_ip_kprobe get_socket_cookie xdp_get_buff_len get_hash_recalc",
+        get_func_ip_kprobe get_func_ip_tracing get_socket_cookie xdp_get_buff_len get_hash_recalc",
     ),
     (
         "cn>s",
@@ -103,6 +103,9 @@ const PLAIN: [(&str, &str); 25] = [
     ("nin>s", "anycall_copy_to_user probe_write_user"),
     ("nnon>s", "get_ns_current_pid_tgid"),
     ("in>s", "trace_printk"),
+    ("inin>s", "trace_vprintk"),
+    ("ininn>n", "csum_diff"),
+    ("l>n", "spin_lock spin_unlock"),
     (
         "cmn>n",
         "get_stackid get_stackid_tp get_stackid_pe get_stackid_raw_tp",
@@ -142,6 +145,7 @@ impl Helper {
             | "htab_lru_percpu_map_lookup_elem"
             | "trie_lookup_elem"
             | "dev_map_lookup_elem"
+            | "dev_map_hash_lookup_elem"
             | "cpu_map_lookup_elem" => Self::Lookup(None),
             "__htab_map_lookup_elem" => Self::LookupElement,
             "array_map_update_elem" => Self::Update(Some(MapKind::Array)),
