@@ -13,7 +13,7 @@ use limen_sgx::{Cpu, Entry, IMAGE, InjectedFault, Key, Layout, Options, Signed, 
 /// The longest that Linux has.
 const CLOCK_TICK: Duration = Duration::from_millis(10);
 
-const FAULTS: [(&str, InjectedFault); 10] = [
+const FAULTS: [(&str, InjectedFault); 11] = [
     ("dirty-state", InjectedFault::DirtyState),
     ("storm", InjectedFault::Storm),
     ("forged-fault", InjectedFault::ForgedFault),
@@ -24,6 +24,7 @@ const FAULTS: [(&str, InjectedFault); 10] = [
     ("false-reply", InjectedFault::FalseReply),
     ("shared-tcs", InjectedFault::SharedTcs),
     ("old-microcode", InjectedFault::OldMicrocode),
+    ("two-users", InjectedFault::TwoUsers),
 ];
 
 #[derive(clap::Args)]

@@ -1,10 +1,12 @@
 //! The enclave's own runner misbehaves. The program must either not notice, or be stopped
 //! with a reason. No handler of its may run.
 
+use limen_test::compile::scratch;
 use limen_test::place::Place;
 use limen_test::role::Role;
 use limen_test::running::run;
 
+use super::app::App;
 use crate::{inside, play};
 
 const REGISTERS: &[&str] = &[
@@ -105,4 +107,16 @@ fn two_threads_cannot_share_a_tcs() {
         !outcome.stderr.is_empty() && !outcome.text().contains("handler"),
         "{outcome}"
     );
+}
+
+/// glibc removes `TMPDIR` from the environment of a program that seems to be set-user-ID.
+#[test]
+fn two_users_do_not_make_a_signed_variable_vanish() {
+    let fault = ["--inject-fault", "two-users"];
+    let unsigned = inside(&fault).with(&["--env", "TMPDIR=/signed"]);
+    let outcome = run(&mut unsigned.command(scratch().path(), "env", &[])).exits(0);
+    assert!(!outcome.text().contains("/signed"), "{outcome}");
+    let app = App::new("/usr/bin/env", "[environment]\nset.TMPDIR = '/signed'").signed();
+    let outcome = app.run(&[fault[0], fault[1], "env"]).exits(0);
+    assert_eq!(outcome.text(), "TMPDIR=/signed\n");
 }

@@ -77,4 +77,6 @@ pub enum InjectedFault {
     SharedTcs,
     /// Has the emulated CPU lack its last microcode update.
     OldMicrocode,
+    /// Says that the effective user is not the real one.
+    TwoUsers,
 }

@@ -6,6 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use limen_protocol::enclave::{FAULT, HEAP, PAGE, TICK};
 use limen_protocol::plan::{InjectedFault, Kind};
+use linux_raw_sys::auxvec::AT_EUID;
 use linux_raw_sys::general::{PROT_READ, PROT_WRITE};
 
 use crate::mappings::{mprotect, protect};
@@ -38,6 +39,13 @@ pub fn prepare() {
             unsafe { (heap.start as *mut u8).write_bytes(0xa5, heap.len as usize) };
         }
         mprotect(pages, 0);
+    }
+}
+
+/// May change the auxiliary vector that the enclave is shown.
+pub fn change_user(vector: &mut [[usize; 2]]) {
+    for [key, value] in vector {
+        *value += usize::from(is(InjectedFault::TwoUsers) && *key == AT_EUID as usize);
     }
 }
 

@@ -117,6 +117,7 @@ unsafe fn describe(stack: *const usize) {
         let vector = end.add(1).cast::<[usize; 2]>();
         let count = (0..).take_while(|&n| (*vector.add(n))[0] != 0).count();
         set(&HOST.auxiliary, vector as usize, 16 * count);
+        inject::change_user(core::slice::from_raw_parts_mut(vector.cast_mut(), count));
         let has =
             |&[key, value]: &[usize; 2]| key == AT_HWCAP2 as usize && value & HWCAP2_FSGSBASE != 0;
         if !core::slice::from_raw_parts(vector, count).iter().any(has) {

@@ -8,6 +8,7 @@ use limen_protocol::bytes::Bytes;
 use limen_protocol::enclave::{Config, Host, PAGE, Term, area};
 use limen_protocol::layout::{self, MAX_VPROCS};
 use limen_protocol::wakeup::ASLEEP;
+use linux_raw_sys::auxvec::{AT_EGID, AT_EUID, AT_GID, AT_UID};
 use linux_raw_sys::general::RLIMIT_STACK;
 
 use super::entry::refuse;
@@ -92,6 +93,13 @@ fn gather() -> Boot {
         groups: groups.map(u32::from_ne_bytes).collect(),
         affinity: fetch(&host.affinity),
     };
+    // With two users the program would seem set-user-ID, and the C library would then ignore
+    // signed variables. The first entry for a key is the one that counts.
+    let same = [(AT_EUID, AT_UID), (AT_EGID, AT_GID)];
+    let same = same.map(|(effective, real)| [effective as usize, boot.auxiliary(real)]);
+    if !terms::allow(Config::UNPINNED) {
+        boot.auxiliary = [&same, boot.auxiliary].concat().leak();
+    }
     Bytes::new(&host.uname).read(0, &mut boot.uname);
     boot.uname.chunks_mut(65).for_each(|field| field[64] = 0);
     // C libraries size their threads' stacks by this.
