@@ -14,6 +14,7 @@ mod sgx {
     mod encrypted;
     mod hardware;
     mod hostile;
+    mod node;
     mod signing;
     mod view;
 }

@@ -133,6 +133,24 @@ ROLE(reserves_little)
 	FAILS(mmap(NULL, 64 * MIB, PROT_NONE, flags, -1, 0), ENOMEM);
 }
 
+/* As a runtime does that tries for more than it needs. */
+ROLE(makes_do)
+{
+	int flags = MAP_PRIVATE | MAP_ANONYMOUS;
+
+	FAILS(mmap(NULL, 4096L * MIB, PROT_NONE, flags, -1, 0), ENOMEM);
+	OK(mmap(NULL, MIB, PROT_NONE, flags, -1, 0));
+}
+
+ROLE(makes_do_in_vain)
+{
+	int flags = MAP_PRIVATE | MAP_ANONYMOUS;
+
+	FAILS(mmap(NULL, 4096L * MIB, PROT_NONE, flags, -1, 0), ENOMEM);
+	OK(mmap(NULL, MIB, PROT_NONE, flags, -1, 0));
+	abort();
+}
+
 ROLE(reserves_much)
 {
 	FAILS(mmap(NULL, 10240L * MIB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), ENOMEM);

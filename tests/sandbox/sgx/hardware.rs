@@ -33,6 +33,9 @@ fn the_limit_on_memory_holds() {
 fn only_a_refusal_that_matters_is_reported() {
     let place = inside(&["--enclave-size", "64M"]);
     assert_eq!(play(&place, "reserves_little").exits(0).stderr, "");
+    assert_eq!(play(&place, "makes_do").exits(0).stderr, "");
+    let outcome = play(&place, "makes_do_in_vain").exits(128 + 6);
+    outcome.complains(&["SIGABRT; the program could not reserve 4096 MiB"]);
     let parts = ["reserve 10240 MiB", "enclave's 64 MiB", "--enclave-size"];
     play(&place, "reserves_much").exits(0).complains(&parts);
     // glibc tries a shared mapping of its table of character sets.

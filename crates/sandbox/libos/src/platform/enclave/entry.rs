@@ -184,6 +184,7 @@ pub fn refuse() -> ! {
 
 /// Ends the library OS and the program. Every later entry is refused.
 pub fn exit(status: i32) -> ! {
+    super::reservations::explain_exit(status);
     OUTCOME.store(u32::from(status as u8) + 1, Relaxed);
     // Release: an entry that sees the end must see the outcome, which it loads next.
     HAS_ENDED.store(true, Release);

@@ -27,8 +27,6 @@ const FROM_FILE: u8 = 32;
 const SHARED: u8 = 64;
 
 const READ_WRITE: u32 = PROT_READ | PROT_WRITE;
-/// What glibc reserves for a thread's own heap. Without that it makes do with plain mappings.
-const GLIBC_ARENAS: [usize; 2] = [64 << 20, 128 << 20];
 
 const FULL: &str = "the enclave is full; raise --enclave-size (enclave.size in a manifest)";
 const OVER_LIMIT: &str = "refused more memory; raise --max-memory (limits.memory in a manifest)";
@@ -199,21 +197,6 @@ fn occupy(range: Range<usize>, protection: u32, marks: u8) -> Result {
     Ok(range.start * PAGE)
 }
 
-/// Addresses that a program only reserves take room too, but "full" would be the wrong word.
-fn explain(len: usize, protection: u32, flags: u32) {
-    if protection != PROT_NONE || flags & MAP_STACK != 0 {
-        return;
-    }
-    SHORTAGE.take();
-    if flags & MAP_NORESERVE == 0 || !GLIBC_ARENAS.contains(&len) {
-        let [wanted, size] = [len.div_ceil(1 << 20), config().size as usize >> 20];
-        crate::sys::warn(format_args!(
-            "refused to reserve {wanted} MiB of addresses, which must fit in the enclave's {size} MiB; \
-             if the program cannot do without, raise --enclave-size (enclave.size in a manifest)"
-        ));
-    }
-}
-
 /// `mmap` without a file.
 pub fn map(start: usize, len: usize, protection: u32, flags: u32) -> Result {
     if len == 0
@@ -226,12 +209,16 @@ pub fn map(start: usize, len: usize, protection: u32, flags: u32) -> Result {
     }
     let range = if flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) == 0 {
         let hinted = span(start & !(PAGE - 1), len)?;
-        match is_free(&hinted) {
-            true => hinted,
-            false => {
-                find_room(hinted.len(), false).inspect_err(|_| explain(len, protection, flags))?
-            }
+        let room = match is_free(&hinted) {
+            true => Ok(hinted),
+            false => find_room(hinted.len(), false),
+        };
+        if protection == PROT_NONE && flags & MAP_STACK == 0 {
+            // Addresses that are only reserved take room too, but "full" would be the wrong word.
+            SHORTAGE.take();
+            super::reservations::note(len, flags, room.is_ok());
         }
+        room?
     } else {
         let range = Some(span(start, len)?).filter(fits).ok_or(Errno::ENOMEM)?;
         if flags & MAP_FIXED_NOREPLACE != 0 && !is_free(&range) {

@@ -17,6 +17,7 @@ mod memory;
 mod opening;
 mod owner;
 mod pipe;
+mod reservations;
 mod service;
 mod start;
 mod terms;
