@@ -60,7 +60,7 @@ pub enum Helper {
 }
 
 /// Signatures, each with the symbols that have it. `bpf_` is left out.
-const PLAIN: [(&str, &str); 28] = [
+const PLAIN: [(&str, &str); 29] = [
     (
         ">n",
         "get_current_pid_tgid get_current_uid_gid get_current_cgroup_id get_smp_processor_id \
@@ -69,6 +69,7 @@ const PLAIN: [(&str, &str); 28] = [
     ),
     (">p", "get_current_task get_current_task_btf"),
     (">c", "anycall_context"),
+    ("n>n", "get_socket_ptr_cookie"),
     ("n>s", "send_signal send_signal_thread"),
     ("n>p", "task_pt_regs this_cpu_ptr"),
     ("nn>p", "per_cpu_ptr"),
