@@ -12,9 +12,11 @@ mod sgx {
     mod attestation;
     mod enclave;
     mod encrypted;
+    mod example;
     mod hardware;
     mod hostile;
     mod node;
+    mod onlooker;
     mod signing;
     mod view;
 }
