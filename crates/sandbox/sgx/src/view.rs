@@ -135,7 +135,7 @@ impl View {
         if entry == Entry::Encrypted {
             ensure!(real.is_dir() || !real.exists(), "it is not a folder");
             let is_inside = |it: &&PathBuf| it.starts_with(&real) && **it != real;
-            if let Some(inner) = self.entries.keys().filter(is_inside).next_back() {
+            if let Some(inner) = self.entries.keys().rfind(is_inside) {
                 bail!(
                     "{} lies in it, and the manifest names that too",
                     quoted(inner)
