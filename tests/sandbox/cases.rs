@@ -81,6 +81,10 @@ fn one_and_many_processors(case: &str) -> Vec<Place> {
     places.collect()
 }
 
+fn with_direct_calls(_: &str) -> Vec<Place> {
+    vec![Place::Inside(Vec::new())]
+}
+
 fn every_tuning(_: &str) -> Vec<Place> {
     let places = Place::all().skip(1);
     // An enclave takes longer to start, so it gets the default and the unbuffered one.
@@ -131,6 +135,9 @@ topics! {
     procfs: "procfs", GLIBC, one_and_many_processors;
     xattrs: "xattrs", GLIBC, Place::spread;
     interfaces: "interfaces", GLIBC, networked;
+    family: "family", GLIBC, Place::spread;
+    leases: "leases", GLIBC, with_direct_calls;
+    pidfds: "pidfds", GLIBC, Place::spread;
     raw: "raw", GLIBC, Place::spread;
     libc_dynamic: "libc", GLIBC, networked;
     libc_no_pie: "libc", compile::NO_PIE, networked;

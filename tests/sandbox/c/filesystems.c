@@ -64,6 +64,12 @@ CASE(resolving_with_restrictions)
 	OK(open_how(top, "../f", O_RDONLY, RESOLVE_NO_SYMLINKS));
 }
 
+CASE(resolving_in_proc)
+{
+	FAILS(open_how(AT_FDCWD, "/proc/self/exe", O_RDONLY, RESOLVE_NO_MAGICLINKS), ELOOP);
+	FAILS(open_how(AT_FDCWD, "/proc/version", O_RDONLY, RESOLVE_NO_XDEV), EXDEV);
+}
+
 CASE(asynchronous_io)
 {
 	int fd = create("f", "0123456789"), done = OK(eventfd(0, 0));
@@ -108,4 +114,36 @@ CASE(questions_about_a_file)
 	CHECK(syscall(SYS_FILE_GETATTR, fd, "f", buf, 24, 0) < 0);
 	CHECK(syscall(SYS_FILE_SETATTR, fd, "f", memset(buf, 0, 24), 24, 0) < 0);
 	CHECK(syscall(SYS_sysfs, 4) < 0);
+}
+
+CASE(vmsplice_takes_what_fits)
+{
+	struct iovec all = { map_pages(64), 64 * PAGE };
+	int ends[2];
+
+	OK(pipe(ends));
+	FAILS(vmsplice(ends[0], &all, 1, SPLICE_F_NONBLOCK), EAGAIN);
+	EQ(vmsplice(ends[1], &all, 1, 0), fcntl(ends[1], F_GETPIPE_SZ));
+	FAILS(vmsplice(ends[1], &all, 1, SPLICE_F_NONBLOCK), EAGAIN);
+}
+
+CASE(a_chosen_signal_names_the_descriptor)
+{
+	struct f_owner_ex owner = { F_OWNER_TID, gettid() };
+	sigset_t set = only(SIGRTMIN);
+	siginfo_t info;
+	int ends[2];
+
+	OK(pipe(ends));
+	mask(SIG_BLOCK, SIGRTMIN);
+	FAILS(fcntl(ends[0], F_SETSIG, 65), EINVAL);
+	OK(fcntl(ends[0], F_SETSIG, SIGRTMIN));
+	OK(fcntl(ends[0], F_SETOWN_EX, &owner));
+	OK(fcntl(ends[0], F_SETFL, O_ASYNC));
+	EQ(fcntl(ends[0], F_GETSIG), SIGRTMIN);
+	EQ(fcntl(ends[0], F_GETOWN), gettid());
+	PUT(ends[1], "x");
+	EQ(sigwaitinfo(&set, &info), SIGRTMIN);
+	EQ(info.si_fd, ends[0]);
+	EQ(info.si_code, POLL_IN);
 }

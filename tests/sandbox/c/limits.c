@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /* Limits that the program sets take effect. So do locks and seals on its memory. */
 #include <sys/resource.h>
+#include <sys/time.h>
 
 #include "case.h"
 
@@ -66,4 +67,61 @@ CASE(sealed_memory)
 	OK(madvise(pages + PAGE, PAGE, MADV_DONTNEED));
 	OK(munmap(pages + 2 * PAGE, PAGE));
 	FAILS(syscall(SYS_MSEAL, pages, 3 * PAGE, 0), ENOMEM);
+}
+
+CASE(file_size)
+{
+	struct iovec parts[] = { { "ab", 2 }, { "cd", 2 }, { "ef", 2 } };
+	int fd = create("f", ""), appender = OK(open("f", O_WRONLY | O_APPEND));
+
+	handle(SIGXFSZ, count_signal, 0);
+	limit(RLIMIT_FSIZE, 5, 5);
+	PUT(fd, "01");
+	EQ(writev(appender, parts, 3), 3);
+	EQ(caught[SIGXFSZ], 0);
+	FAILS(write(appender, "x", 1), EFBIG);
+	FAILS(pwrite(fd, "x", 1, 5), EFBIG);
+	FAILS(ftruncate(fd, 6), EFBIG);
+	FAILS(truncate("f", 6), EFBIG);
+	EQ(caught[SIGXFSZ], 4);
+	EQ(write(fd, "ABCDEF", 6), 3);
+	HOLDS("f", "01ABC");
+}
+
+CASE(processor_time)
+{
+	int status = reap(CHILD(limit(RLIMIT_CORE, 0, 0); limit(RLIMIT_CPU, 1, 5); for (;;);));
+
+	EQ(WTERMSIG(status), SIGXCPU);
+}
+
+CASE(usage)
+{
+	struct rusage before, after;
+
+	OK(getrusage(RUSAGE_SELF, &before));
+	memset(map_pages(512), 1, 512 * PAGE);
+	OK(getrusage(RUSAGE_SELF, &after));
+	CHECK(after.ru_minflt > before.ru_minflt);
+	CHECK(after.ru_maxrss >= 2048);
+	CHECK(!timercmp(&after.ru_utime, &before.ru_utime, <));
+	CHECK(!timercmp(&after.ru_stime, &before.ru_stime, <));
+}
+
+CASE(swapping_and_finding_shared_pages)
+{
+	char *pages = (void *)OK(mmap(NULL, 2 * PAGE, PROT_READ | PROT_WRITE,
+				      MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+	/* A struct procmap_query, which older kernels lack. */
+	uint64_t query[13] = { sizeof(query), 0, (uintptr_t)pages };
+
+	pages[0] = 'a';
+	pages[PAGE] = 'b';
+	OK(remap_file_pages(pages, PAGE, 0, 1, 0));
+	OK(remap_file_pages(pages + PAGE, PAGE, 0, 0, 0));
+	EQ(pages[0], 'b');
+	EQ(pages[PAGE], 'a');
+	FAILS(remap_file_pages(map_pages(1), PAGE, 0, 0, 0), EINVAL);
+	if (!ioctl(OK(open("/proc/self/maps", O_RDONLY)), _IOWR('f', 17, query), query))
+		EQ(query[7] + (uintptr_t)pages - query[3], PAGE);
 }

@@ -81,6 +81,20 @@ static void lose_owner(int protocol, int signal)
 	EQ(reap(owner), signal);
 }
 
+CASE(another_process_kills_the_owner)
+{
+	int ready[2];
+	pid_t owner;
+
+	make_lock(shared_page(), PTHREAD_PRIO_NONE, PTHREAD_MUTEX_ROBUST);
+	OK(pipe(ready));
+	owner = CHILD(EQ(pthread_mutex_lock(lock), 0); PUT(ready[1], "x"); pause());
+	GET(ready[0], "x");
+	OK(kill(owner, SIGKILL));
+	EQ(reap(owner), SIGKILL);
+	EQ(pthread_mutex_trylock(lock), EOWNERDEAD);
+}
+
 CASE(a_signal_ends_the_owner)
 {
 	lose_owner(PTHREAD_PRIO_NONE, SIGTERM);

@@ -148,7 +148,7 @@ pub fn connect() {
         cwd::tell_delegate();
     }
     if !is_connected() {
-        now();
+        crate::procfs::card::wait_briefly(now);
     }
 }
 
@@ -373,7 +373,11 @@ impl Slot {
                 let op = Op::Cancel;
                 send(delegate, &RawRequest { op, ..request });
             }
-            sched::block();
+            if self.interruptible {
+                sched::block();
+            } else {
+                crate::procfs::card::wait_briefly(sched::block);
+            }
         };
         if !matches!(op, Op::Sync | Op::Poll | Op::Stat | Op::Statx) {
             note_effect();

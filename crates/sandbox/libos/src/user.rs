@@ -185,6 +185,19 @@ impl Buffers {
         all.iter().map(rest).collect()
     }
 
+    /// Its first `len` bytes, which it must have.
+    pub fn first_bytes(&self, len: usize) -> Self {
+        let mut left = len;
+        let mut cut = |[start, size]: [usize; 2]| {
+            let kept = size.min(left);
+            left -= kept;
+            [start, kept]
+        };
+        let first = cut(self.first);
+        let rest = self.rest.iter().copied().map(cut).collect();
+        Self { first, rest, len }
+    }
+
     /// Pairs the pieces from offset `skip` on with the parts of `shared` that match them.
     #[inline]
     fn zip(

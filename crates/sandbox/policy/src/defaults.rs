@@ -137,6 +137,7 @@ pub const PROC: &[&str] = &[
     "sys/fs/suid_dumpable",
     "sys/kernel/arch",
     "sys/kernel/cap_last_cap",
+    "sys/kernel/core_pattern",
     "sys/kernel/domainname",
     "sys/kernel/hostname",
     "sys/kernel/ngroups_max",

@@ -21,6 +21,8 @@ pub enum Table {
     Spills,
     /// The hashes of the library OS's messages.
     Remarks,
+    /// The processes that have left a core file.
+    Cores,
 }
 
 /// A value, and the descriptor that was stored with it.

@@ -44,6 +44,7 @@ pub fn ioctl_sizes(request: u64) -> Option<(usize, usize)> {
     Some(match request {
         0x5401 => (0, 36),                    // TCGETS
         0x5402..=0x5404 => (36, 0),           // TCSETS, TCSETSW, TCSETSF
+        0x5405 => (0, 18),                    // TCGETA
         0x5409..=0x540b => (0, 0),            // TCSBRK, TCXONC, TCFLSH
         0x5420 => (4, 0),                     // TIOCPKT
         0x5414 => (8, 0),                     // TIOCSWINSZ
@@ -54,6 +55,7 @@ pub fn ioctl_sizes(request: u64) -> Option<(usize, usize)> {
         0x5413 => (0, 8),                     // TIOCGWINSZ
         0x541b => (0, 4),                     // FIONREAD
         0x8905 => (0, 4),                     // SIOCATMARK
+        0x8004_5200 => (0, 4),                // RNDGETENTCNT
         0x802c_542a => (0, 44),               // TCGETS2
         0x402c_542b..=0x402c_542d => (44, 0), // TCSETS2, TCSETSW2, TCSETSF2
         _ => return None,

@@ -66,11 +66,14 @@ pub enum Part {
     Folder,
     /// The umask.
     Umask,
+    /// A byte each: whether it may be dumped, whether it has started a program since its `fork`,
+    /// and how many of its threads wait briefly for the delegate.
+    Flags,
 }
 
 impl Part {
     /// Each of them, at its number.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Threads,
         Self::Ids,
         Self::Arguments,
@@ -81,13 +84,14 @@ impl Part {
         Self::Descriptors,
         Self::Folder,
         Self::Umask,
+        Self::Flags,
     ];
 
     /// Whether Linux shows it to other users.
     pub fn is_public(self) -> bool {
         matches!(
             self,
-            Self::Threads | Self::Ids | Self::Arguments | Self::Umask
+            Self::Threads | Self::Ids | Self::Arguments | Self::Umask | Self::Flags
         )
     }
 }

@@ -453,10 +453,32 @@ requests! {
     /// `prlimit`, for a limit that [the host enforces](crate::scheduling::is_hosts_limit). No hard
     /// limit rises. It leaves the old `struct rlimit` in the buffer.
     Limit { pid: i32, resource: u32, sets: bool, soft: u64, hard: u64 }, errnos: PROCESS;
+    /// Fills the buffer with the sandbox's `struct rusage`. Its times are in whole clock ticks.
+    Usage {}, errnos: FILE | NEW;
+    /// Gives the nanoseconds of CPU that one of the run's processes has used.
+    CpuTime { pid: i32 } -> usize, max: i64::MAX, errnos: PROCESS;
+    /// `pidfd_open`, for one of the run's processes, or for 0 the parent of `limen run`.
+    OpenProcess { new: NewHandle, pid: i32 } -> Description, errnos: FILE | NEW;
+    /// Gives a pidfd's pid, or `ESRCH` once the process has been waited for.
+    ProcessOf {} -> usize, max: PID_LIMIT - 1, errnos: FILE | NEW;
+    /// Fills the buffer with the lines of `fdinfo` that tell of a pidfd's process or of inotify's
+    /// watches, and gives their size.
+    Particulars {} -> usize, max: crate::layout::BUFFER, errnos: FILE | NEW;
+    /// Fills the buffer with the first version of a pidfd's `struct pidfd_info`.
+    ProcessInfo { mask: u64 }, errnos: FILE | NEW;
+    /// Copies bytes between the buffer and the memory of one of the run's processes, as
+    /// `process_vm_readv` or its opposite would. Gives a count, which is short at a fault.
+    CopyMemory { pid: i32, address: usize, len: usize, writes: bool }
+        -> usize, max: len, errnos: FILE | NEW;
+    /// For 0, notes that this process has left a core file. Otherwise gives 1 if that one has, and
+    /// forgets it if it `is_gone`.
+    CoreFile { pid: i32, is_gone: bool } -> usize, max: 1u32, errnos: PROCESS;
     /// `membarrier` with `MEMBARRIER_CMD_GLOBAL`.
     Membarrier {};
     /// `sync`.
     SyncAll {};
+    /// `F_SETSIG`, on a regular file or a folder whose signals go to the sandbox or to nobody.
+    SetSignal { signal: i32 }, errnos: FILE;
     /// Fills the buffer with a `struct cachestat`.
     Cachestat { offset: u64, len: u64 }, errnos: FILE;
     /// `name_to_handle_at`. Gives the size of what the buffer has: a mount's id, and then a

@@ -306,11 +306,17 @@ fn no_reply_outside_the_contract_passes() {
                             | Op::Pipe
                             | Op::Timerfd
                             | Op::Inotify
+                            | Op::OpenProcess
                             | Op::OpenPeer =>
                                 value == 0 && Description::decode(0, reply.extra).is_ok(),
                             Op::Getcwd => value < 4096,
                             Op::Credit | Op::SetForeground | Op::SharesFiles => value <= 1,
                             Op::Members => value <= limen_protocol::layout::BUFFER as u64,
+                            Op::CpuTime => i64::try_from(value) == Ok(reply.result),
+                            Op::CoreFile => value <= 1,
+                            Op::CopyMemory => value <= args[2],
+                            Op::Particulars => value <= limen_protocol::layout::BUFFER as u64,
+                            Op::ProcessOf => value < 1 << 22,
                             Op::NameToHandle => value <= 140,
                             Op::GetXattr | Op::ListXattrs => value <= 64 << 10,
                             Op::QueryRoutes | Op::QueryInterface => value <= 96 << 10,

@@ -13,6 +13,7 @@ use crate::rpc::{self, Method};
 use crate::sys::{self, fd, output, word};
 use limen_policy::view::walk::defer_if_remote;
 
+const F_CREATED_QUERY: i32 = 1028;
 /// What `F_SETFL` may change. `O_ASYNC` would have the kernel send signals.
 const SETTABLE: OFlags = OFlags::APPEND.union(OFlags::DIRECT).union(OFlags::NOATIME);
 
@@ -82,6 +83,10 @@ impl Call<'_> {
                 // SAFETY: these commands take a number.
                 unsafe { self.numeric(libc::SYS_fcntl, [word(command), args.value.into(), 0]) }
                     .map(size)
+            }
+            // SAFETY: it takes nothing.
+            F_CREATED_QUERY => {
+                unsafe { self.numeric(libc::SYS_fcntl, [word(command), 0, 0]) }.map(size)
             }
             _ => fail(Errno::INVAL),
         }

@@ -7,6 +7,7 @@ mod addresses;
 mod ancillary;
 mod control;
 mod credentials;
+mod debugging;
 mod events;
 mod files;
 mod filesystems;
@@ -16,6 +17,7 @@ mod names;
 mod open;
 mod options;
 mod paths;
+mod pidfd;
 mod processes;
 mod procfs;
 mod ready;
@@ -162,8 +164,17 @@ handlers! {
     SetScheduling => set_scheduling,
     Members => members,
     Limit => limit,
+    Usage => usage,
+    CpuTime => cpu_time,
+    OpenProcess => open_process,
+    Particulars => particulars,
+    ProcessOf => process_of,
+    ProcessInfo => process_info,
     Membarrier => membarrier,
     SyncAll => sync_all,
+    CopyMemory => copy_memory,
+    CoreFile => core_file,
+    SetSignal => set_signal,
     Cachestat => cachestat,
     NameToHandle => name_to_handle,
 

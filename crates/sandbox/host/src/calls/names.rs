@@ -13,6 +13,7 @@ use rustix::path::DecInt;
 use super::{Call, permissions};
 use crate::fault::{Result, fail};
 use crate::sys::int;
+use limen_policy::fs::file::Storage;
 use limen_policy::view::change::{Change, refuse_set_id};
 use limen_policy::view::walk::{Entry, Found, Last};
 
@@ -138,6 +139,10 @@ impl Call<'_> {
             _ => self.subject(Last::Follow)?,
         };
         let new = self.vacant(self.second_entry(args.to_dir.0, args.to_len)?, false)?;
+        // As in Linux, this comes before any question of access.
+        if old.file.storage == Storage::Proc {
+            return fail(Errno::XDEV);
+        }
         self.view().need_same_overlay(&old.file, &new.folder)?;
         // Under its new name it would be writable.
         let old = self.view().writable(old, Change::Attributes)?;

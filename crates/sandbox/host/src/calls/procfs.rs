@@ -24,7 +24,7 @@ const PAGE: usize = 4096;
 const PATIENCE: usize = 500;
 
 /// A sandbox's memory, with the page that was read last. A thread's fields are close together.
-struct Sandbox {
+pub(super) struct Sandbox {
     memory: OwnedFd,
     page: Option<(usize, Box<[u8; PAGE]>)>,
 }
@@ -78,14 +78,14 @@ impl Call<'_> {
     }
 
     /// A file of one of the run's sandboxes, and where its host stack starts.
-    fn inspect(&self, pid: i32, file: Inspected, fd: u32) -> Result<(OwnedFd, usize)> {
+    pub(super) fn inspect(&self, pid: i32, file: Inspected, fd: u32) -> Result<(OwnedFd, usize)> {
         let words = [word(self.view().ids.real(pid)), file as u64, fd.into()];
         let mut answer = rpc::call_with(Method::Inspect, &words, &[], &[])?;
         Ok((answer.fds.pop().ok_or(Errno::MFILE)?, size(answer.words[1])))
     }
 
     /// A process's memory, and the address of its card there.
-    fn card(&self, pid: i32) -> Result<(Sandbox, usize)> {
+    pub(super) fn card(&self, pid: i32) -> Result<(Sandbox, usize)> {
         // A page may have to come from a disk.
         self.offload_if(true)?;
         let (memory, stack) = self.inspect(pid, Inspected::Memory, 0)?;
@@ -102,7 +102,7 @@ impl Call<'_> {
     }
 
     /// As in Linux, only root may look into another user's process.
-    fn need_same_user(sandbox: &mut Sandbox, card: usize) -> Result<()> {
+    pub(super) fn need_same_user(sandbox: &mut Sandbox, card: usize) -> Result<()> {
         let (own, mut ids) = (rustix::process::geteuid().as_raw(), Vec::new());
         gather(sandbox, card, Part::Ids, &mut ids).ok_or(Errno::SRCH)?;
         if own != 0 && !ids.starts_with(&[own.to_ne_bytes(); 3].concat()) {

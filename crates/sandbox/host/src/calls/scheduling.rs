@@ -1,4 +1,4 @@
-//! The priorities, CPUs and limits of the run's processes.
+//! The priorities, CPUs, limits and usage of the run's processes.
 //!
 //! Root gets no more here than anyone: what would take a capability is refused before it is tried.
 
@@ -11,6 +11,7 @@ use limen_protocol::split;
 use rustix::io::Errno;
 
 use super::Call;
+use super::pidfd::value_in;
 use crate::fault::{Result, fail};
 use crate::sys::{self, input, int, output, word};
 
@@ -151,6 +152,46 @@ impl Call<'_> {
         self.buffer
             .write(0, old.map(u64::to_ne_bytes).as_flattened());
         Ok(())
+    }
+
+    pub(super) fn usage(&self, _: request::Usage) -> Result<()> {
+        let pid = self.sandbox_of(0)?;
+        let read = |name: &str| {
+            let bytes = fs::read(format!("/proc/{pid}/{name}")).unwrap_or_default();
+            String::from_utf8_lossy(&bytes).into_owned()
+        };
+        let (stat, status, io) = (read("stat"), read("status"), read("io"));
+        let fields = stat.rsplit(')').next().unwrap_or_default();
+        // As proc(5) numbers them. The first after the name is the third.
+        let field = |number: usize| fields.split_whitespace().nth(number - 3)?.parse().ok();
+        let time =
+            |ticks: Option<i64>| [ticks.map(|it| it / 100), ticks.map(|it| it % 100 * 10_000)];
+        let blocks = |name: &str| value_in(&io, name).map(|bytes| bytes / 512);
+        let usage = [
+            time(field(14)),
+            time(field(15)),
+            [value_in(&status, "VmHWM:"), None],
+            [None, None],
+            [field(10), field(12)],
+            [None, blocks("read_bytes:")],
+            [blocks("write_bytes:"), None],
+            [None, None],
+            ["voluntary_ctxt_switches:", "nonvoluntary_ctxt_switches:"]
+                .map(|it| value_in(&status, it)),
+        ];
+        let words = usage.as_flattened().iter();
+        let bytes: Vec<_> = words.flat_map(|it| it.unwrap_or(0).to_ne_bytes()).collect();
+        self.buffer.write(0, &bytes);
+        Ok(())
+    }
+
+    pub(super) fn cpu_time(&self, args: request::CpuTime) -> Result<usize> {
+        const SCHEDULER_CLOCK: i32 = 2;
+        let clock = (!int(self.sandbox_of(args.pid)?) << 3) | SCHEDULER_CLOCK;
+        let mut time = [0usize; 2];
+        // SAFETY: it writes a `struct timespec`.
+        unsafe { sys::call(libc::SYS_clock_gettime, [word(clock), output(&mut time)]) }?;
+        Ok(time[0] * 1_000_000_000 + time[1])
     }
 
     pub(super) fn membarrier(&self, _: request::Membarrier) -> Result<()> {

@@ -18,6 +18,16 @@ pub enum Inspected {
     Maps,
     Descriptor,
     DescriptorInfo,
+    /// The memory, for the program itself to read and write.
+    Debugged,
+}
+
+/// Whether Yama lets any process debug the others of its user.
+fn is_debugging_free() -> bool {
+    match fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope") {
+        Ok(scope) => scope.trim() == "0",
+        Err(error) => error.kind() == std::io::ErrorKind::NotFound,
+    }
 }
 
 fn stack_start(sandbox: i32) -> Option<u64> {
@@ -33,6 +43,8 @@ pub fn inspect(sandbox: i32, file: u64, fd: u64) -> Result<Packet> {
         _ if file == Inspected::Memory as u64 => ("mem".into(), OFlags::RDONLY),
         _ if file == Inspected::Maps as u64 => ("maps".into(), OFlags::RDONLY),
         _ if file == Inspected::DescriptorInfo as u64 => (format!("fdinfo/{fd}"), OFlags::RDONLY),
+        _ if file == Inspected::Debugged as u64 && !is_debugging_free() => return Err(Errno::PERM),
+        _ if file == Inspected::Debugged as u64 => ("mem".into(), OFlags::RDWR),
         _ => (format!("fd/{fd}"), OFlags::PATH),
     };
     let path = format!("/proc/{sandbox}/{name}");

@@ -129,6 +129,9 @@ pub fn control(
     events: u32,
     data: u64,
 ) -> Result {
+    if (set.flags.get() | file.flags.get()) & O_PATH != 0 {
+        return Err(Errno::EBADF);
+    }
     if !file.is_pollable() {
         return Err(Errno::EPERM);
     }

@@ -22,10 +22,9 @@ use crate::direct::io::has_locks;
 use crate::link::{self, Slot};
 use crate::lock::Locked;
 use crate::platform::{self, region};
-use crate::task::signal::{self, Info};
 use crate::task::timer::NEVER;
 use crate::task::wait::{Mutex, Queue, Turns, WaitToken};
-use crate::task::{time, wait};
+use crate::task::{signal, time, wait};
 use crate::{Errno, Result};
 
 struct Handles {
@@ -100,8 +99,6 @@ pub enum Owner {
 pub struct Readiness {
     /// Whether it is notified at each edge.
     pub is_watched: Cell<bool>,
-    /// `F_SETOWN` has named this process.
-    pub is_owned: Cell<bool>,
     pub waiters: Queue,
     /// By [`Direction`].
     turns: [Turns; 2],
@@ -432,6 +429,25 @@ impl File {
             .borrow()
             .iter()
             .for_each(Interest::notify);
+        if self.flags.get() & FASYNC != 0 {
+            crate::sys::notices::note_edge(self);
+        }
+    }
+
+    /// Another process that has the socket may have changed it.
+    fn current_timeout(&self, socket: &Socket, way: Direction) -> u64 {
+        use linux_raw_sys::net::{SO_RCVTIMEO_OLD, SO_SNDTIMEO_OLD, SOL_SOCKET};
+        let known = &socket.timeouts[way as usize];
+        if self.owner.get() != Owner::Us && self.as_virtual().is_none() {
+            let (mut slot, mut value) = (Slot::take(), [[0; 8]; 2]);
+            let name = [SO_RCVTIMEO_OLD, SO_SNDTIMEO_OLD][way as usize] as i32;
+            let (level, room) = (SOL_SOCKET as i32, size_of_val(&value));
+            if slot.call(self.handle, request::GetOption { level, name, room }) == Ok(room) {
+                slot.bytes(0, room).read(0, value.as_flattened_mut());
+                known.set(time::from_timeval(value.map(i64::from_ne_bytes)).unwrap_or(0));
+            }
+        }
+        known.get()
     }
 
     /// Repeats an attempt for as long as it gives `EAGAIN`, if the file blocks.
@@ -446,9 +462,11 @@ impl File {
         if !may_wait || never_waits || !self.is_pollable() {
             return attempt();
         }
-        let timeout = self
-            .socket()
-            .map_or(0, |it| it.timeouts[way as usize].get());
+        match attempt() {
+            Err(Errno::EAGAIN) if self.current_flags() & O_NONBLOCK == 0 => {}
+            done => return done,
+        }
+        let timeout = self.socket().map_or(0, |it| self.current_timeout(it, way));
         let deadline = if timeout == 0 {
             NEVER
         } else {
@@ -459,10 +477,6 @@ impl File {
             _ if timeout != 0 => wait::never_restart(errno),
             _ => errno,
         };
-        match attempt() {
-            Err(Errno::EAGAIN) if self.current_flags() & O_NONBLOCK == 0 => {}
-            done => return done,
-        }
         let _turn = self.readiness.turns[way as usize]
             .take(deadline)
             .map_err(failure)?;
@@ -585,10 +599,5 @@ pub fn interrupt(handle: u32) {
     if let Some(file) = find(handle) {
         file.local().inspect(|it| it.note_event());
         file.notify();
-        // An edge is not always news, so this must never be what ends the program.
-        let is_async = file.readiness.is_owned.get() && file.flags.get() & FASYNC != 0;
-        if is_async && signal::action(SIGIO).handler != signal::DEFAULT {
-            let _ = signal::send(Info::new(SIGIO, SI_KERNEL as i32, [0, 0]), None);
-        }
     }
 }

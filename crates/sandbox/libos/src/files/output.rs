@@ -122,7 +122,14 @@ impl File {
     /// `write`, or `pwrite` with an offset other than [`HERE`].
     #[inline]
     pub fn write(&self, from: &Buffers, offset: u64) -> Result {
+        if offset != HERE && self.is_pollable() {
+            return Err(Errno::ESPIPE);
+        }
         self.check(Direction::Out)?;
+        let room = crate::sys::limits::room_in(self, offset, from.len())?;
+        if room < from.len() {
+            return self.write(&from.first_bytes(room), offset);
+        }
         if let Some(contents) = self.as_virtual() {
             return contents.write(self, from, offset);
         }

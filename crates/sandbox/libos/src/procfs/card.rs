@@ -21,6 +21,8 @@ use crate::{Errno, Result, platform, user};
 const MAX_PART: usize = 8 << 20;
 
 pub static CARD: Card = Card::blank();
+/// How many threads wait for the delegate to start, or to answer what no signal can interrupt.
+pub static BRIEF_WAITS: Locked<u8> = Locked::new(0);
 static LAYOUT: Locked<Layout> = Locked::new(Layout {
     entry: 0,
     stack: 0,
@@ -50,6 +52,21 @@ pub struct ThreadFacts {
     pub cycles: u64,
     pub blocked_signals: u64,
     pub pending_signals: u64,
+}
+
+/// Runs a wait that /proc is not to show as sleep: others take sleep to mean that a call has
+/// got as far as waiting for them.
+#[inline]
+pub fn wait_briefly<T>(wait: impl FnOnce() -> T) -> T {
+    BRIEF_WAITS.replace_with(|it| it.wrapping_add(1));
+    let result = wait();
+    BRIEF_WAITS.replace_with(|it| it.wrapping_sub(1));
+    result
+}
+
+/// Whether a thread of that process is in [`wait_briefly`].
+pub fn waits_briefly(pid: u32) -> bool {
+    read(pid, Part::Flags).is_ok_and(|flags| flags.get(2).is_some_and(|&count| count != 0))
 }
 
 /// The start and the size of a value.

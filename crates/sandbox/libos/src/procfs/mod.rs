@@ -18,6 +18,7 @@ use alloc::vec::Vec;
 use limen_protocol::procfs::{IPC_FILES, STAND_INS};
 
 pub use self::open::folder_path;
+pub use self::text::path_of;
 use crate::files::table;
 use crate::task::thread;
 use crate::{Errno, Result, link};

@@ -99,6 +99,7 @@ impl Facts {
             _ if is_reader => "R (running)",
             Some(b'R' | b'S') if self.count > 1 && self.is_runnable => "R (running)",
             Some(b'R' | b'S') if self.count > 1 => "S (sleeping)",
+            Some(b'S') if card::waits_briefly(task.pid) => "D (disk sleep)",
             _ => on_host,
         }
     }
@@ -244,7 +245,11 @@ fn descriptor_info(fd: i32) -> Result<Vec<u8>> {
     )?;
     let mount = status[core::mem::offset_of!(statx, stx_mnt_id) / 8];
     let inode = status[core::mem::offset_of!(statx, stx_ino) / 8];
-    Ok(format!("pos:\t{offset}\nflags:\t0{flags:o}\nmnt_id:\t{mount}\nino:\t{inode}\n").into())
+    let common = format!("pos:\t{offset}\nflags:\t0{flags:o}\nmnt_id:\t{mount}\nino:\t{inode}\n");
+    let (file, mut slot) = (table::get(fd as i32)?, Slot::take());
+    let has_more = file.is_pollable() && file.as_virtual().is_none();
+    let len = has_more.then(|| slot.call(file.handle, request::Particulars {}).unwrap_or(0));
+    Ok([common.into(), slot.get(len.unwrap_or(0))].concat())
 }
 
 fn ipc_file(path: &str) -> Result<Vec<u8>> {

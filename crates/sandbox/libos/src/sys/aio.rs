@@ -99,7 +99,8 @@ fn perform(id: usize, block: usize) -> Result<()> {
         _ => return Err(Errno::EINVAL),
     };
     let at = (!file.is_pollable()).then_some(offset as i64);
-    let is_ready = || ready::events(&[file.clone()])[0] & (awaited | ready::ALWAYS) != 0;
+    let is_ready =
+        || ready::events(core::slice::from_ref(&file))[0] & (awaited | ready::ALWAYS) != 0;
     let (part, data_only) = ([buffer, len], operation == FDATASYNC);
     let (parts, count) = match operation {
         READ | WRITE => (part.as_ptr() as usize, 1),

@@ -15,7 +15,7 @@ use super::{
     signals, sockets, threads, unsupported,
 };
 use super::{mqueue, netlink, sysv, tracer, xattrs};
-use super::{openat2, prctl, scheduling};
+use super::{openat2, pidfd, prctl, scheduling, usage};
 use crate::cpu::Frame;
 use crate::direct::cwd;
 use crate::task::{futex, membarrier};
@@ -81,14 +81,14 @@ calls! { frame;
     copy_file_range "dpdpux" (from, at, to, to_at, len, flags) => io::copy_file_range(from, at, to, to_at, len, flags),
     splice "dpdpux" (from, at, to, to_at, len, flags) => io::splice([from, to], [at, to_at], len, flags, false),
     tee "ddux" (from, to, len, flags) => io::splice([from, to], [0, 0], len, flags, true),
-    vmsplice "dpux" (fd, parts, count) => io::vmsplice(fd, parts, count),
+    vmsplice "dpux" (fd, parts, count, flags) => filesystems::vmsplice(fd, parts, count, flags),
     fsync "d" (fd) => io::flush(fd, request::Fsync { data_only: false }),
     fdatasync "d" (fd) => io::flush(fd, request::Fsync { data_only: true }),
     syncfs "d" (fd) => io::flush(fd, request::Syncfs {}),
     sync_file_range "dllx" (fd, offset, len, flags) => io::flush(fd, request::SyncRange { offset, len, flags }),
     sync "" () => filesystems::sync(),
-    ftruncate "dl" (fd, len) => io::resize(fd, request::Truncate { len }),
-    fallocate "dxll" (fd, mode, offset, len) => io::resize(fd, request::Fallocate { mode, offset, len }),
+    ftruncate "dl" (fd, len) => filesystems::ftruncate(fd, len),
+    fallocate "dxll" (fd, mode, offset, len) => filesystems::fallocate(fd, mode, offset, len),
     fadvise64 "dlld" (fd, at, len, advice) => filesystems::fadvise(fd, at, len, advice),
     readahead "dlu" (fd) => filesystems::readahead(fd),
     cachestat "dppx" (fd, range, to, flags) => filesystems::cachestat(fd, range, to, flags),
@@ -168,7 +168,7 @@ calls! { frame;
     utimes "sp" (path, times) => paths::utimes(CWD, path, times),
     futimesat "asp" (dir, path, times) => paths::utimes(dir, path, times),
     utimensat "aspA" (dir, path, times, flags) => paths::utimensat(dir, path, times, flags),
-    truncate "sl" (path, len) => paths::truncate(path, len),
+    truncate "sl" (path, len) => filesystems::truncate(path, len),
     chdir "s" (path) => paths::chdir(path),
     fchdir "d" (fd) => cwd::change(&paths::PathRef::of(fd)?),
     getcwd "pu" (to, len) => paths::getcwd(to, len),
@@ -255,6 +255,7 @@ calls! { frame;
     mlock "pu" (start, len) => crate::platform::pin(start, len, 0),
     mlock2 "pux" (start, len, flags) => crate::platform::pin(start, len, flags),
     munlock "pu" (start, len) => crate::platform::unpin(start, len),
+    remap_file_pages "puxux" (start, len, protection, page) => super::mappings::remap_file_pages(start, len, protection, page),
     mlockall "x" (flags) => locking::mlockall(flags, frame.registers.rsp),
     munlockall "" () => locking::munlockall(),
     process_vm_readv "dpupux" (pid, ours, count, theirs, their_count, flags) => inspection::copy_memory(pid, [[ours, count], [theirs, their_count]], flags, false),
@@ -265,7 +266,7 @@ calls! { frame;
     brk "p=" (end) => Ok(memory::brk(end)),
 
     // Threads
-    clone "xpppp" (flags, stack, parent, child, tls) => threads::clone(frame, flags, stack, [parent, child], tls),
+    clone "xpppp" (flags, stack, parent, child, tls) => threads::clone(frame, flags, stack, [parent, child, parent], tls),
     clone3 "pu" (arguments, size) => threads::clone3(frame, arguments, size),
     exit "d?" (status) => processes::exit(status),
     exit_group "d?" (status) => processes::exit_group(status),
@@ -302,10 +303,12 @@ calls! { frame;
     // Processes
     fork "" () => fork::fork(),
     vfork "" () => fork::vfork(frame.registers.rsp),
+    pidfd_open "dx" (pid, flags) => pidfd::open(pid, flags),
+    pidfd_send_signal "ddpx" (fd, signal, info, flags) => pidfd::send_signal(fd, signal, info, flags),
     execve "spp" (path, arguments, environment) => exec::execveat(frame, CWD, path, [arguments, environment], 0),
     execveat "asppA" (dir, path, arguments, environment, flags) => exec::execveat(frame, dir, path, [arguments, environment], flags),
     wait4 "dpxp" (pid, status, options, usage) => processes::wait4(pid, status, options, usage),
-    waitid "ddpxp" (kind, id, info, options, usage) => processes::waitid(kind, id, info, options, usage),
+    waitid "ddpxp" (kind, id, info, options, usage) => pidfd::waitid(kind, id, info, options, usage),
     ptrace "ddpp" (request, tid, address, data) => tracer::ptrace(request, tid, address, data),
     getppid "" () => processes::getppid(),
     getpgrp "" () => processes::query(ProcessQuery::Group, 0),
@@ -313,8 +316,6 @@ calls! { frame;
     getsid "d" (pid) => processes::query(ProcessQuery::Session, pid),
     setpgid "dd" (pid, group) => processes::setpgid(pid, group),
     setsid "" () => processes::setsid(),
-    // Runtimes try this and do well without, so it is not named.
-    pidfd_open "dx" () => Err(Errno::ENOSYS),
 
     // Signals
     rt_sigaction "Sppu" (signal, new, old, size) => signals::sigaction(signal, new, old, size),
@@ -348,8 +349,8 @@ calls! { frame;
     timer_gettime "dp" (id, to) => clocks::timer_gettime(id, to),
     timer_getoverrun "d" (id) => clocks::timer_getoverrun(id),
     timer_delete "d" (id) => clocks::timer_delete(id),
-    times "p" (to) => clocks::times(to),
-    getrusage "dp" (who, to) => clocks::getrusage(who, to),
+    times "p" (to) => usage::times(to),
+    getrusage "dp" (who, to) => usage::getrusage(who, to),
 
     // The process and the machine
     getpid "" () => identity::getpid(),

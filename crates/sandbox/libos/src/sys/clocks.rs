@@ -2,7 +2,7 @@
 
 use linux_raw_sys::general::*;
 
-use super::processes::{CHILDREN, store_usage};
+use super::usage::read_clock;
 use crate::task::signal::Info;
 use crate::task::time::{self, SECOND};
 use crate::task::timer::{TIMERS, Timer};
@@ -11,18 +11,16 @@ use crate::{Errno, Result, user};
 
 /// The most timers that `timer_create` makes.
 const MAX_TIMERS: i32 = 4096;
-/// The unit of `times`.
-const TICK: u64 = SECOND / 100;
 /// A coarse clock advances with the host's tick, which is at most this long.
 const COARSE: u64 = SECOND / 100;
 
 #[inline]
 pub fn clock_gettime(clock: i32, to: usize) -> Result {
-    user::write(to, time::timespec(time::read(clock)?)).map(|()| 0)
+    user::write(to, time::timespec(read_clock(clock)?)).map(|()| 0)
 }
 
 pub fn clock_getres(clock: i32, to: usize) -> Result {
-    time::read(clock)?;
+    read_clock(clock)?;
     let is_coarse = matches!(clock as u32, CLOCK_REALTIME_COARSE | CLOCK_MONOTONIC_COARSE);
     user::write_optional(to, time::timespec(if is_coarse { COARSE } else { 1 })).map(|()| 0)
 }
@@ -250,21 +248,4 @@ pub fn timer_delete(id: i32) -> Result {
     with_timer(id, |_| ())?;
     TIMERS.borrow_mut().remove(&id);
     Ok(0)
-}
-
-/// All CPU time counts as the user's: the calls are served in user mode.
-pub fn times(to: usize) -> Result {
-    let used = time::read(CLOCK_PROCESS_CPUTIME_ID as i32)?;
-    user::write_optional(to, [used / TICK, 0, CHILDREN.borrow()[0] / TICK, 0])?;
-    Ok((time::now() / TICK) as usize)
-}
-
-pub fn getrusage(who: i32, to: usize) -> Result {
-    let used = match who {
-        RUSAGE_CHILDREN => return store_usage(to, *CHILDREN.borrow()).map(|()| 0),
-        _ if who as u32 == RUSAGE_SELF => time::read(CLOCK_PROCESS_CPUTIME_ID as i32)?,
-        _ if who as u32 == RUSAGE_THREAD => time::read(CLOCK_THREAD_CPUTIME_ID as i32)?,
-        _ => return Err(Errno::EINVAL),
-    };
-    store_usage(to, [used, 0]).map(|()| 0)
 }

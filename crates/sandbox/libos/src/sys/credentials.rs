@@ -71,7 +71,11 @@ pub fn set(call: Sysno, ids: &[u32]) -> Result {
         effective,
         saved,
     })?;
-    if IDS.replace([ids.uids, ids.gids]) != [ids.uids, ids.gids] {
+    let old = IDS.replace([ids.uids, ids.gids]);
+    if old.map(|it| it[1]) != [ids.uids[1], ids.gids[1]] {
+        super::prctl::after_change_of_ids();
+    }
+    if old != [ids.uids, ids.gids] {
         spread();
     }
     Ok(0)

@@ -11,7 +11,7 @@ use linux_raw_sys::ioctl::{
 };
 use syscalls::Sysno;
 
-use super::{descriptor_limit, terminals, unsupported};
+use super::{descriptor_limit, terminals};
 use crate::direct::fd::Fd;
 use crate::direct::io::JOB_CONTROL;
 use crate::direct::{self, poller};
@@ -234,11 +234,6 @@ pub fn fcntl(fd: i32, command: u32, argument: usize) -> Result {
     if let (F_GETPIPE_SZ | F_SETPIPE_SZ, Some(contents)) = (command, file.as_virtual()) {
         return contents.pipe_size((command == F_SETPIPE_SZ).then_some(value));
     }
-    let owner = if file.readiness.is_owned.get() {
-        link::pid()
-    } else {
-        0
-    };
     match command {
         F_DUPFD | F_DUPFD_CLOEXEC if value as usize >= descriptor_limit() => Err(Errno::EINVAL),
         F_DUPFD | F_DUPFD_CLOEXEC => duplicate(fd, value as usize, command == F_DUPFD_CLOEXEC),
@@ -249,19 +244,14 @@ pub fn fcntl(fd: i32, command: u32, argument: usize) -> Result {
         F_GETLK | F_SETLK | F_SETLKW | F_OFD_GETLK | F_OFD_SETLK | F_OFD_SETLKW => {
             lock(&file, command, argument)
         }
-        F_GETPIPE_SZ | F_SETPIPE_SZ | F_GET_SEALS | F_ADD_SEALS => {
+        F_GETPIPE_SZ | F_SETPIPE_SZ | F_GET_SEALS | F_ADD_SEALS | F_CREATED_QUERY => {
             file.call(request::Fcntl { command, value })
         }
-        F_GETOWN => Ok(owner as usize),
-        F_GETOWN_EX => user::write(argument, [F_OWNER_PID, owner]).map(|()| 0),
-        F_SETOWN if value != 0 && value != link::pid() => Err(Errno::EPERM),
-        F_SETOWN => {
-            file.readiness.is_owned.set(value != 0);
-            Ok(0)
+        F_GETOWN | F_SETOWN | F_GETOWN_EX | F_SETOWN_EX | F_GETSIG | F_SETSIG => {
+            super::notices::fcntl(fd, &file, command, argument)
         }
-        F_SETSIG | F_GETSIG | F_SETOWN_EX | F_SETLEASE | F_GETLEASE | F_NOTIFY => {
-            Err(unsupported(format_args!("fcntl command {command}")))
-        }
+        F_DUPFD_QUERY => Ok(Rc::ptr_eq(&file, &table::get(value as i32)?).into()),
+        F_SETLEASE | F_GETLEASE | F_NOTIFY => super::notices::lease(&file, command, value),
         _ => Err(Errno::EINVAL),
     }
 }
@@ -284,6 +274,7 @@ pub fn ioctl(fd: i32, request: u32, argument: usize) -> Result {
         FIOCLEX | FIONCLEX => return table::close_on_exec(fd, Some(request == FIOCLEX)).map(|_| 0),
         FIOASYNC => return set_async(&file, user::read::<u32>(argument)? != 0),
         FIONBIO => return set_nonblocking(&file, user::read::<u32>(argument)? != 0),
+        super::mappings::PROCMAP_QUERY => return super::mappings::query(fd, argument),
         TIOCGPTPEER => {
             let flags = argument as u32;
             let open =
@@ -312,6 +303,9 @@ pub fn ioctl(fd: i32, request: u32, argument: usize) -> Result {
         .filter(|_| crate::direct::io::is_allowed(request))
     {
         return direct::io::ioctl(local.fd.raw(), request, argument);
+    }
+    if let Some(result) = super::pidfd::ioctl(&file, request, argument) {
+        return result;
     }
     let (takes, gives) = ioctl_sizes(request.into()).ok_or(Errno::ENOTTY)?;
     let _offset = file.change();

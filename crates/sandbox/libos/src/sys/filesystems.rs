@@ -4,13 +4,17 @@ use alloc::vec::Vec;
 use core::mem::offset_of;
 
 use limen_protocol::call::HERE;
+use limen_protocol::layout::BUFFER;
 use limen_protocol::reply::Kind;
 use limen_protocol::request;
 use linux_raw_sys::general::*;
+use syscalls::Sysno;
 
-use super::paths::PathRef;
+use super::paths::{self, PathRef};
+use super::{io, limits};
 use crate::files::file::Direction;
-use crate::files::table;
+use crate::files::output::raise_on_broken_pipe;
+use crate::files::{ready, table};
 use crate::link::Slot;
 use crate::user::{self, Buffers};
 use crate::{Errno, PAGE, Result};
@@ -20,6 +24,24 @@ const LAST_ADVICE: u32 = POSIX_FADV_NOREUSE;
 
 pub fn sync() -> Result {
     crate::link::call(request::SyncAll {}).map(|()| 0)
+}
+
+pub fn truncate(path: usize, len: u64) -> Result {
+    limits::admit_size(Sysno::stat, path, len)?;
+    paths::truncate(path, len)
+}
+
+pub fn ftruncate(fd: i32, len: u64) -> Result {
+    limits::admit_size(Sysno::fstat, fd as usize, len)?;
+    io::resize(fd, request::Truncate { len })
+}
+
+pub fn fallocate(fd: i32, mode: u32, offset: u64, len: u64) -> Result {
+    const KEEP_SIZE: u32 = 1;
+    if mode & KEEP_SIZE == 0 {
+        limits::admit_size(Sysno::fstat, fd as usize, offset.saturating_add(len))?;
+    }
+    io::resize(fd, request::Fallocate { mode, offset, len })
 }
 
 /// Advice may be ignored.
@@ -41,6 +63,33 @@ pub fn readahead(fd: i32) -> Result {
     (file.kind == Kind::File).then_some(0).ok_or(Errno::EINVAL)
 }
 
+/// The bytes are copied, as Linux is free to do. Unlike `write`, it is content with what fits.
+pub fn vmsplice(fd: i32, parts: usize, count: usize, flags: u32) -> Result {
+    let (pipe, parts) = (table::get(fd)?, Buffers::many(parts, count)?);
+    let capacity = super::descriptors::fcntl(fd, F_GETPIPE_SZ, 0).map_err(|_| Errno::EBADF)?;
+    let (writes, may_wait) = (
+        pipe.check(Direction::Out).is_ok(),
+        flags & SPLICE_F_NONBLOCK == 0,
+    );
+    let awaited = ready::ALWAYS | if writes { POLLOUT } else { POLLIN };
+    if !may_wait && ready::events(core::slice::from_ref(&pipe))[0] & awaited == 0 {
+        return Err(Errno::EAGAIN);
+    }
+    if !writes {
+        return pipe.read(&parts, HERE);
+    }
+    if let Some(contents) = pipe.as_virtual() {
+        let room = capacity.saturating_sub(contents.unread()? as usize).max(1);
+        return pipe.write(&parts.first_bytes(parts.len().min(room)), HERE);
+    }
+    let (len, offset) = (parts.len().min(BUFFER), HERE);
+    raise_on_broken_pipe(pipe.block_on(Direction::Out, may_wait, || {
+        let mut slot = pipe.slot();
+        parts.share(0, slot.bytes(0, len))?;
+        pipe.transfer(&mut slot, request::Write { len, offset })
+    }))
+}
+
 pub fn cachestat(fd: i32, range: usize, to: usize, flags: u32) -> Result {
     let (file, [offset, len]) = (table::get(fd)?, user::read(range)?);
     if flags != 0 {
@@ -53,11 +102,14 @@ pub fn cachestat(fd: i32, range: usize, to: usize, flags: u32) -> Result {
 
 /// A handle identifies a file. Opening one by it takes a privilege that the sandbox lacks.
 pub fn name_to_handle(dir: i32, path: usize, to: usize, mount_at: usize, flags: u32) -> Result {
-    if flags & !(AT_EMPTY_PATH | AT_SYMLINK_FOLLOW | AT_HANDLE_FID) != 0 {
+    let known = AT_EMPTY_PATH | AT_SYMLINK_FOLLOW | AT_HANDLE_FID | AT_HANDLE_CONNECTABLE;
+    let conflicts =
+        flags & AT_HANDLE_CONNECTABLE != 0 && flags & (AT_HANDLE_FID | AT_EMPTY_PATH) != 0;
+    if flags & !known != 0 || conflicts {
         return Err(Errno::EINVAL);
     }
     let (place, mut slot) = (PathRef::at(dir, path, flags & AT_EMPTY_PATH)?, Slot::take());
-    let at = flags & (AT_SYMLINK_FOLLOW | AT_HANDLE_FID);
+    let at = flags & !AT_EMPTY_PATH;
     let len = place.call_in(&mut slot, request::NameToHandle { at })?;
     let (mut bytes, room) = (slot.get(len.max(12)), user::read::<u32>(to)?);
     if room > MAX_HANDLE_SIZE {
@@ -72,16 +124,11 @@ pub fn name_to_handle(dir: i32, path: usize, to: usize, mount_at: usize, flags: 
     user::write_all(to, &bytes[4..]).map(|()| 0)
 }
 
-fn field(slot: &Slot, offset: usize) -> u64 {
-    let mut bytes = [0; 8];
-    slot.bytes(offset, 8).read(0, &mut bytes);
-    u64::from_ne_bytes(bytes)
-}
-
 /// Inode flags and project quotas are out of reach, as on a file system without them.
 pub fn file_attributes(dir: i32, path: usize, flags: u32) -> Result {
-    let place = PathRef::at(dir, path, flags)?;
-    place.call(request::Stat { at: place.follow })?;
+    let mut words = [0u64; size_of::<stat>() / 8];
+    let (dir, to) = (dir as usize, words.as_mut_ptr() as usize);
+    super::call(Sysno::newfstatat, &[dir, path, to, flags as usize])?;
     Err(Errno::EOPNOTSUPP)
 }
 
@@ -96,13 +143,14 @@ pub fn chroot(path: usize) -> Result {
 
 /// The host's mounts are out of sight, but for those of the root and the working directory.
 pub fn ustat(device: u32, to: usize) -> Result {
-    for path in [b"/", b"."] {
-        let (place, mut slot) = (PathRef::within(None, path), Slot::take());
-        place.call_in(&mut slot, request::Stat { at: 0 })?;
-        if field(&slot, offset_of!(stat, st_dev)) == device.into() {
-            place.call_in(&mut slot, request::Statfs {})?;
-            let blocks = field(&slot, offset_of!(statfs, f_bfree)) as u32;
-            let inodes = field(&slot, offset_of!(statfs, f_ffree));
+    for path in [c"/", c"."] {
+        let path = path.as_ptr() as usize;
+        let mut words = [0u64; size_of::<stat>() / 8];
+        super::call(Sysno::stat, &[path, words.as_mut_ptr() as usize])?;
+        if words[offset_of!(stat, st_dev) / 8] == device.into() {
+            super::call(Sysno::statfs, &[path, words.as_mut_ptr() as usize])?;
+            let blocks = words[offset_of!(statfs, f_bfree) / 8] as u32;
+            let inodes = words[offset_of!(statfs, f_ffree) / 8];
             return user::write(to, [blocks.into(), inodes, 0, 0]).map(|()| 0);
         }
     }

@@ -1,22 +1,23 @@
-//! Calls that look into a process. A process may look into itself.
+//! Calls that look into a process.
 
 use alloc::rc::Rc;
 
 use limen_protocol::call::NO_HANDLE;
+use limen_protocol::layout::BUFFER;
 use limen_protocol::request;
 
 use crate::files::table;
 use crate::link::Slot;
 use crate::task::thread;
 use crate::user::{self, Buffers};
-use crate::{Errno, PAGE, Result};
+use crate::{Errno, PAGE, Result, platform};
 
 const KCMP_FILE: u32 = 0;
 /// The kinds up to this one compare what all of a process's threads share.
 const KCMP_SYSVSEM: u32 = 6;
 
 /// Fails unless `pid` is this process, or one of its threads.
-fn check_own(pid: i32, call: &str) -> Result<()> {
+fn check_own(pid: i32) -> Result<()> {
     if thread::find(pid as u32).is_some() {
         return Ok(());
     }
@@ -25,13 +26,13 @@ fn check_own(pid: i32, call: &str) -> Result<()> {
     }
     Slot::take().call(NO_HANDLE, request::GetScheduling { pid })?;
     super::warn(format_args!(
-        "debugging another process is not supported, so {call} fails with EPERM"
+        "debugging another process is not supported, so kcmp fails with EPERM"
     ));
     Err(Errno::EPERM)
 }
 
 pub fn kcmp(pids: [i32; 2], kind: u32, fds: [i32; 2]) -> Result {
-    pids.iter().try_for_each(|&pid| check_own(pid, "kcmp"))?;
+    pids.iter().try_for_each(|&pid| check_own(pid))?;
     match kind {
         KCMP_FILE => {
             let (first, second) = (table::get(fds[0])?, table::get(fds[1])?);
@@ -58,34 +59,66 @@ pub fn copy_memory(
     }
     let ours = Buffers::many(local[0], local[1])?;
     Buffers::many(remote[0], remote[1])?;
-    check_own(
-        pid,
-        if writes {
-            "process_vm_writev"
-        } else {
-            "process_vm_readv"
-        },
-    )?;
-    let (mut done, mut page) = (0, alloc::vec![0u8; PAGE]);
+    let is_own = thread::find(pid as u32).is_some();
+    if pid <= 0 {
+        return Err(Errno::ESRCH);
+    }
+    let mut done = 0;
     for [mut at, mut left] in user::read_all::<[usize; 2]>(remote[0], remote[1])? {
         while left > 0 && done < ours.len() {
-            // A page at a time, since the call ends at the first one that is missing.
-            let part = &mut page[..left.min(PAGE - at % PAGE).min(ours.len() - done)];
-            let copied = match writes {
-                true => ours
-                    .load(done, part)
-                    .and_then(|()| user::write_all(at, part)),
-                false => user::read_into(at, part).and_then(|()| ours.store(part, done)),
+            let len = left.min(ours.len() - done);
+            let copied = match is_own {
+                true => copy_own(&ours, done, [at, len], writes),
+                false => copy_other(pid, &ours, done, [at, len], writes),
             };
-            if let Err(errno) = copied {
-                return if done > 0 { Ok(done) } else { Err(errno) };
+            match copied {
+                Ok(len) => (at, left, done) = (at.wrapping_add(len), left - len, done + len),
+                Err(errno) => return if done > 0 { Ok(done) } else { Err(errno) },
             }
-            (at, left, done) = (
-                at.wrapping_add(part.len()),
-                left - part.len(),
-                done + part.len(),
-            );
         }
     }
     Ok(done)
+}
+
+/// Copies a page at most, since the call ends at the first one that is missing.
+fn copy_own(ours: &Buffers, done: usize, [at, len]: [usize; 2], writes: bool) -> Result {
+    let mut part = alloc::vec![0u8; len.min(PAGE - at % PAGE)];
+    if writes {
+        ours.load(done, &mut part)?;
+        user::write_all(at, &part)?;
+    } else {
+        user::read_into(at, &mut part)?;
+        ours.store(&part, done)?;
+    }
+    Ok(part.len())
+}
+
+fn copy_other(
+    pid: i32,
+    ours: &Buffers,
+    done: usize,
+    [address, len]: [usize; 2],
+    writes: bool,
+) -> Result {
+    // An enclave's host could have it hand over its secrets.
+    if !platform::CALLS_HOST {
+        return Err(Errno::ESRCH);
+    }
+    let (mut slot, len) = (Slot::take(), len.min(BUFFER));
+    if writes {
+        ours.share(done, slot.bytes(0, len))?;
+    }
+    let count = slot.call(
+        NO_HANDLE,
+        request::CopyMemory {
+            pid,
+            address,
+            len,
+            writes,
+        },
+    )?;
+    if !writes {
+        ours.store(&slot.get(count), done)?;
+    }
+    Some(count).filter(|&count| count > 0).ok_or(Errno::EFAULT)
 }

@@ -171,6 +171,7 @@ pub fn splice(fds: [i32; 2], at: [usize; 2], len: usize, flags: u32, is_tee: boo
         let _sharing = sharing::LOCK.lock();
         socket.share()?;
     }
+    let len = super::limits::room_in(to, target, len)?;
     let splice = request::Splice {
         to: OtherHandle(to.handle),
         offset: source,
@@ -199,20 +200,6 @@ pub fn splice(fds: [i32; 2], at: [usize; 2], len: usize, flags: u32, is_tee: boo
     };
     user::write_optional(at[0], source.wrapping_add(count as u64))?;
     user::write_optional(at[1], target.wrapping_add(count as u64)).map(|()| count)
-}
-
-/// The bytes are copied, as Linux is free to do.
-pub fn vmsplice(fd: i32, parts: usize, count: usize) -> Result {
-    let (pipe, parts) = (table::get(fd)?, Buffers::many(parts, count)?);
-    pipe.call(request::Fcntl {
-        command: F_GETPIPE_SZ,
-        value: 0,
-    })
-    .map_err(|_| Errno::EBADF)?;
-    match pipe.check(Direction::Out) {
-        Ok(()) => pipe.write(&parts, HERE),
-        Err(_) => pipe.read(&parts, HERE),
-    }
 }
 
 pub fn flush(fd: i32, request: impl Request<Reply = ()>) -> Result {

@@ -136,6 +136,11 @@ fn map(start: usize, len: usize, protection: u32, flags: u32, fd: i32, offset: u
         if !is_zero_device(&file)? {
             return Err(Errno::ENODEV);
         }
+        // The host's kernel then keeps it from ever being writable.
+        let is_read_only = file.flags.get() & O_ACCMODE != O_RDWR;
+        if is_read_only && flags & MAP_TYPE != MAP_PRIVATE && file.local().is_some() {
+            return platform::map_file(start, len, protection, flags, &file, offset);
+        }
     }
     if flags & MAP_FIXED != 0 {
         touch(start, len);

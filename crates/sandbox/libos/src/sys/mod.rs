@@ -5,10 +5,12 @@ mod ancillary;
 mod calls;
 mod capabilities;
 mod clocks;
+pub mod coredump;
 pub mod credentials;
 pub mod descriptors;
 mod events;
 mod exec;
+mod family;
 mod filesystems;
 mod fork;
 mod identity;
@@ -16,11 +18,14 @@ mod inspection;
 pub mod io;
 pub mod limits;
 mod locking;
+mod mappings;
 pub mod memory;
 mod mqueue;
 mod netlink;
+pub mod notices;
 mod openat2;
 pub mod paths;
+mod pidfd;
 mod polling;
 pub mod prctl;
 pub mod processes;
@@ -32,6 +37,7 @@ mod terminals;
 mod threads;
 pub mod trace;
 pub mod tracer;
+mod usage;
 mod xattrs;
 
 use alloc::collections::BTreeSet;
@@ -57,6 +63,7 @@ const MAX_NAMED: usize = 256;
 pub fn init() {
     time::init();
     limits::init();
+    prctl::init();
     credentials::init();
     memory::init();
     crate::files::sharing::LOCK.set(Default::default());
@@ -66,6 +73,11 @@ pub fn init() {
 fn after_fork() {
     aio::forget();
     locking::after_fork();
+    crate::procfs::card::BRIEF_WAITS.take();
+    family::after_fork();
+    notices::after_fork();
+    prctl::after_fork();
+    usage::after_fork();
     scheduling::adopt();
 }
 
@@ -101,7 +113,9 @@ pub fn encode(result: Result) -> usize {
 /// Makes a call as the program would. It must be one that leaves the registers alone.
 pub fn call(call: Sysno, given: &[usize]) -> Result {
     let arguments = core::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
-    calls::dispatch(call, arguments, &mut Frame::default())
+    view::serve(call, arguments, |it| {
+        calls::dispatch(call, it, &mut Frame::default())
+    })
 }
 
 /// An errno's text.

@@ -5,14 +5,12 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::mem::offset_of;
 
-use limen_protocol::request;
 use linux_raw_sys::general::*;
+use syscalls::Sysno;
 
-use super::paths::{self, PathRef};
 use super::read_extensible;
 use crate::files::file::File;
 use crate::files::table::{self, Reservation};
-use crate::link::Slot;
 use crate::{Errno, Result, user};
 
 const MAX_LINKS: usize = 40;
@@ -31,16 +29,19 @@ struct Walk {
     names: Vec<Vec<u8>>,
 }
 
-fn word_at(slot: &Slot, offset: usize) -> u64 {
-    let mut bytes = [0; 8];
-    slot.bytes(offset, 8).read(0, &mut bytes);
-    u64::from_ne_bytes(bytes)
+/// Makes a call whose first arguments are a folder, or the working directory, and a name.
+fn call_at(call: Sysno, folder: Option<&Rc<File>>, name: &[u8], rest: [usize; 3]) -> Result {
+    let lend = |folder: &Rc<File>| Reservation::lowest().map(|fd| fd.open(folder.clone(), true));
+    let (fd, name) = (folder.map(lend).transpose()?, [name, b"\0"].concat());
+    let (dir, [first, second, third]) = (fd.unwrap_or(AT_FDCWD as usize), rest);
+    let result = super::call(call, &[dir, name.as_ptr() as usize, first, second, third]);
+    let _ = fd.map(|fd| table::remove(fd as i32));
+    result
 }
 
-fn mount_of(place: &PathRef) -> Result<u64> {
-    let (mut slot, at, mask) = (Slot::take(), AT_SYMLINK_NOFOLLOW, STATX_MNT_ID);
-    place.call_in(&mut slot, request::Statx { at, mask })?;
-    Ok(word_at(&slot, offset_of!(statx, stx_mnt_id)))
+fn open_at(folder: Option<&Rc<File>>, name: &[u8], flags: u32, mode: u32) -> Result<Rc<File>> {
+    let rest = [(flags | O_CLOEXEC) as usize, mode as usize, 0];
+    table::remove(call_at(Sysno::openat, folder, name, rest)? as i32)
 }
 
 impl Walk {
@@ -48,20 +49,28 @@ impl Walk {
         self.resolve & flags != 0
     }
 
-    fn here(&self, name: &[u8]) -> PathRef {
-        PathRef::within(self.folders.last().cloned(), name)
+    /// The device and the mount of a name in the present folder.
+    fn mount_of(&self, name: &[u8]) -> Result<[u64; 2]> {
+        let mut words = [0u64; size_of::<statx>() / 8];
+        let (flags, mask) = (AT_SYMLINK_NOFOLLOW as usize, STATX_MNT_ID as usize);
+        let rest = [flags, mask, words.as_mut_ptr() as usize];
+        call_at(Sysno::statx, self.folders.last(), name, rest)?;
+        let offsets = [
+            offset_of!(statx, stx_dev_major),
+            offset_of!(statx, stx_mnt_id),
+        ];
+        Ok(offsets.map(|offset| words[offset / 8]))
     }
 
     /// Opens without following a link, and on the same mount if that is asked.
     fn open(&self, name: &[u8], flags: u32, mode: u32) -> Result<Rc<File>> {
-        let place = self.here(name);
         if self.has(RESOLVE_NO_XDEV) {
-            let present = mount_of(&self.here(b"."))?;
-            if mount_of(&place).is_ok_and(|next| next != present) {
+            let present = self.mount_of(b".")?;
+            if self.mount_of(name).is_ok_and(|next| next != present) {
                 return Err(Errno::EXDEV);
             }
         }
-        place.open(flags | O_NOFOLLOW, mode)
+        open_at(self.folders.last(), name, flags | O_NOFOLLOW, mode)
     }
 
     /// Puts a path, or a link's text, before the names still to come.
@@ -73,7 +82,7 @@ impl Walk {
             if self.has(RESOLVE_IN_ROOT) {
                 self.folders.truncate(1);
             } else if self.folders.is_empty() {
-                self.folders.push(self.here(b"/").open(FOLDER, 0)?);
+                self.folders.push(open_at(None, b"/", FOLDER, 0)?);
             } else {
                 self.folders = [self.open(b"/", FOLDER, 0)?].into();
             }
@@ -100,21 +109,18 @@ impl Walk {
 
     /// The text of the link with this name, if it is one and may be followed.
     fn link(&self, name: &[u8]) -> Result<Option<Vec<u8>>> {
-        let (mut slot, room) = (Slot::take(), PATH_MAX as usize);
-        let Ok(len) = self
-            .here(name)
-            .call_in(&mut slot, request::Readlink { room })
-        else {
+        let mut text = alloc::vec![0u8; PATH_MAX as usize];
+        let rest = [text.as_mut_ptr() as usize, text.len(), 0];
+        let Ok(len) = call_at(Sysno::readlinkat, self.folders.last(), name, rest) else {
             return Ok(None);
         };
-        let text = slot.get(len);
+        text.truncate(len);
         // In /proc, a link that names anything but a neighbour stands for an open file.
-        let is_magic = (text.starts_with(b"/") || text.contains(&b':'))
-            && self
-                .here(b".")
-                .call_in(&mut slot, request::Statfs {})
-                .is_ok()
-            && word_at(&slot, offset_of!(statfs, f_type)) == PROC_SUPER_MAGIC.into();
+        let is_in_proc = || {
+            self.mount_of(b".")
+                .is_ok_and(|it| self.mount_of(b"/proc/self/") == Ok(it))
+        };
+        let is_magic = (text.starts_with(b"/") || text.contains(&b':')) && is_in_proc();
         if self.has(RESOLVE_NO_SYMLINKS) || (is_magic && self.has(RESOLVE_NO_MAGICLINKS)) {
             return Err(Errno::ELOOP);
         }
@@ -178,13 +184,16 @@ pub fn openat2(dir: i32, path: usize, how: usize, size: usize) -> Result {
         return Err(Errno::EAGAIN);
     }
     if resolve == 0 {
-        return paths::open(dir, path, flags, mode);
+        return super::call(
+            Sysno::openat,
+            &[dir as usize, path, flags as usize, mode as usize],
+        );
     }
     let path = Some(user::path(path)?).filter(|path| !path.is_empty());
     let (path, fd) = (path.ok_or(Errno::ENOENT)?, Reservation::lowest()?);
     let start = match dir {
         _ if path[0] == b'/' && resolve & RESOLVE_IN_ROOT == 0 => None,
-        AT_FDCWD => Some(PathRef::within(None, b".").open(FOLDER, 0)?),
+        AT_FDCWD => Some(open_at(None, b".", FOLDER, 0)?),
         _ => Some(table::get(dir)?),
     };
     let (folders, names) = (start.into_iter().collect(), Vec::new());

@@ -367,6 +367,9 @@ pub fn unlink(dir: i32, path: usize, flags: u32) -> Result {
 }
 
 pub fn rename(from: i32, old: usize, to: i32, new: usize, flags: u32) -> Result {
+    if flags & RENAME_EXCHANGE != 0 && flags != RENAME_EXCHANGE {
+        return Err(Errno::EINVAL);
+    }
     let (old, new) = (PathRef::entry(from, old)?, PathRef::entry(to, new)?);
     let (to_len, to_dir) = (new.path.len(), OtherHandle(new.handle()));
     old.call_with(

@@ -2,10 +2,12 @@
 
 use alloc::vec::Vec;
 
+use limen_protocol::procfs::Part;
 use linux_raw_sys::prctl::*;
 
-use super::{capabilities, set_name};
+use super::{capabilities, family, set_name};
 use crate::lock::Locked;
+use crate::procfs::card;
 use crate::task::thread;
 use crate::{Errno, Result, user};
 
@@ -25,8 +27,36 @@ static PERSONALITY: Locked<u32> = Locked::new(0);
 static IS_DUMPABLE: Locked<bool> = Locked::new(true);
 /// It is set only where there is nothing to keep.
 static KEEPS_CAPABILITIES: Locked<bool> = Locked::new(false);
+/// It has started a program since its `fork`.
+static HAS_EXECUTED: Locked<bool> = Locked::new(false);
+
+pub fn init() {
+    let flags = [IS_DUMPABLE.as_ptr(), HAS_EXECUTED.as_ptr()];
+    let [dumpable, executed] = flags.map(|flag| card::extent(flag));
+    let waits = card::extent(card::BRIEF_WAITS.as_ptr());
+    card::add(Part::Flags, &[dumpable, executed, waits]);
+}
+
+pub fn is_dumpable() -> bool {
+    *IS_DUMPABLE.borrow()
+}
+
+/// What was one user's must not reach another through a core file or a debugger.
+pub fn after_change_of_ids() {
+    IS_DUMPABLE.replace(false);
+}
+
+/// Whether another process has started a program since its `fork`.
+pub fn has_executed(pid: u32) -> bool {
+    card::read(pid, Part::Flags).is_ok_and(|flags| flags.get(1) == Some(&1))
+}
+
+pub fn after_fork() {
+    HAS_EXECUTED.replace(false);
+}
 
 pub fn after_exec() {
+    HAS_EXECUTED.replace(true);
     IS_DUMPABLE.replace(true);
     KEEPS_CAPABILITIES.replace(false);
     *PERSONALITY.borrow_mut() &= !READ_IMPLIES_EXEC;
@@ -79,8 +109,12 @@ pub fn prctl(option: u32, arguments: [usize; 4]) -> Result {
         (PR_GET_NAME, _) => user::write(value, me.name.get())?,
         (PR_GET_AUXV, [to, room, 0, 0]) => return get_auxv(to, room),
         (PR_GET_TID_ADDRESS, _) => user::write(value, me.futex.clear_tid.get())?,
-        (PR_GET_DUMPABLE, _) => return Ok((*IS_DUMPABLE.borrow()).into()),
+        (PR_GET_DUMPABLE, _) => return Ok(is_dumpable().into()),
         (PR_SET_DUMPABLE, [0 | 1, ..]) => _ = IS_DUMPABLE.replace(value == 1),
+        (PR_GET_PDEATHSIG, _) => user::write(value, family::death_signal())?,
+        (PR_SET_PDEATHSIG, _) => family::set_death_signal(value)?,
+        (PR_GET_CHILD_SUBREAPER, _) => user::write(value, u32::from(family::is_subreaper()))?,
+        (PR_SET_CHILD_SUBREAPER, _) => family::set_subreaper(value != 0)?,
         // Slack allows a timer to be late, and does not oblige it.
         (PR_GET_TIMERSLACK, _) => return Ok(me.attributes.borrow().timer_slack),
         (PR_SET_TIMERSLACK, _) => me.attributes.borrow_mut().set_timer_slack(value),

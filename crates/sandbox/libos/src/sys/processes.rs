@@ -8,30 +8,26 @@ use limen_protocol::split;
 use linux_raw_sys::general::*;
 use syscalls::Sysno;
 
+use super::usage::{self, Usage};
+use super::{coredump, prctl};
 use crate::files::{file, sharing};
 use crate::lock::Locked;
 use crate::task::signal::{self, IGNORE, Info};
 use crate::task::timer::NEVER;
 use crate::task::wait::{Queue, WaitToken};
-use crate::task::{robust, sched, thread, time};
+use crate::task::{robust, sched, thread};
 use crate::{Errno, Result, link, platform, user};
-
-/// A `struct rusage`.
-type Usage = [[u64; 2]; size_of::<rusage>() / 16];
 
 static IS_CHILD: AtomicBool = AtomicBool::new(false);
 static LEADS_SESSION: Locked<bool> = Locked::new(false);
 /// Woken when a child may have changed.
 static WAITERS: Locked<Queue> = Locked::new(Queue::new());
-/// Of the children that were waited for: nanoseconds of CPU, and KiB resident at most.
-pub static CHILDREN: Locked<[u64; 2]> = Locked::new([0; 2]);
 /// Whether the host lets children leave no zombie.
 static AUTO_REAP: Locked<bool> = Locked::new(false);
 
 pub fn after_fork() {
     IS_CHILD.store(true, Relaxed);
     LEADS_SESSION.replace(false);
-    CHILDREN.take();
 }
 
 /// Whether this is the process that the user started.
@@ -88,6 +84,11 @@ pub fn setpgid(pid: i32, group: i32) -> Result {
     };
     if pid == job().1 && pid == link::pid() {
         return Err(Errno::EPERM);
+    }
+    // The host's kernel has seen no `execve`.
+    let is_child = || poll(P_PID, pid, WEXITED | WNOWAIT).is_ok();
+    if pid != link::pid() && is_child() && prctl::has_executed(pid) {
+        return Err(Errno::EACCES);
     }
     if group != pid {
         link::call(request::CheckGroup {
@@ -160,13 +161,6 @@ pub fn note_child_action() {
     }
 }
 
-/// Stores a `struct rusage`, with 0 for the counts that only the host's kernel has.
-pub fn store_usage(to: usize, [used, resident]: [u64; 2]) -> Result<()> {
-    let mut usage = Usage::default();
-    (usage[0], usage[2][0]) = (time::timeval(used), resident);
-    user::write(to, usage)
-}
-
 /// `waitid`, without waiting.
 pub(super) fn poll(id_type: u32, id: u32, options: u32) -> Result<Option<(Info, Usage)>> {
     let (mut info, mut usage) = ([Info::default(); 3], Usage::default());
@@ -190,7 +184,7 @@ fn wait(id_type: u32, id: i32, options: u32, usage_at: usize) -> Result<Option<I
         P_PGID => host_group(id as u32),
         _ => return Err(Errno::EINVAL),
     };
-    let (info, usage) = loop {
+    let (mut info, usage) = loop {
         let token = WaitToken::take();
         WAITERS.borrow().join();
         match poll(id_type, id, options)? {
@@ -204,13 +198,12 @@ fn wait(id_type: u32, id: i32, options: u32, usage_at: usize) -> Result<Option<I
         }
     };
     if info.code <= CLD_DUMPED as i32 && options & WNOWAIT == 0 {
-        let used: u64 = usage[..2]
-            .iter()
-            .map(|it| it[0] * time::SECOND + it[1] * 1000)
-            .sum();
-        CHILDREN
-            .replace_with(|&mut [time, most]| [time.saturating_add(used), most.max(usage[2][0])]);
+        usage::add_child(&usage);
         sharing::reclaim();
+    }
+    let ([pid, signal, ..], is_gone) = (info.fields.map(|it| it as u32), options & WNOWAIT == 0);
+    if info.code == CLD_KILLED as i32 && coredump::has_dumped(pid, signal, is_gone) {
+        info.code = CLD_DUMPED as i32;
     }
     // Its `SIGCHLD` comes first, and what it wrote is news.
     link::poll();
@@ -238,7 +231,8 @@ pub fn wait4(pid: i32, status_at: usize, options: u32, usage_at: usize) -> Resul
     let detail = info.fields[1] as u32 & 0xff;
     let status = match info.code as u32 {
         CLD_EXITED => detail << 8,
-        CLD_KILLED | CLD_DUMPED => detail,
+        CLD_KILLED => detail,
+        CLD_DUMPED => detail | 0x80,
         CLD_CONTINUED => 0xffff,
         _ => (detail << 8) | 0x7f,
     };

@@ -143,7 +143,7 @@ pub fn adopt() {
 }
 
 /// The threads or processes that `PRIO_PROCESS`, `PRIO_PGRP` or `PRIO_USER` names.
-fn named(which: u32, id: i32) -> Result<Vec<i32>> {
+pub fn named(which: u32, id: i32) -> Result<Vec<i32>> {
     if which == PRIO_PROCESS {
         return Ok([id].into());
     }

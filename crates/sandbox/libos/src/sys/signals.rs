@@ -107,6 +107,10 @@ pub fn sigaltstack(frame: &Frame, new: usize, old: usize) -> Result {
     user::write_optional(old, was).map(|()| 0)
 }
 
+fn has_thread(pid: i32, tid: u32) -> bool {
+    crate::procfs::card::threads(pid as u32).is_ok_and(|all| all.iter().any(|it| it.tid == tid))
+}
+
 fn send(pid: i32, tid: Option<i32>, info: Info) -> Result {
     if tid.is_some_and(|tid| tid <= 0 || pid <= 0) {
         return Err(Errno::EINVAL);
@@ -114,15 +118,20 @@ fn send(pid: i32, tid: Option<i32>, info: Info) -> Result {
     // Any thread's id stands for its process.
     let is_thread = tid.is_none() && pid > 0 && thread::find(pid as u32).is_some();
     if pid != identity::pid() && !is_thread {
-        // Of another process's threads, only the first can be named.
-        if tid.is_some_and(|tid| tid != pid) {
-            return Err(Errno::ESRCH);
+        let mut value = info.fields[1];
+        match tid.map(|tid| tid as u32) {
+            Some(tid) if info.code == SI_TKILL && (tid == pid as u32 || has_thread(pid, tid)) => {
+                value = tid.into()
+            }
+            // A queued signal has no room for the thread beside its value.
+            Some(tid) if tid != pid as u32 => return Err(Errno::ESRCH),
+            _ => {}
         }
         let kill = request::Kill {
             pid,
             signal: info.signal as i32,
             code: info.code,
-            value: info.fields[1],
+            value,
         };
         return link::call(kill).map(|()| 0);
     }

@@ -10,6 +10,8 @@ use crate::task::{sched, signal};
 use crate::{Errno, Result, link, platform, user};
 
 const ARCH_GET_FS: u32 = 0x1003;
+const ARCH_GET_CPUID: u32 = 0x1011;
+const ARCH_SET_CPUID: u32 = 0x1012;
 /// What makes a thread, and what else one may ask for.
 const THREAD: u32 = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD;
 const OPTIONAL: u32 = CLONE_SYSVSEM
@@ -39,7 +41,7 @@ pub fn clone(
     frame: &mut Frame,
     flags: usize,
     stack: usize,
-    [parent, child]: [usize; 2],
+    [parent, child, pidfd]: [usize; 3],
     tls: usize,
 ) -> Result {
     let has = |flag: u32| flags & flag as usize != 0;
@@ -53,9 +55,13 @@ pub fn clone(
         return Err(Errno::EPERM);
     }
     if flags == super::tracer::FLAGS {
-        return super::tracer::start(|| clone(frame, THREAD as usize, stack, [0, 0], 0));
+        return super::tracer::start(|| clone(frame, THREAD as usize, stack, [0; 3], 0));
     }
-    let kind = flags & !(OPTIONAL as usize | CLONE_CLEAR_SIGHAND as usize);
+    if has(CLONE_PIDFD) {
+        user::update(pidfd, |word| word)?;
+    }
+    let for_processes = if has(CLONE_THREAD) { 0 } else { CLONE_PIDFD };
+    let kind = flags & !((OPTIONAL | for_processes) as usize | CLONE_CLEAR_SIGHAND as usize);
     if kind != THREAD as usize {
         let is_process = [0, CLONE_VFORK, BORROWING]
             .map(|it| it as usize)
@@ -75,6 +81,9 @@ pub fn clone(
         };
         if has(flag) {
             let _ = user::write(word, if pid == 0 { link::pid() } else { pid as u32 });
+        }
+        if pid != 0 && has(CLONE_PIDFD) {
+            super::pidfd::store_for_child(pid as i32, pidfd);
         }
         if pid == 0 && stack != 0 {
             frame.registers.rsp = stack;
@@ -120,8 +129,17 @@ pub fn clone3(frame: &mut Frame, arguments: usize, size: usize) -> Result {
     if size < CLONE_ARGS_SIZE_VER0 as usize {
         return Err(Errno::EINVAL);
     }
-    let [flags, _, child, parent, signal, stack, stack_size, tls, ..]: [usize; 11] =
-        super::read_extensible(arguments, size)?;
+    let [
+        flags,
+        pidfd,
+        child,
+        parent,
+        signal,
+        stack,
+        stack_size,
+        tls,
+        ..,
+    ]: [usize; 11] = super::read_extensible(arguments, size)?;
     if signal > 64 || (stack == 0) != (stack_size == 0) {
         return Err(Errno::EINVAL);
     }
@@ -129,7 +147,7 @@ pub fn clone3(frame: &mut Frame, arguments: usize, size: usize) -> Result {
         frame,
         flags | signal,
         stack.wrapping_add(stack_size),
-        [parent, child],
+        [parent, child, pidfd],
         tls,
     )
 }
@@ -144,6 +162,11 @@ pub fn set_robust_list(head: usize, size: usize) -> Result {
         return Err(Errno::EINVAL);
     }
     thread::current().futex.robust_list.set(head);
+    // `SIGKILL` leaves us no time, but the host's kernel can stand in for the thread whose id it knows.
+    if tid() == link::real_pid() as usize {
+        // SAFETY: the kernel follows the list only when the process ends, and checks each address.
+        let _ = unsafe { platform::host_call(syscalls::Sysno::set_robust_list, [head, size]) };
+    }
     Ok(0)
 }
 
@@ -158,6 +181,9 @@ pub fn arch_prctl(code: u32, address: usize) -> Result {
         ARCH_SET_FS if address >= USER_END => return Err(Errno::EPERM),
         ARCH_SET_FS => cpu::set_fs_base(address),
         ARCH_GET_FS => user::write(address, cpu::fs_base())?,
+        // `cpuid` always works, as on a CPU that cannot make it fault.
+        ARCH_GET_CPUID => return Ok(1),
+        ARCH_SET_CPUID => return Err(Errno::ENODEV),
         _ => return Err(Errno::EINVAL),
     }
     Ok(0)

@@ -190,7 +190,7 @@ fn general_registers(thread: &Thread, frame: &Frame) -> [usize; 27] {
 }
 
 /// Stores a set of a stopped thread's registers in that much room, and gives their size.
-fn store_registers(thread: &Thread, set: usize, to: usize, room: usize) -> Result {
+pub fn store_registers(thread: &Thread, set: usize, to: usize, room: usize) -> Result {
     /// Where the SSE registers are in a `struct user_fpregs_struct`, in words.
     const XMM: usize = 20;
     // SAFETY: the frame tops the thread's stack, and only a thread that runs changes its own.

@@ -146,6 +146,16 @@ pub fn wait(keys: &[Key], deadline: u64) -> Result {
             return Err(Errno::EAGAIN);
         }
     }
+    if let [
+        key @ Key {
+            is_shared: true, ..
+        },
+    ] = keys
+    {
+        if crate::direct::poller::is_alone_for_good() {
+            return super::shared::wait_in_kernel(key, deadline);
+        }
+    }
     let thread = thread::current();
     for (&Key { word, bits, .. }, index) in keys.iter().zip(0..).filter(|it| !it.0.is_shared) {
         WAITERS.borrow_mut()[bucket(word)].push_back(Entry {

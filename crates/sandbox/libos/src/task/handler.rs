@@ -119,6 +119,9 @@ fn enter(frame: &mut Frame, action: &Action, info: Info, fault: Fault) -> Result
 }
 
 fn run(frame: &mut Frame, info: Info, details: Fault) {
+    if signal::action(info.signal).handler == signal::DEFAULT {
+        crate::sys::coredump::die(info.signal);
+    }
     let blocked = signal::blocked();
     thread::current()
         .signals
@@ -127,7 +130,7 @@ fn run(frame: &mut Frame, info: Info, details: Fault) {
         .get_or_insert(blocked);
     if enter(frame, &signal::action(info.signal), info, details).is_err() {
         if info.signal == SIGSEGV {
-            signal::die(SIGSEGV);
+            crate::sys::coredump::die(SIGSEGV);
         }
         bad_frame(frame);
     }
@@ -144,7 +147,7 @@ fn bad_frame(frame: &mut Frame) {
 /// An exception: its handler runs now, or the program dies.
 pub fn fault(frame: &mut Frame, info: Info, details: Fault) {
     if signal::action(info.signal).handler <= IGNORE || signal::blocked() & bit(info.signal) != 0 {
-        signal::die(info.signal);
+        crate::sys::coredump::die(info.signal);
     }
     run(frame, info, details);
 }

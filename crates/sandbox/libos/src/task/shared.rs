@@ -53,6 +53,29 @@ fn take_watcher() -> Option<&'static Watcher> {
     idle.pop().or_else(start)
 }
 
+/// A process with nothing else to do needs no watcher.
+pub fn wait_in_kernel(key: &Key, deadline: u64) -> Result {
+    let time = time::timespec(deadline);
+    let timeout = if deadline == super::timer::NEVER {
+        0
+    } else {
+        time.as_ptr() as usize
+    };
+    let [operation, expected, bits] = [
+        linux_raw_sys::general::FUTEX_WAIT_BITSET,
+        key.expected,
+        key.bits,
+    ]
+    .map(|it| it as usize);
+    // SAFETY: it reads `time`, and the program's word.
+    unsafe {
+        crate::direct::wait(
+            syscalls::Sysno::futex,
+            [key.word, operation, expected, timeout, 0, bits],
+        )
+    }
+}
+
 /// The waits that the host makes for one thread.
 pub struct Watch {
     /// Each watcher, with the indices of its words among the thread's.

@@ -227,7 +227,10 @@ pub fn send(info: Info, to: Option<&'static Thread>) -> Result<()> {
             return Ok(());
         }
         // At once, since the taker may be in a wait that no signal ends.
-        if action(signal).handler == DEFAULT && set & STOPPING == 0 {
+        if action(signal).handler == DEFAULT
+            && set & STOPPING == 0
+            && !sys::coredump::is_wanted(signal)
+        {
             die(signal);
         }
     }
@@ -271,7 +274,14 @@ pub fn from_kernel(mut info: Info) {
         let (sender, user) = limen_protocol::split(info.fields[0]);
         info.fields[0] = limen_protocol::join(link::shown_pid(sender), user);
     }
-    let _ = send(info, None);
+    sys::notices::rename_descriptor(&mut info);
+    // Another process's `tgkill` has the thread in place of a value.
+    let tid = if info.code == SI_TKILL {
+        core::mem::take(&mut info.fields[1])
+    } else {
+        0
+    };
+    let _ = send(info, thread::find(tid as u32));
 }
 
 /// Has a thread end as soon as it can. No other `SIGKILL` is ever queued.
@@ -365,7 +375,10 @@ pub fn take_defaults() -> bool {
         let due = limen_protocol::bitmap::ones(pending() & !blocked());
         let Some(signal) = due
             .map(|index| index + 1)
-            .find(|&it| action(it).handler <= IGNORE)
+            // A core file is written where a handler would run.
+            .find(|&it| {
+                is_ignored(it) || (action(it).handler == DEFAULT && !sys::coredump::is_wanted(it))
+            })
         else {
             return is_due();
         };

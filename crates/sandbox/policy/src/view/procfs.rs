@@ -78,6 +78,8 @@ impl View {
             ["mounts"] => self.guarded(&format!("{sandbox}/{path}"), ProcFile::Mounts),
             ["maps"] if sandbox == self.sandbox_pid => of_sandbox(Some(ProcFile::OwnMaps)),
             ["maps" | "smaps"] => of_sandbox(Some(ProcFile::Maps)),
+            // Root would read physical addresses there.
+            ["pagemap"] if !rustix::process::geteuid().is_root() => of_sandbox(None),
             ["net", name] => match PROC_NET.iter().find(|&&it| it == name) {
                 Some(name) => self.guarded(&format!("{sandbox}/{path}"), ProcFile::Network(name)),
                 None => self.unlisted(&format!("{sandbox}/{path}")),
@@ -133,7 +135,11 @@ impl View {
         if folder.node == proc.file.node {
             return Ok(String::new());
         }
-        let is_ours = Meta::of(folder)?.id.mount == proc.meta.id.mount;
+        let meta = Meta::of(folder)?;
+        if !meta.is_dir() {
+            return fail(Errno::NOTDIR);
+        }
+        let is_ours = meta.id.mount == proc.meta.id.mount;
         let path = String::from_utf8(self.path_of(folder)?).ok();
         let path = path.and_then(|path| Some(path.strip_prefix("/proc/")?.to_owned()));
         Ok(path.filter(|_| is_ours).ok_or(Errno::ACCESS)?)

@@ -11,6 +11,7 @@ use limen_protocol::seccomp::Operand::{InstructionPointer, Low, Whole};
 use limen_protocol::seccomp::{Action, Condition, Filter, Instruction, Rule};
 use linux_raw_sys::general::*;
 use linux_raw_sys::net::{IPPROTO_TCP, SOL_SOCKET};
+use linux_raw_sys::prctl::{PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG};
 use linux_raw_sys::ptrace::SECCOMP_SET_MODE_FILTER;
 use syscalls::Sysno;
 
@@ -61,8 +62,12 @@ pub const CLOCKS: &[u32] = &[
     CLOCK_TAI,
 ];
 
-/// The commands that concern a description or a lock. None sends a signal to anyone.
+/// The commands that concern a description or a lock. None chooses whom a signal goes to: that of
+/// a lease or a folder's watch goes to the caller.
 const FCNTL_COMMANDS: &[u32] = &[
+    F_SETLEASE,
+    F_GETLEASE,
+    F_NOTIFY,
     F_DUPFD,
     F_GETFL,
     F_GETLK,
@@ -123,6 +128,12 @@ const NARROW: &[Rule<'static>] = &[
     allow(Sysno::waitid, &[]),
     allow(Sysno::getppid, &[]),
     allow(Sysno::exit_group, &[]),
+    // What happens to its own locks, to itself and to its descendants when a process ends.
+    allow(Sysno::set_robust_list, &[]),
+    allow(
+        Sysno::prctl,
+        &[OneOf(Low(0), &[PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER])],
+    ),
     // Its own signals. A timer can signal its own process only.
     allow(Sysno::rt_sigaction, &[]),
     allow(Sysno::rt_sigreturn, &[]),

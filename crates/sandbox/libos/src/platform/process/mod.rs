@@ -52,6 +52,11 @@ pub const EXTRA_COMPONENTS: u32 = 1 << 19;
 pub const TRAMPOLINE_REACH: Option<usize> = None;
 /// Where the heap of `brk` starts, before a random number of pages is added.
 const HEAP: usize = 0x5600_0000_0000;
+const HEAP_SPREAD: usize = 1 << 28;
+
+/// The program has made a mapping with `MAP_GROWSDOWN`.
+static HAS_GROWING_STACK: core::sync::atomic::AtomicBool =
+    core::sync::atomic::AtomicBool::new(false);
 
 /// What only this back end keeps for each processor: why the program was stopped.
 pub(super) type Own = Cell<Interrupt>;
@@ -129,7 +134,7 @@ pub fn slow_memory_call(call: impl FnOnce() -> Result + Send) -> Result {
 
 /// Where a new program's heap starts.
 pub fn break_start() -> usize {
-    HEAP + (crate::cpu::random() as usize & 0xfff_ffff) * PAGE
+    HEAP + crate::cpu::random() as usize % HEAP_SPREAD * PAGE
 }
 
 /// What to tell the user, if the back end knows why memory has run out.
@@ -158,6 +163,9 @@ pub fn first_stack_limit(soft: u64) -> u64 {
 
 /// `mmap` without a file.
 pub fn map(start: usize, len: usize, protection: u32, flags: u32) -> Result {
+    if flags & MAP_GROWSDOWN != 0 {
+        HAS_GROWING_STACK.store(true, core::sync::atomic::Ordering::Relaxed);
+    }
     let flags = (flags | MAP_ANONYMOUS) as usize;
     memory_call(
         Sysno::mmap,
@@ -167,7 +175,19 @@ pub fn map(start: usize, len: usize, protection: u32, flags: u32) -> Result {
 
 /// New zeroed memory.
 pub fn map_private(len: usize) -> Result {
-    map(0, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE)
+    // The kernel would pick the gap that such a stack is to grow into.
+    let stays_away = HAS_GROWING_STACK.load(core::sync::atomic::Ordering::Relaxed);
+    let hint = if stays_away {
+        break_start() - HEAP_SPREAD * PAGE
+    } else {
+        0
+    };
+    map(
+        hint,
+        len,
+        PROT_READ | PROT_WRITE,
+        MAP_PRIVATE | MAP_NORESERVE,
+    )
 }
 
 /// `munmap`.
