@@ -8,6 +8,7 @@ only read. The build, the native results and each test's output stay in the work
 import argparse
 import contextlib
 import fnmatch
+import gzip
 import itertools
 import json
 import os
@@ -28,19 +29,23 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
 SYSCALLS = Path("testcases/kernel/syscalls")
 REQUIRED_SHARE = 0.97
-# LTP ends most tests itself after 30 seconds.
-DEADLINE = 180
+# LTP ends most tests itself after 30 seconds, times this.
+SLOWNESS = int(os.environ.get("LTP_TIMEOUT_MUL", "1"))
+DEADLINE = 180 * SLOWNESS
 # A test is left out if its source has one of these.
 LEFT_OUT = re.compile(
     r"""CVE                                      # It exercises a vulnerability.
     | \.taint_check | tst_fuzzy_sync             # It tries to crash the kernel.
     | \b[AP]F_(INET6?|PACKET|NETLINK|ALG|VSOCK|CAN|RDS)\b | tst_net | tst_netdevice
     | \.needs_(root|device|rofs|devfs|overlay|hugetlbfs|cgroup_ctrls)\b | tst_require_root
-    | \.(mount_device|format_device|all_filesystems|hugepages)\b  # It changes the machine.
+    | \.(mount_device|format_device|all_filesystems|hugepages|save_restore)\b
+                                                 # It changes the machine.
     """,
     re.VERBOSE,
 )
-PASSED, HUNG = "passed", "hung"
+# These need a descriptor that is no queue, and take the root folder for it.
+OPEN_THE_ROOT = ("mq_notify01", "mq_timedreceive01", "mq_timedsend01")
+PASSED, HUNG, SKIPPED = "passed", "hung", "status 32"
 
 
 @dataclass(frozen=True)
@@ -122,6 +127,17 @@ def build(checkout: Path, work: Path, sources: list[Path]) -> None:
     staged.rename(work / "bin")
 
 
+def find_kernel_config(folder: Path) -> Path:
+    """Copies the running kernel's configuration into the folder, if it can be found."""
+    copy, in_proc = folder / "kernel-config", Path("/proc/config.gz")
+    in_boot = Path(f"/boot/config-{os.uname().release}")
+    if in_proc.exists():
+        copy.write_bytes(gzip.decompress(in_proc.read_bytes()))
+    elif in_boot.exists():
+        shutil.copy(in_boot, copy)
+    return copy
+
+
 class Runner:
     """Runs tests from a folder that the ordinary user can reach, each in a folder of its own."""
 
@@ -131,16 +147,20 @@ class Runner:
         self.logs.mkdir(exist_ok=True)
         self.bin = shutil.copytree(work / "bin", stage / "testcases/bin")
         self.limen = [shutil.copy(limen, stage), "run", *options]
+        # Some tests look up the kernel's options. The copy is the same in both places.
+        self.config = find_kernel_config(self.bin)
         self.user = pwd.getpwnam("nobody") if os.geteuid() == 0 else None
 
     def run(self, test: Test, place: str) -> str:
         log = self.logs / f"{test.name}.{place}"
         with tempfile.TemporaryDirectory(dir=self.stage) as folder:
             variables = {"PATH": f"{self.bin}:/usr/bin:/bin", "TMPDIR": folder}
-            variables["LTPROOT"] = str(self.stage)
+            variables |= {"LTPROOT": str(self.stage), "KCONFIG_PATH": str(self.config)}
+            variables["LTP_TIMEOUT_MUL"] = str(SLOWNESS)
             command = [str(self.bin / test.command[0]), *test.command[1:]]
             if place == "inside":
                 grants = ["--ro", str(self.bin), "--rw", folder]
+                grants += ["--ro", "/"] if test.name in OPEN_THE_ROOT else []
                 passed_on = [f"--env={name}={value}" for name, value in variables.items()]
                 command = [*self.limen, *grants, *passed_on, "--", *command]
             if self.user:
@@ -230,12 +250,16 @@ def main() -> int:
         runner = Runner(Path(stage), work, arguments.limen, arguments.option)
         new = [test for test in tests if test.name not in native]
         native |= runner.run_all(new, "natively", arguments.jobs)
+        # Some tests measure time or pick keys, which their neighbours disturb.
+        if not arguments.no_retry:
+            failed = [test for test in new if native[test.name] not in (PASSED, SKIPPED)]
+            native |= runner.run_all(failed, "natively", 1)
         cache.write_text(json.dumps(native, indent=0))
         tests = [test for test in tests if native[test.name] == PASSED]
         if not tests:
             sys.exit(f"ltp: none of the chosen tests passes natively; see {runner.logs}")
         inside = runner.run_all(tests, "inside", arguments.jobs)
-        # Some tests measure time, which their neighbours disturb. A hang gets no second try.
+        # A hang gets no second try.
         failed = [test for test in tests if inside[test.name] not in (PASSED, HUNG)]
         if not arguments.no_retry:
             inside |= runner.run_all([test for test in failed if test.name not in known], "inside", 1)
