@@ -88,9 +88,15 @@ CASE(file_size)
 	HOLDS("f", "01ABC");
 }
 
+static void spin(void)
+{
+	for (;;)
+		;
+}
+
 CASE(processor_time)
 {
-	int status = reap(CHILD(limit(RLIMIT_CORE, 0, 0); limit(RLIMIT_CPU, 1, 5); for (;;);));
+	int status = reap(CHILD(limit(RLIMIT_CORE, 0, 0); limit(RLIMIT_CPU, 1, 5); spin()));
 
 	EQ(WTERMSIG(status), SIGXCPU);
 }
