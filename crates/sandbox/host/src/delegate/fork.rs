@@ -22,7 +22,7 @@ use super::spill::Spill;
 use super::{Parts, Process, Run};
 use crate::fault::Result;
 use crate::rpc::{self, Method, SOCKET};
-use crate::say::say;
+use crate::say::{cause, say};
 use crate::spawn::{self, Shared};
 use crate::sys::{self, lock, word};
 
@@ -130,6 +130,13 @@ impl Seed {
             });
         // The sandbox has ended meanwhile, or has a delegate already.
         let Ok((sandbox, inbox)) = found else {
+            // One that started with its region does not wait on the channel. It is the keeper's child.
+            if let (Some(sandbox), Some(_), Err(error)) = (sandbox, &shared, found.map(drop)) {
+                if error != Errno::SRCH {
+                    say(format_args!("cannot set a delegate up: {}", cause(error)));
+                    sys::kill(sandbox, libc::SIGKILL);
+                }
+            }
             sys::exit(0)
         };
         self.set_up(sandbox, inbox, shared, is_fresh)

@@ -133,6 +133,12 @@ impl Job {
         }
     }
 
+    /// Whether a child's wait status says that the zygote has given up, and has said why.
+    pub fn is_zygotes_failure(&self, pid: i32, status: i32) -> bool {
+        let has_failed = libc::WIFEXITED(status) && libc::WEXITSTATUS(status) != 0;
+        self.zygote == Some(pid) && has_failed
+    }
+
     /// Takes a change of one of the keeper's children.
     pub fn note_change(&mut self, pid: i32, status: i32) {
         let has_ended = !libc::WIFSTOPPED(status) && !libc::WIFCONTINUED(status);

@@ -134,6 +134,8 @@ unsafe fn start(
     _ = rustix::stdio::dup2_stdin(null);
     _ = rustix::stdio::dup2_stdout(null);
     let Ok(mut first) = rpc::receive(&rpc_socket.0, RecvFlags::empty()) else {
+        drop((rpc_socket.0, event_socket.0));
+        crate::containment::kill_all(&run.ids, |_| true);
         while sys::reap(true).is_ok() {}
         return Ok(None);
     };

@@ -43,6 +43,7 @@ pub struct Keeper {
     /// Made at the first call.
     ipc: Option<ipc::Server>,
     has_failed: bool,
+    is_aborted: bool,
     counters: [u64; 6],
     calls: BTreeSet<&'static str>,
 }
@@ -59,6 +60,7 @@ impl Keeper {
             children: sys::signalfd(1 << (libc::SIGCHLD - 1))?,
             ipc: None,
             has_failed: false,
+            is_aborted: false,
             counters: [0; 6],
             calls: BTreeSet::new(),
         };
@@ -95,6 +97,8 @@ impl Keeper {
             {
                 Some(SUPERVISOR) => self.read_supervisor(),
                 Some(CHILDREN) if !self.reap() => break,
+                // A look at /proc can fail, or miss a process that forks and exits.
+                None if self.is_aborted => self.abort(),
                 Some(CHILDREN) | None => {}
                 Some(GATE) => self.open_gate(),
                 Some(IPC) => self.serve_ipc(),
@@ -122,13 +126,18 @@ impl Keeper {
         Ok((status, stats))
     }
 
+    /// Kills all of the run's processes, and fails the run.
+    fn abort(&mut self) {
+        (self.is_aborted, self.has_failed) = (true, true);
+        containment::kill_all(&self.run.ids, |_| true);
+    }
+
     fn read_supervisor(&mut self) {
         let mut bytes = [0; 64];
         let Ok(len @ 1..) = rustix::io::read(&self.job.supervisor, &mut bytes) else {
             say("the supervisor was killed, so the program has been ended");
             _ = epoll::delete(&self.set, &self.job.supervisor);
-            self.has_failed = true;
-            return containment::kill_all(&self.run.ids, |_| true);
+            return self.abort();
         };
         for signal in bytes[..len].iter().map(|&byte| byte.into()) {
             if matches!(signal, SIGHUP | SIGINT | SIGQUIT | SIGTERM) {
@@ -143,7 +152,12 @@ impl Keeper {
         _ = rustix::io::read(&self.children, &mut [0; 128]);
         loop {
             match sys::reap(false) {
-                Ok(Some((pid, status))) => self.job.note_change(pid, status),
+                Ok(Some((pid, status))) => {
+                    if self.job.is_zygotes_failure(pid, status) {
+                        self.abort();
+                    }
+                    self.job.note_change(pid, status);
+                }
                 outcome => return outcome.is_ok(),
             }
         }
@@ -203,7 +217,10 @@ impl Keeper {
         });
         if let Some(delegate) = self.delegates.all.get(&token) {
             let fds: Vec<_> = answer.fds.iter().map(AsFd::as_fd).collect();
-            _ = rpc::send(&delegate.rpc_socket, &answer.words, &answer.bytes, &fds);
+            // Without an answer it would wait for ever.
+            if rpc::send(&delegate.rpc_socket, &answer.words, &answer.bytes, &fds).is_err() {
+                self.note_end(token);
+            }
         }
     }
 

@@ -141,6 +141,14 @@ impl Below {
         }
     }
 
+    /// The folder that the lookup has opened for reading, if the path ends there.
+    pub fn as_opened(&self) -> Option<&Fd> {
+        match &self.folder {
+            Folder::Temporary(fd) if self.path() == b"." => Some(fd),
+            _ => None,
+        }
+    }
+
     /// The path, without its NUL.
     pub fn path(&self) -> &[u8] {
         &self.path[..self.path.len() - 1]

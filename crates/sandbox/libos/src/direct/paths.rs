@@ -97,6 +97,16 @@ fn kind_of(file: &Fd) -> Result<Kind> {
 fn open_below(below: &Below, flags: u32, mode: u32) -> Result<(Fd, Kind)> {
     const NEW: u32 = O_CREAT | O_EXCL;
     let classified = |fd: Fd| kind_of(&fd).map(|kind| (fd, kind));
+    // Landlock's check takes longer with each folder above, so it is not worth making twice.
+    if let Some(folder) = below
+        .as_opened()
+        .filter(|_| flags & (O_ACCMODE | O_PATH | O_CREAT) == 0)
+    {
+        return Ok((
+            Fd::own(folder.control(F_DUPFD, 0).map_err(|_| UNKNOWN)?),
+            Kind::Plain,
+        ));
+    }
     if flags & (O_DIRECTORY | O_PATH) != 0 {
         return Ok((below.open(flags, mode)?, Kind::Plain));
     }
