@@ -40,7 +40,9 @@ static MOVED: Locked<Vec<u64>> = Locked::new(Vec::new());
 pub fn add(parent: usize, name: &'static [u8], node: Node<'static>) {
     let (mut map, children) = (MAP.borrow_mut(), Vec::new());
     let index = map.len();
-    map.get_mut(parent).map(|it| it.children.push(index));
+    if let Some(parent) = map.get_mut(parent) {
+        parent.children.push(index);
+    }
     map.push(Entry {
         parent,
         name,

@@ -191,10 +191,11 @@ fn wait(id_type: u32, id: i32, options: u32, usage_at: usize) -> Result<Option<I
             Some(child) => break child,
             None if options & WNOHANG != 0 => return Ok(None),
             // As in Linux, a child that has ended comes before a handler, such as its own `SIGCHLD`'s.
-            None => match token.wait(NEVER) {
-                Err(errno) => break poll(id_type, id, options)?.ok_or(errno)?,
-                Ok(()) => {}
-            },
+            None => {
+                if let Err(errno) = token.wait(NEVER) {
+                    break poll(id_type, id, options)?.ok_or(errno)?;
+                }
+            }
         }
     };
     if info.code <= CLD_DUMPED as i32 && options & WNOWAIT == 0 {
