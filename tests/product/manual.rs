@@ -166,3 +166,20 @@ fn each_exported_series_applies_and_none_is_overwritten() {
     assert!(output.contains("\"out/sbpf\" exists"), "{output}");
     assert!(output.ends_with("\nsbpf\n"), "{output}");
 }
+
+#[test]
+fn the_filter_is_short_and_the_manual_has_each_of_its_calls() {
+    let read = |path| fs::read_to_string(root().join(path)).unwrap();
+    let (source, manual) = (
+        read("crates/sandbox/libos/src/platform/process/filter.rs"),
+        read("docs/sandbox.md"),
+    );
+    let rules = source.split("pub fn install").next().unwrap();
+    let name = |rest: &str| rest.split(',').next().unwrap().to_owned();
+    let calls: std::collections::BTreeSet<_> = rules.split("Sysno::").skip(1).map(name).collect();
+    assert!((30..=50).contains(&calls.len()), "{calls:?}");
+    let table = manual.split("### The filter").nth(1).unwrap();
+    for call in calls {
+        assert!(table.contains(&format!("`{call}`")), "{call} has no reason");
+    }
+}

@@ -28,8 +28,8 @@ pub use self::back_end::{
     break_start, catch_up_with_time, check_copy, check_mappable, clock, cpuid, cycles, deliver,
     end_loan, exit, first_stack_limit, fork, is_debug, last_yield, map, map_file, map_private,
     open, pin, protect, remap, residency, seal, served_path, share, shortage, sleep,
-    slow_memory_call, start_vproc, true_size, unmap, unpin, vet, wake, wake_delegate, wake_shared,
-    write_back, yield_now,
+    slow_memory_call, start_vproc, unmap, unpin, vet, wake, wake_delegate, wake_shared, write_back,
+    yield_now,
 };
 #[cfg(feature = "enclave")]
 use self::enclave as back_end;

@@ -1,15 +1,13 @@
 //! Calls about the process and the machine.
 
 use limen_protocol::call::NO_HANDLE;
-use limen_protocol::layout::Setting;
 use limen_protocol::request;
 use linux_raw_sys::general::*;
-use syscalls::Sysno;
 
 use crate::kernel::BOOT;
 use crate::link::{self, Slot};
 use crate::task::thread::Thread;
-use crate::{Errno, Result, cpu, direct, user};
+use crate::{Errno, Result, cpu, user};
 
 /// The most random bytes for one call, which holds the lock throughout.
 const MAX_RANDOM: usize = 1 << 25;
@@ -40,10 +38,6 @@ pub fn uname(to: usize) -> Result {
 }
 
 pub fn sysinfo(to: usize) -> Result {
-    if link::is_direct() && link::setting(Setting::LimitsMemory) == 0 {
-        // SAFETY: it writes to the program's memory.
-        return unsafe { direct::call(Sysno::sysinfo, [to]) };
-    }
     let mut slot = Slot::take();
     slot.call(NO_HANDLE, request::Sysinfo {})?;
     user::deliver(slot.bytes(0, SYSINFO_SIZE), to).map(|()| 0)

@@ -200,12 +200,6 @@ impl PathRef {
         let mut slot = Slot::take();
         self.call_in(&mut slot, request)?;
         user::deliver(slot.bytes(0, size_of::<T>()), to)?;
-        let file = self.start.as_deref().filter(|_| self.path.is_empty());
-        match (R::OP, file.and_then(platform::true_size)) {
-            (Op::Stat, Some(size)) => user::write(to + offset_of!(stat, st_size), size)?,
-            (Op::Statx, Some(size)) => user::write(to + offset_of!(statx, stx_size), size)?,
-            _ => {}
-        }
         drop(slot);
         match (R::OP, self.node.as_ref().and_then(procfs::Node::counts)) {
             (Op::Stat, Some([links, size])) => {

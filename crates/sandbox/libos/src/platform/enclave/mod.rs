@@ -46,7 +46,7 @@ pub use self::memory::{
     advise, break_start, map, map_private, pin, protect, remap, residency, shortage, unmap, unpin,
     write_back,
 };
-pub use self::opening::{open, true_size};
+pub use self::opening::open;
 pub use self::owner::await_secrets;
 pub use self::start::start_vproc;
 pub use self::terms::{admits_signal, is_debug, vet};

@@ -67,8 +67,3 @@ pub fn open(
     }
     on_host()
 }
-
-/// The host is asked only about files of its own.
-pub fn true_size(_file: &File) -> Option<usize> {
-    None
-}

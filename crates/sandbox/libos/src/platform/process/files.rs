@@ -27,12 +27,6 @@ pub fn open(
     on_host()
 }
 
-/// The size of a file, if the host's word on it does not count.
-#[inline]
-pub fn true_size(_file: &File) -> Option<usize> {
-    None
-}
-
 /// May take a new pipe over.
 pub fn adopt_pipe(_ends: &[Rc<File>; 2], _flags: u32) -> Result<()> {
     Ok(())

@@ -178,8 +178,6 @@ const DIRECT: &[Rule<'static>] = &[
             OneOf(Low(2), io::SOCKET_OPTIONS),
         ],
     ),
-    // The C library asks for the size of memory in `qsort`.
-    allow(Sysno::sysinfo, &[]),
     // Waiting for local files.
     allow(Sysno::ppoll, &[]),
     allow(Sysno::epoll_ctl, &[]),

@@ -26,9 +26,7 @@ pub use self::channel::{
 };
 pub use self::clock::{clock, cycles};
 pub(super) use self::entry::on_interrupt;
-pub use self::files::{
-    adopt_eventfd, adopt_pipe, check_mappable, end_loan, map_file, open, true_size,
-};
+pub use self::files::{adopt_eventfd, adopt_pipe, check_mappable, end_loan, map_file, open};
 pub use self::fork::fork;
 pub use self::signals::{die, has_signals, ignore_signal, reap_automatically, stop, take_signals};
 pub use self::start::{seal, start_vproc};
