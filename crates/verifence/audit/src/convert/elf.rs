@@ -8,6 +8,7 @@ use super::{add_string, string};
 const PROGBITS: u32 = 1;
 const SYMTAB: u32 = 2;
 const STRTAB: u32 = 3;
+const RELA: u32 = 4;
 const NOBITS: u32 = 8;
 const REL: u32 = 9;
 const EXECUTABLE: u64 = 4;
@@ -179,6 +180,36 @@ impl Elf {
             symbols,
             symbol_table,
         })
+    }
+
+    /// Turns each table of code's relocations that has addends, all 0, into one without them.
+    /// Old compilers wrote such tables, and libbpf ignores them. Says whether there was one.
+    pub fn drop_addends(&mut self) -> Result<bool> {
+        let mut any = false;
+        for at in 0..self.sections.len() {
+            let table = &self.sections[at];
+            let code = self.sections.get(table.target).filter(|it| it.is_code());
+            let Some(code) = code.filter(|_| table.kind == RELA) else {
+                continue;
+            };
+            let (name, mut relocations) = (format!(".rel{}", code.name), Vec::new());
+            for record in table.data.chunks_exact(24) {
+                let [offset, kind, symbol, addend] = fields(record, [8, 4, 4, 8]);
+                let (kind, symbol) = (kind as u32, symbol as usize);
+                ensure!(symbol < self.symbols.len(), "a relocation has no symbol");
+                ensure!(addend == 0, "a relocation has an addend");
+                relocations.push(Relocation {
+                    offset,
+                    kind,
+                    symbol,
+                });
+            }
+            let table = &mut self.sections[at];
+            (table.name, table.kind, table.entry_size) = (name, REL, 16);
+            table.relocations = relocations;
+            any = true;
+        }
+        Ok(any)
     }
 
     pub fn find(&self, name: &str) -> Option<usize> {

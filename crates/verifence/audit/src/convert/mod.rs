@@ -33,6 +33,9 @@ pub fn convert(bytes: &[u8]) -> Result<Converted> {
     let mut types = parsed.flatten().unwrap_or_default();
     let mut assumed = Vec::new();
 
+    if elf.drop_addends().context("it cannot be converted")? {
+        assumed.push(".rela sections are plain relocations".into());
+    }
     programs::define_functions(&mut elf, &mut assumed);
     programs::expose_text(&mut elf, &mut types, &mut assumed).context("its BTF is damaged")?;
     let undefined = programs::poison_undefined(&mut elf, &types);
