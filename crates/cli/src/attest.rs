@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -146,6 +146,15 @@ fn variables(args: &Args) -> Result<BTreeMap<Vec<u8>, Vec<u8>>> {
     Ok(all)
 }
 
+/// An endpoint here is one host and one port, and no range.
+fn addresses(endpoint: &Endpoint) -> Result<Vec<SocketAddr>> {
+    let found = endpoint
+        .to_string()
+        .to_socket_addrs()
+        .map(Iterator::collect);
+    found.with_context(|| format!("cannot find '{endpoint}'"))
+}
+
 fn verify(args: &Args, quote: &[u8]) -> Result<Evidence> {
     let collateral = match (&args.collateral, &args.pccs) {
         _ if limen_dcap::is_from_test_root(quote)? => test_root::collateral(),
@@ -174,7 +183,7 @@ pub fn listen(flag: Option<&Endpoint>, enclave: &Enclave) -> Result<Option<TcpLi
     let address = address.context(
         "the enclave waits for its owner, so say where: --attest ADDR:PORT (enclave.attest in a manifest)",
     )?;
-    let listener = TcpListener::bind(&address.resolve()?[..]);
+    let listener = TcpListener::bind(&addresses(address)?[..]);
     listener
         .map(Some)
         .with_context(|| format!("cannot wait for the owner at {address}"))
@@ -182,7 +191,7 @@ pub fn listen(flag: Option<&Endpoint>, enclave: &Enclave) -> Result<Option<TcpLi
 
 fn connect(address: &Endpoint) -> Result<TcpStream> {
     let mut outcome = Err(io::ErrorKind::AddrNotAvailable.into());
-    for address in address.resolve()? {
+    for address in addresses(address)? {
         outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
     }
     outcome.with_context(|| format!("no enclave waits for its owner at {address}"))

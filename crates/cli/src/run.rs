@@ -11,7 +11,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use clap::builder::{OsStringValueParser, RangedU64ValueParser, TypedValueParser};
 use limen_host::{MAX_DELEGATES, MAX_VPROCS, OWN_FAILURE, Sandbox, Used};
-use limen_policy::{Draft, Endpoint, Learnt, Manifest, Size, quoted};
+use limen_policy::{Draft, Endpoint, Learnt, Manifest, NameServer, Size, quoted};
 
 const WRONG_USAGE: u8 = 2;
 
@@ -61,15 +61,25 @@ pub struct Args {
     /// Let it serve on this address. Port 0 is any port
     #[arg(long, value_name = "ADDR:PORT")]
     listen: Vec<Endpoint>,
-    /// Let it connect or send to this address. Port 0 is any port
-    #[arg(long, value_name = "ADDR:PORT")]
+    /// Let it connect or send to this host, such as example.org:443, *.example.org:443 or
+    /// 10.0.0.0/8:8000-8099. Port 0 is any port
+    #[arg(long, value_name = "HOST:PORT")]
     connect: Vec<Endpoint>,
+    /// Look those hosts up at this name server [default: as the system does]
+    #[arg(long, value_name = "ADDR[:PORT]")]
+    dns: Option<NameServer>,
     /// Let it use this Unix socket. @NAME is an abstract one
     #[arg(long, value_name = "PATH")]
     unix: Vec<PathBuf>,
     /// Pass a variable on, or set it
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(parse_variable))]
     env: Vec<(OsString, Option<OsString>)>,
+    /// Pass this descriptor on. <(command), make's jobserver and systemd's sockets need no flag
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(0..))]
+    fd: Vec<i32>,
+    /// Add a line of JSON to this file for each denial
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
     /// The most memory that each of its processes may take, such as 512M
     #[arg(long, value_name = "SIZE")]
     max_memory: Option<Size>,
@@ -216,6 +226,9 @@ fn manifest(args: &Args) -> Result<Manifest> {
     manifest.delegate_all |= args.delegate_all;
     manifest.listen.extend_from_slice(&args.listen);
     manifest.connect.extend_from_slice(&args.connect);
+    manifest.dns = args.dns.map(|server| server.0).or(manifest.dns);
+    manifest.descriptors.extend_from_slice(&args.fd);
+    manifest.log = args.log.clone().or(manifest.log);
     manifest.unix.extend_from_slice(&args.unix);
     manifest.environment.extend(args.env.iter().cloned());
     let limits = &mut manifest.limits;
@@ -234,6 +247,11 @@ pub fn prepare(args: &Args) -> Result<(Sandbox, Manifest)> {
     let manifest = manifest(args)?;
     let mut sandbox = Sandbox::new(args.command.clone());
     sandbox.apply(&manifest)?;
+    sandbox.pass_named_descriptors();
+    // An enclave's variables are for its manifest to choose.
+    if args.backend == Backend::Process {
+        sandbox.pass_announced_descriptors();
+    }
     sandbox.vprocs = args.vprocs.unwrap_or(sandbox.vprocs);
     sandbox.delegates = args.delegates;
     sandbox.io = match args.io {

@@ -10,14 +10,7 @@ use crate::wire::pattern;
 fn bash(place: &Place, site: &Site, script: &str) -> String {
     let mut command = place.command(site.dir(), "bash", &["-c", script]);
     let outcome = run(command.env("HOME", site.dir())).exits(0);
-    // git does without its system's settings, and copies the objects that it may not link.
-    let is_hint = |line: &str| {
-        line.starts_with("limen run: denied reading '/etc/gitconfig'")
-            || (line.starts_with("limen run: denied changing") && line.contains("/.git/objects/"))
-    };
-    let lines = outcome.stderr.split_inclusive('\n');
-    let said = lines.filter(|line| !is_hint(line));
-    outcome.text() + &said.collect::<String>()
+    outcome.text() + &outcome.stderr
 }
 
 #[test]

@@ -451,9 +451,7 @@ fn hints_name_the_flag_once_and_stay_text() {
             format!("limen run: denied creating '{root}/ro/0'; allow it with --rw {root}/ro"),
         ];
         assert_eq!(hints[..3], expected);
-        assert_eq!(
-            hints[20..],
-            ["limen run: more was denied; no further hints follow"]
-        );
+        assert_eq!(hints.len(), 4, "{hints:?}");
+        assert!(hints[3].ends_with(&format!("--rw {root}/ro/file --rw {root}/ro")));
     });
 }

@@ -362,9 +362,10 @@ impl Guest {
     #[track_caller]
     pub fn finish(mut self) -> Vec<String> {
         let status = match self.driver {
-            Driver::Raw(remote) => {
-                drop(remote);
-                0
+            // Only a run that fails prints its hints.
+            Driver::Raw(mut remote) => {
+                remote.syscall(SYS_exit_group, &[Value(1)]);
+                1
             }
             Driver::Forged(forger) => {
                 forger.kill();

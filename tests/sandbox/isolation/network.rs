@@ -99,9 +99,8 @@ fn connect_allows_its_address_alone() {
         let unspecified = [&[0, 0], &ip(other_udp)[2..]].concat();
         assert_eq!(guest.send(socket, 0, &unspecified), Err(Errno::AFNOSUPPORT));
 
-        let hint = format!(
-            "limen run: denied connecting to {other}; allow it with --connect {other} or --net"
-        );
+        let hint =
+            format!("limen run: denied connecting to {other}; allow it with --connect {other}");
         assert_eq!(guest.finish()[0], hint);
         silent.set_nonblocking(true).unwrap();
         assert_eq!(silent.recv(&mut [0; 8]).unwrap_err().kind(), WouldBlock);
@@ -121,7 +120,7 @@ fn listening_needs_its_flag() {
         }
         let unbound = guest.socket(AF_INET, SOCK_STREAM, 0).unwrap();
         assert_eq!(guest.listen(unbound).err(), DENIED);
-        assert!(guest.finish()[0].ends_with("--listen 127.0.0.1:0 or --net"));
+        assert!(guest.finish()[0].ends_with("--listen 127.0.0.1:0"));
 
         // A client may pick its source address, but not turn that into a server.
         let mut guest = start(&[

@@ -1,6 +1,6 @@
 //! What to run, and what it may reach.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
@@ -43,6 +43,8 @@ pub struct Sandbox {
     pub command: Vec<OsString>,
     /// Its whole environment.
     pub environment: BTreeMap<OsString, OsString>,
+    /// The caller's descriptors that it gets beyond 0 to 2.
+    pub(crate) descriptors: BTreeSet<RawFd>,
     /// What it may reach.
     pub grants: Grants,
     /// How much it may take.
@@ -78,6 +80,7 @@ impl Sandbox {
         Self {
             command,
             environment: default_environment(),
+            descriptors: BTreeSet::new(),
             grants: Grants::default(),
             limits: Limits::default(),
             vprocs: crate::sys::cpus().min(MAX_VPROCS),
@@ -100,7 +103,7 @@ impl Sandbox {
         self.environment.extend(manifest.variables());
         self.limits = manifest.limits;
         self.delegate_all = manifest.delegate_all;
-        Ok(())
+        (manifest.descriptors.iter()).try_for_each(|&fd| self.pass_descriptor(fd))
     }
 
     /// Whether the library OS writes behind and reads ahead.

@@ -14,6 +14,7 @@ mod calls;
 mod config;
 mod containment;
 mod delegate;
+mod descriptors;
 mod gate;
 mod ipc;
 mod keeper;

@@ -10,7 +10,7 @@ use rustix::io::{Errno, Result};
 use crate::rpc::{Method, Packet, call_with};
 
 /// How many of the latest records each table keeps.
-const ROOM: [usize; 7] = [4096, 4096, 4096, 1024, 1024, 1024, 1024];
+const ROOM: [usize; 6] = [4096, 4096, 1024, 1024, 1024, 1024];
 
 /// A delegate's side.
 pub struct Client;

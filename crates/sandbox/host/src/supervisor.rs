@@ -9,6 +9,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use limen_broker::Broker;
 use limen_protocol::layout::{MAX_DELEGATES, MAX_VPROCS};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
@@ -61,6 +62,7 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
     keeper::raise_file_limit();
 
     let is_learning = recorder.is_some();
+    let broker = Broker::new(&sandbox.grants, is_learning)?;
     let (policy, tmp) = Policy::new(&sandbox.grants, program, recorder)?;
     let null = File::options().read(true).write(true).open("/dev/null");
     let null = OwnedFd::from(null.context("cannot open /dev/null")?);
@@ -77,7 +79,7 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
         return Err(std::io::Error::last_os_error()).context("cannot start the keeper");
     }
     let Some(keeper) = Pid::from_raw(child) else {
-        drop((ours, signals));
+        drop((ours, signals, broker));
         // SAFETY: the child has one thread, and ends without returning into the supervisor's callers.
         unsafe {
             let status = keeper::run(sandbox, &caller, program, (policy, tmp), theirs, null);
@@ -88,6 +90,8 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
     // Whoever reads the program's output must see it end when the program closes it.
     _ = rustix::stdio::dup2_stdin(&null);
     _ = rustix::stdio::dup2_stdout(&null);
+    sandbox.close_descriptors();
+    let broker = broker.start()?;
 
     sandbox.after_fork.iter().for_each(|start| start());
     let relayed = relay(&signals, &ours, keeper, caller.ids.parent);
@@ -115,7 +119,9 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
         sys::raise_default(libc::SIGINT);
     }
     let status = status.exit_status().and_then(|code| code.try_into().ok());
-    Ok(status.unwrap_or(OWN_FAILURE))
+    Ok(broker
+        .finish(status.unwrap_or(OWN_FAILURE))
+        .unwrap_or(OWN_FAILURE))
 }
 
 /// Returns when the keeper has ended. True if the program died of a `SIGINT` that our parent

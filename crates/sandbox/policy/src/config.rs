@@ -7,6 +7,8 @@ use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+use crate::Endpoint;
+
 /// What the program may reach beyond the default policy.
 #[derive(Clone, Debug, Default)]
 pub struct Grants {
@@ -26,12 +28,16 @@ pub struct Grants {
     pub home: Option<PathBuf>,
     /// All TCP and UDP traffic.
     pub net: bool,
-    /// Addresses to serve on. Port 0 is any port.
-    pub listen: Vec<SocketAddr>,
-    /// Addresses to connect or send to. Port 0 is any port.
-    pub connect: Vec<SocketAddr>,
+    /// Addresses to serve on. None of them is a name.
+    pub listen: Vec<Endpoint>,
+    /// Hosts and addresses to connect or send to.
+    pub connect: Vec<Endpoint>,
+    /// The name server that knows those hosts, in place of the system's.
+    pub dns: Option<SocketAddr>,
     /// Unix sockets, by path or as `@name`.
     pub unix: Vec<PathBuf>,
+    /// The file that gets a line for each denial.
+    pub log: Option<PathBuf>,
 }
 
 /// How much the program may take. `None` leaves only the host's own limit.
@@ -60,6 +66,8 @@ pub struct Used {
     pub listen: BTreeSet<SocketAddr>,
     /// Addresses that it connected or sent to.
     pub connect: BTreeSet<SocketAddr>,
+    /// The same for hosts that it looked up first, as `name:port`.
+    pub hosts: BTreeSet<String>,
     /// Unix sockets, by path or as `@name`.
     pub unix: BTreeSet<PathBuf>,
 }

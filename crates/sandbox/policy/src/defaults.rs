@@ -11,6 +11,7 @@ pub const READ: &[&str] = &[
     "/etc/alternatives",
     "/etc/debian_version",
     "/etc/gai.conf",
+    "/etc/gnutls/config",
     "/etc/group",
     "/etc/host.conf",
     "/etc/hosts",

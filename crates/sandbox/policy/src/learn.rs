@@ -68,14 +68,18 @@ impl Recorder {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             };
             let path = [PathBuf::from(OsStr::from_bytes(text))];
-            let address = String::from_utf8_lossy(text).parse::<std::net::SocketAddr>();
+            let text = String::from_utf8_lossy(text);
+            let address = text.parse::<std::net::SocketAddr>();
             match *what {
                 what if what == Use::Examined as u8 => used.examined.extend(path),
                 what if what == Use::Read as u8 => used.read.extend(path),
                 what if what == Use::Write as u8 => used.write.extend(path),
                 what if what == Use::Listen as u8 => used.listen.extend(address),
-                what if what == Use::Connect as u8 => used.connect.extend(address),
                 what if what == Use::Named as u8 => used.named.extend(path),
+                what if what == Use::Connect as u8 => match address {
+                    Ok(address) => _ = used.connect.insert(address),
+                    Err(_) => _ = used.hosts.insert(text.into()),
+                },
                 _ => used.unix.extend(path),
             }
             notes = rest;

@@ -13,13 +13,15 @@
 // Most of this crate is public only so that limen-host can reach it.
 #![allow(missing_docs)]
 
+pub mod broker;
 mod config;
 mod configuration;
 mod defaults;
+pub mod denial;
 mod dirs;
+pub mod endpoint;
 pub mod fault;
 pub mod fs;
-pub mod hints;
 pub mod ids;
 pub mod learn;
 mod manifest;
@@ -34,13 +36,14 @@ pub mod view;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use config::{Grants, Limits, Used, default_environment};
+pub use endpoint::Endpoint;
 pub use manifest::{
-    Draft, Enclave, EnclaveRun, Endpoint, Learnt, Manifest, Mistake, Size, VERSION, signal_names,
+    Draft, Enclave, EnclaveRun, Learnt, Manifest, Mistake, NameServer, Size, VERSION, signal_names,
 };
 pub use policy::Policy;
 pub use say::quoted;
 
 /// Locks a mutex. A panic ends the delegate, so nobody meets a poisoned one.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

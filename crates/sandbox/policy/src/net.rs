@@ -1,26 +1,32 @@
 //! Which IP addresses the program may use.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use crate::Grants;
 use crate::fault::{Result, fail};
-use crate::learn::Use;
-use crate::lock;
-use crate::{Policy, hints};
+use crate::{Endpoint, Grants, Policy, lock};
+
+pub const DNS_PORT: u16 = 53;
 
 /// At least this many of the latest senders can be answered.
 const SENDERS: usize = 4096;
+/// The most addresses that are kept as admitted.
+const MAX_ADMITTED: usize = 4096;
+/// For how long datagrams go to a named host without asking the broker again.
+const ADMITTED_FOR: Duration = Duration::from_secs(5);
 
 pub struct Network {
     pub all: bool,
-    pub listen: Vec<SocketAddr>,
-    pub connect: Vec<SocketAddr>,
+    pub listen: Vec<Endpoint>,
+    pub connect: Vec<Endpoint>,
     /// Who has sent a datagram to a served address: the latest, and those before.
     pub(crate) senders: Mutex<[HashSet<SocketAddr>; 2]>,
+    /// Where the broker has let datagrams go: the address that each stands for, and when.
+    pub(crate) admitted: Mutex<HashMap<SocketAddr, (SocketAddr, Instant)>>,
 }
 
 /// An IPv4 address is the same in its IPv6 form.
@@ -60,18 +66,66 @@ pub fn anywhere(family: i32) -> SocketAddr {
     }
 }
 
-fn covers_port(rule: &SocketAddr, address: &SocketAddr) -> bool {
-    rule.port() == 0 || rule.port() == address.port()
+/// An address in the form that a socket of that family takes.
+pub fn for_family(address: SocketAddr, is_ipv6: bool) -> SocketAddr {
+    match address.ip() {
+        IpAddr::V4(ip) if is_ipv6 => (ip.to_ipv6_mapped(), address.port()).into(),
+        _ => address,
+    }
+}
+
+/// Puts another address into a `struct sockaddr` that [`parse`] has taken.
+pub fn replace(address: &mut [u8], new: SocketAddr) {
+    address[2..4].copy_from_slice(&new.port().to_be_bytes());
+    match for_family(new, family(address) == Some(libc::AF_INET6)).ip() {
+        IpAddr::V4(ip) => address[4..8].copy_from_slice(&ip.octets()),
+        IpAddr::V6(ip) => {
+            (address.iter_mut().skip(8).zip(ip.octets())).for_each(|(to, byte)| *to = byte)
+        }
+    }
 }
 
 impl Network {
     pub fn new(grants: &Grants) -> Self {
         Self {
             all: grants.net,
-            listen: grants.listen.iter().map(canonical).collect(),
-            connect: grants.connect.iter().map(canonical).collect(),
+            listen: grants.listen.clone(),
+            connect: grants.connect.clone(),
             senders: Mutex::default(),
+            admitted: Mutex::default(),
         }
+    }
+
+    /// Whether any host is granted by name.
+    pub fn has_names(&self) -> bool {
+        !self.all && self.connect.iter().any(Endpoint::is_named)
+    }
+
+    /// Lets datagrams come from `real`, and seem to come from `apparent`.
+    pub(crate) fn admit(&self, real: SocketAddr, apparent: SocketAddr) {
+        let mut admitted = lock(&self.admitted);
+        if admitted.len() == MAX_ADMITTED {
+            let oldest = admitted
+                .iter()
+                .min_by_key(|(_, (_, at))| *at)
+                .map(|it| *it.0);
+            admitted.retain(|address, _| Some(*address) != oldest);
+        }
+        admitted.insert(real, (apparent, Instant::now()));
+    }
+
+    pub(crate) fn admitted_as(&self, real: &SocketAddr) -> Option<SocketAddr> {
+        Some(lock(&self.admitted).get(&canonical(real))?.0)
+    }
+
+    pub(crate) fn was_just_admitted(&self, to: &SocketAddr) -> bool {
+        let known = lock(&self.admitted).get(to).copied();
+        known.is_some_and(|(apparent, at)| apparent == *to && at.elapsed() < ADMITTED_FOR)
+    }
+
+    /// Whether a socket that does not serve may have a datagram from there.
+    pub fn may_hear(&self, sender: &SocketAddr) -> bool {
+        self.may_reach(sender) || self.admitted_as(sender).is_some()
     }
 
     pub fn record_sender(&self, sender: SocketAddr) {
@@ -87,16 +141,18 @@ impl Network {
     }
 
     pub fn may_serve(&self, address: &SocketAddr) -> bool {
-        let covers = |rule: &SocketAddr| {
-            let wild = rule.ip().is_unspecified() && (rule.is_ipv6() || address.is_ipv4());
-            (wild || rule.ip() == address.ip()) && covers_port(rule, address)
+        let covers = |rule: &Endpoint| {
+            // To serve on the unspecified address is to serve on all of them.
+            let is_wild = rule.covers_address(Ipv6Addr::UNSPECIFIED.into())
+                || (address.is_ipv4() && rule.covers_address(Ipv4Addr::UNSPECIFIED.into()));
+            (is_wild || rule.covers_address(address.ip())) && rule.covers_port(address.port())
         };
         self.all || self.listen.iter().any(covers)
     }
 
     pub fn may_reach(&self, address: &SocketAddr) -> bool {
-        let ip = address.ip().to_canonical();
-        let covers = |rule: &SocketAddr| rule.ip() == ip && covers_port(rule, address);
+        let covers =
+            |rule: &Endpoint| rule.covers_address(address.ip()) && rule.covers_port(address.port());
         self.all || self.connect.iter().any(covers)
     }
 
@@ -112,25 +168,5 @@ impl Policy {
         let local = rustix::net::getsockname(socket).ok();
         let local = local.and_then(|local| SocketAddr::try_from(local).ok());
         local.is_some_and(|it| it.port() != 0 && self.network.may_serve(&canonical(&it)))
-    }
-
-    pub fn check_serving(&self, address: &SocketAddr) -> Result<()> {
-        if self.network.may_serve(address)
-            || self.learns(Use::Listen, address.to_string().as_bytes())
-        {
-            return Ok(());
-        }
-        let flag = format!("--listen {address} or --net");
-        Err(hints::deny("listening on", &address.to_string(), &flag))
-    }
-
-    pub fn check_destination(&self, address: &SocketAddr) -> Result<()> {
-        if self.network.may_reach(address)
-            || self.learns(Use::Connect, address.to_string().as_bytes())
-        {
-            return Ok(());
-        }
-        let flag = format!("--connect {address} or --net");
-        Err(hints::deny("connecting to", &address.to_string(), &flag))
     }
 }

@@ -91,12 +91,14 @@ impl Policy {
                     .iter()
                     .flat_map(|it| it.layers.descriptors()),
             )
+            .chain(crate::broker::descriptor())
             .collect()
     }
 
     /// Keeps other threads out of its locks, so that a fork finds them free.
     pub fn lock_for_fork(&self) -> impl Sized {
         let recorder = self.recorder.as_ref().map(|it| lock(&it.noted));
-        (lock(&self.mounts.0), lock(&self.network.senders), recorder)
+        let network = (lock(&self.network.senders), lock(&self.network.admitted));
+        (lock(&self.mounts.0), network, recorder)
     }
 }

@@ -9,8 +9,6 @@ use crate::fs::file::Meta;
 
 #[derive(Clone, Copy)]
 pub enum Table {
-    /// The subjects of hints.
-    Hints,
     /// The socket files that the program made.
     Sockets,
     /// For each address that the kernel was given, the one that the program gave.

@@ -1,6 +1,5 @@
 //! Landlock rulesets: one that backs up the delegate's own checks, and one for the sandbox.
 
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
@@ -23,6 +22,9 @@ const KNOWN: ABI = ABI::V6;
 
 /// The first version that checks `ioctl` on devices.
 pub const IOCTL_ABI: u64 = 5;
+
+/// Each port takes a rule and a system call. With more ports, only the delegate checks them.
+const MAX_PORT_RULES: usize = 1024;
 
 const READ: BitFlags<AccessFs> = make_bitflags!(AccessFs::{ReadFile | ReadDir | IoctlDev});
 const WRITE: BitFlags<AccessFs> = make_bitflags!(AccessFs::{WriteFile | Truncate | IoctlDev});
@@ -112,12 +114,15 @@ pub fn for_delegate<'a>(
         (AccessNet::BindTcp, &network.listen),
         (AccessNet::ConnectTcp, &network.connect),
     ] {
-        if network.all || is_learning || rules.iter().any(|rule| rule.port() == 0) {
+        // The broker makes the connections to named hosts.
+        let rules = rules.iter().filter(|rule| !rule.is_named());
+        let numbers = rules.flat_map(|rule| rule.ports.clone());
+        if network.all || is_learning || numbers.clone().nth(MAX_PORT_RULES).is_some() {
             continue;
         }
         ruleset = ruleset.handle_access(right)?;
         let source = (right == AccessNet::BindTcp && !network.connect.is_empty()).then_some(0);
-        let numbers = rules.iter().map(SocketAddr::port).chain(source);
+        let numbers = numbers.chain(source);
         ports.extend(numbers.map(|port| NetPort::new(port, right)));
     }
     let mut ruleset = ruleset.create().context("cannot make a Landlock ruleset")?;

@@ -131,6 +131,8 @@ pub enum Setting {
     Job,
     /// Its umask.
     Umask,
+    /// The highest descriptor that it may have inherited.
+    LastInherited,
 }
 
 /// What a virtual processor counts for `--stats`.

@@ -2,6 +2,7 @@
 
 use std::ffi::c_long;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -13,13 +14,14 @@ use rustix::net::{RecvFlags, recv, recvfrom};
 
 use super::Call;
 use crate::fault::{Result, fail};
-use crate::say::{escaped, shell_word};
+use crate::say::shell_word;
 use crate::sys::{self, fd, input, word};
+use limen_policy::denial::{Remedy, Subject};
 use limen_policy::fs::file::proc_fd_path;
 use limen_policy::fs::file::{Access, FileRef, open_path};
-use limen_policy::hints;
 use limen_policy::learn::Use;
-use limen_policy::net::{anywhere, family, parse};
+use limen_policy::net::{anywhere, family, parse, replace};
+use limen_policy::view::routes::Route;
 use limen_policy::view::walk::{Entry, Last};
 
 /// The size of a `struct sockaddr_un`.
@@ -31,6 +33,8 @@ const MAX_DROPS: usize = 64;
 /// An address for the kernel.
 pub struct Destination {
     pub address: Vec<u8>,
+    /// The broker has connected the socket already.
+    pub is_reached: bool,
     /// The socket file that it leads through, held open.
     _file: Option<FileRef>,
 }
@@ -39,6 +43,7 @@ impl From<Vec<u8>> for Destination {
     fn from(address: Vec<u8>) -> Self {
         Self {
             address,
+            is_reached: false,
             _file: None,
         }
     }
@@ -97,11 +102,8 @@ impl Call<'_> {
         if policy.learns(Use::Unix, &name) {
             return Ok(());
         }
-        let (subject, flag) = (
-            format!("'{}'", escaped(&name)),
-            format!("--unix {}", shell_word(&name)),
-        );
-        Err(hints::deny(action, &subject, &flag))
+        let remedy = Remedy::Flag(format!("--unix {}", shell_word(&name)));
+        Err(self.view().denied(action, Subject::Path(name), remedy))
     }
 
     fn deny_socket(&self, action: &str, entry: &Entry) -> Result<()> {
@@ -119,7 +121,7 @@ impl Call<'_> {
                 let is_answer = self.socket_of()?.kind == libc::SOCK_DGRAM
                     && self.handle()?.may_listen.load(Relaxed);
                 if !(is_answer && policy.network.is_recent_sender(&peer)) {
-                    policy.check_destination(&peer)?;
+                    return self.ip_destination(address, peer);
                 }
             }
             libc::AF_UNIX => match unix_name(&address)? {
@@ -130,6 +132,33 @@ impl Call<'_> {
             _ => return fail(Errno::ACCESS),
         }
         Ok(address.into())
+    }
+
+    fn ip_destination(&self, address: Vec<u8>, peer: SocketAddr) -> Result<Destination> {
+        let (socket, is_udp) = (
+            self.handle()?.as_fd(),
+            self.socket_of()?.kind == libc::SOCK_DGRAM,
+        );
+        let mut destination = Destination::from(address);
+        match self.view().route(socket, peer, is_udp, self.on_worker)? {
+            Route::Direct => {}
+            Route::Via(other) => replace(&mut destination.address, other),
+            Route::Connected => destination.is_reached = true,
+        }
+        Ok(destination)
+    }
+
+    /// Where the broker stands in for a peer, puts that peer's address in place of its own.
+    pub(super) fn show_peer(&self, address: &mut [u8]) -> Result<()> {
+        let (socket, is_udp) = (
+            self.handle()?.as_fd(),
+            self.socket_of()?.kind == libc::SOCK_DGRAM,
+        );
+        let peer = parse(address).ok();
+        if let Some(apparent) = peer.and_then(|it| self.view().apparent_peer(socket, it, is_udp)) {
+            replace(address, apparent);
+        }
+        Ok(())
     }
 
     /// A datagram socket that serves may answer whoever has written to it.
@@ -162,7 +191,7 @@ impl Call<'_> {
             let (_, _, sender) =
                 recvfrom(socket, &mut [0u8; 0], RecvFlags::PEEK | RecvFlags::DONTWAIT)?;
             let sender = sender.and_then(|sender| SocketAddr::try_from(sender).ok());
-            if sender.is_some_and(|sender| self.view().policy.network.may_reach(&sender)) {
+            if sender.is_some_and(|sender| self.view().policy.network.may_hear(&sender)) {
                 return Ok(());
             }
             recv(socket, &mut [0u8; 0], RecvFlags::DONTWAIT)?;
@@ -173,7 +202,7 @@ impl Call<'_> {
     /// Fails unless a confined client may have the datagram that has come from there.
     pub(super) fn check_sender(&self, address: &[u8]) -> Result<()> {
         match parse(address) {
-            Ok(sender) if self.view().policy.network.may_reach(&sender) => Ok(()),
+            Ok(sender) if self.view().policy.network.may_hear(&sender) => Ok(()),
             _ => self.try_again(),
         }
     }
@@ -198,6 +227,7 @@ impl Call<'_> {
         }
         Ok(Destination {
             address: unix_address(proc_fd_path(&found.file).as_bytes()),
+            is_reached: false,
             _file: Some(found.file.clone()),
         })
     }
@@ -210,6 +240,9 @@ impl Call<'_> {
             Some(libc::AF_UNSPEC) => address.into(),
             _ => self.destination(address)?,
         };
+        if destination.is_reached {
+            return Ok(());
+        }
         // An inherited socket may be a blocking one.
         self.offload_if(self.handle()?.inherited)?;
         self.end_buffering();
@@ -227,7 +260,7 @@ impl Call<'_> {
                 let local = parse(&address)?;
                 may_listen = policy.network.may_serve(&local);
                 if !policy.network.is_source(&local) {
-                    policy.check_serving(&local)?;
+                    self.view().check_serving(&local)?;
                     may_listen = true;
                 }
             }
@@ -300,7 +333,7 @@ impl Call<'_> {
         let was_served = is_checked && is_served();
         if is_checked && !was_served {
             // It is unbound, or bound only as a client, so `listen` may pick any address and port.
-            policy.check_serving(&anywhere(socket.family))?;
+            self.view().check_serving(&anywhere(socket.family))?;
         }
         // SAFETY: it takes a number.
         unsafe { self.numeric(libc::SYS_listen, [word(backlog), 0, 0]) }?;

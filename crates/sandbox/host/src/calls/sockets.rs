@@ -180,6 +180,9 @@ impl Call<'_> {
                 [fd(self.handle()?), output(&mut address), output(&mut len)],
             )
         }?;
+        if of_peer {
+            self.show_peer(&mut address)?;
+        }
         Ok(self.give_address(&address, len.unsigned_abs() as usize))
     }
 
@@ -221,10 +224,14 @@ impl Call<'_> {
         } else {
             self.destination(address)?
         };
+        let (flags, to) = match destination.is_reached {
+            true => (flags & !libc::MSG_FASTOPEN, &[][..]),
+            false => (flags, &destination.address[..]),
+        };
         self.send_from(
             self.payload(ADDRESS, args.len),
             flags & SEND_FLAGS,
-            &destination.address,
+            to,
             &self
                 .outgoing(if is_tcp { 0 } else { args.control_len })?
                 .bytes,
@@ -294,6 +301,7 @@ impl Call<'_> {
 
         if socket.kind == SOCK_DGRAM {
             self.note_sender(&address[..received.address_len.min(ADDRESS)])?;
+            self.show_peer(&mut address)?;
         }
         let address_len = self.give_address(&address, received.address_len);
         // With MSG_TRUNC, TCP throws the bytes away.

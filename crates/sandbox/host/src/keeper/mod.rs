@@ -59,6 +59,7 @@ pub unsafe fn run(
     let started = unsafe { start(sandbox, caller, program, policy, supervisor, &null) };
     let ended = started.and_then(|keeper| keeper.map(Keeper::serve).transpose());
     drop(tmp);
+    limen_policy::broker::report(!matches!(ended, Ok(Some((0, _)))));
     match ended {
         Ok(None) => OWN_FAILURE,
         Ok(Some((status, stats))) => {
@@ -133,6 +134,7 @@ unsafe fn start(
     rustix::process::setsid().context("cannot leave the job")?;
     _ = rustix::stdio::dup2_stdin(null);
     _ = rustix::stdio::dup2_stdout(null);
+    sandbox.close_descriptors();
     let Ok(mut first) = rpc::receive(&rpc_socket.0, RecvFlags::empty()) else {
         drop((rpc_socket.0, event_socket.0));
         crate::containment::kill_all(&run.ids, |_| true);

@@ -1,6 +1,6 @@
 //! How the first sandbox starts.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -72,6 +72,7 @@ impl Zygote<'_> {
                 join(ids.group.unsigned_abs(), ids.session.unsigned_abs()),
             ),
             (Setting::Umask, caller.umask.into()),
+            (Setting::LastInherited, word(sandbox.descriptors.last().map_or(2, |&fd| fd))),
             (Setting::Ignored, caller.ignored),
             (Setting::Blocked, caller.blocked),
             (Setting::SoftFiles, caller.soft_files.min(hard_files)),
@@ -126,7 +127,7 @@ impl Zygote<'_> {
         kept
     }
 
-    /// Takes descriptors 0 to 2 for the program. Only stderr stays open for us too.
+    /// Takes the caller's descriptors for the program, by number. Only stderr stays open for us too.
     fn take_inherited(&self) -> rustix::io::Result<Vec<Option<Handle>>> {
         use rustix::stdio::{dup2_stdin, dup2_stdout, stderr, stdin, stdout};
         let take = |(fd, is_open): (_, bool)| {
@@ -134,14 +135,19 @@ impl Zygote<'_> {
                 .then(|| Handle::inherited(fcntl_dupfd_cloexec(fd, 3)?))
                 .transpose()
         };
-        let taken = [stdin(), stdout(), stderr()]
+        let mut taken: Vec<_> = [stdin(), stdout(), stderr()]
             .into_iter()
             .zip(self.caller.open)
             .map(take)
-            .collect();
+            .collect::<Result<_, _>>()?;
+        for &fd in &self.sandbox.descriptors {
+            taken.resize_with(fd.unsigned_abs() as usize, || None);
+            // SAFETY: it was inherited and is still open, and nothing else here owns it.
+            taken.push(Some(Handle::inherited(unsafe { OwnedFd::from_raw_fd(fd) })?));
+        }
         dup2_stdin(self.null)?;
         dup2_stdout(self.null)?;
-        taken
+        Ok(taken)
     }
 
     /// See [`Run::foreign_files`].
@@ -163,6 +169,7 @@ impl Zygote<'_> {
         let own = [&rpc_socket, &event_socket, self.null].map(AsRawFd::as_raw_fd);
         let mut extra = self.sandbox.extra_descriptors();
         extra.extend(run.engine.descriptor());
+        extra.extend(&self.sandbox.descriptors);
         // SAFETY: the others are the keeper's and its caller's, to whom we never return.
         unsafe { sys::close_all_but([&own[..], &extra, &self.policy.descriptors()].concat()) };
         limen_policy::registry::install(&crate::registry::Client);
@@ -170,7 +177,7 @@ impl Zygote<'_> {
         run.terminal = rustix::fs::open("/dev/tty", flags, Mode::empty()).ok();
         let mut handles = self
             .take_inherited()
-            .context("cannot take descriptors 0 to 2")?;
+            .context("cannot take the caller's descriptors")?;
         let ruleset = ruleset::for_delegate(
             &self.policy,
             handles.iter().flatten().map(|it| &*it.file.fd),

@@ -3,7 +3,7 @@
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use limen_protocol::layout::Setting;
+use limen_protocol::layout::{HANDLES, Setting};
 use limen_protocol::request;
 
 use super::file::{File, Handle, Owner};
@@ -57,7 +57,8 @@ fn put(fd: usize, entry: Entry) -> Entry {
 
 /// Opens the descriptors that the program starts with. A remote one has its number for its handle.
 pub fn inherit() {
-    let mut handles: Vec<_> = (0..3).map(|_| Handle::take().ok()).collect();
+    let last = link::setting(Setting::LastInherited).clamp(2, HANDLES.into());
+    let mut handles: Vec<_> = (0..=last).map(|_| Handle::take().ok()).collect();
     let mut locals = startup::take();
     link::connect_if_counted();
     let has_handles = !link::is_direct() || link::setting(Setting::HasHandles) != 0;

@@ -190,10 +190,12 @@ impl Learnt {
             ro: ro.into_iter().collect(),
             rw: rw.into_iter().collect(),
             unix: unix.into_iter().collect(),
+            log: given.log.as_ref().map(absolute),
             ..given.clone()
         };
         (manifest.listen).extend(used.listen.iter().copied().map(Endpoint::from));
         (manifest.connect).extend(connections(used).into_iter().map(Endpoint::from));
+        (manifest.connect).extend(used.hosts.iter().flat_map(|host| host.parse()));
         (manifest, remarks)
     }
 

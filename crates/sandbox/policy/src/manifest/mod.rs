@@ -17,18 +17,19 @@ use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
 use std::net::SocketAddr;
+use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::{Grants, Limits, quoted};
+use crate::{Endpoint, Grants, Limits, quoted};
 
 pub use document::Mistake;
 pub use draft::Draft;
 pub use enclave::{Enclave, signal_names};
 pub use learn::Learnt;
 pub use learn_enclave::EnclaveRun;
-pub use values::{Endpoint, Size};
+pub use values::{NameServer, Size};
 
 /// The newest format.
 pub const VERSION: u32 = 1;
@@ -53,12 +54,18 @@ pub struct Manifest {
     pub net: bool,
     /// Addresses to serve on.
     pub listen: Vec<Endpoint>,
-    /// Addresses to connect or send to.
+    /// Hosts and addresses to connect or send to.
     pub connect: Vec<Endpoint>,
+    /// The name server that knows those hosts, in place of the system's.
+    pub dns: Option<SocketAddr>,
     /// Unix sockets, by path or as `@name`.
     pub unix: Vec<PathBuf>,
     /// Variables with their values. One without a value is passed on from the caller.
     pub environment: BTreeMap<OsString, Option<OsString>>,
+    /// The caller's descriptors to pass on.
+    pub descriptors: Vec<RawFd>,
+    /// The file that gets a line for each denial.
+    pub log: Option<PathBuf>,
     /// How much the program may take.
     pub limits: Limits,
     /// The sandbox makes no call on files by itself, under a narrower filter.
@@ -68,12 +75,9 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// What it grants. This looks up host names.
+    /// What it grants. This looks up the names to listen on.
     pub fn grants(&self) -> Result<Grants> {
-        let resolve = |endpoints: &[Endpoint]| -> Result<Vec<SocketAddr>> {
-            let lists: Result<Vec<_>> = endpoints.iter().map(Endpoint::resolve).collect();
-            Ok(lists?.concat())
-        };
+        let listen: Result<Vec<_>> = self.listen.iter().map(Endpoint::resolve).collect();
         Ok(Grants {
             read: self.ro.clone(),
             write: self.rw.clone(),
@@ -88,8 +92,10 @@ impl Manifest {
                 .or_else(|| env::var_os("HOME"))
                 .map(PathBuf::from),
             net: self.net,
-            listen: resolve(&self.listen)?,
-            connect: resolve(&self.connect)?,
+            listen: listen?.concat(),
+            connect: self.connect.clone(),
+            dns: self.dns,
+            log: self.log.clone(),
             unix: self.unix.clone(),
         })
     }

@@ -3,13 +3,14 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
+use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
 use std::{env, str};
 
 use anyhow::{Context, anyhow, ensure};
 
 use super::document::{self, Item, Mistake, Result, shown};
-use super::{Endpoint, Manifest, Size, VERSION, is_abstract, quoted};
+use super::{Endpoint, Manifest, NameServer, Size, VERSION, is_abstract, quoted};
 
 /// The largest manifest, in MiB.
 pub const MAX_MIB: usize = 4;
@@ -58,6 +59,10 @@ keys! {
     network.all ["net"], |to, item| item.boolean().map(|all| to.manifest.net = all);
     network.listen ["bind"], |to, item| item.list(endpoint).map(|list| to.manifest.listen = list);
     network.connect [], |to, item| item.list(endpoint).map(|list| to.manifest.connect = list);
+    network.dns ["nameserver", "resolver"], |to, item| {
+        let server = item.word()?.parse().map_err(|why| item.invalid(why));
+        server.map(|NameServer(address)| to.manifest.dns = Some(address))
+    };
     network.unix ["sockets"], |to, item| {
         item.list(|item| to.socket(item)).map(|sockets| to.manifest.unix = sockets)
     };
@@ -69,6 +74,8 @@ keys! {
         let entries = item.entries()?;
         entries.iter().try_for_each(|item| to.variable(item, item.key, Some(item.word()?)))
     };
+    environment.fd [], |to, item| item.list(descriptor).map(|list| to.manifest.descriptors = list);
+    log.file ["log", "path"], |to, item| to.path(item).map(|path| to.manifest.log = Some(path));
     limits.memory ["maxmemory", "mem"], |to, item| {
         let size = item.word()?.parse().map_err(|why| item.invalid(why));
         size.map(|Size(bytes)| to.manifest.limits.memory = Some(bytes))
@@ -138,6 +145,11 @@ const SECTION_GUESSES: [(&str, &str); 5] = [
 
 fn endpoint(item: &Item) -> Result<Endpoint> {
     item.word()?.parse().map_err(|why| item.invalid(why))
+}
+
+fn descriptor(item: &Item) -> Result<RawFd> {
+    let number = item.word()?.trim().parse().ok().filter(|&fd| fd >= 0);
+    number.ok_or_else(|| item.invalid("expected a descriptor's number"))
 }
 
 impl Reader<'_> {

@@ -1,53 +1,23 @@
 //! Values that are spelt the same in a flag and in a manifest.
 
 use std::fmt;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::str::FromStr;
 
-use anyhow::{Context, Result};
+use crate::net::DNS_PORT;
 
-use super::quoted;
+/// A name server, spelt as its address with or without a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NameServer(pub SocketAddr);
 
-/// `ADDR:PORT`, where the address may be a host's name.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Endpoint(String);
-
-impl Endpoint {
-    /// All that it stands for now.
-    pub fn resolve(&self) -> Result<Vec<SocketAddr>> {
-        let found = self.0.to_socket_addrs().map(Iterator::collect);
-        found.with_context(|| format!("cannot find {}", quoted(&self.0)))
-    }
-}
-
-impl FromStr for Endpoint {
+impl FromStr for NameServer {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const EXPECTED: &str =
-            "expected an address and a port, such as 127.0.0.1:6379 or [::1]:6379";
-        let (host, port) = text.rsplit_once(':').ok_or(EXPECTED)?;
-        let (host, port) = (host.trim(), port.trim());
-        let text = format!("{host}:{port}");
-        let is_of_a_name = |c: char| c.is_alphanumeric() || "-._:%".contains(c);
-        let is_name = !host.is_empty() && host.chars().all(is_of_a_name);
-        if text.parse::<SocketAddr>().is_ok() || (is_name && port.parse::<u16>().is_ok()) {
-            Ok(Self(text))
-        } else {
-            Err(EXPECTED)
-        }
-    }
-}
-
-impl From<SocketAddr> for Endpoint {
-    fn from(address: SocketAddr) -> Self {
-        Self(address.to_string())
-    }
-}
-
-impl fmt::Display for Endpoint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        let text = text.trim();
+        let bare = |_| text.parse().map(|ip| SocketAddr::new(ip, DNS_PORT));
+        let address = text.parse().or_else(bare).map(Self);
+        address.map_err(|_| "expected an address, such as 127.0.0.53 or [::1]:5353")
     }
 }
 
@@ -118,15 +88,5 @@ mod tests {
             assert!(text.parse::<Size>().is_err(), "{text}");
         }
         assert_eq!(Size(1536 << 20).to_string(), "1536M");
-    }
-
-    #[test]
-    fn an_endpoint_has_both_parts() {
-        for text in ["127.0.0.1:0", "[::1]:80", "db.example:5432"] {
-            assert_eq!(text.parse::<Endpoint>().unwrap().to_string(), text);
-        }
-        for text in ["80", ":80", "*:80", "host", "host:65536", "http://host:80"] {
-            assert!(text.parse::<Endpoint>().is_err(), "{text}");
-        }
     }
 }

@@ -106,6 +106,7 @@ pub fn write(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> (String, 
         manifest.net.then(|| "all = true".into()),
         endpoints("listen", &manifest.listen),
         endpoints("connect", &manifest.connect),
+        (manifest.dns).map(|server| format!("dns = \"{server}\"")),
         to.paths("unix", &manifest.unix),
     ];
     to.section("network", network);
@@ -121,7 +122,15 @@ pub fn write(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> (String, 
             })),
         }
     }
-    to.section("environment", [list("pass", pass)].into_iter().chain(set));
+    let fds = &manifest.descriptors;
+    let fds = (!fds.is_empty()).then(|| format!("fd = {fds:?}"));
+    to.section(
+        "environment",
+        [list("pass", pass), fds].into_iter().chain(set),
+    );
+
+    let log = (manifest.log.as_ref()).and_then(|path| to.utf8(path.as_os_str()));
+    to.section("log", [log.map(|path| format!("file = {}", string(path)))]);
 
     let limits = manifest.limits;
     let limits = [
@@ -197,7 +206,10 @@ mod tests {
                 delegate_all: rng.bool(),
                 listen: vec!["[::1]:80".parse().unwrap(); rng.usize(..3)],
                 connect: vec!["db:5432".parse().unwrap(); rng.usize(..3)],
+                dns: rng.bool().then(|| "[::1]:53".parse().unwrap()),
                 unix: paths(&mut rng),
+                descriptors: (0..rng.i32(0..3)).collect(),
+                log: paths(&mut rng).pop(),
                 ..Manifest::default()
             };
             manifest.unix.push(format!("@{}", name(&mut rng)).into());

@@ -7,6 +7,7 @@ mod mounts;
 pub mod proc_text;
 pub mod processes;
 mod procfs;
+pub mod routes;
 pub mod walk;
 
 use std::ffi::OsStr;
@@ -19,12 +20,13 @@ use rustix::fs::{Mode, OFlags, openat, readlinkat};
 use rustix::io::Errno;
 use rustix::path::DecInt;
 
+use crate::denial::{Denial, Process, Remedy, Subject};
 use crate::fault::{Fault, Result};
 use crate::fs::file::{Access, Area, FileRef, Meta, Storage, open_path};
 use crate::ids::Ids;
 use crate::learn::Use;
-use crate::say::{quoted, shell_word};
-use crate::{Policy, defaults, hints};
+use crate::say::shell_word;
+use crate::{Policy, defaults};
 
 pub struct View {
     pub policy: Arc<Policy>,
@@ -91,12 +93,36 @@ impl View {
         Some([subject, granted])
     }
 
+    pub(crate) fn process(&self) -> Process {
+        let name = std::fs::read(format!("/proc/{}/comm", self.sandbox_pid)).unwrap_or_default();
+        let (pid, name) = (
+            self.own_pid(),
+            String::from_utf8_lossy(name.trim_ascii_end()).into(),
+        );
+        Process { pid, name }
+    }
+
+    /// Records a denial, and gives `EACCES`.
+    pub fn denied(&self, action: &str, subject: Subject, remedy: Remedy) -> Fault {
+        let denial = Denial {
+            process: self.process(),
+            action: action.into(),
+            subject,
+            remedy,
+        };
+        denial.record()
+    }
+
     fn hint(&self, action: &str, file: &FileRef, name: Option<&[u8]>, flag: &str) -> Fault {
         let Some([subject, granted]) = self.suggestion(file, name, flag) else {
             return Errno::ACCESS.into();
         };
         let flag = format!("{flag} {}", shell_word(granted.as_os_str().as_bytes()));
-        let denied = hints::deny(action, &quoted(&subject), &flag);
+        let denied = self.denied(
+            action,
+            Subject::Path(subject.as_os_str().as_bytes().into()),
+            Remedy::Flag(flag),
+        );
         let is_optional = defaults::OPTIONAL.iter().any(|it| subject == Path::new(it));
         match is_optional && name.is_none() {
             true => Errno::NOENT.into(),

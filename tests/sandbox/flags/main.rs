@@ -1,0 +1,6 @@
+//! `limen run` as a developer types it: hosts by name, descriptors, hints and limits.
+
+mod descriptors;
+mod hints;
+mod hosts;
+mod site;
