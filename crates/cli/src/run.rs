@@ -11,7 +11,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use clap::builder::{OsStringValueParser, RangedU64ValueParser, TypedValueParser};
 use limen_host::{MAX_DELEGATES, MAX_VPROCS, OWN_FAILURE, Sandbox, Used};
-use limen_policy::{Draft, Endpoint, Learnt, Manifest, NameServer, Size, quoted};
+use limen_policy::{Draft, Endpoint, Learnt, Manifest, NameServer, Seconds, Size, quoted};
 
 const WRONG_USAGE: u8 = 2;
 
@@ -80,9 +80,15 @@ pub struct Args {
     /// Add a line of JSON to this file for each denial
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
-    /// The most memory that each of its processes may take, such as 512M
+    /// The most memory that the whole run may use, such as 512M
     #[arg(long, value_name = "SIZE")]
     max_memory: Option<Size>,
+    /// End the run after this time, such as 30 or 10m, with status 124
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<Seconds>,
+    /// The most CPU time that all its processes may use together
+    #[arg(long, value_name = "SECONDS")]
+    max_cpu: Option<Seconds>,
     /// The most processes that it may have at a time
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     max_processes: Option<u32>,
@@ -233,6 +239,8 @@ fn manifest(args: &Args) -> Result<Manifest> {
     manifest.environment.extend(args.env.iter().cloned());
     let limits = &mut manifest.limits;
     limits.memory = args.max_memory.map(|size| size.0).or(limits.memory);
+    limits.timeout = args.timeout.map(|time| time.0).or(limits.timeout);
+    limits.cpu = args.max_cpu.map(|time| time.0).or(limits.cpu);
     limits.processes = args.max_processes.or(limits.processes);
     limits.descriptors = args.max_descriptors.or(limits.descriptors);
     // Or the program could grant its next run more.

@@ -72,14 +72,14 @@ fn limits_hold_and_flags_replace_them() {
     let site = site("[limits]\nmemory = '64M'\nprocesses = 2\ndescriptors = 20");
     for (script, flag) in [
         (
-            "exec dd if=/dev/zero of=/dev/null bs=100M count=1",
+            "exec dd if=/dev/zero of=/dev/null bs=100M count=50",
             "--max-memory 200M",
         ),
         ("sh -c '/bin/true && :' && :", "--max-processes 3"),
         ("exec bash -c 'exec 25</dev/null'", "--max-descriptors 30"),
     ] {
         let outcome = site.run("--manifest app/limen.toml", script);
-        assert!(matches!(outcome.status, Some(1..125)), "{outcome}");
+        assert!(matches!(outcome.status, Some(1..125 | 137)), "{outcome}");
         site.run(&format!("--manifest app/limen.toml {flag}"), script)
             .exits(0);
     }

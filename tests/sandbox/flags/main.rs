@@ -3,4 +3,5 @@
 mod descriptors;
 mod hints;
 mod hosts;
+mod limits;
 mod site;

@@ -202,7 +202,6 @@ fn a_limit_gives_an_errno_and_names_its_setting() {
     for (name, value, expected) in [
         ("processes", 4, "3 EAGAIN\n"),
         ("descriptors", 20, "17 EMFILE\n"),
-        ("memory", 50_000_000, "2 ENOMEM\n"),
     ] {
         let mut command = forger::limited(&site, &format!("{name}={value}"));
         let outcome = run(command.arg(program("greedy")).arg(name)).exits(0);

@@ -44,8 +44,7 @@ static LAUNCH: extern "C" fn() = {
             let (limit, limits) = (env::var(LIMIT).unwrap_or_default(), &mut sandbox.limits);
             match limit.split_once('=') {
                 Some(("processes", value)) => limits.processes = value.parse().ok(),
-                Some(("descriptors", value)) => limits.descriptors = value.parse().ok(),
-                Some((_, value)) => limits.memory = value.parse().ok(),
+                Some((_, value)) => limits.descriptors = value.parse().ok(),
                 None => sandbox.image = fs::read(image).unwrap().leak(),
             }
             // SAFETY: no thread starts before `main`.

@@ -18,6 +18,7 @@ mod descriptors;
 mod gate;
 mod ipc;
 mod keeper;
+mod meter;
 mod program;
 mod registry;
 mod rpc;

@@ -228,9 +228,6 @@ impl Handover<'_> {
             let most = u64::from(count) + SPARE_DESCRIPTORS + self.launch.extra.len() as u64;
             lower_limit(Resource::Nofile, most).map_err(step("limit its descriptors"))?;
         }
-        if let Some(bytes) = self.launch.limits.memory {
-            lower_limit(Resource::Data, bytes).map_err(step("limit its memory"))?;
-        }
         drop_capabilities(self.launch.keeps_setuid).map_err(step("drop its capabilities"))?;
         // A limit of 1 is too small for a file, and unlike 0 it also stops a dump to a pipe.
         lower_limit(Resource::Core, 1).map_err(step("turn core dumps off"))?;

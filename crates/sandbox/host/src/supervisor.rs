@@ -8,7 +8,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use limen_broker::Broker;
 use limen_protocol::layout::{MAX_DELEGATES, MAX_VPROCS};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -18,6 +18,7 @@ use rustix::process::{Pid, WaitOptions, getpid, set_child_subreaper, waitpid};
 
 use crate::caller::{Caller, Ids};
 use crate::keeper::{CONTINUED, INTERRUPTED};
+use crate::meter::Limiter;
 use crate::say::{say, signal_name};
 use crate::sys;
 use crate::{OWN_FAILURE, Sandbox, containment, keeper, program};
@@ -62,6 +63,7 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
     keeper::raise_file_limit();
 
     let is_learning = recorder.is_some();
+    let mut limiter = Limiter::new(sandbox.limits)?;
     let broker = Broker::new(&sandbox.grants, is_learning)?;
     let (policy, tmp) = Policy::new(&sandbox.grants, program, recorder)?;
     let null = File::options().read(true).write(true).open("/dev/null");
@@ -82,6 +84,11 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
         drop((ours, signals, broker));
         // SAFETY: the child has one thread, and ends without returning into the supervisor's callers.
         unsafe {
+            if let Err(error) = limiter.enter() {
+                say(format_args!("{error:#}"));
+                drop(tmp);
+                libc::_exit(OWN_FAILURE.into());
+            }
             let status = keeper::run(sandbox, &caller, program, (policy, tmp), theirs, null);
             libc::_exit(status.into())
         }
@@ -91,12 +98,16 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
     _ = rustix::stdio::dup2_stdin(&null);
     _ = rustix::stdio::dup2_stdout(&null);
     sandbox.close_descriptors();
+    // SAFETY: there is still one thread.
+    unsafe { limiter.start(keeper, &ours) }.context("cannot start the meter")?;
     let broker = broker.start()?;
 
     sandbox.after_fork.iter().for_each(|start| start());
     let relayed = relay(&signals, &ours, keeper, caller.ids.parent);
+    let limited = limiter.finish();
     drop(ours);
     let ended = retry_on_intr(|| waitpid(Some(keeper), WaitOptions::empty()));
+    drop(limiter);
     let is_interrupted = relayed.context("cannot pass signals on")?;
     let (_, status) = ended.ok().flatten().context("cannot wait for the keeper")?;
     if let Some(signal) = status.terminating_signal() {
@@ -108,10 +119,11 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
             },
             containment::runs_an_image,
         );
-        bail!(
-            "the keeper was killed by {}, so the program has been ended",
-            signal_name(signal)
-        );
+        // Under a cgroup's limit, the kernel may have chosen the keeper to kill.
+        return limited?.with_context(|| {
+            let signal = signal_name(signal);
+            format!("the keeper was killed by {signal}, so the program has been ended")
+        });
     }
     // The keeper has removed it, or said why not.
     std::mem::forget(tmp);
@@ -120,7 +132,7 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
     }
     let status = status.exit_status().and_then(|code| code.try_into().ok());
     Ok(broker
-        .finish(status.unwrap_or(OWN_FAILURE))
+        .finish(limited?.or(status).unwrap_or(OWN_FAILURE))
         .unwrap_or(OWN_FAILURE))
 }
 

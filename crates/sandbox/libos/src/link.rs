@@ -38,7 +38,6 @@ pub struct Settings {
     is_direct: bool,
     words: [u64; SETTING_WORDS],
     pub limits_files: bool,
-    pub limits_memory: bool,
 }
 
 /// One of the launcher's settings.
@@ -96,7 +95,6 @@ pub fn init() {
         is_direct: setting(Setting::Direct) != 0,
         words,
         limits_files: setting(Setting::LimitsFiles) != 0,
-        limits_memory: setting(Setting::LimitsMemory) != 0,
     });
     LINK.set(Link {
         delegates: count(Setting::Delegates, MAX_DELEGATES),

@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::Endpoint;
 
@@ -43,8 +44,12 @@ pub struct Grants {
 /// How much the program may take. `None` leaves only the host's own limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Limits {
-    /// Bytes of private writable memory in each process, as `RLIMIT_DATA` counts them.
+    /// Bytes of memory that the whole run uses.
     pub memory: Option<u64>,
+    /// The time from its start to its end.
+    pub timeout: Option<Duration>,
+    /// The CPU time of all its processes.
+    pub cpu: Option<Duration>,
     /// Processes at a time, with the first.
     pub processes: Option<u32>,
     /// Descriptors in each process.

@@ -14,6 +14,7 @@
 #![allow(missing_docs)]
 
 pub mod broker;
+pub mod budget;
 mod config;
 mod configuration;
 mod defaults;
@@ -38,7 +39,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use config::{Grants, Limits, Used, default_environment};
 pub use endpoint::Endpoint;
 pub use manifest::{
-    Draft, Enclave, EnclaveRun, Learnt, Manifest, Mistake, NameServer, Size, VERSION, signal_names,
+    Draft, Enclave, EnclaveRun, Learnt, Manifest, Mistake, NameServer, Seconds, Size, VERSION, signal_names,
 };
 pub use policy::Policy;
 pub use say::quoted;

@@ -35,6 +35,7 @@ fn version_1_keeps_its_meaning() {
         memory: Some(512 << 20),
         processes: Some(64),
         descriptors: Some(4096),
+        ..Limits::default()
     };
     assert_eq!(parse(VERSION_1), Ok(expected));
 }

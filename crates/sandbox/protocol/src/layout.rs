@@ -103,8 +103,6 @@ pub enum Setting {
     HardFiles,
     /// Not zero: the user has set that limit.
     LimitsFiles,
-    /// Not zero: the user has limited its memory.
-    LimitsMemory,
     /// Not zero: the halves are scheduled apart, so a yield does not reach the other.
     /// The library OS sets this, for both.
     OwnSchedGroup,

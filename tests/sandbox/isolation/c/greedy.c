@@ -1,10 +1,9 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
-/* Takes processes, descriptors or memory until it is refused, and tells how many and why. */
+/* Takes processes or descriptors until it is refused, and tells how many and why. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 static long take(char what)
@@ -13,8 +12,6 @@ static long take(char what)
 
 	if (what == 'd')
 		return dup(0);
-	if (what == 'm')
-		return (long)mmap(NULL, 16 << 20, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	pid = fork();
 	if (!pid)
 		_exit(0);

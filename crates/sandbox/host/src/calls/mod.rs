@@ -297,6 +297,7 @@ impl<'a> Call<'a> {
     fn sysinfo(&self, _: request::Sysinfo) -> Result<()> {
         // SAFETY: the structure fits the buffer.
         unsafe { sys::call(libc::SYS_sysinfo, [self.out()]) }?;
+        limen_policy::budget::cut_sysinfo(self.buffer);
         Ok(())
     }
 }

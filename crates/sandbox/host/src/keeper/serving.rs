@@ -19,6 +19,7 @@ use super::job::{Job, LOOK_EVERY};
 use crate::containment;
 use crate::delegate::Run;
 use crate::gate::Gate;
+use crate::meter::LIMIT_PASSED;
 use crate::registry::Tables;
 use crate::rpc::{self, Method, Packet};
 use crate::say::say;
@@ -44,6 +45,8 @@ pub struct Keeper {
     ipc: Option<ipc::Server>,
     has_failed: bool,
     is_aborted: bool,
+    /// The meter ends the run, and says why.
+    has_passed_limit: bool,
     counters: [u64; 6],
     calls: BTreeSet<&'static str>,
 }
@@ -61,6 +64,7 @@ impl Keeper {
             ipc: None,
             has_failed: false,
             is_aborted: false,
+            has_passed_limit: false,
             counters: [0; 6],
             calls: BTreeSet::new(),
         };
@@ -135,11 +139,17 @@ impl Keeper {
     fn read_supervisor(&mut self) {
         let mut bytes = [0; 64];
         let Ok(len @ 1..) = rustix::io::read(&self.job.supervisor, &mut bytes) else {
-            say("the supervisor was killed, so the program has been ended");
+            if !self.has_passed_limit {
+                say("the supervisor was killed, so the program has been ended");
+            }
             _ = epoll::delete(&self.set, &self.job.supervisor);
             return self.abort();
         };
         for signal in bytes[..len].iter().map(|&byte| byte.into()) {
+            if signal == i32::from(LIMIT_PASSED) {
+                self.has_passed_limit = true;
+                continue;
+            }
             if matches!(signal, SIGHUP | SIGINT | SIGQUIT | SIGTERM) {
                 self.delegates.signal_lingering(SIGTERM);
             }

@@ -78,10 +78,6 @@ impl Zygote<'_> {
             (Setting::SoftFiles, caller.soft_files.min(hard_files)),
             (Setting::HardFiles, hard_files),
             (Setting::LimitsFiles, (asked <= most).into()),
-            (
-                Setting::LimitsMemory,
-                sandbox.limits.memory.is_some().into(),
-            ),
         ] {
             region.setting(setting).store(value, Relaxed);
         }

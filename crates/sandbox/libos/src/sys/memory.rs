@@ -14,7 +14,7 @@ use crate::files::output::HAS_SHARED_MAPPING;
 use crate::files::table;
 use crate::link::Slot;
 use crate::lock::{self, Locked};
-use crate::{Errno, PAGE, Result, link, platform, rewrite, space};
+use crate::{Errno, PAGE, Result, platform, rewrite, space};
 
 /// The device number of /dev/zero.
 const ZERO: u64 = (1 << 8) | 5;
@@ -38,11 +38,6 @@ pub fn after_exec() {
 pub fn limited(result: Result) -> Result {
     if let Some(why) = platform::shortage().filter(|_| result.is_err()) {
         super::warn(format_args!("{why}"));
-    }
-    if result == Err(Errno::ENOMEM) && link::settings().limits_memory {
-        super::warn(format_args!(
-            "refused more memory; raise --max-memory (limits.memory in a manifest)"
-        ));
     }
     result
 }

@@ -148,6 +148,12 @@ impl<'a> Item<'a> {
         }
     }
 
+    /// As [`Self::word`], or a number with a fraction.
+    pub fn number(&self) -> Result<String> {
+        let float = self.value.as_float();
+        float.map_or_else(|| self.word(), |float| Ok(float.as_str().into()))
+    }
+
     pub fn count(&self) -> Result<u32> {
         let count = self.word().ok().and_then(|word| word.trim().parse().ok());
         count

@@ -29,7 +29,7 @@ pub use draft::Draft;
 pub use enclave::{Enclave, signal_names};
 pub use learn::Learnt;
 pub use learn_enclave::EnclaveRun;
-pub use values::{NameServer, Size};
+pub use values::{NameServer, Seconds, Size};
 
 /// The newest format.
 pub const VERSION: u32 = 1;

@@ -5,12 +5,13 @@ use std::fs::File;
 use std::io::Read;
 use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{env, str};
 
 use anyhow::{Context, anyhow, ensure};
 
 use super::document::{self, Item, Mistake, Result, shown};
-use super::{Endpoint, Manifest, NameServer, Size, VERSION, is_abstract, quoted};
+use super::{Endpoint, Manifest, NameServer, Seconds, Size, VERSION, is_abstract, quoted};
 
 /// The largest manifest, in MiB.
 pub const MAX_MIB: usize = 4;
@@ -80,6 +81,8 @@ keys! {
         let size = item.word()?.parse().map_err(|why| item.invalid(why));
         size.map(|Size(bytes)| to.manifest.limits.memory = Some(bytes))
     };
+    limits.timeout ["time"], |to, item| time(item).map(|time| to.manifest.limits.timeout = Some(time));
+    limits.cpu ["maxcpu"], |to, item| time(item).map(|time| to.manifest.limits.cpu = Some(time));
     limits.processes ["maxprocesses", "nproc", "pids"], |to, item| {
         item.count().map(|count| to.manifest.limits.processes = Some(count))
     };
@@ -145,6 +148,11 @@ const SECTION_GUESSES: [(&str, &str); 5] = [
 
 fn endpoint(item: &Item) -> Result<Endpoint> {
     item.word()?.parse().map_err(|why| item.invalid(why))
+}
+
+fn time(item: &Item) -> Result<Duration> {
+    let Seconds(time) = item.number()?.parse().map_err(|why| item.invalid(why))?;
+    Ok(time)
 }
 
 fn descriptor(item: &Item) -> Result<RawFd> {

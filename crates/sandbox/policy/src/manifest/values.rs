@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::str::FromStr;
+use std::time::Duration;
 
 use crate::net::DNS_PORT;
 
@@ -18,6 +19,39 @@ impl FromStr for NameServer {
         let bare = |_| text.parse().map(|ip| SocketAddr::new(ip, DNS_PORT));
         let address = text.parse().or_else(bare).map(Self);
         address.map_err(|_| "expected an address, such as 127.0.0.53 or [::1]:5353")
+    }
+}
+
+/// A length of time, spelt like `30`, `1.5s`, `500ms`, `10m` or `2h`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seconds(pub Duration);
+
+impl FromStr for Seconds {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const EXPECTED: &str = "expected a time above zero, such as 30, 1.5s, 10m or 2h";
+        let text = text.trim().to_ascii_lowercase();
+        let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+        let unit = match &text[number.len()..] {
+            "ms" => 0.001,
+            "" | "s" => 1.0,
+            "m" | "min" => 60.0,
+            "h" => 3600.0,
+            "d" => 86400.0,
+            _ => return Err(EXPECTED),
+        };
+        let count: f64 = number.trim_end().parse().map_err(|_| EXPECTED)?;
+        let time = Duration::try_from_secs_f64(count * unit).ok();
+        time.filter(|time| !time.is_zero())
+            .map(Self)
+            .ok_or(EXPECTED)
+    }
+}
+
+impl fmt::Display for Seconds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}s", self.0.as_secs_f64())
     }
 }
 
@@ -71,6 +105,16 @@ impl fmt::Display for Size {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn times_are_read_as_people_spell_them() {
+        for text in ["90", " 90 S", "1.5m", "90000ms", "0.025h"] {
+            assert_eq!(text.parse(), Ok(Seconds(Duration::from_secs(90))), "{text}");
+        }
+        for text in ["", "0", "-1", "1,5", "1w", "inf", "nan", "1e99"] {
+            assert!(text.parse::<Seconds>().is_err(), "{text}");
+        }
+    }
 
     #[test]
     fn sizes_are_read_as_people_spell_them() {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use toml_writer::{ToTomlKey, ToTomlValue, TomlKeyBuilder, TomlStringBuilder};
 
-use super::{Endpoint, Manifest, Size, VERSION, quoted};
+use super::{Endpoint, Manifest, Seconds, Size, VERSION, quoted};
 
 /// A comment for the line of a path.
 pub type Remarks = BTreeMap<PathBuf, String>;
@@ -135,6 +135,8 @@ pub fn write(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> (String, 
     let limits = manifest.limits;
     let limits = [
         (limits.memory).map(|bytes| format!("memory = \"{}\"", Size(bytes))),
+        (limits.timeout).map(|time| format!("timeout = \"{}\"", Seconds(time))),
+        (limits.cpu).map(|time| format!("cpu = \"{}\"", Seconds(time))),
         (limits.processes).map(|count| format!("processes = {count}")),
         (limits.descriptors).map(|count| format!("descriptors = {count}")),
     ];
@@ -221,6 +223,11 @@ mod tests {
             manifest.limits.memory = rng
                 .bool()
                 .then(|| rng.u64(1 << 20..1 << 24) << rng.u8(..30));
+            let mut time = || {
+                rng.bool()
+                    .then(|| std::time::Duration::from_millis(rng.u64(1..1 << 30)))
+            };
+            (manifest.limits.timeout, manifest.limits.cpu) = (time(), time());
             manifest.limits.processes = rng.bool().then(|| rng.u32(1..));
             manifest.limits.descriptors = rng.bool().then(|| rng.u32(1..));
             manifest.enclave = crate::Enclave {

@@ -23,6 +23,8 @@ pub enum ProcFile {
     Maps,
     /// The `maps` of the process that reads it.
     OwnMaps,
+    /// Of a run whose memory is limited.
+    MemInfo,
     MountInfo,
     Mounts,
     /// A table with a line for each interface, address or route.
@@ -40,7 +42,7 @@ impl ProcFile {
     fn source(self, file: impl AsFd) -> Result<Vec<u8>> {
         let path = match self {
             Self::LibraryOs | Self::Empty => return Ok(Vec::new()),
-            Self::Stat(_) | Self::Status(_) | Self::Maps | Self::OwnMaps => {
+            Self::Stat(_) | Self::Status(_) | Self::Maps | Self::OwnMaps | Self::MemInfo => {
                 return read_whole(file);
             }
             Self::MountInfo => "/proc/self/mountinfo".into(),
@@ -61,6 +63,7 @@ impl ProcFile {
             Self::Stat(pid) => view.stat(pid, &text)?.into(),
             Self::Status(pid) => view.status(pid, &text)?.into(),
             Self::Maps | Self::OwnMaps => view.maps(bytes),
+            Self::MemInfo => crate::budget::meminfo(&text).into(),
             Self::MountInfo => lines(&|line| view.mount_info(line)),
             Self::Mounts => lines(&|line| view.mount(line)),
             Self::Network(_) if view.policy.network.all => bytes.into(),

@@ -101,6 +101,9 @@ impl View {
                 true => self.guarded(&path, ProcFile::Empty),
                 false => Ok(Target::LibraryOs),
             },
+            ["meminfo"] if crate::budget::is_set() => {
+                Ok(Target::Host(path, Some(ProcFile::MemInfo)))
+            }
             _ if leads_to(PROC, &path) || leads_to(IPC_FILES, &path) => {
                 Ok(Target::Host(format!("./{path}"), None))
             }
