@@ -13,6 +13,7 @@ mod fetches;
 mod find;
 mod kernel;
 mod manual;
+mod profile;
 mod report;
 pub mod run;
 mod sbpf;
@@ -47,6 +48,8 @@ enum Command {
     Run(run::Args),
     /// Review, apply or discard what a run with --overlay has changed
     Changes(changes::Args),
+    /// List the profiles of `limen run`, or print one
+    Profile(profile::Args),
     /// Measure and sign a program as an SGX enclave
     Sign(sign::Args),
     /// Verify an SGX enclave's quote, and hand the enclave its owner's secrets
@@ -83,6 +86,7 @@ pub fn main() -> ExitCode {
         Command::Bench(args) => ("bench", bench::run(args)),
         Command::Fetches(args) => ("fetches", fetches::run(args)),
         Command::Find(args) => ("find", find::run(args)),
+        Command::Profile(args) => ("profile", profile::run(&args)),
         Command::Sbpf(args) => ("sbpf", sbpf::run(args)),
         Command::Sign(args) => ("sign", sign::run(args)),
         Command::Encrypt(args) => ("encrypt", encrypt::encrypt(&args)),

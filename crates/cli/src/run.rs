@@ -11,7 +11,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use clap::builder::{OsStringValueParser, RangedU64ValueParser, TypedValueParser};
 use limen_host::{MAX_DELEGATES, MAX_VPROCS, OWN_FAILURE, Sandbox, Used};
-use limen_policy::{Draft, Endpoint, Learnt, Manifest, NameServer, Seconds, Size, quoted};
+use limen_policy::{Draft, Endpoint, Learnt, Manifest, NameServer, Profile, Seconds, Size, quoted};
 
 const WRONG_USAGE: u8 = 2;
 
@@ -46,6 +46,9 @@ pub struct Args {
     /// Let it read and change this file or folder
     #[arg(long, value_name = "PATH")]
     rw: Vec<PathBuf>,
+    /// Let it examine this file or enter this folder, but not read or list it
+    #[arg(long, value_name = "PATH")]
+    examine: Vec<PathBuf>,
     /// Make this file or folder seem missing, even inside a granted folder
     #[arg(long, value_name = "PATH")]
     hide: Vec<PathBuf>,
@@ -95,6 +98,9 @@ pub struct Args {
     /// The most descriptors that each of them may have
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     max_descriptors: Option<u32>,
+    /// Add what a tool needs: git, go, java, node, python or rust. `limen profile` shows it
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    profile: Vec<Profile>,
     /// Take grants, variables and limits from this TOML file. Flags add to it
     #[arg(long, value_name = "FILE")]
     manifest: Option<PathBuf>,
@@ -201,6 +207,7 @@ fn learn(args: &Args, sandbox: &Sandbox, given: &Manifest, file: &Path) -> Resul
         Some(run) => Learnt::of_enclave(given, &Used { named, ..used }, draft.folder(), &run),
         None => Learnt::new(given, &used, draft.folder()),
     };
+    learnt.withheld.iter().for_each(say);
     for name in &learnt.left_out {
         say(format_args!(
             "{name} is not UTF-8, so only a flag can give it"
@@ -221,6 +228,8 @@ fn manifest(args: &Args) -> Result<Manifest> {
     let mut manifest = file.map_or(Ok(Manifest::default()), Manifest::load)?;
     manifest.ro.extend_from_slice(&args.ro);
     manifest.rw.extend_from_slice(&args.rw);
+    manifest.profiles.extend_from_slice(&args.profile);
+    manifest.examine.extend_from_slice(&args.examine);
     manifest.hide.extend_from_slice(&args.hide);
     manifest.overlay.extend_from_slice(&args.overlay);
     manifest.changes = args.changes.clone().or(manifest.changes);

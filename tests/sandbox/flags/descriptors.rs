@@ -31,8 +31,8 @@ fn only_a_named_descriptor_is_passed() {
 
 #[test]
 fn a_reader_sees_the_end_when_the_program_closes_its_descriptor() {
-    let script = "mkfifo ended
-        limen run --fd 5 -- sh -c 'exec 5>&-; cat' < <(cat ended) 5> >(cat; echo ended >ended)";
+    let script = "mkfifo out ended; (cat out; echo ended) >ended &
+        limen run --fd 5 -- sh -c 'exec 5>&-; cat' <ended 5>out";
     assert_eq!(Site::new().run(script).exits(0).text(), "ended\n");
 }
 

@@ -88,3 +88,82 @@ fn a_log_that_cannot_be_written_fails_the_run() {
             .complains(&["cannot write the log", cause]);
     }
 }
+
+#[test]
+fn no_hint_gives_a_home_or_its_credentials_away() {
+    let site = Site::new();
+    for name in [".config/tool/rc", ".ssh/key", ".cache/tool/a", "old"] {
+        site.write(&format!("../home/{name}"), "");
+    }
+    for (command, hint) in [
+        (
+            "mkdir ~/new",
+            "create it first, and allow it with --rw SITE/home/new",
+        ),
+        ("unlink ~/old", "whole folder, so no flag is suggested"),
+        ("ls ~", "whole folder, so no flag is suggested"),
+        ("ls ~/..", "whole folder, so no flag is suggested"),
+        (
+            "stat /var/log/no /var/log",
+            "allow it with --examine /var/log",
+        ),
+        ("cat ~/.ssh/key", "credentials, so no flag is suggested"),
+        (
+            "cat ~/.cache/tool/a ~/.config/tool/rc",
+            "allow it with --ro SITE/home/.config/tool/rc",
+        ),
+    ] {
+        let outcome = site.run(&format!("limen run -- {command}"));
+        let hints: Vec<_> = outcome
+            .stderr
+            .lines()
+            .filter(|it| it.starts_with("limen"))
+            .collect();
+        assert!(
+            matches!(hints[..], [only] if only.ends_with(hint)),
+            "{outcome}"
+        );
+    }
+}
+
+#[test]
+fn what_the_policy_takes_away_is_logged_where_the_program_cannot_write() {
+    let site = Site::new();
+    site.write(".env", "");
+    site.write("kept", "");
+    let script = "limen run --rw . --hide .env --ro kept --log log -- sh -c '
+        cat .env /proc/self/io; rm kept log; echo forged >log'";
+    site.run(script)
+        .complains(&["the policy hides it", "the policy protects it"]);
+    let all = records(&site);
+    for path in [
+        "SITE/work/.env",
+        "SITE/work/kept",
+        "SITE/work/log",
+        "/proc/self/io",
+    ] {
+        let found = all.iter().find(|it| it["path"] == path);
+        assert!(
+            found.is_some_and(|it| it["flag"].is_null()),
+            "{path}: {all:?}"
+        );
+    }
+}
+
+#[test]
+fn learning_grants_neither_a_home_nor_what_was_not_read() {
+    let site = Site::new();
+    (0..12).for_each(|n| site.write(&format!("data/{n}"), ""));
+    site.write("../home/secret", "");
+    let script = "limen run --learn m.toml -- sh -c '
+        mkdir ~/.foo ~/made ~/gone; rmdir ~/gone; ls ~ >/dev/null; test -e ~/secret
+        for n in $(seq 10); do cat data/$n; done'";
+    site.run(script)
+        .exits(0)
+        .complains(&["removing 'SITE/home/gone' is not granted"]);
+    let replay = "limen run --manifest m.toml -- sh -c '
+        cat data/10 && touch ~/made/a && test -e ~/secret &&
+        ! cat data/11 && ! cat ~/secret && ! ls ~ && ! touch ~/other'";
+    eprintln!("{}", site.read("m.toml"));
+    site.run(replay).exits(0);
+}

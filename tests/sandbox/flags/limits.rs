@@ -85,6 +85,16 @@ for i in range(8):
 }
 
 #[test]
+fn private_folders_count_if_they_are_in_memory() {
+    let command = "sh -c 'head -c 120M /dev/zero >/tmp/a; sleep 30'";
+    let script = format!("TMPDIR=/dev/shm limen run --max-memory 80M -- {command}");
+    Site::new()
+        .run(&script)
+        .exits(137)
+        .complains(&["--max-memory"]);
+}
+
+#[test]
 fn what_is_shared_counts_once_and_what_is_reserved_does_not() {
     let command = python(
         "reserved = mmap.mmap(-1, 1 << 30, flags=mmap.MAP_PRIVATE)

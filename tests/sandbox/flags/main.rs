@@ -1,7 +1,9 @@
-//! `limen run` as a developer types it: hosts by name, descriptors, hints and limits.
+//! `limen run` as a developer types it: hosts by name, descriptors, hints, limits and profiles.
 
 mod descriptors;
 mod hints;
 mod hosts;
 mod limits;
+mod manual;
+mod profiles;
 mod site;

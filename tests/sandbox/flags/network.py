@@ -26,7 +26,13 @@ import threading
 from pathlib import Path
 
 FOLDER = Path("../network").absolute()
-ZONE = "a.test 127.0.0.2\nb.test 127.0.0.2\nx.a.test 127.0.0.2\nfar.test 127.0.0.3\n"
+ZONE = """\
+a.test 127.0.0.2
+b.test 127.0.0.2
+x.a.test 127.0.0.2
+far.test 127.0.0.3
+packages.example.org 127.0.0.3
+"""
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 HEADER_SIZE, TYPE_A, NO_ERROR, NO_NAME = 12, 1, 0x8180, 0x8183
 
@@ -68,6 +74,9 @@ class Web(http.server.BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
+
+    def do_POST(self) -> None:
+        self.send_error(404)
 
     def log_message(self, *_: object) -> None:
         pass

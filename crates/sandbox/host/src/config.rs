@@ -99,6 +99,7 @@ impl Sandbox {
 
     /// Takes on a manifest's policy. This looks up host names and the caller's variables.
     pub fn apply(&mut self, manifest: &Manifest) -> anyhow::Result<()> {
+        let manifest = manifest.expanded()?;
         self.grants = manifest.grants()?;
         self.environment.extend(manifest.variables());
         self.limits = manifest.limits;

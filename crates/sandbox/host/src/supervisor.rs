@@ -64,6 +64,7 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
 
     let is_learning = recorder.is_some();
     let mut limiter = Limiter::new(sandbox.limits)?;
+    limen_policy::denial::name_processes_by(crate::calls::arguments);
     let broker = Broker::new(&sandbox.grants, is_learning)?;
     let (policy, tmp) = Policy::new(&sandbox.grants, program, recorder)?;
     let null = File::options().read(true).write(true).open("/dev/null");
@@ -99,7 +100,7 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
     _ = rustix::stdio::dup2_stdout(&null);
     sandbox.close_descriptors();
     // SAFETY: there is still one thread.
-    unsafe { limiter.start(keeper, &ours) }.context("cannot start the meter")?;
+    unsafe { limiter.start(keeper, &ours, tmp.as_ref()) }.context("cannot start the meter")?;
     let broker = broker.start()?;
 
     sandbox.after_fork.iter().for_each(|start| start());

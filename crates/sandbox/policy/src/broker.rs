@@ -17,7 +17,7 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::denial::{Denial, Process, Remedy};
+use crate::denial::{Denial, Process};
 
 /// Room for a denial of the longest path, with each of its bytes escaped.
 const MAX_MESSAGE: usize = 128 << 10;
@@ -131,8 +131,7 @@ pub fn ask(message: &Message, socket: Option<BorrowedFd>) -> Result<Reply> {
 }
 
 pub(crate) fn record(denial: Denial) {
-    let is_wanted = |channel: &&Channel| channel.is_logged || denial.remedy != Remedy::Needless;
-    if let Some(channel) = CHANNEL.get().filter(is_wanted) {
+    if let Some(channel) = CHANNEL.get() {
         // The broker goes only with the supervisor, and that ends the run.
         _ = send(&channel.socket, &Message::Denied(denial), &[]);
     }

@@ -17,6 +17,8 @@ pub struct Grants {
     pub read: Vec<PathBuf>,
     /// Files and folders to read and change.
     pub write: Vec<PathBuf>,
+    /// Files to examine and folders to enter, but not to read or list.
+    pub examine: Vec<PathBuf>,
     /// Files and folders that seem missing.
     pub hide: Vec<PathBuf>,
     /// Files and folders that no grant makes writable. This grants nothing.
@@ -61,12 +63,16 @@ pub struct Limits {
 pub struct Used {
     /// All paths that it looked up, as it spelt them, even if they are granted or missing.
     pub named: BTreeSet<PathBuf>,
-    /// Folders that it only examined or entered.
+    /// Files that it examined, and folders that it examined or entered.
     pub examined: BTreeSet<PathBuf>,
-    /// Files that it read or examined, and folders that it opened.
+    /// Files that it read, and folders that it opened.
     pub read: BTreeSet<PathBuf>,
     /// Files that it changed, and folders in which it made, moved or removed a name.
     pub write: BTreeSet<PathBuf>,
+    /// Names that it made, moved or removed in a folder that is too wide to grant, such as a home.
+    pub entries: BTreeSet<PathBuf>,
+    /// Such folders that it listed or changed.
+    pub too_wide: BTreeSet<PathBuf>,
     /// Addresses that it served on.
     pub listen: BTreeSet<SocketAddr>,
     /// Addresses that it connected or sent to.

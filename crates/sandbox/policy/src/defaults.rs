@@ -11,7 +11,6 @@ pub const READ: &[&str] = &[
     "/etc/alternatives",
     "/etc/debian_version",
     "/etc/gai.conf",
-    "/etc/gnutls/config",
     "/etc/group",
     "/etc/host.conf",
     "/etc/hosts",
@@ -229,6 +228,7 @@ pub const OPTIONAL: &[&str] = &[
 /// Libraries try these as a matter of routine and do without, so a denial earns no hint.
 pub const PROBES: &[&str] = &[
     "/dev/tty",
+    "/etc/gitconfig",
     "/etc/ld.so.preload",
     "/etc/postgresql",
     "/etc/selinux",

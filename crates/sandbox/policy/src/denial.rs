@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::OnceLock;
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -9,12 +10,46 @@ use serde::{Deserialize, Serialize};
 use crate::broker;
 use crate::fault::Fault;
 use crate::say::escaped;
+use crate::view::View;
+
+/// The most bytes of a process's name that are kept.
+const MAX_NAME: usize = 255;
+
+/// Gives the arguments of a view's process, each ended by NUL.
+type Arguments = fn(&View) -> Option<Vec<u8>>;
+
+static ARGUMENTS: OnceLock<Arguments> = OnceLock::new();
+
+/// Says how this process, and those that it forks, find out who was denied.
+pub fn name_processes_by(arguments: Arguments) {
+    ARGUMENTS.get_or_init(|| arguments);
+}
 
 /// One of the program's processes, as it knows itself.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Process {
     pub pid: i32,
     pub name: String,
+}
+
+impl Process {
+    /// Only the log has the name, which takes a request to the keeper.
+    pub(crate) fn of(view: &View) -> Self {
+        let find = ARGUMENTS.get().filter(|_| broker::is_logged());
+        let arguments = find.and_then(|find| find(view)).unwrap_or_default();
+        let first = arguments
+            .split(|&byte| byte == 0)
+            .next()
+            .unwrap_or_default();
+        let name = first
+            .rsplit(|&byte| byte == b'/')
+            .next()
+            .unwrap_or_default();
+        Self {
+            pid: view.own_pid(),
+            name: String::from_utf8_lossy(&name[..name.len().min(MAX_NAME)]).into(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -26,6 +26,8 @@ pub enum Use {
     Connect,
     Unix,
     Named,
+    Entry,
+    TooWide,
 }
 
 pub struct Recorder {
@@ -80,6 +82,8 @@ impl Recorder {
                     Ok(address) => _ = used.connect.insert(address),
                     Err(_) => _ = used.hosts.insert(text.into()),
                 },
+                what if what == Use::Entry as u8 => used.entries.extend(path),
+                what if what == Use::TooWide as u8 => used.too_wide.extend(path),
                 _ => used.unix.extend(path),
             }
             notes = rest;

@@ -13,6 +13,7 @@
 // Most of this crate is public only so that limen-host can reach it.
 #![allow(missing_docs)]
 
+mod breadth;
 pub mod broker;
 pub mod budget;
 mod config;
@@ -39,7 +40,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use config::{Grants, Limits, Used, default_environment};
 pub use endpoint::Endpoint;
 pub use manifest::{
-    Draft, Enclave, EnclaveRun, Learnt, Manifest, Mistake, NameServer, Seconds, Size, VERSION, signal_names,
+    Draft, Enclave, EnclaveRun, Learnt, Manifest, Mistake, NameServer, Profile, Seconds, Size,
+    VERSION, signal_names,
 };
 pub use policy::Policy;
 pub use say::quoted;

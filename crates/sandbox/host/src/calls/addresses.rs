@@ -218,7 +218,7 @@ impl Call<'_> {
         let found = entry
             .found
             .as_ref()
-            .ok_or_else(|| self.view().missing(&entry.folder, &entry.name, "--unix"))?;
+            .ok_or_else(|| self.view().missing(&entry.folder, &entry.name, Use::Unix))?;
         if found.meta.kind != rustix::fs::FileType::Socket && found.file.is_visible() {
             return fail(Errno::CONNREFUSED);
         }

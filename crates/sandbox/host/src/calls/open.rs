@@ -15,6 +15,7 @@ use crate::fault::{Fault, Result, fail};
 use limen_policy::fs::file::{Access, FileRef, Meta};
 use limen_policy::fs::terminals;
 use limen_policy::fs::tree::ROOT;
+use limen_policy::learn::Use;
 use limen_policy::view::change::{Change, refuse_set_id};
 use limen_policy::view::proc_text::{ProcFile, SyntheticFile};
 use limen_policy::view::walk::{Entry, Found, Last, SAME_ACCESS};
@@ -143,7 +144,7 @@ impl Call<'_> {
 
     fn create(&self, entry: Entry, flags: OFlags, mode: Mode) -> Result<Handle> {
         if !flags.contains(OFlags::CREATE) {
-            return Err(self.view().missing(&entry.folder, &entry.name, "--ro"));
+            return Err(self.view().missing(&entry.folder, &entry.name, Use::Read));
         }
         refuse_set_id(mode)?;
         let entry = self.vacant(entry, false)?;

@@ -211,7 +211,11 @@ impl Call<'_> {
         let is_strict = self.view().policy.recorder.is_none();
         let lacks = |bit, access| is_strict && mode & bit != 0 && file.access < access;
         if lacks(libc::R_OK, Access::Read) || lacks(libc::W_OK, Access::Device) {
-            return fail(Errno::ACCESS);
+            return Err(self.view().decline("asking for access to", &file, None));
+        }
+        if !is_strict && mode & libc::R_OK != 0 && !Meta::of(&file)?.is_dir() {
+            // So that the answer is the same under what is learnt.
+            self.view().need(&file, Access::Read)?;
         }
         let flags = EMPTY_PATH | word(int(at.into()) & libc::AT_EACCESS);
         // SAFETY: the path is a C string.

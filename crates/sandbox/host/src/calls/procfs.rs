@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 use std::thread::sleep;
 use std::time::Duration;
 
+use limen_policy::view::View;
 use limen_policy::view::proc_text::{ProcFile, read_whole};
 use limen_policy::view::walk::Entry;
 use limen_protocol::call::PATH_MAX;
@@ -51,6 +52,26 @@ impl Memory for Sandbox {
     }
 }
 
+/// A file of the sandbox of the process with this pid on the host, and where its host stack starts.
+fn inspect(pid: i32, file: Inspected, fd: u32) -> Result<(OwnedFd, usize)> {
+    let mut answer = rpc::call_with(
+        Method::Inspect,
+        &[word(pid), file as u64, fd.into()],
+        &[],
+        &[],
+    )?;
+    Ok((answer.fds.pop().ok_or(Errno::MFILE)?, size(answer.words[1])))
+}
+
+/// The arguments of a view's process, each ended by NUL. The program can change them.
+pub fn arguments(view: &View) -> Option<Vec<u8>> {
+    let (memory, stack) = inspect(view.ids.real(view.own_pid()), Inspected::Memory, 0).ok()?;
+    let (mut sandbox, mut bytes) = (Sandbox { memory, page: None }, Vec::new());
+    let [card] = sandbox.words(stack)?;
+    gather(&mut sandbox, card, Part::Arguments, &mut bytes)?;
+    Some(bytes)
+}
+
 impl Call<'_> {
     /// Passes an entry on, unless it is one that the library OS must find by itself.
     pub(super) fn unless_redirected(&self, entry: Entry) -> Result<Entry> {
@@ -79,9 +100,7 @@ impl Call<'_> {
 
     /// A file of one of the run's sandboxes, and where its host stack starts.
     pub(super) fn inspect(&self, pid: i32, file: Inspected, fd: u32) -> Result<(OwnedFd, usize)> {
-        let words = [word(self.view().ids.real(pid)), file as u64, fd.into()];
-        let mut answer = rpc::call_with(Method::Inspect, &words, &[], &[])?;
-        Ok((answer.fds.pop().ok_or(Errno::MFILE)?, size(answer.words[1])))
+        inspect(self.view().ids.real(pid), file, fd)
     }
 
     /// A process's memory, and the address of its card there.

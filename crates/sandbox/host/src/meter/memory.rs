@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use limen_policy::budget::kilobytes;
+use limen_policy::fs::usage::Usage;
 use rustix::fs::{MemfdFlags, fstat, makedev, memfd_create};
 
 use super::descendants::{Descendants, Stat};
@@ -25,6 +26,8 @@ const OWN_FILES: &str = "/memfd:limen-";
 type FileId = (u64, u64);
 
 pub struct Gauge {
+    /// The private folders.
+    folders: Usage,
     /// The devices whose files are in memory: each tmpfs, and the kernel's own for memory files.
     devices: HashSet<u64>,
     /// The least shared memory that the machine has had since the start.
@@ -195,13 +198,14 @@ impl Count {
 }
 
 impl Gauge {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(folders: Usage) -> io::Result<Self> {
         let mounts = read("/proc/self/mountinfo".into()).unwrap_or_default();
         let in_memory = mounts.lines().filter(|line| line.contains(" - tmpfs "));
         let devices = in_memory.filter_map(|line| device(line.split(' ').nth(2)?, 10));
         let internal = fstat(memfd_create("limen-probe", MemfdFlags::CLOEXEC)?)?.st_dev;
         let machines = machines_shared();
         Ok(Self {
+            folders,
             devices: devices.chain([internal]).collect(),
             least_shared: machines,
             counted_at: Instant::now(),
@@ -217,12 +221,14 @@ impl Gauge {
         (processes.iter()).for_each(|it| count.add_open_files(it.pid, &self.devices));
         (processes.iter()).for_each(|it| count.add_process(it, &self.devices));
 
-        let files = count.files.values().sum::<u64>();
+        let all_growth = self.machines_then.saturating_sub(self.least_shared);
+        let folders = self.folders.bytes_in_memory().unwrap_or(all_growth);
+        let files = folders + count.files.values().sum::<u64>();
         let resident = count.mapped.values().map(|it| it.resident).sum::<u64>();
         // What a mapping holds beyond its resident pages is hidden from us. But it is no more
         // than its size, and no more than the machine's shared memory has grown by.
         let size = count.mapped.values().map(|it| it.size).sum::<u64>();
-        let growth = self.machines_then.saturating_sub(self.least_shared + files);
+        let growth = all_growth.saturating_sub(files);
         self.shared = files + resident.max(size.min(growth));
         (count.anonymous + self.shared, count.largest + files)
     }

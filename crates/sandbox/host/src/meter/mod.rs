@@ -13,6 +13,8 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use anyhow::{Context, Result, bail};
+use limen_policy::fs::tmp::PrivateTmp;
+use limen_policy::fs::usage::Usage;
 use limen_policy::{Limits, Seconds, Size, budget};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
@@ -120,16 +122,23 @@ impl Limiter {
     ///
     /// # Safety
     /// The process must have one thread.
-    pub unsafe fn start(&mut self, keeper: Pid, link: &OwnedFd) -> io::Result<()> {
+    pub unsafe fn start(
+        &mut self,
+        keeper: Pid,
+        link: &OwnedFd,
+        tmp: Option<&PrivateTmp>,
+    ) -> io::Result<()> {
         if self.limits.timeout.is_none() && !is_sampled(&self.limits) {
             return Ok(());
         }
         let (lifeline, held) = pipe_with(PipeFlags::CLOEXEC)?;
+        let mut folders = Usage::default();
+        tmp.iter().try_for_each(|tmp| folders.add(tmp.outer()))?;
         let meter = Meter {
             limits: self.limits,
             cgroup: self.cgroup.as_ref(),
             descendants: Descendants::new(keeper),
-            gauge: Gauge::new()?,
+            gauge: Gauge::new(folders)?,
             supervisor: getpid(),
             lifeline,
         };

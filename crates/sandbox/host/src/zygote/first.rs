@@ -72,7 +72,10 @@ impl Zygote<'_> {
                 join(ids.group.unsigned_abs(), ids.session.unsigned_abs()),
             ),
             (Setting::Umask, caller.umask.into()),
-            (Setting::LastInherited, word(sandbox.descriptors.last().map_or(2, |&fd| fd))),
+            (
+                Setting::LastInherited,
+                word(sandbox.descriptors.last().map_or(2, |&fd| fd)),
+            ),
             (Setting::Ignored, caller.ignored),
             (Setting::Blocked, caller.blocked),
             (Setting::SoftFiles, caller.soft_files.min(hard_files)),
@@ -139,7 +142,9 @@ impl Zygote<'_> {
         for &fd in &self.sandbox.descriptors {
             taken.resize_with(fd.unsigned_abs() as usize, || None);
             // SAFETY: it was inherited and is still open, and nothing else here owns it.
-            taken.push(Some(Handle::inherited(unsafe { OwnedFd::from_raw_fd(fd) })?));
+            taken.push(Some(Handle::inherited(unsafe {
+                OwnedFd::from_raw_fd(fd)
+            })?));
         }
         dup2_stdin(self.null)?;
         dup2_stdout(self.null)?;

@@ -67,6 +67,11 @@ impl Setup {
             Err(error) if error.kind() == ErrorKind::NotFound && store.is_some() => {}
             result => result.map_err(|error| refusal("grant", program, error))?,
         }
+        for path in &grants.examine {
+            path::absolute(path)
+                .and_then(|path| Ok(tree.insert(&path)?))
+                .map_err(|error| refusal("grant", path, error))?;
+        }
         let unix = UnixSockets::new(&grants.unix, &mut tree)?;
         let cwd = env::current_dir()
             .ok()

@@ -1,16 +1,18 @@
 //! From what a trusted run used to grants that are few enough to read, and hold for the next run.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::fs::{self, DirEntry};
+use std::io;
 use std::net::SocketAddr;
 use std::path::{self, Path, PathBuf};
-use std::{env, fs};
 
-use crate::Used;
+use crate::breadth::is_common;
+use crate::{Used, quoted};
 
 use super::write::{Remarks, write};
 use super::{EnclaveRun, Endpoint, Manifest, is_abstract};
 
-/// With more grants than this directly in one folder, the folder is granted instead.
+/// With more grants than this for all that is in one folder, the folder is granted instead.
 pub(super) const MAX_SIBLINGS: usize = 8;
 
 const HEADER: &str = "\
@@ -24,6 +26,8 @@ pub struct Learnt {
     pub text: String,
     /// The names that are missing from it because they are not UTF-8, quoted.
     pub left_out: Vec<String>,
+    /// What the run did that it does not grant, a line for each.
+    pub withheld: Vec<String>,
 }
 
 pub(super) type Paths = BTreeSet<PathBuf>;
@@ -46,85 +50,63 @@ fn is_covered(path: &Path, grants: &Paths) -> bool {
     above.any(|folder| grants.contains(folder) && covers(folder, path))
 }
 
-/// Folders that hold much besides one program's files are never granted for brevity's sake.
-pub(super) fn is_common(folder: &Path) -> bool {
-    const COMMON: [&str; 6] = [
-        "/var/cache",
-        "/var/lib",
-        "/var/log",
-        "/var/tmp",
-        "/dev/shm",
-        "/etc/ssl",
-    ];
-    folder.components().count() <= 2
-        || folder.parent() == Some("/home".as_ref())
-        || COMMON.iter().any(|common| folder == Path::new(common))
-        || env::var_os("HOME").is_some_and(|home| folder == Path::new(&home))
-}
-
 /// Adds the folders that stand for many of the paths, or for one that TOML cannot spell.
+/// A folder is added only if all that is in it was used.
 fn widen(paths: &mut Paths, remarks: &mut Remarks) {
     // By depth, so that a folder is counted among its own siblings afterwards.
-    let mut folders = BTreeMap::<(usize, PathBuf), (usize, bool)>::new();
-    let count = |folders: &mut BTreeMap<_, (usize, bool)>, path: &Path| {
-        if let Some(folder) = path.parent() {
-            let key = (folder.components().count(), folder.to_owned());
-            let (entries, unspellable) = folders.entry(key).or_default();
-            *entries += 1;
-            *unspellable |= path.to_str().is_none();
-        }
-    };
-    paths.iter().for_each(|path| count(&mut folders, path));
-    while let Some(((_, folder), (entries, unspellable))) = folders.pop_last() {
-        let remark = match entries > MAX_SIBLINGS {
-            true => format!("all of it, for the {entries} entries that were used"),
-            false if unspellable => "all of it, for a name that is not UTF-8".into(),
-            false => continue,
+    let folder_of = |path: &Path| Some((path.iter().count(), path.parent()?.to_owned()));
+    let mut folders: BTreeSet<_> = paths.iter().filter_map(|it| folder_of(it)).collect();
+    while let Some((_, folder)) = folders.pop_last() {
+        let used =
+            |entry: io::Result<DirEntry>| Some(entry.ok()?.path()).filter(|it| paths.contains(it));
+        let entries = fs::read_dir(&folder).ok();
+        let Some(entries) = entries.and_then(|it| it.map(used).collect::<Option<Vec<_>>>()) else {
+            continue;
         };
-        if !is_common(&folder) && paths.insert(folder.clone()) {
-            count(&mut folders, &folder);
+        let is_due = entries.len() > MAX_SIBLINGS || entries.iter().any(|it| it.to_str().is_none());
+        if is_due && !is_common(&folder) && paths.insert(folder.clone()) {
+            folders.extend(folder_of(&folder));
+            let remark = format!(
+                "all of it, for the {} entries that were used",
+                entries.len()
+            );
             remarks.insert(folder, remark);
         }
     }
 }
 
-/// The given paths and those that were used, without any that another, or one of `wider`, covers.
-fn grants(given: &[PathBuf], used: &Paths, wider: &Paths, remarks: &mut Remarks) -> Paths {
-    let is_needed = |path: &Path| !wider.contains(path) && !is_covered(path, wider);
+/// The given paths, and those that were used and that no other, nor one of `wider`, covers.
+fn grants(given: &[PathBuf], used: &Paths, wider: &Paths) -> Paths {
+    let given: Paths = given.iter().map(absolute).collect();
+    let all = &(&given | used) | wider;
     // A grant must exist. What the run removed was in a folder that it is granted to change.
-    let used = used.iter().filter(|path| is_needed(path) && path.exists());
-    let mut paths: Paths = used.cloned().collect();
-    widen(&mut paths, remarks);
-    paths.extend(given.iter().map(absolute));
-    let kept = paths.iter().filter(|path| !is_covered(path, &paths));
-    kept.filter(|path| is_needed(path)).cloned().collect()
+    let is_needed =
+        |path: &&PathBuf| path.exists() && !wider.contains(*path) && !is_covered(path, &all);
+    used.iter()
+        .filter(is_needed)
+        .chain(&given)
+        .cloned()
+        .collect()
 }
 
-/// The examined folders that no grant shows. The way to a grant is shown without one of its own.
+/// The examined paths that no grant shows. The way to a grant is shown without one of its own.
 fn unseen(examined: &Paths, granted: &Paths) -> Paths {
-    let examined = examined.iter().filter(|folder| folder.exists());
-    let above = examined
-        .clone()
-        .flat_map(|folder| folder.ancestors().skip(1));
+    let examined = examined.iter().filter(|path| path.exists());
+    let above = examined.clone().flat_map(|path| path.ancestors().skip(1));
     let ways = granted.iter().flat_map(|path| path.ancestors());
     let shown: BTreeSet<_> = ways.chain(above).collect();
-    let is_unseen = |folder: &&PathBuf| !shown.contains(&***folder) && !is_covered(folder, granted);
+    let is_unseen = |path: &&PathBuf| !shown.contains(path.as_path()) && !is_covered(path, granted);
     examined.filter(is_unseen).cloned().collect()
 }
 
-/// What shows a link to a folder, if no grant does yet. A grant of the link itself would give all
-/// of the folder, so it is the way through it to something that is granted anyway, if there is one.
-fn way_through(link: &Path, granted: &Paths) -> Option<PathBuf> {
-    let target = link.canonicalize().ok()?;
-    let is_open = |path: &Path| path.ancestors().any(|folder| granted.contains(folder));
-    if is_open(link) {
-        return None;
-    }
-    let mut below = granted.iter().flat_map(|path| path.strip_prefix(&target));
-    Some(match below.next().filter(|_| !is_open(&target)) {
-        Some(rest) => link.join(rest),
-        None => link.into(),
-    })
+/// What the run did that only too wide a grant would allow, a line for each.
+fn withheld(used: &Used) -> Vec<String> {
+    let gone = used.entries.iter().filter(|path| !path.exists());
+    let gone = gone.map(|path| format!("making or removing {}", quoted(path)));
+    let folders = used.too_wide.iter();
+    let folders = folders.map(|path| format!("listing or changing {}", quoted(path)));
+    let line = |what| format!("{what} is not granted, as that would give all of the folder");
+    gone.chain(folders).map(line).collect()
 }
 
 /// A port that the kernel chose for the program's own listener differs in the next run.
@@ -150,7 +132,7 @@ impl Learnt {
     /// What `given` has and what the run `used` besides, for a file in `folder`, a real path.
     pub fn new(given: &Manifest, used: &Used, folder: &Path) -> Self {
         let (manifest, remarks) = Self::policy(given, used);
-        Self::written(&manifest, folder, &remarks)
+        Self::written(&manifest, used, folder, &remarks)
     }
 
     /// The same for a run in an enclave, with an `[enclave]` that pins the files that it read.
@@ -158,21 +140,28 @@ impl Learnt {
         let mut granted = used.clone();
         granted.read.retain(|it| !it.is_file() && !it.is_dir());
         granted.examined.clear();
+        granted.too_wide.clear();
         let (mut manifest, mut remarks) = Self::policy(given, &granted);
         let arguments = run.fill(&mut manifest, used, folder, &mut remarks);
-        let mut learnt = Self::written(&manifest, folder, &remarks);
+        let mut learnt = Self::written(&manifest, used, folder, &remarks);
         learnt.left_out.extend(arguments.iter().map(crate::quoted));
         learnt
     }
 
     fn policy(given: &Manifest, used: &Used) -> (Manifest, Remarks) {
         let mut remarks = Remarks::new();
-        let rw = grants(&given.rw, &used.write, &Paths::new(), &mut remarks);
-        let is_way = |path: &PathBuf| path.is_symlink() && path.is_dir();
-        let (links, read): (Paths, Paths) = used.read.iter().cloned().partition(is_way);
-        let mut ro = grants(&given.ro, &read, &rw, &mut remarks);
-        let granted = &ro | &rw;
-        ro.extend(links.iter().filter_map(|link| way_through(link, &granted)));
+        let made = used.entries.iter().filter(|path| !path.is_symlink());
+        let made: Paths = made.cloned().collect();
+        remarks.extend(made.iter().map(|path| {
+            (
+                path.clone(),
+                "the run made it; it must exist from now on".into(),
+            )
+        }));
+        let rw = grants(&given.rw, &(&used.write | &made), &Paths::new());
+        let mut read = used.read.clone();
+        widen(&mut read, &mut remarks);
+        let ro = grants(&given.ro, &read, &rw);
         let sockets = given.unix.iter().chain(&used.unix);
         let sockets = sockets.map(|name| match is_abstract(name) {
             true => name.clone(),
@@ -182,14 +171,17 @@ impl Learnt {
         let sockets =
             sockets.filter(|name| is_abstract(name) || name.parent().is_some_and(Path::exists));
         let unix: Paths = sockets.collect();
-        for folder in unseen(&used.examined, &(&(&ro | &rw) | &unix)) {
-            remarks.insert(folder.clone(), "only examined; try without it".into());
-            ro.insert(folder);
-        }
+        let mut examine = unseen(&(&used.examined | &used.too_wide), &(&(&ro | &rw) | &unix));
+        examine.extend(given.examine.iter().map(absolute));
         let mut manifest = Manifest {
             ro: ro.into_iter().collect(),
             rw: rw.into_iter().collect(),
+            examine: examine.into_iter().collect(),
             unix: unix.into_iter().collect(),
+            hide: given.hide.iter().map(absolute).collect(),
+            protect: given.protect.iter().map(absolute).collect(),
+            overlay: given.overlay.iter().map(absolute).collect(),
+            changes: given.changes.as_ref().map(absolute),
             log: given.log.as_ref().map(absolute),
             ..given.clone()
         };
@@ -199,10 +191,16 @@ impl Learnt {
         (manifest, remarks)
     }
 
-    fn written(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> Self {
+    fn written(manifest: &Manifest, used: &Used, folder: &Path, remarks: &Remarks) -> Self {
         let (text, left_out) = write(manifest, folder, remarks);
+        let withheld = withheld(used);
+        let notes: String = withheld
+            .iter()
+            .flat_map(|line| ["# Note: ", line, ".\n"])
+            .collect();
         Self {
-            text: format!("{HEADER}{text}"),
+            text: format!("{HEADER}{notes}{text}"),
+            withheld,
             left_out,
         }
     }

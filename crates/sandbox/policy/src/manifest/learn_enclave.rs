@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::Manifest;
-use super::learn::{MAX_SIBLINGS, Paths, is_common};
+use super::learn::{MAX_SIBLINGS, Paths};
 use super::write::Remarks;
 use crate::{Used, default_environment};
 
@@ -29,6 +29,11 @@ pub struct EnclaveRun {
     pub size: Option<u64>,
     /// When it began, by the clock that file systems use.
     pub start: SystemTime,
+}
+
+/// Whether a folder is never pinned whole for brevity's sake. No top-level one is.
+fn is_common(folder: &Path) -> bool {
+    folder.components().count() <= 2 || crate::breadth::is_common(folder)
 }
 
 fn has_changed(it: &Metadata, since: SystemTime) -> bool {

@@ -9,6 +9,7 @@ mod draft;
 mod enclave;
 mod learn;
 mod learn_enclave;
+mod profile;
 mod read;
 mod values;
 mod write;
@@ -29,6 +30,7 @@ pub use draft::Draft;
 pub use enclave::{Enclave, signal_names};
 pub use learn::Learnt;
 pub use learn_enclave::EnclaveRun;
+pub use profile::Profile;
 pub use values::{NameServer, Seconds, Size};
 
 /// The newest format.
@@ -38,10 +40,16 @@ pub const VERSION: u32 = 1;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Manifest {
+    /// Manifests that are built in, and add to this one.
+    pub profiles: Vec<Profile>,
     /// Files and folders to read.
     pub ro: Vec<PathBuf>,
     /// Files and folders to read and change.
     pub rw: Vec<PathBuf>,
+    /// Patterns for those to read if they exist, and no other rule covers them.
+    pub optional: Vec<PathBuf>,
+    /// Files to examine and folders to enter, but not to read or list.
+    pub examine: Vec<PathBuf>,
     /// Files and folders that seem missing.
     pub hide: Vec<PathBuf>,
     /// Files and folders that no grant makes writable. This grants nothing.
@@ -62,6 +70,8 @@ pub struct Manifest {
     pub unix: Vec<PathBuf>,
     /// Variables with their values. One without a value is passed on from the caller.
     pub environment: BTreeMap<OsString, Option<OsString>>,
+    /// The caller's settings of git to pass on, such as `user.name`.
+    pub git: Vec<String>,
     /// The caller's descriptors to pass on.
     pub descriptors: Vec<RawFd>,
     /// The file that gets a line for each denial.
@@ -75,14 +85,17 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// What it grants. This looks up the names to listen on.
+    /// What it grants, once it is [expanded](Self::expanded). This looks up the names to listen on.
     pub fn grants(&self) -> Result<Grants> {
         let listen: Result<Vec<_>> = self.listen.iter().map(Endpoint::resolve).collect();
+        // Or the program could rewrite its record.
+        let log = self.log.iter().filter(|path| !path.starts_with("/dev"));
         Ok(Grants {
             read: self.ro.clone(),
             write: self.rw.clone(),
             hide: self.hide.clone(),
-            protect: self.protect.clone(),
+            examine: self.examine.clone(),
+            protect: self.protect.iter().chain(log).cloned().collect(),
             overlay: self.overlay.clone(),
             changes: self.changes.clone(),
             home: self

@@ -47,6 +47,14 @@ keys! {
     paths.rw ["write", "readwrite", "writable"], |to, item| {
         item.list(|item| to.path(item)).map(|paths| to.manifest.rw = paths)
     };
+    paths.optional [], |to, item| {
+        let patterns = item.list(|item| to.pattern(item))?;
+        to.manifest.optional = patterns.into_iter().flatten().collect();
+        Ok(())
+    };
+    paths.examine ["stat"], |to, item| {
+        item.list(|item| to.path(item)).map(|paths| to.manifest.examine = paths)
+    };
     paths.hide ["hidden", "deny", "mask"], |to, item| {
         item.list(|item| to.path(item)).map(|paths| to.manifest.hide = paths)
     };
@@ -75,8 +83,13 @@ keys! {
         let entries = item.entries()?;
         entries.iter().try_for_each(|item| to.variable(item, item.key, Some(item.word()?)))
     };
+    environment.git [], |to, item| item.list(Item::word).map(|keys| to.manifest.git = keys);
     environment.fd [], |to, item| item.list(descriptor).map(|list| to.manifest.descriptors = list);
     log.file ["log", "path"], |to, item| to.path(item).map(|path| to.manifest.log = Some(path));
+    include.profiles ["profile"], |to, item| {
+        let profile = |item: &Item| item.string()?.parse().map_err(|why| item.invalid(why));
+        item.list(profile).map(|profiles| to.manifest.profiles = profiles)
+    };
     limits.memory ["maxmemory", "mem"], |to, item| {
         let size = item.word()?.parse().map_err(|why| item.invalid(why));
         size.map(|Size(bytes)| to.manifest.limits.memory = Some(bytes))
@@ -175,6 +188,23 @@ impl Reader<'_> {
             Err(_) => (self.folder.into(), path),
         };
         Ok(base.join(rest).components().collect())
+    }
+
+    /// As a path, but it may start with `$NAME`. `None` if that, or `~`, is not an absolute path.
+    fn pattern(&self, item: &Item) -> Result<Option<PathBuf>> {
+        let text = item.string()?;
+        let (first, rest) = text.split_once('/').unwrap_or((text, ""));
+        let Some(name) = first.strip_prefix('$').or((first == "~").then_some("HOME")) else {
+            return self.path(item).map(Some);
+        };
+        let base = env::var_os(name)
+            .map(PathBuf::from)
+            .filter(|it| it.is_absolute());
+        Ok(base.map(|base| {
+            base.join(rest.trim_start_matches('/'))
+                .components()
+                .collect()
+        }))
     }
 
     fn socket(&self, item: &Item) -> Result<PathBuf> {

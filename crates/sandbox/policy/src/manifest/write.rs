@@ -36,7 +36,7 @@ impl Writer<'_> {
         let text = self.utf8(inside.unwrap_or(path).as_os_str())?;
         let text = match text {
             "" => ".".into(),
-            _ if inside.is_some() && text.starts_with(['~', '@']) => format!("./{text}"),
+            _ if inside.is_some() && text.starts_with(['~', '@', '$']) => format!("./{text}"),
             _ => text.into(),
         };
         Some(string(&text))
@@ -91,9 +91,15 @@ pub fn write(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> (String, 
         text: format!("version = {VERSION}\n"),
         left_out: Vec::new(),
     };
+    let words = |key, words: &[&str]| list(key, words.iter().map(|it| string(it) + ",").collect());
+    let profiles: Vec<_> = manifest.profiles.iter().map(|it| it.name).collect();
+    to.section("include", [words("profiles", &profiles)]);
+
     let paths = [
         to.paths("ro", &manifest.ro),
         to.paths("rw", &manifest.rw),
+        to.paths("optional", &manifest.optional),
+        to.paths("examine", &manifest.examine),
         to.paths("hide", &manifest.hide),
         to.paths("protect", &manifest.protect),
         to.paths("overlay", &manifest.overlay),
@@ -122,11 +128,14 @@ pub fn write(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> (String, 
             })),
         }
     }
+    let git: Vec<_> = manifest.git.iter().map(String::as_str).collect();
     let fds = &manifest.descriptors;
     let fds = (!fds.is_empty()).then(|| format!("fd = {fds:?}"));
     to.section(
         "environment",
-        [list("pass", pass), fds].into_iter().chain(set),
+        [list("pass", pass), words("git", &git), fds]
+            .into_iter()
+            .chain(set),
     );
 
     let log = (manifest.log.as_ref()).and_then(|path| to.utf8(path.as_os_str()));
@@ -147,7 +156,6 @@ pub fn write(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> (String, 
     );
 
     let enclave = &manifest.enclave;
-    let words = |key, words: &[&str]| list(key, words.iter().map(|it| string(it) + ",").collect());
     let arguments: Vec<_> = enclave.arguments.iter().map(String::as_str).collect();
     let enclave = [
         to.one_path("program", enclave.program.as_deref()),
@@ -200,6 +208,10 @@ mod tests {
             let mut manifest = Manifest {
                 ro: paths(&mut rng),
                 rw: paths(&mut rng),
+                profiles: crate::Profile::ALL[..rng.usize(..3)].into(),
+                optional: paths(&mut rng),
+                examine: paths(&mut rng),
+                git: (0..rng.usize(..3)).map(|_| name(&mut rng)).collect(),
                 hide: paths(&mut rng),
                 protect: paths(&mut rng),
                 overlay: paths(&mut rng),

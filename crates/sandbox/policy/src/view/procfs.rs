@@ -171,7 +171,13 @@ impl View {
             }
         }
         let stands_in = names.first() == Some(&STAND_INS);
-        let found = match self.target(&names[stands_in.into()..], stands_in)? {
+        let target =
+            self.target(&names[stands_in.into()..], stands_in)
+                .map_err(|fault| match fault == Errno::ACCESS.into() {
+                    true => self.decline("reading", &proc.file, Some(names.join("/").as_bytes())),
+                    false => fault,
+                });
+        let found = match target? {
             Target::LibraryOs => Found {
                 text: Some(whole),
                 synthetic: Some(ProcFile::LibraryOs),

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 
 use super::View;
 use crate::broker::{self, Connect, Message, Reply};
-use crate::denial::{Remedy, Subject};
+use crate::denial::{Process, Remedy, Subject};
 use crate::fault::{Fault, Result, fail};
 use crate::learn::Use;
 use crate::net::DNS_PORT;
@@ -61,7 +61,7 @@ impl View {
             return Err(Fault::Blocks);
         }
         let request = Connect {
-            process: self.process(),
+            process: Process::of(self),
             to,
             is_udp,
         };

@@ -17,6 +17,7 @@ use crate::fault::{Fault, Result, fail};
 use crate::fs::file::{Access, Area, FileRef, Meta, Storage, open_path};
 use crate::fs::terminals;
 use crate::fs::tree::{MAX_LINKS, Node, ROOT};
+use crate::learn::Use;
 
 /// Has the kernel refuse all that could change the access on the way down from a folder.
 pub const SAME_ACCESS: ResolveFlags = ResolveFlags::BENEATH
@@ -56,7 +57,7 @@ pub struct Entry {
 impl Entry {
     pub fn existing(self, view: &View) -> Result<Found> {
         self.found
-            .ok_or_else(|| view.missing(&self.folder, &self.name, "--ro"))
+            .ok_or_else(|| view.missing(&self.folder, &self.name, Use::Read))
     }
 
     /// The name for a call that never follows it.
@@ -252,7 +253,7 @@ impl View {
                     }));
                 }
                 Some(next) => (*folder, path) = (next.file, rest),
-                None => return Err(self.missing(folder, name, "--ro")),
+                None => return Err(self.missing(folder, path, Use::Read)),
             }
         }
     }
