@@ -21,7 +21,7 @@ packages=(
 	# limen attest fetches collateral with it
 	curl
 	# Linters and tests
-	sparse shellcheck python3-pip ripgrep strace
+	sparse shellcheck curl python3-pip ripgrep strace
 	# The kernel's own selftests
 	libcap-dev
 	# Programs for the library OS. redis-tools has the server too, and starts no service.

@@ -1,5 +1,7 @@
 //! `--timeout`, `--max-cpu` and `--max-memory` hold for the whole run, and say so.
 
+use limen_test::shell::{bash, stdout};
+
 use crate::site::Site;
 
 /// It ends by itself, long after any limit here.
@@ -114,4 +116,27 @@ fn runtimes_see_the_limit_as_the_machines_memory() {
         getconf _PHYS_PAGES; grep -e MemTotal -e SwapTotal /proc/meminfo'";
     let expected = "25600\nMemTotal:         102400 kB\nSwapTotal:             0 kB\n";
     assert_eq!(Site::new().run(script).exits(0).text(), expected);
+}
+
+/// A user's run in a cgroup that is delegated to it alone, and then root's in the root cgroup.
+const IN_CGROUPS: &str = r#"
+    cp "$(command -v limen)" /tmp/limen; cd /sys/fs/cgroup
+    echo +memory >cgroup.subtree_control; mkdir unit; chown -R nobody unit
+    as_user() {
+        sh -c 'echo 0 >unit/cgroup.procs; cd /; exec setpriv --reuid nobody /tmp/limen run "$@"' sh "$@"
+    }
+    as_user --max-memory 64M -- sed 's/[0-9]*$//' /proc/self/cgroup
+    as_user --max-memory 64M -- dd if=/dev/zero of=/dev/null bs=200M count=1 || echo $?
+    as_user --max-cpu 1 -- dd if=/dev/zero of=/dev/null bs=1M count=1M || echo $?
+    /tmp/limen run --max-memory 64M -- sed 's/[0-9]*$//' /proc/self/cgroup
+    find . -name 'limen-*'; cat unit/cgroup.subtree_control"#;
+
+#[test]
+#[ignore = "it boots a guest, whose cgroups it may change"]
+fn full_a_delegated_cgroup_enforces_the_limits_and_is_removed() {
+    let site = Site::new();
+    site.write("script", IN_CGROUPS);
+    let mut guest = bash(site.path(""), "limen vm --timeout 900 -- bash -eu script");
+    let expected = "0::/unit/limen-\n137\n152\n0::/limen-\n";
+    assert_eq!(stdout(&mut guest), expected);
 }
