@@ -107,6 +107,10 @@ fn no_hint_gives_a_home_or_its_credentials_away() {
             "stat /var/log/no /var/log",
             "allow it with --examine /var/log",
         ),
+        (
+            "stat ~/.config/tool ~/.config/tool/rc",
+            "allow it with --ro SITE/home/.config/tool/rc",
+        ),
         ("cat ~/.ssh/key", "credentials, so no flag is suggested"),
         (
             "cat ~/.cache/tool/a ~/.config/tool/rc",
@@ -132,7 +136,7 @@ fn what_the_policy_takes_away_is_logged_where_the_program_cannot_write() {
     site.write(".env", "");
     site.write("kept", "");
     let script = "limen run --rw . --hide .env --ro kept --log log -- sh -c '
-        cat .env /proc/self/io; rm kept log; echo forged >log'";
+        cat .env /proc/iomem; rm kept log; echo forged >log'";
     site.run(script)
         .complains(&["the policy hides it", "the policy protects it"]);
     let all = records(&site);
@@ -140,7 +144,7 @@ fn what_the_policy_takes_away_is_logged_where_the_program_cannot_write() {
         "SITE/work/.env",
         "SITE/work/kept",
         "SITE/work/log",
-        "/proc/self/io",
+        "/proc/iomem",
     ] {
         let found = all.iter().find(|it| it["path"] == path);
         assert!(

@@ -116,11 +116,14 @@ impl Denials {
             ));
         }
         let mut flags = Vec::new();
-        for denial in &hints.latest {
+        let all = &hints.latest;
+        let is_needed = |denial: &&Denial| !all.iter().any(|it| denial.is_on_the_way_to(it));
+        let needed: Vec<_> = all.iter().filter(is_needed).collect();
+        for denial in &needed {
             say(denial);
             flags.extend(denial.remedy.flag());
         }
-        if hints.latest.len() > 1 && !flags.is_empty() {
+        if needed.len() > 1 && !flags.is_empty() {
             say(format_args!("the flags for these: {}", flags.join(" ")));
         }
     }

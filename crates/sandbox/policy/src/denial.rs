@@ -12,6 +12,10 @@ use crate::fault::Fault;
 use crate::say::escaped;
 use crate::view::View;
 
+/// The actions for which a folder need only be visible.
+pub(crate) const EXAMINING: &str = "examining";
+pub(crate) const SEEING_THE_HOSTS: &str = "seeing the host's";
+
 /// The most bytes of a process's name that are kept.
 const MAX_NAME: usize = 255;
 
@@ -93,6 +97,16 @@ pub struct Denial {
 }
 
 impl Denial {
+    /// Whether the flag for `other` would do for this too, as a grant shows the folders above it.
+    pub fn is_on_the_way_to(&self, other: &Self) -> bool {
+        let (Subject::Path(folder), Subject::Path(path)) = (&self.subject, &other.subject) else {
+            return false;
+        };
+        [EXAMINING, SEEING_THE_HOSTS].contains(&&*self.action)
+            && other.remedy.flag().is_some()
+            && (path.strip_prefix(&folder[..])).is_some_and(|rest| rest.starts_with(b"/"))
+    }
+
     /// Has it recorded, and gives `EACCES`.
     pub fn record(self) -> Fault {
         broker::record(self);

@@ -9,14 +9,14 @@ use rustix::io::Errno;
 use super::View;
 use crate::breadth::{is_cache, is_common, is_credential, is_personal};
 use crate::defaults::{OPTIONAL, PROBES};
-use crate::denial::{Denial, Process, Remedy, Subject};
+use crate::denial::{Denial, EXAMINING, Process, Remedy, SEEING_THE_HOSTS, Subject};
 use crate::fault::{Fault, Result};
-use crate::fs::file::{Area, FileRef, Storage};
+use crate::fs::file::{Area, FileRef, Meta, Storage};
 use crate::learn::Use;
 use crate::say::shell_word;
 
-/// Python does without its compiled files if it cannot write them.
-const BYTECODE: &str = "__pycache__";
+/// How the folders start that runtimes do without: Python's compiled files, and the JVM's counters.
+const DISPENSABLE: [&str; 2] = ["__pycache__", "hsperfdata_"];
 
 fn bytes(path: &Path) -> &[u8] {
     path.as_os_str().as_bytes()
@@ -59,9 +59,13 @@ impl Need {
 
     fn remedy(&self) -> Remedy {
         let Self { path, through, .. } = self;
-        let is_bytecode = self.what == Use::Write && path.iter().any(|name| name == BYTECODE);
+        let has = |start: &&str| {
+            path.iter()
+                .any(|name| name.as_bytes().starts_with(start.as_bytes()))
+        };
+        let is_dispensable = DISPENSABLE.iter().any(has);
         match self.what {
-            _ if self.is_probe() || is_bytecode => Remedy::Needless,
+            _ if self.is_probe() || is_dispensable => Remedy::Needless,
             Use::Unix => Remedy::Flag(flag("--unix", path)),
             _ if is_credential(path) => advice("it may hold credentials, so no flag is suggested"),
             _ if self.is_too_wide() && !path.exists() => Remedy::Advice(format!(
@@ -146,6 +150,12 @@ impl View {
             }
             return Ok(());
         }
+        let is_folder = || Meta::of(file).is_ok_and(|meta| meta.is_dir());
+        let action = if what == Use::Examined && is_folder() {
+            EXAMINING
+        } else {
+            action
+        };
         let denied = self.denied_path(action, &need.path, need.remedy());
         Err(if need.is_optional() {
             Errno::NOENT.into()
@@ -177,9 +187,9 @@ impl View {
             true => ("seeing", advice("the policy hides it")),
             // The program makes its own.
             false if is_cache(&need.path) || is_personal(&need.path) => {
-                ("seeing the host's", Remedy::Needless)
+                (SEEING_THE_HOSTS, Remedy::Needless)
             }
-            false => ("seeing the host's", need.remedy()),
+            false => (SEEING_THE_HOSTS, need.remedy()),
         };
         self.denied_path(action, &need.path, remedy);
     }
