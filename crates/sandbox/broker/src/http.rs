@@ -7,8 +7,8 @@ use std::io::{self, BufRead, Read, Write};
 
 use httparse::{EMPTY_HEADER, Request, Status};
 
-/// The most bytes of a request's line and headers. Servers take at most 1 MiB.
-const MAX_HEAD: usize = 2 << 20;
+/// The most bytes of a request's line and headers. Most servers take fewer.
+const MAX_HEAD: usize = 64 << 10;
 const MAX_HEADERS: usize = 256;
 
 /// Why the bytes are not passed on as requests.
@@ -38,6 +38,7 @@ fn first_line(client: &mut impl BufRead, server: &mut impl Write) -> io::Result<
     let mut line = Vec::new();
     while line.len() < MAX_HEAD {
         let bytes = client.fill_buf()?;
+        let bytes = &bytes[..bytes.len().min(MAX_HEAD - line.len())];
         let len = match bytes.iter().position(|&byte| byte == b'\n') {
             Some(0) if !line.trim_ascii().is_empty() => return Ok((line, true)),
             Some(0) => {
@@ -53,6 +54,16 @@ fn first_line(client: &mut impl BufRead, server: &mut impl Write) -> io::Result<
         client.consume(len);
     }
     Ok((line, false))
+}
+
+/// Whether an unfinished line is blank or starts with a method, so that it could become a request.
+fn may_start_request(line: &[u8]) -> bool {
+    let mut words = line.trim_ascii_start().split(u8::is_ascii_whitespace);
+    words
+        .next()
+        .unwrap_or_default()
+        .iter()
+        .all(u8::is_ascii_graphic)
 }
 
 /// The host of `host:port`.
@@ -164,6 +175,9 @@ pub fn pass_requests(
         let mut head = Vec::new();
         if is_first {
             let (line, is_whole) = first_line(client, server)?;
+            if line.len() >= MAX_HEAD && may_start_request(&line) {
+                return Ok(End::Unnamed(Vec::new()));
+            }
             let is_version = |word: &[u8]| word.eq_ignore_ascii_case(b"HTTP/");
             if !is_whole || !line.windows(5).any(is_version) {
                 return Ok(if line.is_empty() {
@@ -177,7 +191,9 @@ pub fn pass_requests(
         let sent = head.len();
         while !head.ends_with(b"\n\r\n") && !head.ends_with(b"\n\n") {
             match read_line(client, &mut head)? {
-                0 if head.trim_ascii().is_empty() => return Ok(End::Closed),
+                0 if head.len() < MAX_HEAD && head.trim_ascii().is_empty() => {
+                    return Ok(End::Closed);
+                }
                 0 => break,
                 _ => {}
             }
@@ -261,8 +277,11 @@ mod tests {
             post("Transfer-Encoding: chunked\r\n\r\n+1\r\nx\r\n0\r\n\r\n"),
             post("Transfer-Encoding: chunked\r\n\r\n1\r\nxy\r\n0\r\n\r\n"),
             post("A: b\n\r\n"),
+            format!("{GOOD}{}{OTHER}", " ".repeat(MAX_HEAD)),
+            format!("{}{OTHER}", " ".repeat(2 * MAX_HEAD)),
+            format!("GET /{} HTTP/1.1\r\n\r\n", "a".repeat(2 * MAX_HEAD)),
         ] {
-            assert!(matches!(pass(&sent).0, End::Unnamed(_)), "{sent}");
+            assert!(matches!(pass(&sent).0, End::Unnamed(_)), "{sent:.99}");
         }
     }
 

@@ -214,7 +214,8 @@ fn pass_checked(
             End::Unnamed(held) if is_local => server.write_all(&held)?,
             End::Unnamed(_) => return Ok(Some(Refusal::Unnamed)),
             End::NotHttp if is_web(to) && !is_local => return Ok(Some(Refusal::Unnamed)),
-            End::Closed | End::NotHttp | End::Upgrade => {}
+            End::Closed => return Ok(None),
+            End::NotHttp | End::Upgrade => {}
         }
     }
     copy(&mut client, server).map(|()| None)

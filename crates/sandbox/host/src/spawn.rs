@@ -53,6 +53,9 @@ pub struct Launch {
 /// Beside the program's, a sandbox has descriptors for its delegate, and for files on their way in.
 const SPARE_DESCRIPTORS: u64 = 16 + MAX_RIGHTS as u64;
 
+/// No program may give a memory file this name, so the meter knows a region by it.
+pub const REGION_NAME: &str = "limen-region";
+
 const SEALABLE: MemfdFlags = MemfdFlags::CLOEXEC.union(MemfdFlags::ALLOW_SEALING);
 const FIXED_SIZE: SealFlags = SealFlags::GROW
     .union(SealFlags::SHRINK)
@@ -92,7 +95,7 @@ pub fn channel() -> rustix::io::Result<(OwnedFd, OwnedFd)> {
 
 impl Shared {
     pub fn new() -> Result<Self> {
-        let file = sized_memory_file("limen-region", layout::SIZE as u64)?;
+        let file = sized_memory_file(REGION_NAME, layout::SIZE as u64)?;
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         Ok(Self { file, wake })
     }

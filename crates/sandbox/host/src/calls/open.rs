@@ -263,6 +263,7 @@ impl Call<'_> {
         let name = self
             .text(0, args.name_len)
             .ok()
+            .filter(|name| !name.starts_with(crate::spawn::REGION_NAME.as_bytes()))
             .filter(|_| known.contains(flags));
         let file = memfd_create(name.ok_or(Errno::INVAL)?, flags | MemfdFlags::CLOEXEC)?;
         self.install(

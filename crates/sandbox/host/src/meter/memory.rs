@@ -19,13 +19,13 @@ use super::descendants::{Descendants, Stat};
 const RECOUNT: Duration = Duration::from_secs(1);
 /// The unit of `st_blocks`.
 const BLOCK: u64 = 512;
-/// How Limen's own memory files are named. They are large, and nearly empty.
-const OWN_FILES: &str = "/memfd:limen-";
 
 /// A device and an inode.
 type FileId = (u64, u64);
 
 pub struct Gauge {
+    /// It holds the segments of System V shared memory.
+    keeper: i32,
     /// The private folders.
     folders: Usage,
     /// The devices whose files are in memory: each tmpfs, and the kernel's own for memory files.
@@ -93,6 +93,12 @@ impl<'a> Mapping<'a> {
             file: (device(fields.nth(1)?, 16)?, fields.next()?.parse().ok()?),
             name: fields.next()?.trim_start(),
         })
+    }
+
+    /// Whether it is what a sandbox shares with its delegate, which is large and nearly empty.
+    fn is_region(&self) -> bool {
+        let name = self.name.strip_prefix("/memfd:");
+        name.is_some_and(|name| name.starts_with(crate::spawn::REGION_NAME))
     }
 
     fn is_nameless(&self) -> bool {
@@ -171,7 +177,7 @@ impl Count {
                     // The pages that a private mapping has copied count as anonymous.
                     current = mapping.is_shared.then_some(file);
                     let size = &mut self.mapped.entry(file).or_default().size;
-                    if !mapping.name.starts_with(OWN_FILES) {
+                    if !mapping.is_region() {
                         *size = (*size).max(end - start);
                     }
                 }
@@ -198,13 +204,14 @@ impl Count {
 }
 
 impl Gauge {
-    pub fn new(folders: Usage) -> io::Result<Self> {
+    pub fn new(keeper: i32, folders: Usage) -> io::Result<Self> {
         let mounts = read("/proc/self/mountinfo".into()).unwrap_or_default();
         let in_memory = mounts.lines().filter(|line| line.contains(" - tmpfs "));
         let devices = in_memory.filter_map(|line| device(line.split(' ').nth(2)?, 10));
         let internal = fstat(memfd_create("limen-probe", MemfdFlags::CLOEXEC)?)?.st_dev;
         let machines = machines_shared();
         Ok(Self {
+            keeper,
             folders,
             devices: devices.chain([internal]).collect(),
             least_shared: machines,
@@ -218,6 +225,7 @@ impl Gauge {
     fn count(&mut self, processes: &[Stat]) -> (u64, u64) {
         (self.counted_at, self.machines_then) = (Instant::now(), machines_shared());
         let mut count = Count::default();
+        count.add_open_files(self.keeper, &self.devices);
         (processes.iter()).for_each(|it| count.add_open_files(it.pid, &self.devices));
         (processes.iter()).for_each(|it| count.add_process(it, &self.devices));
 

@@ -138,7 +138,7 @@ impl Limiter {
             limits: self.limits,
             cgroup: self.cgroup.as_ref(),
             descendants: Descendants::new(keeper),
-            gauge: Gauge::new(folders)?,
+            gauge: Gauge::new(keeper.as_raw_nonzero().get(), folders)?,
             supervisor: getpid(),
             lifeline,
         };
