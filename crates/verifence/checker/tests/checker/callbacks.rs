@@ -66,22 +66,29 @@ fn guest_a_misprediction_picks_a_function_that_is_no_callback() {
 #[test]
 #[ignore = "needs the Limen kernel"]
 fn guest_a_return_to_code_that_was_removed() {
-    // The second call really always throws, so what follows it is dead.
-    let text = wrap(
-        "
-        r1 = 0; call check; if r9 & 1 goto end; r1 = 1; call check; r8 = 77
-        ---
-        check: if r1 == 0 goto back; r1 = 0; kfunc bpf_throw
-        back: r0 = 4242; exit",
-    );
-    let loaded = must(Subject::new(Kind::Xdp, &text).load(Loader::Flag));
-    let after = position(&loaded.program.code, "r0 = 4242") + 1;
-    let next = loaded.program.code[after].code;
-    assert!(
-        next == BARRIER,
-        "{}",
-        loaded.blame("no barrier before the return")
-    );
+    // This leads to the dead code in so many states that it gets a barrier of its own.
+    let crowd =
+        "r8 = 0; again: r7 += -8; r8 += 1; if r8 > 100 goto dead; if r8 < 20 goto again; r7 = r10";
+    for before in ["r8 = 0", crowd] {
+        // The second call really always throws, so what follows it is dead.
+        let text = wrap(&format!(
+            "
+            r1 = 0; call check; if r9 & 1 goto end; r7 = r10; {before}
+            r1 = 1; call check
+            dead: r0 = u64[r7-8]; r8 = 77
+            ---
+            check: if r1 == 0 goto back; r1 = 0; kfunc bpf_throw
+            back: r0 = 4242; exit"
+        ));
+        let loaded = must(Subject::new(Kind::Xdp, &text).load(Loader::Flag));
+        let after = position(&loaded.program.code, "r0 = 4242") + 1;
+        let next = loaded.program.code[after].code;
+        assert!(
+            next == BARRIER,
+            "{}",
+            loaded.blame("no barrier before the return")
+        );
+    }
 }
 
 #[test]

@@ -292,13 +292,14 @@ static int visit(struct bpf_verifier_env *env)
 		cur->speculative = true;
 		return 1;
 	}
-	if (meets_barrier(env, vf->gate ?: idx))
-		return 1;
+	/* This comes first: a barrier on a dead instruction is removed with it. */
 	if (!aux->seen && env->bpf_capable) {
 		if (!at_start)
 			enter_dead_code(env, env->prev_insn_idx, idx);
 		return 1;
 	}
+	if (meets_barrier(env, vf->gate ?: idx))
+		return 1;
 	if (env->insn_processed >= vf->budget_end || env->stack_size >= MAX_STATES) {
 		vf_fence(env, vf->gate ?: idx, BPF_NOSPEC_LIMIT);
 		return 1;

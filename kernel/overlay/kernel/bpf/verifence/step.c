@@ -171,7 +171,7 @@ static void before_call(struct bpf_verifier_env *env, const struct bpf_insn *ins
 
 	/*
 	 * A mispredicted NULL is a harmless address, but not once a CPU's offset is
-	 * added. Only a pointer of this very type, to a variable, cannot be NULL.
+	 * added. The verifier takes a pointer of this very type to be never NULL.
 	 */
 	if (insn->imm == BPF_FUNC_this_cpu_ptr &&
 	    cur_regs(env)[BPF_REG_1].type != (PTR_TO_BTF_ID | MEM_PERCPU))

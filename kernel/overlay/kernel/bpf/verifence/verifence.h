@@ -15,6 +15,8 @@ void bpf_verifence_free(struct bpf_verifier_env *env);
 #else
 static inline int bpf_verifence_init(struct bpf_verifier_env *env, u32 prog_flags)
 {
+	if ((prog_flags & BPF_F_NO_VERIFENCE) && !capable(CAP_SYS_ADMIN))
+		return -EPERM;
 	return prog_flags & BPF_F_VERIFENCE ? -EOPNOTSUPP : 0;
 }
 
