@@ -75,18 +75,31 @@ int tail(struct __sk_buff *ctx)
 #ifdef CASE_sections
 static long (*const copy)(void *to, int size, const void *from) = (void *)BPF_FUNC_copy_from_user;
 
-#define SLEEPS(name, section)				\
-	SEC(section) int name(void *ctx)		\
-	{						\
-		long word;				\
-							\
-		copy(&word, sizeof(word), (void *)4096);\
-		return 0;				\
-	}
+static inline __attribute__((always_inline)) int sleeps(void)
+{
+	long word;
 
-SLEEPS(tracepoint, "tp.s/syscalls/sys_enter_getpid")
-SLEEPS(raw, "raw_tp.s/sys_enter")
-SLEEPS(typed, "tp_btf.s/sys_enter")
+	copy(&word, sizeof(word), (void *)4096);
+	return 0;
+}
+
+SEC("tp.s/syscalls/sys_enter_getpid")
+int tracepoint(void *ctx)
+{
+	return sleeps();
+}
+
+SEC("raw_tp.s/sys_enter")
+int raw(void *ctx)
+{
+	return sleeps();
+}
+
+SEC("tp_btf.s/sys_enter")
+int typed(void *ctx)
+{
+	return sleeps();
+}
 
 SEC("fentry.multi/bpf_fentry_test*")
 int several(void *ctx)

@@ -18,7 +18,7 @@
 	} name SEC(".maps")
 
 #define HELPER(result, name, ...) \
-	static result (*const bpf_##name)(__VA_ARGS__) = (void *)BPF_FUNC_##name
+	static result(*const bpf_##name)(__VA_ARGS__) = (void *)BPF_FUNC_##name
 
 HELPER(void *, map_lookup_elem, void *map, const void *key);
 HELPER(long, map_update_elem, void *map, const void *key, const void *value, __u64 flags);
