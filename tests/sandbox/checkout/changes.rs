@@ -63,6 +63,43 @@ fn nothing_is_written_through_a_link() {
     );
 }
 
+/// Kills `apply` at every `stride`th system call that matches a pattern, and then repeats it.
+fn crash_and_repeat(calls: &str, stride: u32) {
+    let text = r#"mkdir -p gone/sub to-file && echo old | tee edited gone/sub/a to-file/a >to-folder
+        work='echo new >edited; rm -r gone to-file to-folder; echo new >to-file
+            mkdir -p to-folder/shut; echo new >to-folder/shut/a; chmod 500 to-folder/shut
+            ln edited twin; echo new >unreadable; chmod 200 unreadable; ln -s edited link'
+        cp -a . ../start && cp -a . ../native && (cd ../native && sh -ec "$work")
+        crashes=0
+        for call in $calls; do
+            for step in $(seq 1 $stride 100); do
+                cd $TOP && chmod -R u+rwX work && rm -rf work store && cp -a start work && cd work
+                overlaid "$work"
+                { strace -o /dev/null -e inject=/$call:signal=KILL:when=$step \
+                    limen changes apply ../store; } 2>/dev/null && break
+                crashes=$((crashes + 1))
+                changes apply
+                same "$(tree ../native)" "$(tree .)"
+                same '' "$(changes list)"
+            done
+        done
+        ((crashes > 0))"#;
+    script(&format!("calls='{calls}' stride={stride}\n{text}"));
+}
+
+#[test]
+fn applying_can_be_repeated_after_a_crash() {
+    crash_and_repeat("unlink rename chmod", 7);
+}
+
+#[test]
+#[ignore = "takes ten seconds"]
+fn full_applying_can_be_repeated_after_a_crash_at_any_step() {
+    for call in ["unlink", "rename", "mkdir", "^link", "chmod"] {
+        crash_and_repeat(call, 1);
+    }
+}
+
 #[test]
 fn names_stay_text() {
     script(

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable
 
 NAMES = ["a", "b", "c", "d"]
+RENAMES = {"rename", "noreplace", "exchange", "descriptor"}
 AT_FDCWD = -100
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 LIBC = ctypes.CDLL(None, use_errno=True)
@@ -62,10 +63,14 @@ def remove_tree(name: str) -> None:
 
 def through_folder(name: str, other: str) -> list[str]:
     """A folder's descriptor shows what is done by path after it was opened."""
+    moves = rng.random() < 0.3
+    if moves:
+        # In an overlay, only a descriptor of a folder that has been copied follows it.
+        os.utime(name)
     folder = os.open(name, os.O_DIRECTORY)
     try:
         write(f"{name}/{rng.choice(NAMES)}", os.O_CREAT | os.O_APPEND)
-        if rng.random() < 0.3:
+        if moves:
             os.rename(name, other)
         os.unlink(rng.choice(NAMES), dir_fd=folder)
         return sorted(os.listdir(folder))
@@ -102,4 +107,7 @@ for call in rng.choices(list(CALLS), [it[0] for it in CALLS.values()], k=int(sys
         result = CALLS[call][1](first, second)
     except OSError as error:
         result = errno.errorcode[error.errno or 0]
+        # Of two errors that apply to such a rename, Linux's versions give different ones.
+        if call in RENAMES and "/" in (first[-1], second[-1]):
+            result = "refused"
     print(call, first, second, result)

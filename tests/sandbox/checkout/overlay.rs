@@ -5,7 +5,7 @@ use crate::{script, script_with};
 /// For each seed: three runs from one store, of which the even seeds apply a part after each.
 /// The odd ones make hard links instead, which an overlay parts once they are the real folder's.
 fn compare_with_linux(seeds: &str) {
-    let text = r#"operate() { "${@:3}" python3 -S ../operations.py $seed.$1 $2 $links; }
+    let text = r#"operate() { "${@:3}" python3 -IS ../operations.py $seed.$1 $2 $links; }
         for seed in $(seq SEEDS); do
             cd $TOP && rm -rf native work store && mkdir native && cd native
             links= && operate start 300 >/dev/null && cp -a . ../work
@@ -29,7 +29,7 @@ fn compare_with_linux(seeds: &str) {
 
 #[test]
 fn random_operations_give_the_same_results_and_the_same_tree() {
-    compare_with_linux("1 2");
+    compare_with_linux("1 4");
 }
 
 #[test]
@@ -65,6 +65,17 @@ fn processes_that_copy_up_at_once_lose_nothing() {
         overlaid 'for n in 1 2 3 4; do (for file in a/b/*; do echo $n >>$file; done) & done; wait'
         changes apply
         same 80 "$(cat a/b/* | wc -l)""#,
+    );
+}
+
+#[test]
+fn a_real_folder_moves_with_all_that_is_in_it() {
+    script(
+        r#"mkdir -p a/b/empty && seq 100 | split -l 2 - a/b/ && ln -s b a/link && chmod 555 a/b
+        cp -a . ../native && work='echo >>a/b/aa; rm a/link; mv a c'
+        (cd ../native && sh -ec "$work") && overlaid "$work"
+        changes apply
+        same "$(tree ../native)" "$(tree .)""#,
     );
 }
 

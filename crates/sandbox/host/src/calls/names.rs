@@ -118,7 +118,12 @@ impl Call<'_> {
             self.entry(Last::Entry)?,
             self.second_entry(args.to_dir.0, args.to_len)?,
         );
-        old.found.as_ref().ok_or(Errno::NOENT)?;
+        if old.is_dots() || (new.is_dots() && flags != RenameFlags::NOREPLACE) {
+            return fail(Errno::BUSY);
+        }
+        if !new.is_dots() {
+            old.found.as_ref().ok_or(Errno::NOENT)?;
+        }
         if flags == RenameFlags::NOREPLACE && new.found.is_some() {
             return fail(Errno::EXIST);
         }

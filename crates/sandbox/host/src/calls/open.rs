@@ -107,7 +107,16 @@ impl Call<'_> {
             Last::Follow
         };
         for _ in 0..ATTEMPTS {
-            let mut entry = self.entry(last)?;
+            let mut entry = match self.entry(last) {
+                // Linux judges the slash before it looks the last name up.
+                Err(Fault::Errno(_))
+                    if flags.contains(OFlags::CREATE)
+                        && self.entry(Last::Entry).is_ok_and(|it| it.slash) =>
+                {
+                    return fail(Errno::ISDIR);
+                }
+                entry => entry?,
+            };
             if entry.slash && flags.contains(OFlags::CREATE) {
                 return fail(Errno::ISDIR);
             }

@@ -47,8 +47,8 @@ pub struct Review {
     /// Sorted by name, with each folder before what is in it.
     pub changes: Vec<Change>,
     modes: HashMap<Vec<u8>, u32>,
-    /// Upper files whose modes kept us out, each with the mode that it gets back.
-    unlocked: Vec<(Vec<u8>, Stat)>,
+    /// By inode, the status from before of each upper file whose mode kept us out.
+    lifted: HashMap<u64, Stat>,
 }
 
 fn status(root: &OwnedFd, path: &[u8]) -> rustix::io::Result<Option<Stat>> {
@@ -79,7 +79,7 @@ impl Review {
             layers,
             changes: Vec::new(),
             modes,
-            unlocked: Vec::new(),
+            lifted: HashMap::new(),
         };
         let mut pending = vec![TOP.to_vec()];
         while let Some(path) = pending.pop() {
@@ -111,7 +111,7 @@ impl Review {
     }
 
     /// The status of an upper file, which is made ours to read, and to change if it is a folder.
-    fn upper(&mut self, path: &[u8]) -> rustix::io::Result<Option<Stat>> {
+    fn upper(&mut self, path: &[u8]) -> io::Result<Option<Stat>> {
         let upper = &self.layers.upper;
         // Even the top can be looked into only if it may be searched.
         let found = if path == TOP {
@@ -129,34 +129,11 @@ impl Review {
         let is_in_the_way =
             |it: &Stat| it.st_mode & needed != needed && !rustix::process::geteuid().is_root();
         if let Some(file) = found.filter(is_in_the_way) {
-            self.set_upper_mode(path, file.st_mode | needed)?;
-            self.unlocked.push((path.into(), file));
+            self.layers.lift_mode(path, file.st_mode, needed)?;
+            self.lifted.insert(file.st_ino, file);
         }
-        // Another name of the same file may have been unlocked before.
-        let original = |it: Stat| {
-            let earlier = self
-                .unlocked
-                .iter()
-                .find(|earlier| earlier.1.st_ino == it.st_ino);
-            earlier.map_or(it, |earlier| earlier.1)
-        };
-        Ok(found.map(|it| {
-            if !is_dir(&it) && it.st_nlink > 1 {
-                original(it)
-            } else {
-                it
-            }
-        }))
-    }
-
-    fn set_upper_mode(&self, path: &[u8], mode: u32) -> rustix::io::Result<()> {
-        match path {
-            TOP => dirs::set_mode(&self.layers.upper, mode),
-            _ => dirs::set_mode(
-                open_beneath(&self.layers.upper, path, OFlags::empty())?,
-                mode,
-            ),
-        }
+        // It may have been lifted under another name.
+        Ok(found.map(|it| self.lifted.get(&it.st_ino).copied().unwrap_or(it)))
     }
 
     /// Notes the change at a path, and gives the names that the store has below it.
@@ -216,7 +193,10 @@ impl Review {
         let text = |link: OwnedFd| readlinkat(link, c"", Vec::new());
         match kind(new) {
             FileType::RegularFile => match dirs::reopen(lower?) {
-                Err(Errno::ACCESS) => Ok(false),
+                // An earlier attempt to apply it has kept its time.
+                Err(Errno::ACCESS) => {
+                    Ok((old.st_mtime, old.st_mtime_nsec) == (new.st_mtime, new.st_mtime_nsec))
+                }
                 lower => is_same_data(lower?.into(), dirs::reopen(upper?)?.into()),
             },
             FileType::Symlink => Ok(text(lower?)? == text(upper?)?),
@@ -244,9 +224,7 @@ impl Review {
 
 impl Drop for Review {
     fn drop(&mut self) {
-        for (path, file) in self.unlocked.iter().rev() {
-            // It may have been applied, and be gone.
-            _ = self.set_upper_mode(path, file.st_mode);
-        }
+        // If this fails, whoever opens the store next tries again.
+        _ = self.layers.restore_modes();
     }
 }

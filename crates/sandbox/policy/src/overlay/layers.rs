@@ -11,20 +11,16 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::{
-    Access, AtFlags, FileType, FlockOperation, Mode, OFlags, RenameFlags, ResolveFlags, Stat,
-    accessat, fdatasync, flock, fstat, mkdirat, openat, openat2, renameat_with, symlinkat,
-    unlinkat,
+    Access, AtFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlags, Stat, accessat, fstat,
+    openat2, renameat_with, unlinkat,
 };
-use rustix::io::{Errno, Result, retry_on_intr};
+use rustix::io::{Errno, Result};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
-use super::stamp::Stamp;
+use super::copy_up::Lock;
 use super::store::Layers;
-use super::{TOP, copy, is_within, join, split};
-use crate::dirs::{self, Name, despite_mode, is_dir, open_beneath, open_folder, status};
-
-/// Where a copy is made before it gets its name.
-const PARTIAL: &[u8] = b"copy";
+use super::{is_within, join};
+use crate::dirs::{self, Name, is_dir, open_beneath, open_folder, status};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layer {
@@ -86,6 +82,11 @@ impl Overlay {
         Counts { copied, moved }
     }
 
+    /// Makes the positions of lower folders out of date.
+    pub(super) fn count_copied_folder(&self) {
+        self.counts[0].fetch_add(1, SeqCst);
+    }
+
     pub fn position(&self, path: &[u8], layer: Layer) -> Position {
         Position {
             path: path.into(),
@@ -108,7 +109,7 @@ impl Overlay {
     }
 
     /// Whether the base has a path, so that the lower layer's entry no longer counts.
-    fn is_covered(&self, path: &[u8]) -> Result<bool> {
+    pub(super) fn is_covered(&self, path: &[u8]) -> Result<bool> {
         Ok(status(&self.layers.base, path)?.is_some())
     }
 
@@ -242,7 +243,7 @@ impl Overlay {
         Ok(names.into_values().collect())
     }
 
-    fn lower_names(&self, path: &[u8]) -> Result<Vec<Name>> {
+    pub(super) fn lower_names(&self, path: &[u8]) -> Result<Vec<Name>> {
         names_if_any(&self.layers.lower, path)
     }
 
@@ -251,103 +252,6 @@ impl Overlay {
             .into_iter()
             .map(|it| it.name)
             .collect())
-    }
-
-    /// Each holder has a description of its own, so this keeps out threads as well as processes.
-    fn lock(&self) -> Result<Lock> {
-        let lock = openat(&self.layers.folder, c".", OFlags::CLOEXEC, Mode::empty())?;
-        retry_on_intr(|| flock(&lock, FlockOperation::LockExclusive))?;
-        Ok(Lock(lock))
-    }
-
-    /// The upper file for a path, copied up first if need be. Without `has_data` a copy is empty.
-    pub fn copy_up(&self, path: &[u8], has_data: bool) -> Result<OwnedFd> {
-        self.upper(&self.lock()?, path, has_data)
-    }
-
-    fn upper(&self, lock: &Lock, path: &[u8], has_data: bool) -> Result<OwnedFd> {
-        let layers = &self.layers;
-        match open_beneath(&layers.upper, path, OFlags::empty()) {
-            Err(Errno::NOENT) if !self.is_covered(path)? => {}
-            result => return result,
-        }
-        let (above, name) = split(path);
-        let folder = self.upper(lock, above, true)?;
-        let lower = open_beneath(&layers.lower, path, OFlags::empty())?;
-        let (status, before) = (fstat(&lower)?, fstat(&folder)?);
-        let copy = if is_dir(&status) {
-            despite_mode(&folder, || {
-                mkdirat(&folder, name, Mode::from_raw_mode(status.st_mode))
-            })?;
-            self.counts[0].fetch_add(1, SeqCst);
-            let copy = open_folder(&folder, name)?;
-            layers.copy_folder_attributes(path, &status, &copy)?;
-            copy
-        } else {
-            dirs::remove(&layers.folder, PARTIAL)?;
-            let copy = copy::file(
-                lower.as_fd(),
-                &status,
-                layers.folder.as_fd(),
-                PARTIAL,
-                has_data,
-            )?;
-            copy::owner(&status, &copy);
-            if has_data && dirs::kind(&status) == FileType::RegularFile {
-                // Or a power cut could leave an empty copy of a file that was only opened.
-                fdatasync(&copy)?;
-            }
-            let flags = RenameFlags::empty();
-            despite_mode(&folder, || {
-                renameat_with(&layers.folder, PARTIAL, &folder, name, flags)
-            })?;
-            self.cover(lock, path, &status)?;
-            open_beneath(&folder, name, OFlags::empty())?
-        };
-        // To the program, the folder has not changed.
-        _ = copy::times(&before, &folder);
-        Ok(copy)
-    }
-
-    /// Enters a lower file in the base.
-    fn cover(&self, lock: &Lock, path: &[u8], lower: &Stat) -> Result<()> {
-        if is_dir(lower) {
-            return self.cover_folder(lock, path);
-        }
-        self.cover_folder(lock, split(path).0)?;
-        symlinkat(Stamp::of(lower).to_string(), &self.layers.base, path)
-    }
-
-    fn cover_folder(&self, _lock: &Lock, path: &[u8]) -> Result<()> {
-        if path == TOP || self.is_covered(path)? {
-            return Ok(());
-        }
-        self.cover_folder(_lock, split(path).0)?;
-        mkdirat(&self.layers.base, path, Mode::RWXU)?;
-        dirs::set_mode(open_folder(&self.layers.base, path)?, 0o777)
-    }
-
-    /// Makes a file, or a whole tree, independent of the lower layer.
-    fn copy_tree(&self, lock: &Lock, path: &[u8]) -> Result<()> {
-        let upper = self.upper(lock, path, true)?;
-        let (true, Some(lower)) = (is_dir(&fstat(upper)?), self.lower_folder(path)) else {
-            return Ok(());
-        };
-        for Name { name, .. } in self.lower_names(path)? {
-            let path = join(path, &name);
-            // What is mounted there may be /proc, which no program reads in full.
-            if self
-                .lower_folder(&path)
-                .is_some_and(|it| it.st_dev != lower.st_dev)
-            {
-                return Err(Errno::XDEV);
-            }
-            match self.copy_tree(lock, &path) {
-                Err(Errno::NOENT) => {}
-                result => result?,
-            }
-        }
-        self.cover_folder(lock, path)
     }
 
     /// An entry's status, and whether it is the lower layer's.
@@ -416,6 +320,8 @@ impl Overlay {
             }
             _ if exchanges => {}
             _ if contains(new, old) => return Err(Errno::NOTEMPTY),
+            // Only the kernel knows where an upper folder is, and so which error comes first.
+            _ if matches!(target, Some((_, false))) => {}
             Some(it) if is_dir(&source) && !is_dir(&it) => return Err(Errno::NOTDIR),
             Some(it) if is_dir(&it) && !is_dir(&source) => return Err(Errno::ISDIR),
             _ => {}
@@ -423,7 +329,9 @@ impl Overlay {
         let mut replaced = None;
         match (target, &new.path) {
             (Some(_), Some(path)) if exchanges => self.copy_tree(&lock, path)?,
-            (Some((it, _)), Some(path)) if is_dir(&it) => self.prepare_removal(&lock, path)?,
+            (Some((it, _)), Some(path)) if is_dir(&it) && is_dir(&source) => {
+                self.prepare_removal(&lock, path)?
+            }
             (Some((it, true)), Some(path)) => replaced = Some((path, it)),
             _ => {}
         }
@@ -435,16 +343,6 @@ impl Overlay {
             self.counts[1].fetch_add(1, SeqCst);
         }
         replaced.map_or(Ok(()), |(path, lower)| self.cover(&lock, path, &lower))
-    }
-}
-
-/// Proves that the overlay is locked.
-struct Lock(OwnedFd);
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        // Closing would not do if another thread has forked meanwhile.
-        _ = flock(&self.0, FlockOperation::Unlock);
     }
 }
 

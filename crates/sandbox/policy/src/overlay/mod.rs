@@ -16,6 +16,7 @@
 mod apply;
 mod changes;
 mod copy;
+mod copy_up;
 mod layers;
 mod stamp;
 mod store;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
@@ -20,6 +20,8 @@ use crate::say::{cause, quoted};
 /// The newest format.
 const VERSION: u32 = 1;
 const SIGNATURE: &str = "limen changes ";
+/// The list of the upper files whose modes would have kept a review out.
+const LIFTED: &str = "lifted";
 
 /// A folder that holds the changes to one or more real folders.
 pub struct Store {
@@ -81,7 +83,7 @@ impl Store {
                 folder: File::open(path)?,
             })
         };
-        let store = open().map_err(|error: std::io::Error| {
+        let store = open().map_err(|error: io::Error| {
             anyhow!("cannot open the store {}: {}", quoted(path), cause(error))
         })?;
         // Whoever writes a store chooses what applying it writes, and where.
@@ -219,7 +221,7 @@ impl Layers {
             )
             .map_err(|error| anyhow!("cannot open {}: {}", quoted(path), cause(error)))
         };
-        Ok(Self {
+        let layers = Self {
             root: root.into(),
             path: path.into(),
             folder: open(path)?,
@@ -227,7 +229,9 @@ impl Layers {
             upper: open(&path.join("upper"))?,
             base: open(&path.join("base"))?,
             modes: File::options().append(true).open(path.join("modes"))?,
-        })
+        };
+        layers.restore_modes().context("cannot update the store")?;
+        Ok(layers)
     }
 
     pub fn descriptors(&self) -> [RawFd; 5] {
@@ -245,22 +249,48 @@ impl Layers {
     }
 
     pub(super) fn note_mode(&self, path: &[u8], mode: u32) -> rustix::io::Result<()> {
-        let record = [format!("{:o} ", mode & 0o7777).as_bytes(), path, &[0]].concat();
-        (&self.modes).write_all(&record).map_err(dirs::errno)
+        write_mode(&self.modes, path, mode).map_err(dirs::errno)
     }
 
     /// The last mode noted for each folder.
-    pub(super) fn noted_modes(&self) -> std::io::Result<HashMap<Vec<u8>, u32>> {
-        let bytes = match fs::read(self.path.join("modes")) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-            bytes => bytes?,
-        };
-        let parse = |record: &[u8]| {
-            let (mode, path) = record.split_at(record.iter().position(|&byte| byte == b' ')?);
-            let mode = u32::from_str_radix(std::str::from_utf8(mode).ok()?, 8).ok()?;
-            Some((path[1..].to_vec(), mode))
-        };
-        Ok(bytes.split(|&byte| byte == 0).filter_map(parse).collect())
+    pub(super) fn noted_modes(&self) -> io::Result<HashMap<Vec<u8>, u32>> {
+        Ok(read_modes(&self.path.join("modes"))?.into_iter().collect())
+    }
+
+    fn set_upper_mode(&self, path: &[u8], mode: u32) -> rustix::io::Result<()> {
+        match path {
+            // It may not be searchable.
+            TOP => dirs::set_mode(&self.upper, mode),
+            _ => dirs::set_mode(
+                dirs::open_beneath(&self.upper, path, OFlags::empty())?,
+                mode,
+            ),
+        }
+    }
+
+    /// Adds bits to an upper file's mode until [`Self::restore_modes`], which a crash only delays.
+    pub(super) fn lift_mode(&self, path: &[u8], mode: u32, bits: u32) -> io::Result<()> {
+        let mut options = File::options();
+        let list = options
+            .append(true)
+            .create(true)
+            .open(self.path.join(LIFTED))?;
+        write_mode(&list, path, mode)?;
+        Ok(self.set_upper_mode(path, mode | bits)?)
+    }
+
+    pub(super) fn restore_modes(&self) -> io::Result<()> {
+        let list = self.path.join(LIFTED);
+        let modes = read_modes(&list)?;
+        for (path, mode) in modes.iter().rev() {
+            // It may have been applied, and be gone.
+            _ = self.set_upper_mode(path, *mode);
+        }
+        if modes.is_empty() {
+            Ok(())
+        } else {
+            fs::remove_file(list)
+        }
     }
 
     /// Makes a new upper folder look like the lower one.
@@ -276,4 +306,21 @@ impl Layers {
         copy::owner(lower, upper);
         Ok(())
     }
+}
+
+fn write_mode(mut list: &File, path: &[u8], mode: u32) -> io::Result<()> {
+    list.write_all(&[format!("{:o} ", mode & 0o7777).as_bytes(), path, &[0]].concat())
+}
+
+fn read_modes(list: &Path) -> io::Result<Vec<(Vec<u8>, u32)>> {
+    let bytes = match fs::read(list) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        bytes => bytes?,
+    };
+    let parse = |record: &[u8]| {
+        let (mode, path) = record.split_at(record.iter().position(|&byte| byte == b' ')?);
+        let mode = u32::from_str_radix(std::str::from_utf8(mode).ok()?, 8).ok()?;
+        Some((path[1..].to_vec(), mode))
+    };
+    Ok(bytes.split(|&byte| byte == 0).filter_map(parse).collect())
 }

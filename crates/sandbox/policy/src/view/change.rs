@@ -37,7 +37,7 @@ pub enum Change {
 }
 
 impl Entry {
-    fn is_dots(&self) -> bool {
+    pub fn is_dots(&self) -> bool {
         matches!(&self.name[..], b"." | b"..")
     }
 
@@ -204,7 +204,7 @@ impl View {
         Ok(())
     }
 
-    /// Renames an entry that exists. Both have been checked.
+    /// Renames an entry that exists. Both have been checked, and neither is `.` or `..`.
     pub fn rename(&self, old: &Entry, new: &Entry, flags: RenameFlags) -> Result<()> {
         if !old.is_folder() {
             self.need_file_entry(new)?;
@@ -217,7 +217,7 @@ impl View {
         let (from, to) = (self.writable_folder(old)?, self.writable_folder(new)?);
         let is_merged = old.folder.position.is_some() || new.folder.position.is_some();
         match self.policy.tree.overlay(&from) {
-            Some(overlay) if is_merged && !old.is_dots() && !new.is_dots() => {
+            Some(overlay) if is_merged => {
                 let to_become_folder = if flags.contains(RenameFlags::EXCHANGE) {
                     new
                 } else {
