@@ -80,6 +80,22 @@ fn a_real_folder_moves_with_all_that_is_in_it() {
 }
 
 #[test]
+fn a_working_directory_sees_both_layers_and_follows_a_rename() {
+    script(
+        r#"mkdir -p a/b && echo real | tee a/b/kept a/b/gone >a/edited && mkfifo a/fifo
+        work='top=$PWD; cd a; rm b/gone; echo new | tee b/new >>edited; cat edited b/* ../a/b/kept
+            echo piped >fifo & cat fifo; mv "$top/a" "$top/c"; mkdir "$top/a"; touch here
+            cat b/kept; ls . b ../a; find .. -name here; rm -r "$top/c"; touch late 2>&1 || :'
+        cp -a . ../native
+        for way in --delegate-all --stats; do
+            same "$(cd ../native && cp -a . ../copy && cd ../copy && sh -ec "$work")" \
+                "$(overlaid "$work" $way)"
+            rm -r ../copy ../store
+        done"#,
+    );
+}
+
+#[test]
 fn the_real_modes_hold() {
     script(
         r#"mkdir shut && touch shut/a file && chmod 555 shut && chmod 444 file

@@ -72,7 +72,8 @@ fn dot_folders_of_the_home_are_private_and_other_names_are_denied() {
         same mine "$(limen run -- sh -ec 'mkdir -p ~/.ssh ~/.cache/a; cd ~/.cache/a
             echo mine >../../.ssh/id; [ "$(pwd -P)" = ~/.cache/a ]; cat ~/.ssh/id')"
         for attempt in 'cat ~/notes/a' 'ls ~' 'mkdir ~/go' 'echo >>~/.netrc' 'echo >~/.new' \
-            'touch /tmp/a; mv /tmp/a ~/.new' 'mkdir ~/.a; cat ~/.a/../notes/a'; do
+            'touch /tmp/a; mv /tmp/a ~/.new' 'mkdir ~/.a; cat ~/.a/../notes/a' \
+            'mkdir ~/.a; cd ~/.a; echo >../notes.txt'; do
             fails 'Permission denied' limen run -- sh -c "$attempt"
         done
         same "$before" "$(tree ~)""#,

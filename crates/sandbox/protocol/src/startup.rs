@@ -25,6 +25,19 @@ pub enum Node<'a> {
     Device,
     /// A symbolic link, and its text.
     Link(&'a [u8]),
+    /// The top of an overlay.
+    Overlay(Layers),
+}
+
+/// The descriptors of an overlay's trees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layers {
+    /// What the program has written.
+    pub upper: i32,
+    /// The real names that it has copied, replaced or removed.
+    pub base: i32,
+    /// The real folder.
+    pub lower: i32,
 }
 
 /// One fact for the start.
@@ -84,8 +97,18 @@ impl<'a> Record<'a> {
                     Node::File => (5, 0, b""),
                     Node::Device => (7, 0, b""),
                     Node::Link(text) => (6, 0, text),
+                    Node::Overlay(layers) => (8, layers.upper, b""),
                 };
-                (2, [parent as u64, word(fd), kind, 0, 0, 0], name, text)
+                let [base, lower] = match node {
+                    Node::Overlay(layers) => [layers.base, layers.lower].map(word),
+                    _ => [0; 2],
+                };
+                (
+                    2,
+                    [parent as u64, word(fd), kind, base, lower, 0],
+                    name,
+                    text,
+                )
             }
             Self::WorkingDirectory(path) => (3, [0; 6], path, b""),
             Self::Moved { inode } => (5, [inode, 0, 0, 0, 0, 0], b"", b""),
@@ -131,6 +154,11 @@ impl<'a> Record<'a> {
                     5 => Node::File,
                     6 => Node::Link(second),
                     7 => Node::Device,
+                    8 => Node::Overlay(Layers {
+                        upper: fd,
+                        base: extra[1].try_into().ok()?,
+                        lower: extra[2].try_into().ok()?,
+                    }),
                     _ => Node::Opaque,
                 },
             },

@@ -12,7 +12,7 @@ use linux_raw_sys::general::*;
 
 use super::fd::{self, Fd};
 use super::how::Scope;
-use super::lookup::{self, Place, ROOT};
+use super::lookup::{self, Origin, Place, ROOT};
 use super::paths;
 use crate::files::file::File;
 use crate::link::{self, Slot};
@@ -29,7 +29,7 @@ pub enum Cwd {
     Node(usize),
     Local(Rc<File>),
     /// Only the delegate has it, so a child needs a copy of that delegate.
-    Remote,
+    Remote(Option<Origin>),
 }
 
 static CURRENT: Locked<Cwd> = Locked::new(Cwd::First);
@@ -52,7 +52,7 @@ fn of(place: Result<Place>) -> Result<Cwd> {
                 O_PATH | O_DIRECTORY,
             )?))
         }
-        Place::Absolute(..) | Place::Link(_) => Err(lookup::UNKNOWN),
+        Place::Absolute(..) | Place::Link(_) | Place::Layered(_) => Err(lookup::UNKNOWN),
     }
 }
 
@@ -81,7 +81,7 @@ pub fn file() -> Option<Rc<File>> {
 }
 
 pub fn is_remote() -> bool {
-    matches!(*CURRENT.borrow(), Cwd::Remote)
+    matches!(*CURRENT.borrow(), Cwd::Remote(_))
 }
 
 /// In a child: puts the file's copy in its place.
@@ -104,7 +104,7 @@ pub fn tell_delegate() {
             let path = [&lookup::path_of(index)[..], b"/"].concat();
             Slot::take().call_at(CWD, &path, request::Chdir {})
         }
-        Cwd::First | Cwd::Remote => Ok(()),
+        Cwd::First | Cwd::Remote(_) => Ok(()),
     };
 }
 
@@ -126,7 +126,7 @@ pub fn change(place: &PathRef) -> Result {
                 Ok(cwd) => cwd,
                 Err(_) => (link::is_direct().then(local))
                     .and_then(|it| it.ok().filter(|it| it.local().is_some()))
-                    .map_or(Cwd::Remote, Cwd::Local),
+                    .map_or_else(|| Cwd::Remote(Origin::of(start, path)), Cwd::Local),
             }
         }
     };
@@ -161,7 +161,7 @@ pub fn path() -> Option<Vec<u8>> {
         Cwd::Node(ROOT) => return Some(b"/".into()),
         Cwd::Node(index) => return Some(lookup::path_of(index)),
         Cwd::Local(folder) => folder,
-        Cwd::First | Cwd::Remote => return None,
+        Cwd::First | Cwd::Remote(_) => return None,
     };
     let guess = GUESS
         .borrow()

@@ -12,6 +12,7 @@ use syscalls::Sysno;
 use super::cwd::{self, Cwd};
 use super::fd::{self, Fd};
 use super::how::{self, Scope};
+use super::layers::Layered;
 use crate::files::file::File;
 use crate::lock::Locked;
 use crate::{Errno, Result};
@@ -59,9 +60,35 @@ pub fn allow_going_up() {
     GOES_UP.replace(true);
 }
 
+/// Where lookups can start for a folder that only the delegate has.
+#[derive(Clone)]
+pub enum Origin {
+    Node(usize),
+    Layered(Rc<Layered>),
+}
+
+impl Origin {
+    /// That of the folder at a path, which the delegate has just opened or entered.
+    pub fn of(start: Option<&Rc<File>>, path: &[u8]) -> Option<Self> {
+        match find(start, if path.is_empty() { b"." } else { path }, false).ok()? {
+            Place::Folder(index) => Some(Self::Node(index)),
+            Place::Layered(folder) => Some(Self::Layered(folder)),
+            _ => None,
+        }
+    }
+
+    fn find(&self, path: &[u8], follows: bool) -> Result<Place> {
+        match self {
+            Self::Node(index) => from_node(*index, path, follows),
+            Self::Layered(folder) => folder.find(path),
+        }
+    }
+}
+
 /// What keeps a folder's descriptor open.
-enum Folder {
+pub(super) enum Folder {
     Anchor(usize),
+    Shared(Rc<Fd>),
     Open(Rc<File>),
     Temporary(Fd),
 }
@@ -74,6 +101,8 @@ pub struct Below {
     pub scope: Scope,
     /// The private folder that it starts in, whose node this is.
     private: Option<usize>,
+    /// The file itself, if the way here has taken hold of it and it is no link.
+    pub found: Option<Fd>,
 }
 
 /// Where a walk through the map ends.
@@ -85,6 +114,8 @@ pub enum Place {
     Folder(usize),
     /// At a link that the map has, and that is not to be followed.
     Link(&'static [u8]),
+    /// At a real folder of an overlay, other than its top.
+    Layered(Rc<Layered>),
 }
 
 fn first_name(path: &[u8]) -> (&[u8], &[u8]) {
@@ -92,7 +123,7 @@ fn first_name(path: &[u8]) -> (&[u8], &[u8]) {
     path.split_at(path.iter().position(|&it| it == b'/').unwrap_or(path.len()))
 }
 
-fn goes_up(path: &[u8]) -> bool {
+pub(super) fn goes_up(path: &[u8]) -> bool {
     path.split(|&byte| byte == b'/').any(|name| name == b"..")
 }
 
@@ -109,7 +140,7 @@ pub fn path_of(index: usize) -> Vec<u8> {
 }
 
 impl Below {
-    fn new(folder: Folder, path: &[u8], scope: Scope) -> Self {
+    pub(super) fn new(folder: Folder, path: &[u8], scope: Scope) -> Self {
         let path = &path[path.iter().take_while(|&&byte| byte == b'/').count()..];
         let (name, mut path) = (
             if path.is_empty() { b"." } else { path },
@@ -122,7 +153,14 @@ impl Below {
             path,
             scope,
             private: None,
+            found: None,
         }
+    }
+
+    /// Keeps the file that it leads to, which has this kind.
+    pub(super) fn with(self, (file, kind): (Fd, u32)) -> Self {
+        let found = (kind != S_IFLNK).then_some(file);
+        Self { found, ..self }
     }
 
     fn absolute(parent: usize, name: &[u8]) -> Self {
@@ -131,6 +169,7 @@ impl Below {
             path: [&path_of(parent)[..], b"/", name, b"\0"].concat(),
             scope: Scope::Anywhere,
             private: None,
+            found: None,
         }
     }
 
@@ -139,6 +178,7 @@ impl Below {
         match &self.folder {
             Folder::Anchor(fd) => *fd,
             Folder::Open(file) => file.local().map_or(usize::MAX, |it| it.fd.raw()),
+            Folder::Shared(fd) => fd.raw(),
             Folder::Temporary(fd) => fd.raw(),
         }
     }
@@ -255,7 +295,8 @@ fn leave(index: usize, node: Node<'_>, has_children: bool, path: &[u8]) -> Resul
             below.private = matches!(node, Node::Private(_)).then_some(index);
             Ok(Place::Below(below))
         }
-        Node::Way | Node::Host if name.is_empty() => Ok(Place::Folder(index)),
+        Node::Way | Node::Host | Node::Overlay(_) if name.is_empty() => Ok(Place::Folder(index)),
+        Node::Overlay(layers) => Layered::top(layers).find(path),
         Node::Host if rest.is_empty() => Ok(Place::Absolute(Below::absolute(index, name), None)),
         Node::Host => {
             let folder = Below::absolute(index, name).open(O_DIRECTORY, 0)?;
@@ -321,11 +362,15 @@ pub fn find(start: Option<&Rc<File>>, path: &[u8], follows: bool) -> Result<Plac
     crate::sys::apply_credentials();
     match (start, path.starts_with(b"/")) {
         (_, true) => from_node(ROOT, path, follows),
-        (Some(folder), _) => from_folder(folder, path),
+        (Some(folder), _) => match folder.origin.get() {
+            Some(origin) => origin.find(path, follows),
+            None => from_folder(folder, path),
+        },
         (None, _) => match cwd::get() {
             Cwd::Local(folder) => from_folder(&folder, path),
             Cwd::Node(index) => from_node(index, path, follows),
-            Cwd::First | Cwd::Remote => Err(UNKNOWN),
+            Cwd::Remote(Some(origin)) => origin.find(path, follows),
+            Cwd::First | Cwd::Remote(None) => Err(UNKNOWN),
         },
     }
 }

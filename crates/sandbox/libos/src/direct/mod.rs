@@ -14,6 +14,7 @@ pub mod epoll;
 pub mod fd;
 pub mod how;
 pub mod io;
+mod layers;
 pub mod lookup;
 pub mod paths;
 pub mod poller;

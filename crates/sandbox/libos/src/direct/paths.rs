@@ -9,7 +9,7 @@ use syscalls::Sysno;
 
 use super::fd::{self, Fd};
 use super::how::{self, EMPTY_PATH};
-use super::lookup::{self, Below, Place, UNKNOWN};
+use super::lookup::{self, Below, Origin, Place, UNKNOWN};
 use super::{cwd, poller};
 use crate::files::file::File;
 use crate::{Errno, Result, user};
@@ -73,13 +73,16 @@ fn examine<T>(path: Path<'_>, follows: bool, act: impl Fn(&Fd) -> Result<T>) -> 
     }
     let flags = if follows { 0 } else { O_NOFOLLOW };
     at(path, follows, |place| match place {
+        Place::Below(Below {
+            found: Some(file), ..
+        }) => act(file),
         Place::Below(below) => act(&below.open(O_PATH | flags, 0)?),
         // Closing a file that was really opened ends the process's locks on it.
         Place::Absolute(_, Some(_)) if super::io::has_locks() => Err(UNKNOWN),
         Place::Absolute(below, Some(_)) => act(&below.open(O_NONBLOCK, 0).map_err(|_| UNKNOWN)?),
         // All that can be learnt is that it is missing, as opening it might disturb it.
         Place::Absolute(below, None) => below.open(O_DIRECTORY, 0).and_then(|it| act(&it)),
-        Place::Folder(_) | Place::Link(_) => Err(UNKNOWN),
+        Place::Folder(_) | Place::Link(_) | Place::Layered(_) => Err(UNKNOWN),
     })
 }
 
@@ -180,6 +183,13 @@ pub fn open(path: Path<'_>, flags: u32, mode: u32) -> Option<Result<Rc<File>>> {
     })
 }
 
+/// Notes where a folder is that the delegate has opened and kept.
+pub fn note_origin((start, path): Path<'_>, file: &File) {
+    if file.kind == Kind::Plain && file.local().is_none() && !path.is_empty() {
+        Origin::of(start, path).map(|origin| file.origin.set(origin));
+    }
+}
+
 /// `flags` has `AT_SYMLINK_NOFOLLOW` and `AT_STATX_SYNC_TYPE`.
 #[inline]
 pub fn statx(path: Path<'_>, flags: u32, mask: u32) -> Option<Result<statx>> {
@@ -254,7 +264,7 @@ pub fn readlink(path: Path<'_>, to: usize, len: usize) -> Option<Result> {
         Place::Link(text) => {
             user::write_all(to, &text[..len.min(text.len())]).map(|()| len.min(text.len()))
         }
-        Place::Folder(_) | Place::Absolute(_, Some(_)) => Err(Errno::EINVAL),
+        Place::Folder(_) | Place::Layered(_) | Place::Absolute(_, Some(_)) => Err(Errno::EINVAL),
         Place::Absolute(below, None) => below.open(O_DIRECTORY, 0).and(Err(Errno::EINVAL)),
     })
 }

@@ -19,6 +19,7 @@ use super::ready::{READABLE, WRITABLE};
 use super::virtual_file::VirtualFile;
 use crate::direct::fd::{Fd, Local};
 use crate::direct::io::has_locks;
+use crate::direct::lookup::Origin;
 use crate::link::{self, Slot};
 use crate::lock::Locked;
 use crate::platform::{self, region};
@@ -151,6 +152,8 @@ pub struct File {
     /// The delegate has its flags, for all who have it.
     pub shares_flags: Cell<bool>,
     pub readiness: Readiness,
+    /// Set for some remote folders, below which the sandbox can look names up all the same.
+    pub origin: OnceCell<Origin>,
     local: Option<Local>,
     /// It counts among the watched remote files.
     has_line: Cell<bool>,
@@ -185,6 +188,7 @@ impl File {
             owner: Cell::new(owner),
             shares_flags: Cell::new(false),
             readiness: Readiness::default(),
+            origin: OnceCell::new(),
             local,
             has_line: Cell::new(false),
             body,
@@ -319,6 +323,7 @@ impl File {
             self.local().map(Local::for_child),
         );
         file.shares_flags = self.shares_flags.clone();
+        file.origin = self.origin.clone();
         if let (Body::Socket(new), Ok(old)) = (&mut file.body, self.socket()) {
             new.timeouts = old.timeouts.clone();
         }

@@ -61,7 +61,7 @@ pub fn set_working_directory(cwd: &Cwd) {
     WORKING_DIRECTORY.replace(match cwd {
         Cwd::Node(index) => join(FOLDER, *index as u32),
         Cwd::Local(folder) => record(folder),
-        Cwd::First | Cwd::Remote => join(REMOTE, 0),
+        Cwd::First | Cwd::Remote(_) => join(REMOTE, 0),
     });
     let [start, len] = card::extent(WORKING_DIRECTORY.as_ptr());
     CARD.parts[Part::Folder as usize].set(start, len);

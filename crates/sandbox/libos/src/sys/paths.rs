@@ -235,7 +235,13 @@ impl PathRef {
             return node.open(flags, |flags| self.open_on_host(flags, 0));
         }
         let opened = direct::open(self.parts(), flags, mode);
-        let on_host = || opened.unwrap_or_else(|| self.open_on_host(flags, mode));
+        let on_host = || {
+            let delegated = || {
+                self.open_on_host(flags, mode)
+                    .inspect(|it| direct::note_origin(self.parts(), it))
+            };
+            opened.unwrap_or_else(delegated)
+        };
         platform::open(self.start.as_ref(), &self.path, flags, on_host)
     }
 

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 
-use limen_protocol::startup::{Node as MapNode, Record};
+use limen_protocol::startup::{Layers, Node as MapNode, Record};
 use rustix::fs::{FileType, fstat, readlinkat};
 use rustix::process::geteuid;
 
@@ -27,8 +27,10 @@ impl Tree {
         while let Some((index, parent)) = pending.pop() {
             let (node, mut text) = (self.node(index), Vec::new());
             let (kind, has_children) = self.map_node(node, &mut text);
-            if let MapNode::Anchor(fd) | MapNode::Private(fd) = kind {
-                descriptors.push(fd);
+            match kind {
+                MapNode::Anchor(fd) | MapNode::Private(fd) => descriptors.push(fd),
+                MapNode::Overlay(it) => descriptors.extend([it.upper, it.base, it.lower]),
+                _ => {}
             }
             write(Record::Node {
                 parent,
@@ -51,8 +53,25 @@ impl Tree {
         Some(descriptors)
     }
 
+    /// The layers of the overlay whose top a node is, if a sandbox may examine all that is in them.
+    fn layers(&self, node: &Node) -> Option<Layers> {
+        let layers = &self
+            .overlay(&node.file)
+            .filter(|_| !node.is_by_name)?
+            .layers;
+        let is_local = [&layers.upper, &layers.lower].map(Storage::of) == [Ok(Storage::Local); 2];
+        (is_local && self.everywhere(node) >= Access::Read).then(|| Layers {
+            upper: layers.upper.as_raw_fd(),
+            base: layers.base.as_raw_fd(),
+            lower: layers.lower.as_raw_fd(),
+        })
+    }
+
     /// Also says whether its children go into the map. `text` is room for a link's.
     fn map_node<'a>(&self, node: &Node, text: &'a mut Vec<u8>) -> (MapNode<'a>, bool) {
+        if let Some(layers) = self.layers(node) {
+            return (MapNode::Overlay(layers), true);
+        }
         let (file, meta) = (&node.file, &node.meta);
         let is_the_hosts = matches!(file.area, Area::Host | Area::Restricted);
         let is_fixed = !node.is_by_name && !node.is_hidden() && file.position.is_none();

@@ -112,7 +112,7 @@ impl Tree {
 
     /// The access that holds everywhere below the host's file of a node. Nodes must stay where
     /// they are, so a folder that has one is read-only at most.
-    fn everywhere(&self, node: &Node) -> Access {
+    pub(super) fn everywhere(&self, node: &Node) -> Access {
         self.children(node)
             .map(|child| self.everywhere(child).min(Access::Read))
             .fold(Self::on_host(node), Access::min)
