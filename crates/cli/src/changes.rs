@@ -10,7 +10,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
-use limen_policy::overlay::{Change, Layers, Review, Store, TOP, join};
+use limen_policy::overlay::{Change, Layers, Review, Store, TOP, is_within, join};
 use limen_policy::say::{escaped, say, shell_word};
 use limen_policy::{Grants, quoted};
 
@@ -166,6 +166,7 @@ fn act(args: &Args) -> Result<ExitCode> {
         io::stdout().is_terminal(),
     );
     let (mut out, mut refused) = (BufWriter::new(io::stdout().lock()), 0);
+    let mut is_incomplete = false;
     for ((root, part), paths) in parts.iter().zip(&chosen).filter(|it| !it.1.is_empty()) {
         let is_all = paths.iter().any(|path| path == TOP);
         if args.action == Action::Discard && is_all {
@@ -192,6 +193,13 @@ fn act(args: &Args) -> Result<ExitCode> {
             continue;
         }
         let review = Review::new(layers)?;
+        for path in &review.too_long {
+            if paths.iter().any(|chosen| is_within(path, chosen)) {
+                let name = quoted(review.layers.real_path(path));
+                eprintln!("limen changes: {name} is left out, since its path is too long");
+                is_incomplete = true;
+            }
+        }
         let changes: Vec<_> = review
             .changes
             .iter()
@@ -232,7 +240,7 @@ fn act(args: &Args) -> Result<ExitCode> {
             "what was refused stays in the store, where 'diff' shows it and 'discard' drops it; the rest has been applied"
         );
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(ExitCode::from(u8::from(is_incomplete)))
 }
 
 /// The store of a run that names none. When the run ends, it says where it is or goes away.

@@ -40,7 +40,7 @@ fn what_the_host_has_changed_since_is_refused() {
         echo own | tee edited removed added >folder/b && rm vanished
         same 5 "$(changes list | grep -c 'changed on the host')"
         fails "cannot apply '$PWD/edited': it has changed on the host" changes apply
-        same $'own\nown\nown\nown\nnew' "$(cat edited removed added folder/* fine)"
+        same $'own\nown\nown\nown\nnew' "$(cat edited removed added folder/b fine)"
         [ ! -e vanished ]
         same new "$(overlaid 'cat edited')""#,
     );
@@ -103,8 +103,8 @@ fn full_applying_can_be_repeated_after_a_crash_at_any_step() {
 #[test]
 fn names_stay_text() {
     script(
-        r#"overlaid 'touch "$(printf "a\033[2J\nA b")"'
-        same 1 "$(changes list | wc -l)"
+        r#"overlaid 'touch "$(printf "a\033[2J\nA b\342\200\256")"'
+        same 'A a\u{1b}[2J\nA b\u{202e}' "$(changes list)"
         same 0 "$({ changes list; changes diff; } | grep -c $'\033' || :)""#,
     );
 }
@@ -122,5 +122,57 @@ fn a_wrong_store_is_refused_with_the_reason() {
         echo 'limen changes 2' >../store/version
         fails 'needs a newer limen' changes apply
         fails 'needs a newer limen' overlaid true"#,
+    );
+}
+
+#[test]
+fn a_move_whose_target_is_refused_keeps_its_source() {
+    script(
+        r#"echo precious >a
+        overlaid 'mv a b'
+        echo own >b
+        fails "cannot apply '$PWD/a'" changes apply
+        same $'precious\nown' "$(cat a b)"
+        rm b && changes apply
+        same precious "$(cat -- *)""#,
+    );
+}
+
+#[test]
+fn no_set_id_file_gets_a_new_name() {
+    script(
+        r#"cp /bin/true s && chmod 4755 s
+        overlaid 'touch s; ln s t'
+        changes apply
+        same 755 "$(stat -c %a t)""#,
+    );
+}
+
+#[test]
+fn a_path_that_is_too_long_holds_up_no_other() {
+    script(
+        r#"overlaid 'touch z; mkdir -p $(seq -f %0200g -s / 15); mv 0* a
+            mkdir -p $(seq -f %0200g -s / 15); mv a $(seq -f %0200g -s / 15)'
+        fails 'A z' changes list
+        same 'A z' "$(changes list z)"
+        fails 'its path is too long' changes apply
+        [ -e z ]"#,
+    );
+}
+
+#[test]
+fn a_store_that_came_from_elsewhere_is_refused() {
+    script(
+        r#"overlaid 'touch a' && echo kept >../victim
+        cp -a ../store planted
+        fails 'was not made here' limen changes apply planted
+        fails 'was not made here' limen run --overlay . --changes planted -- true
+        stat -c '%i %W' planted >planted/identity
+        same 'A a' "$(limen changes list planted)"
+        ln -sf $TOP/victim planted/0/modes
+        fails '' limen run --overlay . --changes planted -- true
+        ln -sfn .. planted/0/root
+        fails 'is damaged' limen changes apply planted
+        same kept "$(cat ../victim)""#,
     );
 }

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use anyhow::{Result, anyhow};
-use rustix::fs::{CWD, Mode, OFlags, Stat, fstat, renameat};
+use rustix::fs::{Mode, OFlags, RenameFlags, Stat, fstat, mkdirat, renameat_with};
 use rustix::io::Errno;
 
 use super::file::{Meta, open_path};
@@ -88,6 +88,21 @@ fn private_folder(prefix: &str, parent: &Path) -> io::Result<tempfile::TempDir> 
         .permissions(Permissions::from_mode(0o700))
         .tempdir_in(parent)
         .map_err(|error| io::Error::from(error.kind()))
+}
+
+/// Makes the folders of a path below `top`, and gives the last one with the path's last name.
+/// It follows no link, since what has been kept there before is the program's work.
+fn make_way<'a>(top: &Path, path: &'a [u8]) -> io::Result<(OwnedFd, &'a [u8])> {
+    let mut names = path.split(|&byte| byte == b'/').filter(|it| !it.is_empty());
+    let last = names.next_back().ok_or(Errno::INVAL)?;
+    let mut folder = OwnedFd::from(File::open(top)?);
+    for name in names {
+        match mkdirat(&folder, name, Mode::RWXU) {
+            Ok(()) | Err(Errno::EXIST) => folder = dirs::open_folder(&folder, name)?,
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok((folder, last))
 }
 
 impl PrivateTmp {
@@ -178,12 +193,11 @@ impl PrivateTmp {
                             .keep(),
                         ),
                     };
-                    let to = home.join(OsStr::from_bytes(&path[1..]));
-                    fs::create_dir_all(to.parent().unwrap_or(home))?;
-                    despite_mode(folder, || {
-                        despite_mode(&file, || renameat(folder, name, CWD, &to))
-                    })?;
-                    io::Result::Ok(to)
+                    let (above, new) = make_way(home, &path)?;
+                    let rename =
+                        || renameat_with(folder, name, &above, new, RenameFlags::NOREPLACE);
+                    despite_mode(folder, || despite_mode(&file, rename))?;
+                    io::Result::Ok(home.join(OsStr::from_bytes(&path[1..])))
                 };
                 let to = keep().map_err(dirs::errno)?;
                 count += 1;
@@ -227,5 +241,21 @@ impl Drop for PrivateTmp {
                 cause(error)
             )),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_is_kept_through_a_link_that_was_kept_before() {
+        let [top, outside] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let (folder, name) = make_way(top.path(), b"/home/.tool/link").unwrap();
+        rustix::fs::symlinkat(outside.path(), folder, name).unwrap();
+        for path in [&b"/home/.tool/link/file"[..], b"/home/.tool/link/sub/file"] {
+            assert!(make_way(top.path(), path).is_err());
+        }
+        assert_eq!(fs::read_dir(outside.path()).unwrap().count(), 0);
     }
 }

@@ -25,8 +25,13 @@ use crate::say::{cause, quoted};
 /// Where a file is written before it gets its name. A second attempt finds and replaces it.
 const PARTIAL: &[u8] = b".limen-changes-partial";
 
+/// A real file with one of these bits gets no further name.
+const SET_ID: u32 = libc::S_ISUID | libc::S_ISGID;
+
 enum Refusal {
     Conflict,
+    /// A removal, of a file that may have been moved to a path that was refused.
+    HeldBack,
     Failed(Errno),
 }
 
@@ -100,21 +105,22 @@ impl Review {
         for change in chosen.iter().filter(|it| it.is_conflict) {
             refused.note(&change.path, Err(Refusal::Conflict));
         }
-        for change in chosen
+        // Only what stands in the way of a new file goes before the new files are there.
+        let replaced = chosen.iter().filter(|it| it.removes() && it.new.is_some());
+        let replaced: HashSet<_> = replaced.map(|it| &it.path[..]).collect();
+        let (in_the_way, deleted): (Vec<&Change>, Vec<&Change>) = chosen
             .iter()
-            .rev()
+            .copied()
             .filter(|it| it.removes() && !it.is_conflict)
-        {
-            match refused.above.contains(&change.path[..]) && change.is_folder()[0] {
-                true => _ = refused.paths.insert(&change.path),
-                false => refused.note(&change.path, self.remove(change)),
-            }
-        }
+            .partition(|it| {
+                it.new.is_some() || ancestors(&it.path).any(|up| replaced.contains(up))
+            });
+        self.remove_all(&in_the_way, &chosen, &mut refused);
         // For each upper file with several names, a real file that is its copy.
         let unchanged = self
             .changes
             .iter()
-            .filter(|it| !it.differs && it.old.is_some());
+            .filter(|it| !it.differs && it.old.is_some_and(|old| old.st_mode & SET_ID == 0));
         let mut copies: HashMap<_, _> = unchanged
             .filter_map(|it| Some((it.new?.st_ino, &it.path[..])))
             .collect();
@@ -132,6 +138,7 @@ impl Review {
                 missing.insert(path);
             }
         }
+        self.remove_all(&deleted, &chosen, &mut refused);
         // Last, since a folder's mode may keep us from filling it.
         for change in chosen.iter().rev() {
             if let Some(new) = change
@@ -155,11 +162,42 @@ impl Review {
         let explain = |(path, refusal)| {
             let reason = match refusal {
                 Refusal::Conflict => "it has changed on the host since".into(),
+                Refusal::HeldBack => {
+                    "the program may have moved it to a path that was refused".into()
+                }
                 Refusal::Failed(error) => cause(error),
             };
             (self.layers.real_path(path), reason)
         };
         Ok(refused.reasons.into_iter().map(explain).collect())
+    }
+
+    /// Makes some removals, unless the store may have the only other copy of what they remove.
+    fn remove_all<'a>(
+        &self,
+        removals: &[&'a Change],
+        chosen: &[&Change],
+        refused: &mut Refusals<'a>,
+    ) {
+        let sizes: HashSet<_> = removals
+            .iter()
+            .filter_map(|it| Some(it.old?.st_size))
+            .collect();
+        let may_be_moved =
+            |it: &Change| it.is_addition || it.new.is_some_and(|new| sizes.contains(&new.st_size));
+        let holds_back = !self.too_long.is_empty()
+            || chosen
+                .iter()
+                .any(|it| refused.paths.contains(&it.path[..]) && may_be_moved(it));
+        for &change in removals.iter().rev() {
+            if refused.above.contains(&change.path[..]) && change.is_folder()[0] {
+                refused.paths.insert(&change.path);
+            } else if holds_back {
+                refused.note(&change.path, Err(Refusal::HeldBack));
+            } else {
+                refused.note(&change.path, self.remove(change));
+            }
+        }
     }
 
     /// The real folder of a change, if its entry is still as the review found it.

@@ -30,6 +30,8 @@ pub struct Change {
     pub differs: bool,
     /// The host's file is no longer the one that the program changed.
     pub is_conflict: bool,
+    /// The host had no file of this name when the program made it.
+    pub(super) is_addition: bool,
 }
 
 /// An entry of the base.
@@ -46,6 +48,8 @@ pub struct Review {
     pub layers: Layers,
     /// Sorted by name, with each folder before what is in it.
     pub changes: Vec<Change>,
+    /// The paths that are too long to compare. They stay in the store, with all that is below them.
+    pub too_long: Vec<Vec<u8>>,
     modes: HashMap<Vec<u8>, u32>,
     /// By inode, the status from before of each upper file whose mode kept us out.
     lifted: HashMap<u64, Stat>,
@@ -78,11 +82,16 @@ impl Review {
         let mut review = Self {
             layers,
             changes: Vec::new(),
+            too_long: Vec::new(),
             modes,
             lifted: HashMap::new(),
         };
         let mut pending = vec![TOP.to_vec()];
         while let Some(path) = pending.pop() {
+            if path.len() >= limen_protocol::call::PATH_MAX {
+                review.too_long.push(path);
+                continue;
+            }
             let names = review.examine(&path).map_err(|error| {
                 anyhow!(
                     "cannot compare {}: {}",
@@ -179,6 +188,7 @@ impl Review {
             new,
             differs,
             is_conflict: differs && is_conflict,
+            is_addition: new.is_some() && !matches!(base, Base::File(_)),
         });
         Ok(names)
     }

@@ -6,8 +6,8 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{FlockOperation, Mode, OFlags, ResolveFlags, flock, fstat, openat2};
@@ -15,7 +15,8 @@ use rustix::io::Errno;
 
 use super::{TOP, copy};
 use crate::dirs;
-use crate::say::{cause, quoted};
+use crate::fs::file::Meta;
+use crate::say::{cause, quoted, shell_word};
 
 /// The newest format.
 const VERSION: u32 = 1;
@@ -50,6 +51,7 @@ impl Store {
     pub fn open(path: &Path) -> Result<Self> {
         let store = Self::folder(path)?;
         store.check_version()?;
+        store.check_origin()?;
         Ok(store)
     }
 
@@ -66,6 +68,7 @@ impl Store {
         if dirs::names(&store.folder)?.is_empty() {
             // Others stay out, whatever modes the program gives to its files.
             dirs::set_mode(&store.folder, 0o700)?;
+            fs::write(store.path.join("identity"), store.identity()?).map_err(failed)?;
             fs::write(
                 store.path.join("version"),
                 format!("{SIGNATURE}{VERSION}\n"),
@@ -73,6 +76,7 @@ impl Store {
             .map_err(failed)?;
         }
         store.check_version()?;
+        store.check_origin()?;
         Ok(store)
     }
 
@@ -111,6 +115,25 @@ impl Store {
                 quoted(&self.path)
             ),
         }
+    }
+
+    /// Its folder's inode and time of birth, which whoever packs an archive cannot know.
+    fn identity(&self) -> Result<String> {
+        let meta = Meta::of(&self.folder)?;
+        Ok(format!("{} {}\n", meta.id.inode, meta.birth_time.0))
+    }
+
+    /// Refuses a store that came with a checkout or an archive: it could name any real folder.
+    fn check_origin(&self) -> Result<()> {
+        let noted = fs::read_to_string(self.path.join("identity")).unwrap_or_default();
+        let word = shell_word(self.path.as_os_str().as_bytes());
+        ensure!(
+            noted == self.identity()? && self.folder.metadata()?.mode() & 0o077 == 0,
+            "the store {} was not made here by limen, or is open to others; if it is a copy of \
+             your own, run: chmod 700 {word} && stat -c '%i %W' {word} >{word}/identity",
+            quoted(&self.path)
+        );
+        Ok(())
     }
 
     /// Keeps runs and other writers out, for as long as this process or a fork of it has the store.
@@ -152,6 +175,12 @@ impl Store {
             if entry.file_name().as_bytes().iter().all(u8::is_ascii_digit) {
                 let root = fs::read_link(entry.path().join("root"))
                     .with_context(|| format!("{} is damaged", quoted(entry.path())))?;
+                let goes_up = root.components().any(|it| it == Component::ParentDir);
+                ensure!(
+                    root.is_absolute() && !goes_up,
+                    "{} is damaged",
+                    quoted(entry.path())
+                );
                 roots.push((root, entry.path()));
             }
         }
@@ -228,7 +257,7 @@ impl Layers {
             lower: open(root)?,
             upper: open(&path.join("upper"))?,
             base: open(&path.join("base"))?,
-            modes: File::options().append(true).open(path.join("modes"))?,
+            modes: open_list(&path.join("modes"))?,
         };
         layers.restore_modes().context("cannot update the store")?;
         Ok(layers)
@@ -270,12 +299,7 @@ impl Layers {
 
     /// Adds bits to an upper file's mode until [`Self::restore_modes`], which a crash only delays.
     pub(super) fn lift_mode(&self, path: &[u8], mode: u32, bits: u32) -> io::Result<()> {
-        let mut options = File::options();
-        let list = options
-            .append(true)
-            .create(true)
-            .open(self.path.join(LIFTED))?;
-        write_mode(&list, path, mode)?;
+        write_mode(&open_list(&self.path.join(LIFTED))?, path, mode)?;
         Ok(self.set_upper_mode(path, mode | bits)?)
     }
 
@@ -306,6 +330,15 @@ impl Layers {
         copy::owner(lower, upper);
         Ok(())
     }
+}
+
+fn open_list(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options
+        .append(true)
+        .create(true)
+        .custom_flags(libc::O_NOFOLLOW)
+        .open(path)
 }
 
 fn write_mode(mut list: &File, path: &[u8], mode: u32) -> io::Result<()> {
