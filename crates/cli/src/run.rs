@@ -86,6 +86,9 @@ pub struct Args {
     /// The most memory that the whole run may use, such as 512M
     #[arg(long, value_name = "SIZE")]
     max_memory: Option<Size>,
+    /// The most that its private folders and overlays may hold, such as 2G
+    #[arg(long, value_name = "SIZE")]
+    max_disk: Option<Size>,
     /// End the run after this time, such as 30 or 10m, with status 124
     #[arg(long, value_name = "SECONDS")]
     timeout: Option<Seconds>,
@@ -248,6 +251,7 @@ fn manifest(args: &Args) -> Result<Manifest> {
     manifest.environment.extend(args.env.iter().cloned());
     let limits = &mut manifest.limits;
     limits.memory = args.max_memory.map(|size| size.0).or(limits.memory);
+    limits.disk = args.max_disk.map(|size| size.0).or(limits.disk);
     limits.timeout = args.timeout.map(|time| time.0).or(limits.timeout);
     limits.cpu = args.max_cpu.map(|time| time.0).or(limits.cpu);
     limits.processes = args.max_processes.or(limits.processes);

@@ -90,3 +90,24 @@ fn a_grant_in_a_dot_folder_shows_through() {
         limen run --rw ~ -- mkdir ~/.real && [ -d ~/.real ]"#,
     );
 }
+
+#[test]
+fn the_limit_on_disk_ends_the_run_and_says_so() {
+    script(
+        r#"ends() {
+            local status=0 said
+            said=$("$@" 2>&1) || status=$?
+            same 153 $status && [[ $said == *'more than 4M'*--max-disk* ]]
+        }
+        fill='head -c 3M /dev/zero'
+        limen run --max-disk 4M --rw . -- sh -c "$fill >/tmp/a; ln /tmp/a /tmp/b; $fill | tee a >b"
+        for work in "mkdir ~/.a; $fill | tee /dev/shm/a >~/.a/b" 'cd /tmp; seq 1500 | xargs touch' \
+            "exec >/tmp/a; rm /tmp/a; $fill; $fill"; do
+            ends limen run --max-disk 4M -- sh -c "$work; sleep 50"
+        done
+        same '' "$(ls -A $TMPDIR)"
+        overlaid "$fill >c" --max-disk 4M
+        printf 'version = 1\nlimits.disk = "4M"' >../m.toml
+        ends overlaid "$fill >d" --manifest ../m.toml"#,
+    );
+}

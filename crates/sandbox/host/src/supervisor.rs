@@ -67,6 +67,9 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
     limen_policy::denial::name_processes_by(crate::calls::arguments);
     let broker = Broker::new(&sandbox.grants, is_learning)?;
     let (policy, tmp) = Policy::new(&sandbox.grants, program, recorder)?;
+    limiter
+        .add_folders(&policy, tmp.as_ref())
+        .context("cannot set --max-disk up")?;
     let null = File::options().read(true).write(true).open("/dev/null");
     let null = OwnedFd::from(null.context("cannot open /dev/null")?);
     let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);

@@ -48,6 +48,8 @@ pub struct Grants {
 pub struct Limits {
     /// Bytes of memory that the whole run uses.
     pub memory: Option<u64>,
+    /// Bytes in its private folders and its overlays' store.
+    pub disk: Option<u64>,
     /// The time from its start to its end.
     pub timeout: Option<Duration>,
     /// The CPU time of all its processes.

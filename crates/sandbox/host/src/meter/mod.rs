@@ -1,13 +1,14 @@
-//! The limits on a whole run: its time, its CPU time and its memory.
+//! The limits on a whole run: its time, its CPU time, its memory and its room on disk.
 //!
 //! The *meter* measures the keeper's descendants. It is a process of its own, outside the job's
 //! group, so that it goes on while the supervisor is stopped, which the program can bring about.
 
 mod cgroup;
 mod descendants;
+mod disk;
 mod memory;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::panic::AssertUnwindSafe;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
@@ -15,7 +16,7 @@ use std::{fmt, io};
 use anyhow::{Context, Result, bail};
 use limen_policy::fs::tmp::PrivateTmp;
 use limen_policy::fs::usage::Usage;
-use limen_policy::{Limits, Seconds, Size, budget};
+use limen_policy::{Limits, Policy, Seconds, Size, budget};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{SendFlags, Shutdown, send, shutdown};
@@ -26,6 +27,7 @@ use crate::OWN_FAILURE;
 use crate::say::say;
 use cgroup::Cgroup;
 use descendants::Descendants;
+use disk::DiskGauge;
 use memory::Gauge;
 
 /// Tells the keeper why its link is about to end. No signal has this number.
@@ -50,16 +52,21 @@ enum Excess {
     Time(Duration),
     Cpu(Duration),
     Memory(u64),
+    Disk(u64),
+    /// The folders that the limit on disk is for cannot be measured.
+    Unmeasured,
 }
 
 impl Excess {
-    /// The run's exit status: what `timeout`, `RLIMIT_CPU` and the OOM killer would give.
+    /// The run's exit status: what `timeout`, `RLIMIT_CPU`, the OOM killer and
+    /// `RLIMIT_FSIZE` would give.
     fn status(self) -> u8 {
         let by = |signal: i32| 128 + signal.to_le_bytes()[0];
         match self {
             Self::Time(_) => TIMED_OUT,
             Self::Cpu(_) => by(libc::SIGXCPU),
             Self::Memory(_) => by(libc::SIGKILL),
+            Self::Disk(_) | Self::Unmeasured => by(libc::SIGXFSZ),
         }
     }
 }
@@ -82,6 +89,19 @@ impl fmt::Display for Excess {
                 "--max-memory",
                 "memory",
             ),
+            Self::Disk(limit) => (
+                format!(
+                    "put more than {} in its private folders and overlays",
+                    Size(limit)
+                ),
+                "--max-disk",
+                "disk",
+            ),
+            Self::Unmeasured => {
+                return f.write_str(
+                    "the run was ended because its folders are too deep to measure for --max-disk",
+                );
+            }
         };
         write!(
             f,
@@ -98,6 +118,8 @@ fn is_sampled(limits: &Limits) -> bool {
 pub struct Limiter {
     limits: Limits,
     cgroup: Option<Cgroup>,
+    /// The folders that count for the limit on disk.
+    stored: Usage,
     /// The meter, and the pipe whose closing ends it.
     meter: Option<(Pid, OwnedFd)>,
 }
@@ -109,8 +131,23 @@ impl Limiter {
         Ok(Self {
             limits,
             cgroup: cgroup.flatten(),
+            stored: Usage::default(),
             meter: None,
         })
+    }
+
+    /// Names the folders in which the run stores things. Call it before [`Self::start`].
+    pub fn add_folders(&mut self, policy: &Policy, tmp: Option<&PrivateTmp>) -> io::Result<()> {
+        let stores = policy
+            .tree
+            .overlays
+            .iter()
+            .map(|it| it.layers.folder.as_fd());
+        let folders = stores.chain(tmp.map(PrivateTmp::outer));
+        for folder in folders.filter(|_| self.limits.disk.is_some()) {
+            self.stored.add(folder)?;
+        }
+        Ok(())
     }
 
     /// For the keeper, before it starts anything.
@@ -128,7 +165,8 @@ impl Limiter {
         link: &OwnedFd,
         tmp: Option<&PrivateTmp>,
     ) -> io::Result<()> {
-        if self.limits.timeout.is_none() && !is_sampled(&self.limits) {
+        let limits = &self.limits;
+        if limits.timeout.is_none() && limits.disk.is_none() && !is_sampled(limits) {
             return Ok(());
         }
         let (lifeline, held) = pipe_with(PipeFlags::CLOEXEC)?;
@@ -139,6 +177,7 @@ impl Limiter {
             cgroup: self.cgroup.as_ref(),
             descendants: Descendants::new(keeper),
             gauge: Gauge::new(keeper.as_raw_nonzero().get(), folders)?,
+            disk: DiskGauge::new(std::mem::take(&mut self.stored)),
             supervisor: getpid(),
             lifeline,
         };
@@ -184,6 +223,7 @@ struct Meter<'a> {
     cgroup: Option<&'a Cgroup>,
     descendants: Descendants,
     gauge: Gauge,
+    disk: DiskGauge,
     supervisor: Pid,
     /// It closes when the run has ended, or the supervisor has.
     lifeline: OwnedFd,
@@ -202,7 +242,18 @@ impl Meter<'_> {
                 Some(limit) if self.cgroup.is_some_and(Cgroup::has_run_out) => {
                     Excess::Memory(limit)
                 }
-                _ => return 0,
+                // An overlay outlasts a run that ends between two samples.
+                _ => match self.limits.disk {
+                    Some(limit)
+                        if self
+                            .disk
+                            .count(&mut self.descendants)
+                            .is_ok_and(|it| it > limit) =>
+                    {
+                        Excess::Disk(limit)
+                    }
+                    _ => return 0,
+                },
             },
             Err(excess) => excess,
         };
@@ -248,10 +299,11 @@ impl Meter<'_> {
     fn watch_for(&mut self, time: Duration) -> Result<bool, Excess> {
         let start = Instant::now();
         while let Some(left) = time.checked_sub(start.elapsed()) {
-            let pause = match is_sampled(&self.limits) {
+            let pause = match is_sampled(&self.limits) || self.limits.disk.is_some() {
                 true => {
                     let before = thread_time();
-                    self.sample()?.max((thread_time() - before) * REST)
+                    let pause = self.sample()?.min(self.sample_disk()?);
+                    pause.max((thread_time() - before) * REST)
                 }
                 false => left,
             };
@@ -263,7 +315,26 @@ impl Meter<'_> {
     }
 
     /// Gives the time until the next sample.
+    fn sample_disk(&mut self) -> Result<Duration, Excess> {
+        let Some(limit) = self.limits.disk else {
+            return Ok(SLOWEST);
+        };
+        match self.disk.read(&mut self.descendants, limit) {
+            Ok(used) if used <= limit => Ok(until_full(used, limit)),
+            Ok(_) => Err(Excess::Disk(limit)),
+            // The keeper removes the private folders when the run ends.
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !self.rest(GRACE) => {
+                Ok(FASTEST)
+            }
+            Err(_) => Err(Excess::Unmeasured),
+        }
+    }
+
+    /// The same, for CPU time and memory.
     fn sample(&mut self) -> Result<Duration, Excess> {
+        if !is_sampled(&self.limits) {
+            return Ok(SLOWEST);
+        }
         let cpu = self.cgroup.map(Cgroup::cpu_time).unwrap_or_else(|| {
             self.descendants.refresh();
             self.descendants.cpu_time()
@@ -282,9 +353,12 @@ impl Meter<'_> {
             return Err(Excess::Memory(limit));
         }
         budget::note_used(used);
-        let until_full = Duration::from_secs_f64(limit.saturating_sub(used) as f64 / FILL_RATE);
-        Ok(until_full.clamp(FASTEST, SLOWEST))
+        Ok(until_full(used, limit))
     }
+}
+
+fn until_full(used: u64, limit: u64) -> Duration {
+    Duration::from_secs_f64(limit.saturating_sub(used) as f64 / FILL_RATE).clamp(FASTEST, SLOWEST)
 }
 
 fn is_ready(file: PollFd, within: Duration) -> bool {

@@ -2,11 +2,12 @@
 
 use std::collections::HashSet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 
-use rustix::fs::{Stat, fstat, fstatfs};
+use rustix::fs::{Stat, fstatfs, fstatvfs};
 use rustix::io::Result;
 
-use crate::dirs::{self, is_dir};
+use crate::dirs::{self, is_dir, proc_fd_path};
 
 /// What an entry counts for at least, so that empty files cannot use up the inodes.
 const LEAST: u64 = 4096;
@@ -18,7 +19,7 @@ pub struct Usage {
 }
 
 /// The room that a file takes.
-pub fn bytes_of(file: &Stat) -> u64 {
+fn bytes_of(file: &Stat) -> u64 {
     (file.st_blocks.unsigned_abs() * 512).max(LEAST)
 }
 
@@ -29,11 +30,21 @@ impl Usage {
         Ok(())
     }
 
-    /// Whether one of the folders is on this device.
-    pub fn is_on(&self, device: u64) -> bool {
-        self.folders
+    /// Whether a path of the host is in one of the folders.
+    pub fn has_path(&self, path: &Path) -> bool {
+        let mut paths = self
+            .folders
             .iter()
-            .any(|it| fstat(it).is_ok_and(|it| it.st_dev == device))
+            .flat_map(|it| std::fs::read_link(proc_fd_path(it)));
+        paths.any(|folder| path.starts_with(folder))
+    }
+
+    /// The free space of their file systems, of which one may count several times.
+    pub fn free_bytes(&self) -> u64 {
+        let systems = self.folders.iter().flat_map(fstatvfs);
+        systems.fold(0, |sum, it| {
+            it.f_bfree.saturating_mul(it.f_frsize).saturating_add(sum)
+        })
     }
 
     /// Goes through all of them. It fails with `ELOOP` if they are too deep to measure.

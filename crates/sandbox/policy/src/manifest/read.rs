@@ -94,6 +94,10 @@ keys! {
         let size = item.word()?.parse().map_err(|why| item.invalid(why));
         size.map(|Size(bytes)| to.manifest.limits.memory = Some(bytes))
     };
+    limits.disk ["maxdisk", "storage"], |to, item| {
+        let size = item.word()?.parse().map_err(|why| item.invalid(why));
+        size.map(|Size(bytes)| to.manifest.limits.disk = Some(bytes))
+    };
     limits.timeout ["time"], |to, item| time(item).map(|time| to.manifest.limits.timeout = Some(time));
     limits.cpu ["maxcpu"], |to, item| time(item).map(|time| to.manifest.limits.cpu = Some(time));
     limits.processes ["maxprocesses", "nproc", "pids"], |to, item| {

@@ -144,6 +144,7 @@ pub fn write(manifest: &Manifest, folder: &Path, remarks: &Remarks) -> (String, 
     let limits = manifest.limits;
     let limits = [
         (limits.memory).map(|bytes| format!("memory = \"{}\"", Size(bytes))),
+        (limits.disk).map(|bytes| format!("disk = \"{}\"", Size(bytes))),
         (limits.timeout).map(|time| format!("timeout = \"{}\"", Seconds(time))),
         (limits.cpu).map(|time| format!("cpu = \"{}\"", Seconds(time))),
         (limits.processes).map(|count| format!("processes = {count}")),
@@ -240,6 +241,7 @@ mod tests {
                     .then(|| std::time::Duration::from_millis(rng.u64(1..1 << 30)))
             };
             (manifest.limits.timeout, manifest.limits.cpu) = (time(), time());
+            manifest.limits.disk = rng.bool().then(|| rng.u64(1..1 << 20) << 20);
             manifest.limits.processes = rng.bool().then(|| rng.u32(1..));
             manifest.limits.descriptors = rng.bool().then(|| rng.u32(1..));
             manifest.enclave = crate::Enclave {
