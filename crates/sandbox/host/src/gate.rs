@@ -18,6 +18,9 @@ use syscalls::Sysno;
 use crate::say::say;
 use crate::sys::{self, fd, input, int, output, word};
 
+/// As a filter gives it.
+const EPERM: u16 = 1;
+
 /// Has those calls of this process and its offspring wait for a [`Gate`], and gives its listener.
 /// It takes no lock.
 pub fn install(counts_processes: bool, guards_terminal: bool) -> Result<Option<OwnedFd>> {
@@ -50,9 +53,7 @@ pub fn install(counts_processes: bool, guards_terminal: bool) -> Result<Option<O
     };
     match with(Action::Notify, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER) {
         // A process can have one listener, and ours has one already. The run does without job control.
-        Err(Errno::BUSY) if !counts_processes => {
-            with(Action::Errno(libc::EPERM as u16), 0).map(|_| None)
-        }
+        Err(Errno::BUSY) if !counts_processes => with(Action::Errno(EPERM), 0).map(|_| None),
         // SAFETY: with that flag, the call gives a new descriptor.
         listener => Ok(Some(unsafe { OwnedFd::from_raw_fd(int(listener?)) })),
     }

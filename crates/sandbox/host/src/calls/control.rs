@@ -84,8 +84,8 @@ impl Call<'_> {
                 unsafe { self.numeric(libc::SYS_fcntl, [word(command), args.value.into(), 0]) }
                     .map(size)
             }
-            // SAFETY: it takes nothing.
             F_CREATED_QUERY => {
+                // SAFETY: this command takes no argument.
                 unsafe { self.numeric(libc::SYS_fcntl, [word(command), 0, 0]) }.map(size)
             }
             _ => fail(Errno::INVAL),

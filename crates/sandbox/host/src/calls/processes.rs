@@ -69,15 +69,13 @@ impl Call<'_> {
         let send = |pid| relay(ids, pid, [args.signal, args.code], [sender, args.value]);
         // Our own sandbox comes last, as it may not outlive the signal.
         let (own, others): (Vec<_>, _) = targets.into_iter().partition(|&pid| pid == own);
-        others
-            .into_iter()
-            .chain(own)
-            .map(send)
-            .fold(Err(Errno::SRCH), |all, sent| match sent {
-                Err(Errno::SRCH) => all,
-                sent => all.or(sent),
-            })?;
-        Ok(())
+        let mut outcome = Err(Errno::SRCH);
+        for sent in others.into_iter().chain(own).map(send) {
+            if sent != Err(Errno::SRCH) {
+                outcome = outcome.or(sent);
+            }
+        }
+        Ok(outcome?)
     }
 
     pub(super) fn query_process(&self, args: request::QueryProcess) -> Result<usize> {

@@ -365,6 +365,8 @@ impl AsFd for Handle {
     }
 }
 
+type Loan = (u32, Arc<Handle>);
+
 /// Whoever holds a handle keeps its descriptor open, even after `Close`.
 pub struct Handles {
     region: Region,
@@ -372,7 +374,7 @@ pub struct Handles {
     limit: u32,
     table: Mutex<Vec<Option<Arc<Handle>>>>,
     /// By slot: the local files that its request names, with their handles.
-    loans: Mutex<HashMap<u32, Vec<(u32, Arc<Handle>)>>>,
+    loans: Mutex<HashMap<u32, Vec<Loan>>>,
 }
 
 impl Handles {
