@@ -256,10 +256,6 @@ fn manifest(args: &Args) -> Result<Manifest> {
     limits.cpu = args.max_cpu.map(|time| time.0).or(limits.cpu);
     limits.processes = args.max_processes.or(limits.processes);
     limits.descriptors = args.max_descriptors.or(limits.descriptors);
-    // Or the program could grant its next run more.
-    manifest
-        .protect
-        .extend(file.filter(|file| file.is_file()).map(PathBuf::from));
     Ok(manifest)
 }
 
@@ -268,6 +264,9 @@ pub fn prepare(args: &Args) -> Result<(Sandbox, Manifest)> {
     let manifest = manifest(args)?;
     let mut sandbox = Sandbox::new(args.command.clone());
     sandbox.apply(&manifest)?;
+    // Or the program could grant its next run more.
+    let own = args.manifest.iter().filter(|file| file.is_file());
+    sandbox.grants.protect.extend(own.cloned());
     sandbox.pass_named_descriptors();
     // An enclave's variables are for its manifest to choose.
     if args.backend == Backend::Process {
