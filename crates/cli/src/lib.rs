@@ -45,7 +45,7 @@ enum Command {
     /// Add up the space that trees take
     Du(du::Args),
     /// Run an unmodified program in a sandbox
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// Review, apply or discard what a run with --overlay has changed
     Changes(changes::Args),
     /// List the profiles of `limen run`, or print one
