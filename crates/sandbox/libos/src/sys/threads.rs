@@ -66,6 +66,10 @@ pub fn clone(
         let is_process = [0, CLONE_VFORK, BORROWING]
             .map(|it| it as usize)
             .contains(&kind);
+        // Go tries this one at its first `exec`, and does well without.
+        if flags == (BORROWING | CLONE_PIDFD) as usize {
+            return Err(Errno::ENOSYS);
+        }
         if !is_process || flags as u32 & CSIGNAL != SIGCHLD {
             return Err(unsupported(format_args!("clone with flags {flags:#x}")));
         }
