@@ -136,7 +136,10 @@ const IN_CGROUPS: &str = r#"
 fn full_a_delegated_cgroup_enforces_the_limits_and_is_removed() {
     let site = Site::new();
     site.write("script", IN_CGROUPS);
-    let mut guest = bash(site.path(""), "limen vm --timeout 900 -- bash -eu script");
+    let mut guest = bash(
+        site.path(""),
+        "limen vm --append clearcpuid=smap --timeout 900 -- bash -eu script",
+    );
     let expected = "0::/unit/limen-\n137\n152\n0::/limen-\n";
     assert_eq!(stdout(&mut guest), expected);
 }
