@@ -77,7 +77,7 @@ pub fn main() -> ExitCode {
     limen_vm::serve_if_init();
     let (name, result) = match Command::parse() {
         Command::Vm(args) => return vm::run(args),
-        Command::Run(args) => return run::run(args),
+        Command::Run(args) => return run::run(*args),
         Command::Attest(args) => ("attest", attest::run(args)),
         Command::Audit(args) => ("audit", audit::run(args)),
         Command::Cc(args) => ("cc", cc::run(args)),
