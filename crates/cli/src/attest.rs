@@ -28,9 +28,10 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
     group = ArgGroup::new("action").required(true),
     after_help = "Name the enclave by --mrenclave, by --mrsigner, or by both, as `limen sign` printed them.\n\n\
                   Examples:\n  limen attest --key owner.key --print-owner\n  \
-                  limen attest server:4433 --key owner.key --mrenclave HEX --secret TOKEN \\\n      \
-                  --pccs https://api.trustedservices.intel.com\n  \
-                  limen attest --quote quote.bin --mrsigner HEX --collateral collateral.json"
+                  limen attest server:4433 --key owner.key --secret TOKEN --collateral collateral.json \
+                  --mrenclave 0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef\n  \
+                  limen attest --quote quote.bin --pccs https://api.trustedservices.intel.com \
+                  --mrsigner 0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef"
 )]
 pub struct Args {
     /// Where an enclave waits for its owner: see `limen run --attest`

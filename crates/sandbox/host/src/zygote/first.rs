@@ -222,6 +222,8 @@ impl Zygote<'_> {
             &[],
             gate.as_slice(),
         )
+        // It may have ended before the sandbox could tie its life to it.
+        .inspect_err(|_| sys::kill(pid, libc::SIGKILL))
         .context("cannot reach the keeper")?;
         *lock(&SOCKET) = Some(rpc_socket);
         drop((local, theirs));
