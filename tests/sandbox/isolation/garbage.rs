@@ -123,11 +123,12 @@ fn invent(rng: &mut Rng, forger: &Forger, fresh: u64) -> RawRequest {
         Op::Rename | Op::Link | Op::Symlink => {
             args[..3].copy_from_slice(&[names[0].len() as u64, names[1].len() as u64, CWD.into()]);
         }
-        Op::Open | Op::Memfd => args[1] = fresh,
+        Op::Open | Op::Memfd | Op::IpcOpen => args[1] = fresh,
         Op::Pipe | Op::SocketPair => args[..2].copy_from_slice(&[fresh, fresh + 1]),
         Op::Eventfd | Op::Epoll | Op::Accept | Op::Timerfd | Op::Inotify | Op::OpenPeer => {
             args[0] = fresh
         }
+        Op::OpenProcess => args[0] = fresh,
         Op::Socket => args[..3].copy_from_slice(&[fresh, rng.u64(1..3), rng.u64(1..3)]),
         Op::Fallocate => args[2] %= 1 << 16,
         _ => {}
@@ -168,6 +169,7 @@ fn any_request_gets_a_reply_within_the_contract() {
                 _ if reply.result < 0 => {}
                 Op::Pipe | Op::SocketPair => fresh += 2,
                 Op::Open | Op::Memfd | Op::Eventfd | Op::Socket | Op::Accept => fresh += 1,
+                Op::IpcOpen | Op::OpenProcess => fresh += 1,
                 Op::Epoll | Op::Timerfd | Op::Inotify | Op::OpenPeer => fresh += 1,
                 _ => {}
             }

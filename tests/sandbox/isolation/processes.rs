@@ -218,11 +218,7 @@ fn bad_requests_get_a_status_and_a_reason() {
             2,
             "such as 127.0.0.1:6379",
         ),
-        (
-            &["--listen", ":6379", "--", "true"],
-            2,
-            "such as 127.0.0.1:6379",
-        ),
+        (&["--listen", ":6379", "--", "true"], 2, "before the port"),
         (&["--rw", "new.db", "--", "true"], 125, "grant its folder"),
         (
             &["--env", "=x", "--", "true"],

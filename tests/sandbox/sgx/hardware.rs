@@ -35,7 +35,7 @@ fn only_a_refusal_that_matters_is_reported() {
     assert_eq!(play(&place, "reserves_little").exits(0).stderr, "");
     assert_eq!(play(&place, "makes_do").exits(0).stderr, "");
     let outcome = play(&place, "makes_do_in_vain").exits(128 + 6);
-    outcome.complains(&["SIGABRT; the program could not reserve 4096 MiB"]);
+    outcome.complains(&["could not reserve 4096 MiB", "killed by signal 6"]);
     let parts = ["reserve 10240 MiB", "enclave's 64 MiB", "--enclave-size"];
     play(&place, "reserves_much").exits(0).complains(&parts);
     // glibc tries a shared mapping of its table of character sets.

@@ -100,6 +100,11 @@ impl Shared {
         Ok(Self { file, wake })
     }
 
+    pub fn try_clone(&self) -> io::Result<Self> {
+        let (file, wake) = (self.file.try_clone()?, self.wake.try_clone()?);
+        Ok(Self { file, wake })
+    }
+
     /// Maps the region, for this process and none of its children.
     pub fn map(&self) -> io::Result<Region> {
         let (access, len) = (ProtFlags::READ | ProtFlags::WRITE, layout::SIZE);

@@ -23,6 +23,7 @@ use super::{Parts, Process, Run};
 use crate::fault::Result;
 use crate::rpc::{self, Method, SOCKET};
 use crate::say::{cause, say};
+use crate::server;
 use crate::spawn::{self, Shared};
 use crate::sys::{self, lock, word};
 
@@ -121,6 +122,15 @@ impl Seed {
     /// speaks first on the channel. `shared` is what that has already.
     pub fn grow(self, sandbox: Option<i32>, shared: Option<Shared>) -> Arc<Process> {
         let is_fresh = sandbox.is_some();
+        // A sandbox that fails at its start may be gone before we are ready.
+        let spare = shared.as_ref().and_then(|it| it.try_clone().ok());
+        let exit = |status| -> ! {
+            spare
+                .iter()
+                .flat_map(Shared::map)
+                .for_each(server::say_exit_message);
+            sys::exit(status)
+        };
         let found = sandbox
             .map_or_else(|| channel::sender(&self.channel), Ok)
             .and_then(|sandbox| {
@@ -137,7 +147,7 @@ impl Seed {
                     sys::kill(sandbox, libc::SIGKILL);
                 }
             }
-            sys::exit(0)
+            exit(0)
         };
         self.set_up(sandbox, inbox, shared, is_fresh)
             .unwrap_or_else(|error| {
@@ -149,7 +159,7 @@ impl Seed {
                     _ = rpc::call(Method::Signal, &[word(libc::SIGKILL)]);
                 }
                 _ = rpc::call(Method::Exiting, &[0, has_failed.into()]);
-                sys::exit(crate::OWN_FAILURE)
+                exit(crate::OWN_FAILURE)
             })
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use limen_protocol::backoff::Backoff;
-use limen_protocol::layout::{CALL_WORDS, Counter, Setting, TEXT};
+use limen_protocol::layout::{CALL_WORDS, Counter, Region, Setting, TEXT};
 
 use crate::delegate::Process;
 use crate::delegate::reuse::Pristine;
@@ -31,9 +31,8 @@ pub fn live(grow: impl FnOnce() -> Arc<Process>) -> ! {
     }
 }
 
-/// Says what went wrong, if anything did, and gives the keeper the process's counters.
-fn report(process: &Process) {
-    let (region, vprocs) = (process.region, process.run.vprocs);
+/// Says why the library OS has ended, if it has left word.
+pub fn say_exit_message(region: Region) {
     let mut words = [0; TEXT];
     region.exit_message().read(0, &mut words[..1]);
     if words[0] != 0 {
@@ -42,6 +41,12 @@ fn report(process: &Process) {
             words.split(|&byte| byte == 0).next().unwrap_or_default(),
         ));
     }
+}
+
+/// Says what went wrong, if anything did, and gives the keeper the process's counters.
+fn report(process: &Process) {
+    let (region, vprocs) = (process.region, process.run.vprocs);
+    say_exit_message(region);
     let failures: Vec<_> = process
         .failure()
         .into_iter()

@@ -24,7 +24,7 @@ use crate::delegate::workers::Job;
 use crate::fault::{Fault, Result};
 use crate::say::cause;
 use crate::sys::{self, lock, now};
-pub use lifecycle::live;
+pub use lifecycle::{live, say_exit_message};
 
 /// Requests to serve before waking the library OS and looking elsewhere.
 const BURST: usize = 32;
