@@ -80,7 +80,7 @@ fn statfs_agrees_with_stat_once_the_key_is_trusted() {
             stat -fc "%t %b" /proc /dev/shm
             sbpf-statfs vm.so /proc /dev/shm
             ./statfs vm.so /proc /dev/shm
-            PATH=/nowhere "$BIN/limen" doctor | grep ^sbpf'
+            PATH=/nowhere "$BUILT/limen" doctor | grep ^sbpf'
     "#);
     assert!(
         lines[0].contains("is not in the kernel's keyring"),
