@@ -3,6 +3,7 @@
 use alloc::borrow::Cow;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
+use core::mem::MaybeUninit;
 
 use limen_protocol::reply::Kind;
 use limen_protocol::startup::Node;
@@ -14,8 +15,8 @@ use super::fd::{self, Fd};
 use super::how::{self, Scope};
 use super::layers::Layered;
 use crate::files::file::File;
-use crate::lock::Locked;
-use crate::{Errno, Result};
+use crate::lock::{self, Locked};
+use crate::{Errno, Result, platform};
 
 pub const ROOT: usize = 0;
 /// The most links that are followed here. The delegate counts up to Linux's limit.
@@ -210,6 +211,37 @@ impl Below {
         // SAFETY: the kernel reads the path, which has its NUL, and an entry of the table.
         let opened = unsafe { super::call(Sysno::openat2, self.arguments(flags, mode)?) };
         opened.map(Fd::own).map_err(|errno| self.judge(errno))
+    }
+
+    /// `statx`, with `AT_SYMLINK_NOFOLLOW` and `AT_STATX_SYNC_TYPE` for flags. Its three calls
+    /// give the lock up once, or threads that examine files would do little but pass it around.
+    #[inline]
+    pub fn status(&self, flags: u32, mask: u32) -> Result<statx> {
+        let last = if flags & AT_SYMLINK_NOFOLLOW == 0 {
+            0
+        } else {
+            O_NOFOLLOW
+        };
+        let (path, mut status) = (
+            self.arguments(O_PATH | last, 0)?,
+            MaybeUninit::<statx>::uninit(),
+        );
+        let (flags, to) = (
+            (flags & AT_STATX_SYNC_TYPE | AT_EMPTY_PATH) as usize,
+            status.as_mut_ptr() as usize,
+        );
+        // SAFETY: the first call reads the path, which has its NUL, and an entry of the table. The
+        // second writes to `status`.
+        let outcome = lock::unlocked(|| unsafe {
+            let file = Fd::own(platform::host_call(Sysno::openat2, path)?);
+            platform::host_call(
+                Sysno::statx,
+                [file.raw(), how::EMPTY_PATH, flags, mask as usize, to],
+            )
+        });
+        outcome.map_err(|errno| self.judge(errno))?;
+        // SAFETY: on success the kernel has filled the whole structure, which is integers.
+        Ok(unsafe { status.assume_init() })
     }
 
     /// Keeps an error that the delegate would give too.

@@ -71,8 +71,13 @@ fn examine<T>(path: Path<'_>, follows: bool, act: impl Fn(&Fd) -> Result<T>) -> 
     if let (Some(file), []) = path {
         return known(act(&file.local()?.fd));
     }
+    at(path, follows, |place| examine_at(place, follows, &act))
+}
+
+#[inline]
+fn examine_at<T>(place: &Place, follows: bool, act: impl Fn(&Fd) -> Result<T>) -> Result<T> {
     let flags = if follows { 0 } else { O_NOFOLLOW };
-    at(path, follows, |place| match place {
+    match place {
         Place::Below(Below {
             found: Some(file), ..
         }) => act(file),
@@ -83,11 +88,10 @@ fn examine<T>(path: Path<'_>, follows: bool, act: impl Fn(&Fd) -> Result<T>) -> 
         // All that can be learnt is that it is missing, as opening it might disturb it.
         Place::Absolute(below, None) => below.open(O_DIRECTORY, 0).and_then(|it| act(&it)),
         Place::Folder(_) | Place::Link(_) | Place::Layered(_) => Err(UNKNOWN),
-    })
+    }
 }
 
-fn kind_of(file: &Fd) -> Result<Kind> {
-    let status = fd::status(file.raw(), 0, STATX_TYPE)?;
+fn kind_of(status: statx) -> Result<Kind> {
     match u32::from(status.stx_mode) & S_IFMT {
         S_IFREG => Ok(Kind::File),
         S_IFIFO => Ok(Kind::Pollable),
@@ -99,7 +103,11 @@ fn kind_of(file: &Fd) -> Result<Kind> {
 
 fn open_below(below: &Below, flags: u32, mode: u32) -> Result<(Fd, Kind)> {
     const NEW: u32 = O_CREAT | O_EXCL;
-    let classified = |fd: Fd| kind_of(&fd).map(|kind| (fd, kind));
+    let classified = |fd: Fd| {
+        fd::status(fd.raw(), 0, STATX_TYPE)
+            .and_then(kind_of)
+            .map(|kind| (fd, kind))
+    };
     // Landlock's check takes longer with each folder above, so it is not worth making twice.
     if let Some(folder) = below
         .as_opened()
@@ -135,10 +143,12 @@ fn open_below(below: &Below, flags: u32, mode: u32) -> Result<(Fd, Kind)> {
         return classified(opened.map(Fd::own).map_err(|errno| below.judge(errno))?);
     }
     // A FIFO would hold up the other threads until its peer comes.
-    match below
-        .open(O_PATH | flags & O_NOFOLLOW, 0)
-        .and_then(|it| kind_of(&it))
-    {
+    let last = if flags & O_NOFOLLOW == 0 {
+        0
+    } else {
+        AT_SYMLINK_NOFOLLOW
+    };
+    match below.status(last, STATX_TYPE).and_then(kind_of) {
         Ok(Kind::Pollable) | Err(UNKNOWN) => Err(UNKNOWN),
         Err(errno) if flags & O_CREAT == 0 => Err(errno),
         Ok(kind) => Ok((below.open(flags, mode)?, kind)),
@@ -193,8 +203,40 @@ pub fn note_origin((start, path): Path<'_>, file: &File) {
 /// `flags` has `AT_SYMLINK_NOFOLLOW` and `AT_STATX_SYNC_TYPE`.
 #[inline]
 pub fn statx(path: Path<'_>, flags: u32, mask: u32) -> Option<Result<statx>> {
-    examine(path, flags & AT_SYMLINK_NOFOLLOW == 0, |file| {
-        fd::status(file.raw(), flags & AT_STATX_SYNC_TYPE, mask)
+    let follows = flags & AT_SYMLINK_NOFOLLOW == 0;
+    let of_file = |file: &Fd| fd::status(file.raw(), flags & AT_STATX_SYNC_TYPE, mask);
+    if path.1.is_empty() {
+        return examine(path, follows, of_file);
+    }
+    at(path, follows, |place| match place {
+        Place::Below(below) if below.found.is_none() => below.status(flags, mask),
+        _ => examine_at(place, follows, of_file),
+    })
+}
+
+/// Whether `fchown` would leave a file just as it is, time of change included. Under root, SQLite
+/// gives each new journal the owner that it has.
+pub fn has_owner((file, path): Path<'_>, ids: [u32; 2]) -> bool {
+    let is_written = |it: &&Rc<File>| {
+        path.is_empty() && it.kind == Kind::File && it.flags.get() & O_ACCMODE != O_RDONLY
+    };
+    let status = || {
+        fd::status(
+            file.filter(is_written)?.local()?.fd.raw(),
+            0,
+            STATX_BASIC_STATS,
+        )
+        .ok()
+    };
+    status().is_some_and(|it| {
+        let changed = (it.stx_ctime.tv_sec as u64)
+            .saturating_mul(1_000_000_000)
+            .saturating_add(it.stx_ctime.tv_nsec.into());
+        [it.stx_uid, it.stx_gid] == ids
+            && it.stx_uid == crate::sys::ids()[0][1]
+            && u32::from(it.stx_mode) & (S_ISUID | S_ISGID) == 0
+            // Linux stamps files by this clock.
+            && crate::platform::clock(CLOCK_REALTIME_COARSE).is_ok_and(|now| changed >= now)
     })
 }
 

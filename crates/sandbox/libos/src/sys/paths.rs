@@ -409,6 +409,9 @@ pub fn chmod(place: PathRef, mode: u16) -> Result {
 }
 
 pub fn chown(place: PathRef, uid: u32, gid: u32) -> Result {
+    if direct::has_owner(place.parts(), [uid, gid]) {
+        return Ok(0);
+    }
     let at = place.follow;
     place.call(request::Chown { at, uid, gid })
 }
