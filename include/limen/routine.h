@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
 /*
  * What a routine includes. `limen cc` compiles the routine twice, and each name
- * here means the same as BPF and in the native twin. docs/routines.md has the
+ * here means the same as BPF and in the native twin. docs/manual/routines.md has the
  * rules.
  *
  * LIMEN_LICENSE("GPL");

@@ -66,7 +66,7 @@ fn the_map_has_every_crate() {
 /// Writes each C block to the file that its first line names, and runs each console block.
 #[test]
 fn the_tutorial_does_what_it_says() {
-    let tutorial = fs::read_to_string(root().join("docs/tutorial.md")).unwrap();
+    let tutorial = fs::read_to_string(root().join("docs/manual/tutorial.md")).unwrap();
     let (dir, mut commands) = (scratch(), 0);
     for block in tutorial.split("```").skip(1).step_by(2) {
         if let Some(source) = block.strip_prefix("c\n") {
@@ -172,7 +172,7 @@ fn the_filter_is_short_and_the_manual_has_each_of_its_calls() {
     let read = |path| fs::read_to_string(root().join(path)).unwrap();
     let (source, manual) = (
         read("crates/sandbox/libos/src/platform/process/filter.rs"),
-        read("docs/sandbox.md"),
+        read("docs/manual/sandbox.md"),
     );
     let rules = source.split("pub fn install").next().unwrap();
     let name = |rest: &str| rest.split(',').next().unwrap().to_owned();

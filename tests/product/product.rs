@@ -150,7 +150,7 @@ fn bench_refuses_emulated_time() {
 
 #[test]
 fn the_manual_lists_every_libc_like_call() {
-    let manual = fs::read_to_string(root().join("docs/routines.md")).unwrap();
+    let manual = fs::read_to_string(root().join("docs/manual/routines.md")).unwrap();
     let header = fs::read_to_string(root().join("include/limen/routine/calls.h")).unwrap();
     let names = header
         .lines()

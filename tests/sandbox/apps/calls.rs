@@ -1,4 +1,4 @@
-//! `docs/syscalls.md`, which is made from the trusted half's table.
+//! `docs/manual/syscalls.md`, which is made from the trusted half's table.
 
 use std::collections::BTreeMap;
 use std::{env, fs};
@@ -66,7 +66,7 @@ fn page(source: &str) -> String {
 <!-- Generated: LIMEN_BLESS=1 cargo test --release -p limen --test apps calls -->
 
 `limen run` serves {count} system calls. This page is made from [their table](../{SOURCE}).
-[libos.md](libos.md) says where they differ from Linux's, and [sandbox.md](sandbox.md) what the policy denies.
+[libos.md](../design/libos.md) says where they differ from Linux's, and [sandbox.md](sandbox.md) what the policy denies.
 
 {}
 ## Refused
@@ -90,12 +90,12 @@ These fail with `ENOSYS`, and each is named once on stderr.
 fn the_manual_lists_what_the_code_serves() {
     let root = limen_test::root();
     let page = page(&fs::read_to_string(root.join(SOURCE)).unwrap());
-    let file = root.join("docs/syscalls.md");
+    let file = root.join("docs/manual/syscalls.md");
     if env::var_os("LIMEN_BLESS").is_some() {
         fs::write(&file, &page).unwrap();
     }
     assert!(
         fs::read_to_string(file).unwrap() == page,
-        "docs/syscalls.md is stale: run this test with LIMEN_BLESS=1"
+        "docs/manual/syscalls.md is stale: run this test with LIMEN_BLESS=1"
     );
 }

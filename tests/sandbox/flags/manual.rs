@@ -1,4 +1,4 @@
-//! The job that docs/sandbox.md opens with, as it stands there.
+//! The job that docs/manual/sandbox.md opens with, as it stands there.
 
 use std::fs;
 
@@ -24,7 +24,7 @@ fn packages_are_installed_and_tested_and_then_applied() {
     if site.run("command -v npm").status != Some(0) {
         skip!("npm is not installed");
     }
-    let page = fs::read_to_string(root().join("docs/sandbox.md")).unwrap();
+    let page = fs::read_to_string(root().join("docs/manual/sandbox.md")).unwrap();
     let mut blocks = page
         .split("```sh\n")
         .skip(1)

@@ -55,7 +55,7 @@ static const struct {
 	{ "out of range", advice_bounds },
 	{ "out of bounds", advice_bounds },
 	{ "invalid write to stack", advice_bounds },
-	{ "", "docs/routines.md has the rules that a routine must keep" },
+	{ "", "docs/manual/routines.md has the rules that a routine must keep" },
 };
 
 static const struct image_line *line_of(unsigned long insn)

@@ -118,7 +118,7 @@ pub fn run_for_bpf(command: &mut Command) -> Result<()> {
     }
     eprint!("{messages}");
     bail!(
-        "clang failed ({}); docs/routines.md has the rules",
+        "clang failed ({}); docs/manual/routines.md has the rules",
         output.status
     )
 }

@@ -1,4 +1,4 @@
-//! DCAP quotes, which tell a remote party what runs in an enclave. `docs/attestation.md` describes them.
+//! DCAP quotes, which tell a remote party what runs in an enclave. `docs/manual/attestation.md` describes them.
 //!
 //! On the enclave's host a [`QuotingEnclave`] turns the CPU's report into a quote. The remote party
 //! checks that with [`verify`], against [`Collateral`] from Intel, and then applies its [`Policy`].

@@ -1,7 +1,7 @@
 //! Memory that a process shares with the kernel, and reaches through verified BPF.
 //!
 //! After "Using SBPF to Accelerate Kernel Memory Access From Userspace" by Kong, Zhang and
-//! Balkind. `docs/sbpf.md` has the threat model.
+//! Balkind. `docs/manual/sbpf.md` has the threat model.
 //!
 //! ```no_run
 //! use limen_sbpf::{Predictor, Vm};

@@ -1,4 +1,4 @@
-//! What a run may reach and take, as a TOML file. `docs/manifest.md` describes the format.
+//! What a run may reach and take, as a TOML file. `docs/manual/manifest.md` describes the format.
 //!
 //! A new key or section is a field of [`Manifest`], a row of the table in `read.rs` and a
 //! line in `write.rs`. It needs no new [`VERSION`], because older readers refuse what they
