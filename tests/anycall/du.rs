@@ -17,8 +17,18 @@ fn flags(engines: &[&str]) {
         &["-d0"],
         &["-a", "--max-depth=2", "-B", "1000"],
         &["-x", "--block-size=1M"],
+        &["-s", "-d0"],
+        &["-scc", "a/b", "a", "."],
+        &["-h", "-BM"],
+        &["-BM", "-h"],
+        &["-BM", "-k"],
+        &["-hm"],
+        &["-m", "-B1", "-BG"],
     ] {
         assert_eq!(gnu.du(flags).0, 0);
+    }
+    for unit in ["k", "KB", "KiB", "mB", "E", "2kB", "3MiB", "010"] {
+        assert_eq!(gnu.du(&["-sB", unit, "a"]).0, 0);
     }
     assert_eq!(gnu.compare(&["du", "a"], &["a"]).0, 0);
 }

@@ -9,35 +9,63 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::error::ErrorKind;
 use limen_anycall::{Action, Entry, Event, FileType, Step};
 
 use crate::report::{Options, Report};
 
-fn parse_block_size(text: &str) -> Result<u64, String> {
-    let (digits, unit) = text
-        .trim()
-        .split_at(text.trim().trim_end_matches(char::is_alphabetic).len());
-    let power = ["", "K", "M", "G", "T"]
-        .iter()
-        .zip(0..)
-        .find(|(name, _)| name.eq_ignore_ascii_case(unit));
-    let size =
-        power.and_then(|(_, power)| digits.parse::<u64>().ok()?.checked_mul(1024_u64.pow(power)));
-    size.filter(|&size| size > 0)
-        .ok_or_else(|| "a block size is a positive number, with K, M, G or T if you like".into())
+/// The unit in which sizes are printed.
+#[derive(Clone)]
+struct BlockSize {
+    bytes: u64,
+    /// Follows each size. GNU du has one if the unit was given without a number, as in `-BM`.
+    suffix: String,
 }
+
+fn parse_block_size(text: &str) -> Result<BlockSize, &'static str> {
+    const LETTERS: &str = "KMGTPE";
+    let parse = |text: &str| {
+        let digits = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+        // As in C, and so in GNU's tools, a leading zero makes it octal.
+        let radix = if digits.starts_with('0') { 8 } else { 10 };
+        let count = u64::from_str_radix(digits, radix).ok();
+        let mut unit = text[digits.len()..].chars();
+        let Some(letter) = unit.next().map(|it| it.to_ascii_uppercase()) else {
+            return Some((count?, String::new()));
+        };
+        let (base, suffix) = match (letter, unit.as_str()) {
+            (_, ending @ ("" | "iB")) => (1024_u64, format!("{letter}{ending}")),
+            ('K', "B") => (1000, "kB".into()),
+            (_, "B") => (1000, format!("{letter}B")),
+            _ => return None,
+        };
+        let scale = base.pow(u32::try_from(LETTERS.find(letter)?).ok()? + 1);
+        match digits {
+            "" => Some((scale, suffix)),
+            _ => Some((count?.checked_mul(scale)?, String::new())),
+        }
+    };
+    match parse(text.trim()) {
+        Some((bytes @ 1.., suffix)) => Ok(BlockSize { bytes, suffix }),
+        _ => Err("a block size is a positive number, a unit such as K, M, MB or GiB, or both"),
+    }
+}
+
+/// The flags that choose the unit. The last one counts.
+const UNITS: [&str; 4] = ["block_size", "kibibytes", "mebibytes", "human_readable"];
 
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  limen du -sh /usr --stats",
-    disable_help_flag = true
+    disable_help_flag = true,
+    args_override_self = true
 )]
 pub struct Args {
     /// Trees to add up
     #[arg(value_name = "DIR", default_value = ".", value_parser = OsStringValueParser::new().map(PathBuf::from))]
     roots: Vec<PathBuf>,
     /// Print only the total of each DIR
-    #[arg(short, long, conflicts_with_all = ["max_depth", "all"])]
+    #[arg(short, long, conflicts_with = "all")]
     summarize: bool,
     /// Print files too, and not only folders
     #[arg(short, long)]
@@ -46,11 +74,20 @@ pub struct Args {
     #[arg(short = 'd', long, value_name = "N")]
     max_depth: Option<usize>,
     /// Print sizes in units of this many bytes, rounded up
-    #[arg(short = 'B', long, value_name = "SIZE", default_value = "1K", value_parser = parse_block_size)]
-    block_size: u64,
+    #[arg(short = 'B', long, value_name = "SIZE", default_value = "1K", value_parser = parse_block_size, overrides_with_all = UNITS)]
+    block_size: BlockSize,
+    /// The same as -B 1K
+    #[arg(short, overrides_with_all = UNITS)]
+    kibibytes: bool,
+    /// The same as -B 1M
+    #[arg(short, overrides_with_all = UNITS)]
+    mebibytes: bool,
     /// Print sizes like 4.0K and 1.5G
-    #[arg(short, long, conflicts_with = "block_size")]
+    #[arg(short, long, overrides_with_all = UNITS)]
     human_readable: bool,
+    /// End with the total of all DIRs
+    #[arg(short = 'c', long)]
+    total: bool,
     #[command(flatten)]
     options: Options,
     /// Print help
@@ -78,6 +115,8 @@ struct Usage<'a> {
     report: Report<'a>,
     /// The bytes so far in each folder from the root down.
     totals: Vec<u128>,
+    /// The bytes of the roots that are finished.
+    sum: u128,
     /// What may come up again: files with several links, and the roots.
     seen: HashSet<(u64, u64)>,
     /// The roots' own identities, of which one may turn up inside another.
@@ -107,9 +146,7 @@ impl Usage<'_> {
 
     /// Adds a finished entry to its folder, and prints it if asked to.
     fn count(&mut self, entry: &Entry, bytes: u128) {
-        if let Some(total) = self.totals.last_mut() {
-            *total += bytes;
-        }
+        *self.totals.last_mut().unwrap_or(&mut self.sum) += bytes;
         let args = self.args;
         let max_depth = if args.summarize {
             0
@@ -119,13 +156,23 @@ impl Usage<'_> {
         if entry.depth == 0
             || (entry.depth <= max_depth && (args.all || entry.file_type == FileType::Directory))
         {
-            let size = if args.human_readable {
-                human(bytes)
-            } else {
-                bytes.div_ceil(args.block_size.into()).to_string()
-            };
-            self.report.line(&format!("{size}\t"), entry.path);
+            self.print(bytes, entry.path);
         }
+    }
+
+    fn print(&mut self, bytes: u128, path: &Path) {
+        let BlockSize {
+            bytes: unit,
+            suffix,
+        } = &self.args.block_size;
+        let size = if self.args.human_readable {
+            human(bytes)
+        } else if self.args.mebibytes {
+            bytes.div_ceil(1 << 20).to_string()
+        } else {
+            format!("{}{suffix}", bytes.div_ceil((*unit).into()))
+        };
+        self.report.line(&format!("{size}\t"), path);
     }
 
     fn visit(&mut self, event: Event) -> Step {
@@ -174,11 +221,20 @@ fn with_one_slash(root: &Path) -> &Path {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    match args.max_depth.filter(|_| args.summarize) {
+        Some(0) => eprintln!("limen du: -s is the same as -d 0"),
+        Some(depth) => {
+            let text = format!("-s cannot be used with -d {depth}\n");
+            clap::Error::raw(ErrorKind::ArgumentConflict, text).exit();
+        }
+        None => {}
+    }
     let walker = args.options.walker().stat(true);
     let mut usage = Usage {
         args: &args,
         report: Report::new("du", &args.options),
         totals: Vec::new(),
+        sum: 0,
         seen: HashSet::new(),
         roots: args
             .roots
@@ -192,6 +248,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     for root in &args.roots {
         let stats = walker.walk(with_one_slash(root), |event| usage.visit(event));
         usage.report.stats += stats.with_context(|| format!("--engine {}", args.options.engine))?;
+    }
+    if args.total {
+        usage.print(usage.sum, "total".as_ref());
     }
     Ok(usage.report.finish())
 }
