@@ -1,5 +1,13 @@
 //! The `limen` command. Each subcommand has a module with its `Args` and `run`.
 
+/// Stands in for the standard macro in all modules below. That one panics if stderr is full or
+/// closed, and the exit status must stand even then.
+macro_rules! eprintln {
+    ($($text:tt)+) => {
+        limen_policy::say::write((format!($($text)+) + "\n").as_bytes())
+    };
+}
+
 mod attest;
 mod audit;
 mod bench;

@@ -1,5 +1,14 @@
 //! Limen's benchmarks. They measure and report; no figure is asserted anywhere.
 
+/// Stands in for the standard macro in all modules below. That one panics if stderr is full or
+/// closed, and a note on progress is not worth the measurements.
+macro_rules! eprintln {
+    ($($text:tt)+) => {{
+        use std::io::Write as _;
+        _ = writeln!(std::io::stderr(), $($text)+);
+    }};
+}
+
 pub mod anycall;
 mod barriers;
 mod clock;

@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -116,7 +117,8 @@ pub fn run_for_bpf(command: &mut Command) -> Result<()> {
              into it: use copy_from_user(), copy_to_user() or limen_for()"
         );
     }
-    eprint!("{messages}");
+    // The failure is reported even if stderr takes nothing.
+    _ = io::stderr().write_all(messages.as_bytes());
     bail!(
         "clang failed ({}); docs/manual/routines.md has the rules",
         output.status

@@ -1,6 +1,6 @@
 //! One io_uring instance with a descriptor table of its own.
 
-use std::io;
+use std::io::{self, Write};
 
 use io_uring::IoUring;
 use io_uring::squeue::Entry;
@@ -95,7 +95,8 @@ impl Queue {
                 Some(libc::EAGAIN | libc::EBUSY | libc::ENOMEM) => {}
                 _ => {
                     // Requests in flight point into the caller's memory, so there is no way back.
-                    eprintln!("limen: cannot wait for io_uring requests in flight: {error}");
+                    let what = "cannot wait for io_uring requests in flight";
+                    _ = writeln!(io::stderr(), "limen: {what}: {error}");
                     std::process::abort();
                 }
             }
