@@ -33,6 +33,17 @@ fn found(path: Result<PathBuf>) -> Result<String, String> {
         .map_err(|error| format!("{error:#}"))
 }
 
+/// The sandbox's direct calls need a table at 64 KiB.
+fn lowest_address() -> Result<String, String> {
+    let text = std::fs::read_to_string("/proc/sys/vm/mmap_min_addr")
+        .map_err(|error| format!("cannot read vm.mmap_min_addr: {error}"))?;
+    let detail = format!("vm.mmap_min_addr is {}", text.trim());
+    match text.trim().parse::<u64>() {
+        Ok(..=0x1_0000) => Ok(detail),
+        _ => Err(detail),
+    }
+}
+
 fn checks() -> Vec<Check> {
     let [routine, _] = limen_anycall::built_in_routines();
     let (engine, why) = routine.engine();
@@ -77,6 +88,20 @@ fn checks() -> Vec<Check> {
                 .map(|abi| format!("version {abi}"))
                 .map_err(|error| error.to_string()),
             "`limen run` refuses to start, as it could not enforce its policy.",
+        ),
+        check(
+            "libos",
+            "memory-files",
+            limen_host::executable_file()
+                .map(|_| "they can be executed".into())
+                .map_err(|error| error.to_string()),
+            "`limen run` cannot start. As root, set vm.memfd_noexec to 0 or 1.",
+        ),
+        check(
+            "libos",
+            "low-memory",
+            lowest_address(),
+            "Only `limen run --delegate-all` can start. As root, set vm.mmap_min_addr to 65536.",
         ),
         check(
             "libos",

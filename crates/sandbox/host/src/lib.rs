@@ -36,7 +36,7 @@ pub use limen_policy::{Grants, Limits, Used, default_environment};
 pub use limen_protocol::layout::{MAX_DELEGATES, MAX_VPROCS};
 pub use program::{Unusable, find as find_program};
 pub use say::escaped;
-pub use spawn::without_size_limit;
+pub use spawn::{executable_file, without_size_limit};
 
 /// The library OS, a static executable.
 pub static IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/image"));

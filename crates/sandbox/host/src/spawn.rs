@@ -69,8 +69,21 @@ fn memory_file(name: &str, execution: MemfdFlags) -> rustix::io::Result<OwnedFd>
     }
 }
 
+/// An empty memory file from which the library OS can be executed.
+///
+/// # Errors
+/// The administrator forbids such files. The text names the setting.
+pub fn executable_file() -> io::Result<OwnedFd> {
+    memory_file(IMAGE_NAME, MemfdFlags::EXEC).map_err(|error| match error {
+        Errno::ACCESS => io::Error::other(
+            "the library OS runs from a memory file, which the sysctl vm.memfd_noexec=2 forbids",
+        ),
+        _ => error.into(),
+    })
+}
+
 fn image_file(image: &[u8]) -> io::Result<OwnedFd> {
-    let mut file = File::from(memory_file(IMAGE_NAME, MemfdFlags::EXEC)?);
+    let mut file = File::from(executable_file()?);
     file.write_all(image)?;
     fcntl_add_seals(&file, FIXED_SIZE | SealFlags::WRITE)?;
     Ok(file.into())
