@@ -111,3 +111,52 @@ fn the_limit_on_disk_ends_the_run_and_says_so() {
         ends overlaid "$fill >d" --manifest ../m.toml"#,
     );
 }
+
+/// `start SCRIPT` starts a run and waits for its word. `kill_all` leaves nobody to clean up after it.
+const KILLING: &str = r#"
+    family() { echo $1; for child in $(pgrep -P $1); do family $child; done; }
+    start() {
+        exec {word}< <(exec limen run --rw $TOP/work -- sh -c "$1; echo ready; exec sleep 600")
+        run=$!
+        read -r -u $word
+    }
+    kill_all() {
+        local all=$(family $run)
+        kill -STOP $all && kill -KILL $all || true
+        flock $TMPDIR/limen-run-* true
+    }
+"#;
+
+#[test]
+fn the_next_run_clears_away_a_killed_runs_folders_and_no_others() {
+    script(&format!(
+        r#"{KILLING}
+        start 'mkdir /tmp/junk; echo >/tmp/junk/file; chmod 0 /tmp/junk'
+        limen run -- true
+        test -d $TMPDIR/limen-run-*/tmp/junk
+        kill_all
+        mkdir $TMPDIR/limen-run-unlocked
+        ln -s $TOP/work $TMPDIR/limen-run-link.lock && touch file
+        same '' "$(limen run -- true 2>&1)"
+        same 'limen-run-link.lock limen-run-unlocked file' "$(echo $(ls $TMPDIR; ls))""#
+    ));
+}
+
+#[test]
+fn the_users_files_outlast_a_killed_run() {
+    script(&format!(
+        r#"{KILLING}
+        echo precious >a
+        for work in 'mv a /tmp' 'echo precious >result'; do
+            start "$work"
+            kill_all
+            said=$(limen run -- true 2>&1)
+            kept=$(echo $TMPDIR/limen-kept-*)
+            [[ $said == *"may hold your files"*"'$kept'" ]]
+            grep -rq precious $kept
+            rm -r $kept
+            same '' "$(ls $TMPDIR)"
+            cd /tmp
+        done"#
+    ));
+}

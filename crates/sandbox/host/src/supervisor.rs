@@ -23,6 +23,7 @@ use crate::say::{say, signal_name};
 use crate::sys;
 use crate::{OWN_FAILURE, Sandbox, containment, keeper, program};
 use limen_policy::Policy;
+use limen_policy::fs::tmp::PrivateTmp;
 use limen_policy::learn::Recorder;
 
 /// # Safety
@@ -107,6 +108,7 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
     let broker = broker.start()?;
 
     sandbox.after_fork.iter().for_each(|start| start());
+    tmp.iter().for_each(PrivateTmp::sweep);
     let relayed = relay(&signals, &ours, keeper, caller.ids.parent);
     let limited = limiter.finish();
     drop(ours);

@@ -1,6 +1,7 @@
 //! The files that a run is granted, held open from its start, and the folders that it has its own of.
 
 pub mod file;
+mod leftovers;
 pub mod path_map;
 pub mod plain;
 mod rules;

@@ -14,18 +14,16 @@ use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use anyhow::{Result, anyhow};
-use rustix::fs::{Mode, OFlags, RenameFlags, Stat, fstat, mkdirat, renameat_with};
+use rustix::fs::{Mode, RenameFlags, Stat, fstat, mkdirat, renameat_with};
 use rustix::io::Errno;
 
 use super::file::{Meta, open_path};
+use super::leftovers::{self, KEPT, MOVED, RUN, WORKING};
 use crate::dirs::{self, despite_mode, is_dir};
 use crate::say::{cause, quoted, say};
 
 /// The folders that each run has its own of.
 pub const PRIVATE: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
-
-/// The file in the outer folder that lists what has been moved in.
-const MOVED: &str = "moved";
 
 /// The most kept files that are named one by one.
 const MAX_NAMED: usize = 10;
@@ -82,9 +80,10 @@ impl MoveLog {
     }
 }
 
-fn private_folder(prefix: &str, parent: &Path) -> io::Result<tempfile::TempDir> {
+fn private_folder(prefix: &str, suffix: &str, parent: &Path) -> io::Result<tempfile::TempDir> {
     tempfile::Builder::new()
         .prefix(prefix)
+        .suffix(suffix)
         .permissions(Permissions::from_mode(0o700))
         .tempdir_in(parent)
         .map_err(|error| io::Error::from(error.kind()))
@@ -117,13 +116,22 @@ impl PrivateTmp {
     }
 
     fn make_in(parent: &Path) -> io::Result<Self> {
-        let outer = private_folder("limen-run-", &parent.canonicalize()?)?;
-        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        Ok(Self {
-            outer_fd: rustix::fs::open(outer.path(), flags, Mode::empty())?,
-            outer: outer.keep(),
-            folders: Vec::new(),
-        })
+        let parent = parent.canonicalize()?;
+        loop {
+            let outer = private_folder(RUN, leftovers::suffix_in(&parent), &parent)?;
+            if let Some(outer_fd) = leftovers::claim(outer.path())? {
+                return Ok(Self {
+                    outer_fd,
+                    outer: outer.keep(),
+                    folders: Vec::new(),
+                });
+            }
+        }
+    }
+
+    /// Clears away what killed runs have left beside these folders.
+    pub fn sweep(&self) {
+        self.outer.parent().into_iter().for_each(leftovers::sweep);
     }
 
     /// Makes the folder that stands for `path`.
@@ -133,6 +141,7 @@ impl PrivateTmp {
             Some(path) => (path[1..].replace('/', "-"), 0o1777),
             None => (self.folders.len().to_string(), 0o755),
         };
+        let name = if is_cwd { WORKING.into() } else { name };
         let folder = self.outer.join(&name);
         fs::create_dir(&folder)?;
         fs::set_permissions(&folder, Permissions::from_mode(mode))?;
@@ -186,11 +195,8 @@ impl PrivateTmp {
                     let home = match &kept {
                         Some(home) => home,
                         None => kept.insert(
-                            private_folder(
-                                "limen-kept-",
-                                self.outer.parent().unwrap_or(&self.outer),
-                            )?
-                            .keep(),
+                            private_folder(KEPT, "", self.outer.parent().unwrap_or(&self.outer))?
+                                .keep(),
                         ),
                     };
                     let (above, new) = make_way(home, &path)?;
