@@ -93,3 +93,17 @@ fn cargo_builds_and_finds_the_result_fresh() {
     command.env("TOOLCHAIN", toolchain.trim());
     assert_eq!(stdout(&mut command), "one\ntwo\ntwo\nFresh\n");
 }
+
+#[test]
+fn a_run_says_which_background_process_it_waits_for() {
+    script(
+        r#"exec {said}< <(exec limen run --rw . -- sh -c 'sleep 600 & echo $! >pid; exit 3' 2>&1)
+        run=$!
+        read -r -u $said line
+        same "limen run: the first process has ended; waiting for process $(cat pid) (sleep)." "${line% ?kill*}"
+        [[ $line == *"kill $run"* ]]
+        kill $run
+        wait $run || status=$?
+        same 3 $status"#,
+    );
+}

@@ -41,6 +41,11 @@ impl Process {
     pub(crate) fn of(view: &View) -> Self {
         let find = ARGUMENTS.get().filter(|_| broker::is_logged());
         let arguments = find.and_then(|find| find(view)).unwrap_or_default();
+        Self::new(view.own_pid(), &arguments)
+    }
+
+    /// Names it after the first of its arguments, which are each ended by NUL.
+    pub fn new(pid: i32, arguments: &[u8]) -> Self {
         let first = arguments
             .split(|&byte| byte == 0)
             .next()
@@ -50,7 +55,7 @@ impl Process {
             .next()
             .unwrap_or_default();
         Self {
-            pid: view.own_pid(),
+            pid,
             name: String::from_utf8_lossy(&name[..name.len().min(MAX_NAME)]).into(),
         }
     }

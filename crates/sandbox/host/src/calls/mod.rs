@@ -39,7 +39,7 @@ use limen_protocol::request::{self, NewHandle, Op, Request};
 use rustix::fs::Mode;
 use rustix::io::Errno;
 
-pub use self::procfs::arguments;
+pub use self::procfs::{arguments, arguments_in};
 use crate::delegate::Process;
 use crate::delegate::buffers::ThreadState;
 use crate::delegate::handle::Handle;

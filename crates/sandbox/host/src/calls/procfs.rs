@@ -66,6 +66,11 @@ fn inspect(pid: i32, file: Inspected, fd: u32) -> Result<(OwnedFd, usize)> {
 /// The arguments of a view's process, each ended by NUL. The program can change them.
 pub fn arguments(view: &View) -> Option<Vec<u8>> {
     let (memory, stack) = inspect(view.ids.real(view.own_pid()), Inspected::Memory, 0).ok()?;
+    arguments_in(memory, stack)
+}
+
+/// The same, from a sandbox's memory and the start of its host stack.
+pub fn arguments_in(memory: OwnedFd, stack: usize) -> Option<Vec<u8>> {
     let (mut sandbox, mut bytes) = (Sandbox { memory, page: None }, Vec::new());
     let [card] = sandbox.words(stack)?;
     gather(&mut sandbox, card, Part::Arguments, &mut bytes)?;

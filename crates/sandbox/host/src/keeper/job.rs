@@ -11,6 +11,7 @@ use libc::{
 use limen_policy::ids::{Ids, Status};
 use rustix::net::{SendFlags, send};
 
+use super::stragglers;
 use crate::say::{say, signal_name};
 use crate::sys::{self, word};
 use crate::{OWN_FAILURE, rpc};
@@ -36,6 +37,8 @@ pub struct Job {
     zygote_socket: OwnedFd,
     /// The first process's wait status, once it has ended.
     status: Option<i32>,
+    /// When it ended, until the processes that it left have been reported.
+    ended: Option<Instant>,
     /// The signal that has ended the program in an enclave.
     pub fatal: Option<i32>,
     /// Whoever stands for the program is known to be stopped.
@@ -51,6 +54,7 @@ impl Job {
             zygote: Some(zygote),
             zygote_socket,
             status: None,
+            ended: None,
             fatal: None,
             is_stopped: false,
             looked: Instant::now(),
@@ -155,6 +159,15 @@ impl Job {
         }
         self.is_stopped = libc::WIFSTOPPED(status);
         self.status = has_ended.then_some(status);
+        self.ended = has_ended.then(Instant::now);
+    }
+
+    /// Says once whom the run is waiting for, some time after the first process has ended.
+    pub fn look_for_stragglers(&mut self) {
+        let is_due = |ended: &mut Instant| ended.elapsed() >= stragglers::GRACE;
+        if self.ended.take_if(is_due).is_some() {
+            stragglers::report(&self.ids);
+        }
     }
 
     /// The run's exit status, if nothing has failed.

@@ -6,6 +6,7 @@ mod delegates;
 mod inspection;
 mod job;
 mod serving;
+mod stragglers;
 
 use std::os::fd::OwnedFd;
 use std::path::Path;

@@ -109,6 +109,7 @@ impl Keeper {
                 Some(token) => self.serve_delegate(token),
             }
             self.job.look_at_supervisor();
+            self.job.look_for_stragglers();
         }
         let status = if self.has_failed {
             OWN_FAILURE
