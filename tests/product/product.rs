@@ -218,6 +218,75 @@ fn the_anycall_delegate_makes_its_batches_in_the_kernel_or_falls_back() {
 }
 
 #[test]
+fn the_picture_has_a_bar_as_long_as_the_logarithm_of_each_ratio() {
+    let output = sh(r#"
+        cd "$OUT"
+        echo '{"machine": {}, "results": []}' >libos.json
+        "$LIMEN" bench report . --picture 2>&1 && exit 1
+        ratio() { printf '{"name": "%s", "variant": "%s/native", "median": %s}' "$@"; }
+        cat >libos.json <<END
+        {"machine": {"cpu": "<&>"}, "results": [$(ratio git limen 2), $(ratio git-cpu gvisor 8),
+            $(ratio git bubblewrap 0.5)]}
+END
+        "$LIMEN" bench report . --picture | tee picture.svg
+        python3 -c 'import xml.dom.minidom as xml; xml.parse("picture.svg")'
+    "#);
+    assert!(output.contains("has no everyday job"), "{output}");
+    assert_eq!(output.matches("not measured").count(), 9 * 4 * 2 - 3);
+    // The axis goes from 0.5 to 8, so a doubling is a quarter of its 260 points.
+    for (ratio, left, width) in [("0.50", 190, 65), ("2.00", 255, 65), ("8.00", 585, 195)] {
+        let bar = output.lines().find(|it| it.contains(ratio)).unwrap();
+        let is_right = bar.starts_with(&format!(r#"<rect x="{left}.0""#))
+            && bar.contains(&format!(r#"width="{width}.0""#));
+        assert!(is_right, "{bar}");
+    }
+}
+
+#[test]
+fn settings_that_stop_the_sandbox_are_named() {
+    let output = sh(r#"
+        "$LIMEN" doctor | grep -E ' (memory-files|low-memory) '
+        "$LIMEN" vm --timeout 300 --append 'sysctl.vm.memfd_noexec=2 sysctl.vm.mmap_min_addr=131072' -- \
+            sh -c '"$LIMEN" doctor; "$LIMEN" run -- true; echo "status $?"' 2>&1
+    "#);
+    for part in [
+        "memory-files   yes",
+        "low-memory     yes",
+        "memory-files   no   the library OS runs from a memory file",
+        "low-memory     no   vm.mmap_min_addr is 131072",
+        "limen run: cannot make the sandbox's memory files: the library OS runs from a memory \
+         file, which the sysctl vm.memfd_noexec=2 forbids",
+        "status 125",
+    ] {
+        assert!(output.contains(part), "{part}\n{output}");
+    }
+}
+
+#[test]
+fn a_full_stderr_changes_no_status() {
+    sh(r#"
+        cd "$OUT"
+        echo 'long broken(void) {' >broken.c
+        while read -r status arguments; do
+            "$LIMEN" $arguments </dev/null 2>/dev/full >/dev/null && got=0 || got=$?
+            [ $got = $status ] || { echo "limen $arguments: status $got" && exit 1; }
+        done <<END
+        1 cc broken.c -o broken.o
+        1 cc missing.c -o missing.o
+        1 man /dev/null/pages
+        1 sbpf sign missing.so --key missing.pem
+        1 sign --manifest missing.toml --key missing.pem
+        1 changes list missing
+        1 decrypt --key missing.key from to
+        2 audit missing.o --compare missing.json
+        1 find missing --magic x
+        0 du -s -d0
+        127 run -- missing
+        2 unknown
+END"#);
+}
+
+#[test]
 fn the_report_plots_what_was_measured_and_says_what_was_not() {
     let output = sh(r#"
         cd "$OUT"

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Run every benchmark, or those that are named, and write target/bench/report.html.
+# The part libos also draws the README's picture, target/bench/everyday.svg.
 # The report also has the parts that an earlier run left there.
 #
 # usage: bench.sh [PART]...
@@ -17,6 +18,7 @@ for part in "$@"; do
 	# What needs a privilege can fail, and is no reason to lose the rest.
 	if $limen bench "$part" --json "${options[@]}" >$out/new; then
 		mv $out/new "$out/$part.json"
+		[ "$part" != libos ] || $limen bench report $out --picture >$out/everyday.svg
 	else
 		rm -f $out/new "$out/$part.json"
 		failed+=("$part")

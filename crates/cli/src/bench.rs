@@ -30,6 +30,9 @@ enum Part {
     Report {
         /// A folder with a file PART.json for each part that was measured
         dir: PathBuf,
+        /// Print only the picture of the everyday jobs, in SVG
+        #[arg(long)]
+        picture: bool,
     },
     /// The ring, the prediction service, and statfs through slots
     #[command(after_help = "Example:\n  limen bench sbpf --only kernel")]
@@ -133,9 +136,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Part::Anycall(args) => anycall::run(&limen, &anycall_options(args)?)?,
         Part::Libos(options) => libos::run(&limen, &options)?,
         Part::Delegates => delegates::run(&limen)?,
-        Part::Report { dir } => {
+        Part::Report { dir, picture } => {
             ensure!(!args.json, "the report is HTML, so --json has no meaning");
-            write!(io::stdout(), "{}", summary::page(&dir)?).context("cannot write the report")?;
+            let draw = if picture {
+                summary::picture
+            } else {
+                summary::page
+            };
+            write!(io::stdout(), "{}", draw(&dir)?).context("cannot write the report")?;
             return Ok(ExitCode::SUCCESS);
         }
         Part::Sbpf(selection) => sbpf::run(

@@ -143,6 +143,14 @@ impl Report {
         Ok(())
     }
 
+    /// What was noted about the machine under this key, as text.
+    pub(crate) fn fact(&self, key: &str) -> String {
+        match self.machine.get(key) {
+            Some(Value::String(text)) => text.clone(),
+            value => value.map_or("unknown".into(), Value::to_string),
+        }
+    }
+
     /// A figure's median and unit.
     pub(crate) fn median(&self, name: &str, variant: &str) -> Option<(f64, &str)> {
         let is_it = |f: &&Figure| f.name == name && f.variant == variant;

@@ -1,6 +1,7 @@
 //! One page with plots, from the files that `limen bench PART --json` wrote.
 
 mod charts;
+mod picture;
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Write as _};
@@ -125,6 +126,20 @@ fn section(page: &mut String, chart: &Chart, report: Option<&Report>) -> fmt::Re
     writeln!(page, "</table>")
 }
 
+/// The everyday jobs of `libos.json` in `dir`, as a picture in SVG.
+pub fn picture(dir: &Path) -> Result<String> {
+    let file = dir.join("libos.json");
+    let report = fs::read(&file)
+        .map_err(Into::into)
+        .and_then(|json| Report::from_json(&json))
+        .with_context(|| format!("cannot read {file:?}"))?;
+    picture::everyday(&report).with_context(|| {
+        format!(
+            "{file:?} has no everyday job: write it with `limen bench libos --only everyday --json`"
+        )
+    })
+}
+
 /// The page, in HTML that needs no other file, for the `PART.json` files in `dir`.
 pub fn page(dir: &Path) -> Result<String> {
     let mut reports = BTreeMap::new();
@@ -146,6 +161,7 @@ pub fn page(dir: &Path) -> Result<String> {
         "{dir:?} has no results: write them there with `limen bench PART --json >PART.json`"
     );
     let mut page = String::from(HEAD);
+    page.extend(reports.get("libos").and_then(picture::everyday));
     for chart in CHARTS {
         section(&mut page, chart, reports.get(chart.part))?;
     }
