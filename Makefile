@@ -1,6 +1,6 @@
 # The one entry point. Plain `make` installs what is missing and builds everything.
 #
-#   make demo          run a build and Redis in the sandbox, and search the Linux source by AnyCall
+#   make demo          show the sandbox; then build the kernel, and search the Linux source by AnyCall
 #   make test          linters, host tests and guest tests
 #   make guest-test    rebuild the kernel and run the guest tests [T=filter] [DEBUG=1]
 #   make test-full     the same, the guest tests on the debug kernel, and the long tests [LTP=checkout]
@@ -48,8 +48,11 @@ tools: setup
 deb: tools
 	tools/packaging/deb.sh target/release target
 
-demo: all
-	tools/scripts/demo.sh
+# The sandbox needs no kernel, so it comes before the wait for one.
+demo: tools
+	tools/scripts/demo.sh --sandbox
+	kernel/kernel.sh build fast
+	tools/scripts/demo.sh --anycall
 
 lint: setup
 	cargo fmt --all --check

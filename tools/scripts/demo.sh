@@ -1,6 +1,9 @@
 #!/usr/bin/env bash
-# Build a C program and load Redis, natively and in `limen run`. Then search the Linux source for
-# shell scripts under the Limen kernel, by AnyCall and by plain system calls. `make demo` runs this.
+# What `make demo` shows. --sandbox confines a script, and then times a build and Redis, natively
+# and in `limen run`. --anycall searches the Linux source for shell scripts under the Limen kernel,
+# by AnyCall and by plain system calls.
+#
+# usage: demo.sh [--sandbox|--anycall]
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -51,6 +54,27 @@ in_guest() {
 		'They leave out the cycles that a crossing costs on hardware.'
 }
 
+# Prints a command line, and runs it.
+show() {
+	printf '$ %s\n' "$1"
+	PATH=${limen%/*}:$PATH bash -c "$1" 2>&1
+}
+
+confine() (
+	work=$(mktemp -d)
+	trap 'rm -rf "$work"' EXIT
+	mkdir "$work/project"
+	cd "$work/project"
+	echo TOKEN=sesame >.env
+	echo 'Keep this.' >notes.txt
+	echo "demo: a careless script runs in a project that has .env and notes.txt" >&2
+	show "limen run --overlay . --changes ../changes --hide .env -- sh -c 'cat .env; rm notes.txt; echo hello >out.txt'"
+	show 'limen changes list ../changes'
+	show 'limen changes apply ../changes out.txt'
+	show 'ls'
+	echo
+)
+
 sandbox() {
 	local results
 	echo "demo: make -j2 of 31 C files, natively and after 'limen run --rw . --'" >&2
@@ -73,13 +97,19 @@ case ${1:-} in
 	in_guest
 	exit
 	;;
---sandbox)
+--sandbox | '')
+	confine
 	sandbox
-	exit
+	echo "demo: the sandbox is ready, as $limen. The rest needs the Limen kernel, whose first build" \
+		"takes about 20 minutes on two cores. Press Ctrl-C to stop here." >&2
+	[ -z "${1:-}" ] || exit 0
+	;;
+--anycall) ;;
+*)
+	echo "usage: demo.sh [--sandbox|--anycall]" >&2
+	exit 2
 	;;
 esac
-
-sandbox
 
 tree=$(kernel/kernel.sh tree)
 parts=(.) memory=3G
