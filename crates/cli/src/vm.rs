@@ -41,6 +41,9 @@ pub struct Args {
     /// Boot this bzImage
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
+    /// Load this uncompressed kernel module first. Name those that it depends on before it
+    #[arg(long, value_name = "FILE", requires = "kernel")]
+    module: Vec<PathBuf>,
     /// The command and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -58,6 +61,7 @@ pub fn run(args: Args) -> ExitCode {
     guest = args.rw.into_iter().fold(guest, Guest::rw);
     guest = args.timeout.into_iter().fold(guest, Guest::timeout);
     guest = args.kernel.into_iter().fold(guest, Guest::kernel);
+    guest = args.module.into_iter().fold(guest, Guest::module);
     match guest.run(args.command) {
         Ok(status) => ExitCode::from(u8::try_from(status).unwrap_or(OWN_FAILURE)),
         Err(error) => {

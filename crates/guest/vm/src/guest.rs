@@ -32,6 +32,7 @@ pub struct Guest {
     rw: Vec<PathBuf>,
     timeout: Option<Duration>,
     kernel: Option<PathBuf>,
+    modules: Vec<PathBuf>,
 }
 
 impl Guest {
@@ -88,6 +89,12 @@ impl Guest {
         self
     }
 
+    /// Loads this kernel module before anything else, and after those that were added earlier.
+    pub fn module(mut self, file: impl Into<PathBuf>) -> Self {
+        self.modules.push(file.into());
+        self
+    }
+
     /// Boots the guest and runs `argv` in it, with this process's environment,
     /// working directory and standard streams.
     ///
@@ -108,7 +115,8 @@ impl Guest {
             &machine,
             argv.into_iter().map(|arg| arg.as_ref().into()).collect(),
         )?;
-        let initramfs = initramfs::build(&job).context("cannot build the initramfs")?;
+        let initramfs =
+            initramfs::build(&job, &self.modules).context("cannot build the initramfs")?;
         let limits = Limits {
             whole: self.timeout,
             phase: Duration::from_secs(if self.debug { 600 } else { 120 }),

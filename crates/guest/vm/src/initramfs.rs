@@ -16,7 +16,12 @@ pub const INIT: &str = "/limen-init";
 /// Where the libraries lie.
 pub const LIBRARIES: &str = "/lib64";
 
-pub fn build(job: &Job) -> Result<File> {
+/// Where the module lies that is loaded as this one in turn, from 0.
+pub fn module_path(index: usize) -> PathBuf {
+    format!("/modules/{index}").into()
+}
+
+pub fn build(job: &Job, modules: &[PathBuf]) -> Result<File> {
     let file = File::from(memfd_create("limen-initramfs", MemfdFlags::CLOEXEC)?);
     let mut archive = Archive(BufWriter::new(&file));
     let mut copy = |from: &Path, to: &Path| {
@@ -30,6 +35,9 @@ pub fn build(job: &Job) -> Result<File> {
         if let (Some(name), true) = (library.file_name(), library.components().count() > 1) {
             copy(&library, &Path::new(LIBRARIES).join(name))?;
         }
+    }
+    for (index, module) in modules.iter().enumerate() {
+        copy(module, &module_path(index))?;
     }
     archive.add_file(job::PATH.as_ref(), &job.encode())?;
     archive.finish()?;

@@ -13,7 +13,7 @@ use std::{env, process, thread};
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::system::{RebootCommand, reboot};
+use rustix::system::{RebootCommand, finit_module, reboot};
 
 use crate::initramfs;
 use crate::job::{self, Job};
@@ -45,6 +45,7 @@ pub fn can_serve() -> bool {
 }
 
 fn serve() -> Result<()> {
+    load_modules()?;
     mounts::mount_devices()?;
     let Ports {
         mut control,
@@ -72,6 +73,16 @@ fn serve() -> Result<()> {
     last.write(&control)?;
     control.read_exact(&mut [0])?;
     reboot(RebootCommand::PowerOff).context("cannot power off")
+}
+
+/// A distribution's kernel has the drivers for the ports and for the host's files as modules.
+fn load_modules() -> Result<()> {
+    let files = (0..).map_while(|index| File::open(initramfs::module_path(index)).ok());
+    for (file, number) in files.zip(1..) {
+        finit_module(file, c"", 0)
+            .with_context(|| format!("cannot load module number {number}"))?;
+    }
+    Ok(())
 }
 
 fn work(control: &File, streams: [File; 3]) -> Result<u8> {
