@@ -1,4 +1,4 @@
-//! The help, the tutorial, and `limen` away from its checkout.
+//! The help, the manual, what earlier releases stored, and `limen` away from its checkout.
 
 use std::fs;
 use std::path::Path;
@@ -172,13 +172,13 @@ fn the_filter_is_short_and_the_manual_has_each_of_its_calls() {
     let read = |path| fs::read_to_string(root().join(path)).unwrap();
     let (source, manual) = (
         read("crates/sandbox/libos/src/platform/process/filter.rs"),
-        read("docs/manual/sandbox.md"),
+        read("docs/design/sandbox.md"),
     );
     let rules = source.split("pub fn install").next().unwrap();
     let name = |rest: &str| rest.split(',').next().unwrap().to_owned();
     let calls: std::collections::BTreeSet<_> = rules.split("Sysno::").skip(1).map(name).collect();
     assert!((30..=50).contains(&calls.len()), "{calls:?}");
-    let table = manual.split("### The filter").nth(1).unwrap();
+    let table = manual.split("## The filter").nth(1).unwrap();
     for call in calls {
         assert!(table.contains(&format!("`{call}`")), "{call} has no reason");
     }

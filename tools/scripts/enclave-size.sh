@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 deps=${CARGO_TARGET_DIR:-target}/enclave/x86_64-unknown-linux-gnu/image/deps
-crates=$(cargo tree --locked -p limen-libos --features enclave -e normal --prefix none |
+crates=$(cargo tree --locked -p limen-libos --features enclave -e normal,no-proc-macro --prefix none |
 	cut -d' ' -f1 | sort -u)
 own=0
 all=0

@@ -36,7 +36,7 @@ if ! [[ $# -le 2 && $seconds =~ ^[1-9][0-9]*$ && $seed =~ ^[0-9]+$ ]]; then
 fi
 
 echo "soak: $seconds seconds with seed $seed" >&2
-# docs/manual/vm.md says why the library OS needs SMAP off.
+# docs/design/guest.md says why the library OS needs SMAP off.
 "$built/limen" vm --debug --cpus 2 --timeout $((seconds + 1200)) \
 	--append 'clearcpuid=smap test_safefetch.enable=1 test_safefetch.fail_interval=7' -- \
 	"$PWD/tools/scripts/soak.sh" --in-guest "${SBPF_KEY:-target/sbpf-key.pem}" "$seconds" "$seed" </dev/null

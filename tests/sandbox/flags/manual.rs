@@ -1,4 +1,4 @@
-//! The job that docs/manual/sandbox.md opens with, as it stands there.
+//! Installing packages that are not trusted, as docs/manual/sandbox.md shows it.
 
 use std::fs;
 
@@ -25,7 +25,8 @@ fn packages_are_installed_and_tested_and_then_applied() {
         skip!("npm is not installed");
     }
     let page = fs::read_to_string(root().join("docs/manual/sandbox.md")).unwrap();
-    let mut blocks = page
+    let (_, section) = page.split_once("## Install packages").unwrap();
+    let mut blocks = section
         .split("```sh\n")
         .skip(1)
         .filter_map(|it| it.split("```").next());

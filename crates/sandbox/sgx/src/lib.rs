@@ -1,4 +1,4 @@
-//! The SGX back ends, outside the sandbox. `docs/manual/sgx.md` describes them.
+//! The SGX back ends, outside the sandbox. `docs/design/enclave.md` describes them.
 //!
 //! [`Terms`] and the image make a [`Layout`], which is measured and signed. Loading it is one
 //! series of requests, to the kernel's driver or to an emulated one. Either gives a descriptor

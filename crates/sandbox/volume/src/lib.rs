@@ -1,5 +1,5 @@
 //! An encrypted folder: a small copy-on-write file system in one file of the host's, called its
-//! volume. The enclave and `limen encrypt` share this code. `docs/manual/encrypted-folders.md` has the format.
+//! volume. The enclave and `limen encrypt` share this code. `docs/design/encrypted-folders.md` has the format.
 //!
 //! 1. The host is hostile. A block is used only after it has matched the nonce and the tag in the
 //!    pointer that led to it, so one superblock authenticates a whole state of the folder.

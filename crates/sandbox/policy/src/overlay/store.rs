@@ -1,4 +1,4 @@
-//! The store on disk. `docs/manual/changes.md` describes the format.
+//! The store on disk. `docs/design/sandbox.md` describes the format.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
