@@ -40,11 +40,20 @@ pub extern "C" fn on_start(frame: &mut Frame) {
 pub extern "C" fn on_call(frame: &mut Frame) {
     let local = platform::local();
     local.count_call(frame.registers.rax);
-    if local.ticked.load(Relaxed) || !sys::answer_unlocked(frame) {
-        let held = lock::acquire();
-        sys::serve(frame);
-        leave(frame, held);
+    let has_news = || local.ticked.load(Relaxed) || signal::was_sent();
+    if has_news() || !sys::answer_unlocked(frame) {
+        serve(frame);
+    } else if has_news() {
+        leave(frame, lock::acquire());
     }
+}
+
+/// Kept apart, so that a call that needs no lock saves few registers.
+#[inline(never)]
+fn serve(frame: &mut Frame) {
+    let held = lock::acquire();
+    sys::serve(frame);
+    leave(frame, held);
 }
 
 /// Anything else that stopped the program.
@@ -82,6 +91,7 @@ fn leave(frame: &mut Frame, held: Held) {
     if sys::tracer::exists() {
         sys::tracer::wait_while_stopped();
     }
+    signal::forget_sent();
     handler::deliver(frame);
     held.release();
 }

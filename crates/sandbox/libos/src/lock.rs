@@ -91,7 +91,7 @@ pub fn after_fork() {
 }
 
 /// Runs `wait` without the lock.
-#[inline]
+#[inline(always)]
 pub fn unlocked<T>(wait: impl FnOnce() -> T + Send) -> T {
     let (held, is_waiting) = (Held::prove(), &IS_WAITING[platform::vproc_index()]);
     // Relaxed: these change, and are read, under the lock.

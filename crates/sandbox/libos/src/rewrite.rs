@@ -96,20 +96,27 @@ impl Byte {
 }
 
 impl Rewriter {
-    /// The end of the code that `address` is in.
-    fn end_of_code(&self, address: usize) -> Option<usize> {
-        let (_, &end) = self.code.range(..=address).next_back()?;
-        (address < end).then_some(end)
+    /// The code that `address` is in.
+    fn code_at(&self, address: usize) -> Option<Range<usize>> {
+        let (&start, &end) = self.code.range(..=address).next_back()?;
+        (address < end).then_some(start..end)
     }
 
     fn poke(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
         let (address, bytes) = platform::as_one_store(address, bytes)?;
-        let start = address & !(PAGE - 1);
-        let len = address + bytes.len() - start;
+        let (mut start, mut end) = (address & !(PAGE - 1), address + bytes.len());
+        if let Some(code) = self.code_at(address) {
+            start = code.start.max(start & !(platform::REWRITTEN_PIECE - 1));
+            end = end.max(
+                code.end
+                    .min(end.next_multiple_of(platform::REWRITTEN_PIECE)),
+            );
+        }
         self.changes += 1;
-        platform::protect(start, len, PROT_READ | PROT_WRITE)?;
+        platform::protect(start, end - start, PROT_READ | PROT_WRITE)?;
         let written = user::write_all(address, &bytes);
-        platform::protect(start, len, PROT_READ | PROT_EXEC).expect("code cannot run again");
+        platform::protect(start, end - start, PROT_READ | PROT_EXEC)
+            .expect("code cannot run again");
         written
     }
 
@@ -156,7 +163,7 @@ impl Rewriter {
     }
 
     fn rewrite(&mut self, site: usize) -> Option<()> {
-        let len = (self.end_of_code(site)? - site).min(JUMP_LEN + 15);
+        let len = (self.code_at(site)?.end - site).min(JUMP_LEN + 15);
         let bytes = user::read_all::<u8>(site, len).ok()?;
         let original: [u8; JUMP_LEN] = *bytes.first_chunk()?;
         // Sites must not share bytes, moved ones included.
@@ -214,7 +221,7 @@ pub fn trapped(registers: &mut Registers) {
         return;
     }
     let (site, mut rewriter) = (registers.rip.wrapping_sub(2), REWRITER.borrow_mut());
-    if rewriter.end_of_code(site).is_none() {
+    if rewriter.code_at(site).is_none() {
         return;
     }
     let traps = rewriter.traps.entry(site).or_default();

@@ -13,7 +13,7 @@ use linux_raw_sys::general::*;
 use super::fd::{self, Fd};
 use super::how::Scope;
 use super::lookup::{self, Origin, Place, ROOT};
-use super::paths;
+use super::{paths, shortcut};
 use crate::files::file::File;
 use crate::link::{self, Slot};
 use crate::lock::Locked;
@@ -56,12 +56,21 @@ fn of(place: Result<Place>) -> Result<Cwd> {
     }
 }
 
+/// Tells those who look without the lock.
+fn publish(cwd: &Cwd) {
+    held::set_working_directory(cwd);
+    shortcut::set_working_directory(match cwd {
+        Cwd::Local(folder) => Some(folder),
+        _ => None,
+    });
+}
+
 pub fn init(path: Option<&[u8]>) {
     UMASKS.replace([link::setting(Setting::Umask) as u32 & 0o777; 2]);
     card::add(Part::Umask, &[card::extent(UMASKS.as_ptr())]);
     held::set_working_directory(&Cwd::First);
     if let Some(Ok(cwd)) = path.map(|path| of(lookup::from_node(ROOT, path, true))) {
-        held::set_working_directory(&cwd);
+        publish(&cwd);
         CURRENT.replace(cwd);
         GUESS.replace(path.map(Vec::from));
     }
@@ -136,7 +145,7 @@ pub fn change(place: &PathRef) -> Result {
         _ => None,
     };
     GUESS.replace(guess);
-    held::set_working_directory(&cwd);
+    publish(&cwd);
     CURRENT.replace(cwd);
     HAS_MOVED.replace(true);
     Ok(0)

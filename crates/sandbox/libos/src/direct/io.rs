@@ -1,5 +1,7 @@
 //! Calls on local files. Their bytes go straight between the program's memory and the kernel.
 
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use limen_protocol::call::HERE;
 use limen_protocol::layout::Setting;
 use limen_protocol::reply::Kind;
@@ -11,7 +13,6 @@ use syscalls::Sysno;
 use super::fd::Local;
 use super::poller;
 use crate::files::file::{Direction, File};
-use crate::lock::Locked;
 use crate::task::{signal, time, wait};
 use crate::user::{self, Buffers};
 use crate::{Errno, Result, link, platform};
@@ -42,11 +43,11 @@ pub const SEND_FLAGS: u32 =
 const LOCK_RETRY: u64 = 1_000_000;
 
 /// The process may hold record locks on local files.
-static HAS_LOCKS: Locked<bool> = Locked::new(false);
+static HAS_LOCKS: AtomicBool = AtomicBool::new(false);
 
 #[inline]
 pub fn has_locks() -> bool {
-    *HAS_LOCKS.borrow()
+    HAS_LOCKS.load(Relaxed)
 }
 
 /// Runs a call on a terminal. The kernel stops a job in the background for it, unless the program
@@ -75,6 +76,13 @@ pub fn is_allowed(request: u32) -> bool {
     QUERIES.contains(&request) || (TERMINAL_CHANGES.contains(&request) && changes_terminals())
 }
 
+/// Whether the filter allows `setsockopt` with this option.
+#[inline]
+pub fn is_allowed_option(level: u32, name: u32) -> bool {
+    (level == IPPROTO_TCP as u32 && TCP_OPTIONS.contains(&name))
+        || (level == SOL_SOCKET && SOCKET_OPTIONS.contains(&name))
+}
+
 /// `ioctl`, with a request that the filter allows.
 pub fn ioctl(fd: usize, request: u32, argument: usize) -> Result {
     // SAFETY: the argument is a number, the program's pointer, or the caller's to an `int`.
@@ -93,7 +101,7 @@ impl File {
 
     /// Whether no other process can have cleared its `O_NONBLOCK`.
     #[inline]
-    fn never_waits(&self) -> bool {
+    pub(super) fn never_waits(&self) -> bool {
         self.flags.get() & O_NONBLOCK != 0 && !self.shares_flags.get()
     }
 }
@@ -204,11 +212,9 @@ impl Local {
     /// `setsockopt`, if the filter allows the option.
     #[inline]
     pub fn set_option(&self, level: u32, name: u32, from: usize, len: usize) -> Option<Result> {
-        let is_allowed = (level == IPPROTO_TCP as u32 && TCP_OPTIONS.contains(&name))
-            || (level == SOL_SOCKET && SOCKET_OPTIONS.contains(&name));
         let arguments = [self.fd.raw(), level as usize, name as usize, from, len];
         // SAFETY: it reads the program's memory.
-        is_allowed.then(|| unsafe { super::call(Sysno::setsockopt, arguments) })
+        is_allowed_option(level, name).then(|| unsafe { super::call(Sysno::setsockopt, arguments) })
     }
 
     /// A lock command of `fcntl`. `lock` is the address of a `struct flock`.
@@ -219,7 +225,7 @@ impl Local {
             F_OFD_SETLKW => F_OFD_SETLK,
             _ => command,
         };
-        *HAS_LOCKS.borrow_mut() |= prompt == F_SETLK;
+        HAS_LOCKS.fetch_or(prompt == F_SETLK, Relaxed);
         while prompt != command && !poller::is_alone_for_good() {
             // SAFETY: it reads the structure, which is the program's or the caller's.
             match unsafe { super::call(Sysno::fcntl, with(prompt)) } {

@@ -18,6 +18,7 @@ mod layers;
 pub mod lookup;
 pub mod paths;
 pub mod poller;
+pub mod shortcut;
 pub mod startup;
 
 use syscalls::Sysno;
@@ -29,7 +30,7 @@ use crate::{Errno, Result, link, lock, platform};
 ///
 /// # Safety
 /// Whatever memory it reads or writes must be valid for that, or be the program's.
-#[inline]
+#[inline(always)]
 pub unsafe fn call<const N: usize>(number: Sysno, arguments: [usize; N]) -> Result {
     loop {
         // SAFETY: the contract is the same.

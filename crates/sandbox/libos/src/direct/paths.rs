@@ -12,7 +12,7 @@ use super::how::{self, EMPTY_PATH};
 use super::lookup::{self, Below, Origin, Place, UNKNOWN};
 use super::{cwd, poller};
 use crate::files::file::File;
-use crate::{Errno, Result, user};
+use crate::{Errno, Result, lock, platform, user};
 
 /// The major number of /dev/null and its kin.
 const MEMORY_DEVICES: u32 = 1;
@@ -137,23 +137,16 @@ fn open_below(below: &Below, flags: u32, mode: u32) -> Result<(Fd, Kind)> {
     if flags & O_NONBLOCK != 0 {
         return classified(below.open(flags, mode)?);
     }
-    if poller::is_alone_for_good() {
-        // SAFETY: the kernel reads the path, which has its NUL, and an entry of the table.
-        let opened = unsafe { super::wait(Sysno::openat2, below.arguments(flags, mode)?) };
-        return classified(opened.map(Fd::own).map_err(|errno| below.judge(errno))?);
-    }
-    // A FIFO would hold up the other threads until its peer comes.
-    let last = if flags & O_NOFOLLOW == 0 {
-        0
-    } else {
-        AT_SYMLINK_NOFOLLOW
+    let arguments = below.arguments(flags, mode)?;
+    // SAFETY: the kernel reads the path, which has its NUL, and an entry of the table.
+    let opened = unsafe {
+        match poller::is_alone_for_good() {
+            true => super::wait(Sysno::openat2, arguments),
+            // A FIFO would hold up the other threads until its peer comes. The delegate can wait.
+            false => lock::unlocked(|| platform::host_call_briefly(Sysno::openat2, arguments)),
+        }
     };
-    match below.status(last, STATX_TYPE).and_then(kind_of) {
-        Ok(Kind::Pollable) | Err(UNKNOWN) => Err(UNKNOWN),
-        Err(errno) if flags & O_CREAT == 0 => Err(errno),
-        Ok(kind) => Ok((below.open(flags, mode)?, kind)),
-        Err(_) => classified(below.open(flags, mode)?),
-    }
+    classified(opened.map(Fd::own).map_err(|errno| below.judge(errno))?)
 }
 
 pub fn open(path: Path<'_>, flags: u32, mode: u32) -> Option<Result<Rc<File>>> {
@@ -236,40 +229,44 @@ pub fn has_owner((file, path): Path<'_>, ids: [u32; 2]) -> bool {
             && it.stx_uid == crate::sys::ids()[0][1]
             && u32::from(it.stx_mode) & (S_ISUID | S_ISGID) == 0
             // Linux stamps files by this clock.
-            && crate::platform::clock(CLOCK_REALTIME_COARSE).is_ok_and(|now| changed >= now)
+            && platform::clock(CLOCK_REALTIME_COARSE).is_ok_and(|now| changed >= now)
     })
 }
 
-/// Gives the words of a `struct stat`.
+/// The words of a `struct stat`.
+type Stat = [u64; size_of::<stat>() / 8];
+
 #[inline]
-pub fn stat(path: Path<'_>, flags: u32) -> Option<Result<[u64; size_of::<stat>() / 8]>> {
+pub(super) fn to_stat(it: statx) -> Stat {
     let device =
         |major: u32, minor: u32| u64::from(minor & 0xff | (major << 8) | ((minor & !0xff) << 12));
-    let words = |it: statx| {
-        let [a, m, c] = [it.stx_atime, it.stx_mtime, it.stx_ctime]
-            .map(|it| [it.tv_sec as u64, it.tv_nsec.into()]);
-        [
-            device(it.stx_dev_major, it.stx_dev_minor),
-            it.stx_ino,
-            it.stx_nlink.into(),
-            limen_protocol::join(it.stx_mode.into(), it.stx_uid),
-            it.stx_gid.into(),
-            device(it.stx_rdev_major, it.stx_rdev_minor),
-            it.stx_size,
-            it.stx_blksize.into(),
-            it.stx_blocks,
-            a[0],
-            a[1],
-            m[0],
-            m[1],
-            c[0],
-            c[1],
-            0,
-            0,
-            0,
-        ]
-    };
-    Some(statx(path, flags, STATX_BASIC_STATS)?.map(words))
+    let [a, m, c] =
+        [it.stx_atime, it.stx_mtime, it.stx_ctime].map(|it| [it.tv_sec as u64, it.tv_nsec.into()]);
+    [
+        device(it.stx_dev_major, it.stx_dev_minor),
+        it.stx_ino,
+        it.stx_nlink.into(),
+        limen_protocol::join(it.stx_mode.into(), it.stx_uid),
+        it.stx_gid.into(),
+        device(it.stx_rdev_major, it.stx_rdev_minor),
+        it.stx_size,
+        it.stx_blksize.into(),
+        it.stx_blocks,
+        a[0],
+        a[1],
+        m[0],
+        m[1],
+        c[0],
+        c[1],
+        0,
+        0,
+        0,
+    ]
+}
+
+#[inline]
+pub fn stat(path: Path<'_>, flags: u32) -> Option<Result<Stat>> {
+    Some(statx(path, flags, STATX_BASIC_STATS)?.map(to_stat))
 }
 
 /// A refusal is put to the delegate, which under root may do more than the sandbox.

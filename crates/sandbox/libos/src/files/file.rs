@@ -20,6 +20,7 @@ use super::virtual_file::VirtualFile;
 use crate::direct::fd::{Fd, Local};
 use crate::direct::io::has_locks;
 use crate::direct::lookup::Origin;
+use crate::direct::shortcut;
 use crate::link::{self, Slot};
 use crate::lock::Locked;
 use crate::platform::{self, region};
@@ -512,7 +513,10 @@ impl Drop for File {
             .take()
             .iter()
             .for_each(|it| it.withdraw());
-        self.local().inspect(|it| it.disarm());
+        if let Some(local) = self.local() {
+            local.disarm();
+            shortcut::await_unused(&local.fd);
+        }
         let mut all = ALL.borrow_mut();
         all.files[self.handle as usize] = Weak::new();
         all.remote -= usize::from(self.local.is_none());

@@ -11,7 +11,7 @@ use linux_raw_sys::general::{F_GETFL, O_APPEND, O_DIRECT, O_NOATIME, O_NONBLOCK,
 
 use super::file::{self, File, Owner};
 use super::{inode, signalfd, table};
-use crate::direct::{cwd, poller};
+use crate::direct::{cwd, poller, shortcut};
 use crate::lock::Booted;
 use crate::task::wait::Mutex;
 use crate::{Result, link};
@@ -31,6 +31,7 @@ impl File {
         if self.local().is_some() {
             self.owner.set(Owner::Others);
             self.shares_flags.set(true);
+            shortcut::classify(self);
             return Ok(());
         }
         let socket = self.socket().ok();
@@ -113,6 +114,7 @@ pub fn reclaim() {
 /// So each of `files` is made anew, and nothing old is ever dropped. Gives the new `extra`.
 pub fn after_fork(files: Vec<Rc<File>>, extra: Option<&Rc<File>>) -> Option<Rc<File>> {
     poller::after_fork();
+    shortcut::after_fork();
     inode::after_fork();
     signalfd::after_fork();
     let mut copies = BTreeMap::new();

@@ -7,7 +7,7 @@ use limen_protocol::layout::{HANDLES, Setting};
 use limen_protocol::request;
 
 use super::file::{File, Handle, Owner};
-use crate::direct::startup;
+use crate::direct::{shortcut, startup};
 use crate::link::{self, Slot};
 use crate::lock::Locked;
 use crate::procfs::held;
@@ -22,13 +22,15 @@ enum Entry {
 }
 
 impl Entry {
-    /// For the run's other processes, which see it in /proc.
+    /// For those who look without the lock: the shortcut, and other processes through /proc.
     #[inline]
     fn publish(&self, fd: usize) {
-        match self {
-            Self::Open(file, closes) => held::set_descriptor(fd, Some((file, *closes))),
-            Self::Free | Self::Reserved => held::set_descriptor(fd, None),
-        }
+        let open = match self {
+            Self::Open(file, closes) => Some((&**file, *closes)),
+            Self::Free | Self::Reserved => None,
+        };
+        held::set_descriptor(fd, open);
+        shortcut::set_descriptor(fd, open.map(|it| it.0));
     }
 }
 

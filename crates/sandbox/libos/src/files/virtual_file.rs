@@ -59,6 +59,7 @@ impl File {
     pub fn make_virtual(&self, contents: impl VirtualFile) {
         self.readiness.is_watched.set(true);
         let _ = self.contents.set(alloc::boxed::Box::new(contents));
+        crate::direct::shortcut::classify(self);
     }
 
     #[inline]

@@ -34,7 +34,7 @@ pub struct Local {
 
 impl Local {
     /// Adds one to a counter of `--stats`.
-    #[inline]
+    #[inline(always)]
     pub fn count(&self, counter: Counter) {
         let word = region().counter(self.index, counter);
         word.store(word.load(Relaxed).wrapping_add(1), Relaxed);

@@ -19,17 +19,18 @@ use alloc::vec::Vec;
 pub use self::back_end::ipc;
 pub use self::back_end::requeue_shared;
 pub use self::back_end::{
-    CALLS_HOST, connect, die, has_signals, host_call, host_wait, ignore_signal, is_connected, lend,
-    poller, reap_automatically, stop, take_child_channel, take_passed, take_signals, wake_sleeper,
+    CALLS_HOST, connect, die, has_signals, host_call, host_call_briefly, host_wait, ignore_signal,
+    is_connected, lend, poller, reap_automatically, stop, take_child_channel, take_passed,
+    take_signals, wake_sleeper,
 };
 pub use self::back_end::{
-    EXTRA_COMPONENTS, SHARES_MEMORY, TRAMPOLINE_REACH, WATCHERS_HAVE_NEWS, Watcher, admits_signal,
-    adopt_eventfd, adopt_pipe, advise, as_one_store, await_reply, await_secrets, backoff,
-    break_start, catch_up_with_time, check_copy, check_mappable, clock, cpuid, cycles, deliver,
-    end_loan, exit, first_stack_limit, fork, is_debug, last_yield, map, map_file, map_private,
-    open, pin, protect, remap, residency, seal, served_path, share, shortage, sleep,
-    slow_memory_call, start_vproc, unmap, unpin, vet, wake, wake_delegate, wake_shared, write_back,
-    yield_now,
+    EXTRA_COMPONENTS, REWRITTEN_PIECE, SHARES_MEMORY, TRAMPOLINE_REACH, WATCHERS_HAVE_NEWS,
+    Watcher, admits_signal, adopt_eventfd, adopt_pipe, advise, as_one_store, await_reply,
+    await_secrets, backoff, break_start, catch_up_with_time, check_copy, check_mappable, clock,
+    cpuid, cycles, deliver, end_loan, exit, first_stack_limit, fork, is_debug, last_yield, map,
+    map_file, map_private, open, pin, protect, remap, residency, seal, served_path, share,
+    shortage, sleep, slow_memory_call, start_vproc, unmap, unpin, vet, wake, wake_delegate,
+    wake_shared, write_back, yield_now,
 };
 #[cfg(feature = "enclave")]
 use self::enclave as back_end;

@@ -2,6 +2,7 @@
 //! sandbox's threads on the host follows, since they open files too.
 
 use alloc::vec::Vec;
+use core::sync::atomic::Ordering::Relaxed;
 
 use limen_protocol::call::NO_HANDLE;
 use limen_protocol::layout::MAX_VPROCS;
@@ -11,6 +12,7 @@ use linux_raw_sys::auxvec::{AT_EGID, AT_EUID, AT_GID, AT_UID};
 use linux_raw_sys::general::NGROUPS_MAX;
 use syscalls::Sysno;
 
+use crate::direct::shortcut;
 use crate::kernel::BOOT;
 use crate::link::{self, Slot};
 use crate::lock::Locked;
@@ -83,6 +85,7 @@ pub fn set(call: Sysno, ids: &[u32]) -> Result {
 
 fn spread() {
     *CHANGES.borrow_mut() += 1;
+    shortcut::HAS_CHANGED_USER.store(true, Relaxed);
     apply();
     idle::wake_all();
 }

@@ -187,6 +187,7 @@ fn set_flags(file: &File, flags: u32) -> Result {
         local.fd.control(F_SETFL, kept)?;
         file.flags
             .set(file.flags.get() & !(ON_HOST | O_NONBLOCK) | kept);
+        crate::direct::shortcut::classify(file);
         return set_async(file, flags & FASYNC != 0);
     }
     if (flags ^ file.current_flags()) & ON_HOST != 0 || file.flags.get() & O_PATH != 0 {

@@ -3,6 +3,8 @@
 //! We enforce those that the library OS's own needs would distort: descriptors, the stack, the
 //! address space and queued signals. The host's kernel enforces the others on the sandbox.
 
+use core::sync::atomic::Ordering::Relaxed;
+
 use limen_protocol::call::{HERE, NO_HANDLE};
 use limen_protocol::layout::{HANDLES, Setting};
 use limen_protocol::reply::Kind;
@@ -11,6 +13,7 @@ use limen_protocol::scheduling::is_hosts_limit;
 use linux_raw_sys::general::*;
 use syscalls::Sysno;
 
+use crate::direct::shortcut;
 use crate::files::file::File;
 use crate::kernel::BOOT;
 use crate::link::{self, Slot};
@@ -156,6 +159,7 @@ fn own(resource: u32, new: Option<[u64; 2]>) -> Result<[u64; 2]> {
         old = on_host(0, resource, new)?;
     }
     LIMITS.borrow_mut()[resource as usize] = new.unwrap_or(old);
+    shortcut::LIMITS_WRITES.store(file_size_limit().is_some(), Relaxed);
     Ok(old)
 }
 

@@ -52,6 +52,7 @@ pub use self::identity::set_name;
 pub use self::limits::{descriptor_limit, out_of_descriptors, stack_limit};
 pub use self::processes::is_first;
 use crate::cpu::Frame;
+use crate::direct::shortcut;
 use crate::lock::Locked;
 use crate::platform::view;
 use crate::task::{handler, membarrier, time};
@@ -156,7 +157,7 @@ fn arguments(frame: &Frame) -> [usize; 6] {
     [it.rdi, it.rsi, it.rdx, it.r10, it.r8, it.r9]
 }
 
-/// Answers the hottest calls that touch no state, and says whether this was one.
+/// Answers the hottest calls that need no lock, and says whether this was one.
 #[inline]
 pub fn answer_unlocked(frame: &mut Frame) -> bool {
     const GETPID: usize = Sysno::getpid as usize;
@@ -172,7 +173,10 @@ pub fn answer_unlocked(frame: &mut Frame) -> bool {
         CLOCK_GETTIME if !time::is_cpu_clock(first as i32) => {
             clocks::clock_gettime(first as i32, second)
         }
-        _ => return false,
+        number => match shortcut::serve(number, arguments(frame)) {
+            Some(result) => result,
+            None => return false,
+        },
     };
     frame.registers.rax = encode(result);
     true

@@ -1,7 +1,9 @@
 //! Signals: their actions, masks and queues. [`handler`](super::handler) runs them.
 
 use alloc::collections::VecDeque;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use limen_protocol::layout::MAX_VPROCS;
 use limen_protocol::layout::Setting;
 use limen_protocol::procfs::Part;
 use linux_raw_sys::general::*;
@@ -210,6 +212,23 @@ pub fn die(signal: u32) -> ! {
     platform::die(signal)
 }
 
+/// By processor: its next call must take the lock, under which it may find a signal.
+static WAS_SENT: [AtomicBool; MAX_VPROCS] = [const { AtomicBool::new(false) }; MAX_VPROCS];
+
+#[inline]
+pub fn was_sent() -> bool {
+    WAS_SENT[platform::vproc_index()].load(Relaxed)
+}
+
+/// Call with the lock, before looking for signals.
+#[inline]
+pub fn forget_sent() {
+    // A needless store would take the cache line from the other processors.
+    if was_sent() {
+        WAS_SENT[platform::vproc_index()].store(false, Relaxed);
+    }
+}
+
 /// Sends a signal to a thread, or else to the process.
 pub fn send(info: Info, to: Option<&'static Thread>) -> Result<()> {
     let (signal, set) = (info.signal, bit(info.signal));
@@ -240,6 +259,11 @@ pub fn send(info: Info, to: Option<&'static Thread>) -> Result<()> {
     }
     crate::files::signalfd::notify();
     // One that runs on another processor notices at its next call or tick.
+    if thread::count() > 1 {
+        WAS_SENT[..link::settings().vprocs]
+            .iter()
+            .for_each(|it| it.store(true, Relaxed));
+    }
     taker.into_iter().for_each(sched::wake);
     Ok(())
 }

@@ -26,7 +26,7 @@ pub unsafe fn host_call<const N: usize>(number: Sysno, _: [usize; N]) -> Result 
     })
 }
 
-pub use host_call as host_wait;
+pub use {host_call as host_call_briefly, host_call as host_wait};
 
 pub fn fork(_channel: Option<Fd>) -> Result<Forked> {
     Err(Errno::ENOSYS)

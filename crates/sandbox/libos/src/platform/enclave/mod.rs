@@ -57,6 +57,8 @@ pub const SHARES_MEMORY: bool = false;
 pub const EXTRA_COMPONENTS: u32 = 0;
 /// Trampolines further away would split the enclave's few addresses.
 pub const TRAMPOLINE_REACH: Option<usize> = Some(128 << 20);
+/// The rewriter makes no more code writable than it must, since each page costs an exit.
+pub const REWRITTEN_PIECE: usize = crate::PAGE;
 
 /// What only this back end keeps for each processor. It starts as zeroes.
 #[repr(C)]

@@ -54,7 +54,7 @@ unsafe extern "C" {
 }
 
 pub extern "C" fn on_interrupt(frame: &mut Frame) {
-    kernel::on_interrupt(frame, local().own.get());
+    kernel::on_interrupt(frame, local().own.interrupt.get());
 }
 
 /// The kernel sends `SIGPIPE` to our thread. The write's caller sends it to the program's instead.
@@ -66,6 +66,9 @@ fn is_own_broken_pipe(info: &Info) -> bool {
 /// The handler of all signals, on the virtual processor's own stack for them.
 pub extern "C" fn on_signal(signal: u32, info: &Info, context: &mut Context) {
     let (local, rip) = (local(), context.registers.rip);
+    if local.own.watchdog.takes(info) {
+        return;
+    }
     // Only the host's kernel says that the code is positive.
     let ticked = info.code <= 0
         || !matches!(
@@ -89,7 +92,7 @@ pub extern "C" fn on_signal(signal: u32, info: &Info, context: &mut Context) {
     let access = &raw const limen_access as usize..&raw const limen_access_end as usize;
     let registers = &mut context.registers;
     if !image.contains(&rip) && !clock::code().contains(&rip) {
-        local.own.set(match signal {
+        local.own.interrupt.set(match signal {
             _ if ticked => Interrupt::Tick,
             SIGSYS if (info.fields[1] >> 32) as u32 == AUDIT_ARCH_X86_64 => Interrupt::Call,
             SIGSYS => Interrupt::ForeignCall,

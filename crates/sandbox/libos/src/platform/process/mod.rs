@@ -11,6 +11,7 @@ pub mod ipc;
 mod signals;
 mod start;
 mod trust;
+mod watchdog;
 mod watcher;
 
 use core::cell::Cell;
@@ -34,6 +35,7 @@ pub use self::trust::{
     admits_signal, as_one_store, await_reply, backoff, catch_up_with_time, check_copy, deliver,
     is_debug, last_yield, share, vet,
 };
+pub use self::watchdog::host_call_briefly;
 pub use self::watcher::{WATCHERS_HAVE_NEWS, Watcher, requeue_shared, wake_shared};
 use super::local::{Local, REGION, local, region};
 use super::{Futex, Interrupt};
@@ -48,6 +50,9 @@ pub const CALLS_HOST: bool = true;
 pub const EXTRA_COMPONENTS: u32 = 1 << 19;
 /// How far above its site a trampoline may lie, if addresses are scarce.
 pub const TRAMPOLINE_REACH: Option<usize> = None;
+/// The rewriter makes code writable in aligned pieces of this size. Smaller ones would split a
+/// library into many mappings, which a fork must copy and its child must fault in again.
+pub const REWRITTEN_PIECE: usize = 2 << 20;
 /// Where the heap of `brk` starts, before a random number of pages is added.
 const HEAP: usize = 0x5600_0000_0000;
 const HEAP_SPREAD: usize = 1 << 28;
@@ -56,14 +61,18 @@ const HEAP_SPREAD: usize = 1 << 28;
 static HAS_GROWING_STACK: core::sync::atomic::AtomicBool =
     core::sync::atomic::AtomicBool::new(false);
 
-/// What only this back end keeps for each processor: why the program was stopped.
-pub(super) type Own = Cell<Interrupt>;
+/// What only this back end keeps for each processor.
+pub(super) struct Own {
+    /// Why the program was stopped.
+    interrupt: Cell<Interrupt>,
+    watchdog: watchdog::Watchdog,
+}
 
 /// A real system call that the filter allows.
 ///
 /// # Safety
 /// Whatever memory it reads or writes must be valid for that.
-#[inline]
+#[inline(always)]
 unsafe fn leave<const N: usize>(number: Sysno, arguments: [usize; N]) -> Result {
     local().count(Counter::Exits);
     // SAFETY: the contract is the same.
@@ -74,7 +83,7 @@ unsafe fn leave<const N: usize>(number: Sysno, arguments: [usize; N]) -> Result 
 ///
 /// # Safety
 /// Whatever memory it reads or writes must be valid for that, or be the program's.
-#[inline]
+#[inline(always)]
 pub unsafe fn host_call<const N: usize>(number: Sysno, arguments: [usize; N]) -> Result {
     // SAFETY: the kernel checks the program's addresses, and the contract covers ours.
     unsafe { leave(number, arguments) }

@@ -14,7 +14,7 @@ use linux_raw_sys::general::*;
 use syscalls::Sysno;
 
 use super::entry::TICK;
-use super::{Local, REGION, channel, clock, filter, gate, signals};
+use super::{Local, Own, REGION, channel, clock, filter, gate, signals};
 use crate::direct::how;
 use crate::platform::{Boot, Interrupt};
 use crate::runtime::{OWN_FAILURE, fatal};
@@ -75,7 +75,10 @@ fn with_local(index: usize, body: impl FnOnce()) -> ! {
         index,
         vproc: Cell::new(None),
         ticked: AtomicBool::new(false),
-        own: Cell::new(Interrupt::Tick),
+        own: Own {
+            interrupt: Cell::new(Interrupt::Tick),
+            watchdog: Default::default(),
+        },
     };
     local.this = &raw const local;
     // SAFETY: `start` checked for FSGSBASE, and this function never returns.
@@ -84,30 +87,38 @@ fn with_local(index: usize, body: impl FnOnce()) -> ! {
     task::sched::run_vproc()
 }
 
-/// Makes a timer and sets it. `event` is its signal, how that is sent, and to which thread.
-pub fn start_timer(clock: u32, event: [u32; 3], times: [usize; 4]) -> Result<()> {
-    let (mut whole, mut timer) = ([0u32; 16], 0u32);
-    whole[2..5].copy_from_slice(&event);
-    // SAFETY: each call gets the structure that it expects: `struct sigevent` and `struct itimerspec`.
+/// `times` is a `struct itimerspec`.
+pub fn set_timer(timer: u32, times: [usize; 4]) -> Result<()> {
+    // SAFETY: it reads the times.
     unsafe {
-        let (event, id) = (whole.as_ptr() as usize, &raw mut timer as usize);
-        gate::call(Sysno::timer_create, [clock as usize, event, id])?;
         gate::call(
             Sysno::timer_settime,
             [timer as usize, 0, times.as_ptr() as usize],
         )
-        .map(drop)
     }
+    .map(drop)
+}
+
+/// Makes a timer, sets it and gives its id. `event` is its signal, how that is sent, and to which thread.
+pub fn start_timer(clock: u32, event: [u32; 3], times: [usize; 4]) -> Result<u32> {
+    let (mut whole, mut timer) = ([0u32; 16], 0u32);
+    whole[2..5].copy_from_slice(&event);
+    let (event, id) = (whole.as_ptr() as usize, &raw mut timer as usize);
+    // SAFETY: it reads a `struct sigevent`, and writes the id.
+    unsafe { gate::call(Sysno::timer_create, [clock as usize, event, id]) }?;
+    set_timer(timer, times).map(|()| timer)
 }
 
 /// Gives this thread, whose id that is, its timer.
 pub fn start_ticking(thread: u32) -> Result<()> {
+    super::local().own.watchdog.reset(thread);
     let period = [0, PERIOD_NS, 0, PERIOD_NS];
     start_timer(
         CLOCK_THREAD_CPUTIME_ID,
         [TICK, SIGEV_THREAD_ID, thread],
         period,
     )
+    .map(drop)
 }
 
 /// Gives this thread its signal stack and its timer.
