@@ -27,29 +27,30 @@ const NOW: &str = "select cast((julianday('now') - 2440587.5) * 86400000 as inte
 const TABLE: &str = "create table t (n integer primary key, v);\n";
 
 /// Each job's name, its statements, and what they print.
-fn jobs(setup: &Setup) -> [(&'static str, String, usize); 3] {
+fn jobs(setup: &Setup) -> [(&'static str, String, usize); 4] {
     let [commits, rows, lookups] = [1000, 300_000, 200_000].map(|it| setup.options.scaled(it));
     let count = "select count(*) from t;\n";
     let one_by_one = "insert into t (v) values (randomblob(100));\n".repeat(commits);
-    let fill = format!(
-        "insert into t (v) select randomblob(100) from generate_series(1, {rows});\n\
-         create index i on t (v);\n"
-    );
-    let look_up = format!(
-        "select count(v) from generate_series(1, {lookups}) cross join t where n = value * 7919 % {rows} + 1;\n"
-    );
+    let fill = |rows: usize| {
+        format!("insert into t (v) select randomblob(100) from generate_series(1, {rows});\n")
+    };
+    let look_up = |rows: usize| {
+        let query = format!(
+            "select count(v) from generate_series(1, {lookups}) cross join t where n = value * 7919 % {rows} + 1;\n"
+        );
+        format!("{TABLE}{}{NOW}{query}{NOW}", fill(rows))
+    };
+    let bulk = format!("{}create index i on t (v);\n", fill(rows));
     [
         (
             "commits",
             format!("{TABLE}{NOW}{one_by_one}{count}{NOW}"),
             commits,
         ),
-        ("bulk", format!("{TABLE}{NOW}{fill}{count}{NOW}"), rows),
-        (
-            "lookups",
-            format!("{TABLE}{fill}{NOW}{look_up}{NOW}"),
-            lookups,
-        ),
+        ("bulk", format!("{TABLE}{NOW}{bulk}{count}{NOW}"), rows),
+        ("lookups", look_up(rows), lookups),
+        // This table is twice the size of the folder's cache.
+        ("uncached-lookups", look_up(4 * rows), lookups),
     ]
 }
 

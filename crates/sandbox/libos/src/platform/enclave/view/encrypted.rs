@@ -31,7 +31,7 @@ use crate::{Errno, Result};
 pub type Volume = limen_volume::Volume<VolumeFile>;
 
 /// A folder's cache gets this share of the enclave, within these counts of blocks.
-const CACHE: (usize, usize, usize) = (64, 64, 16 << 10);
+const CACHE: (usize, usize, usize) = (16, 64, 64 << 10);
 /// How long to wait for another run to let go of a folder, and between two tries, in nanoseconds.
 const LOCK_WAIT: (u64, u64) = (10_000_000_000, 10_000_000);
 
