@@ -257,3 +257,104 @@ CASE(threads_map_the_right_files)
 {
 	EQ(on_threads(map_own_file), 0);
 }
+
+static atomic_bool is_over;
+
+/* The host's number for a file that was replaced goes to the next that is opened. */
+static void *replace_and_open_others(void *unused)
+{
+	while (!is_over) {
+		int fresh = OK(open("log", O_WRONLY | O_APPEND));
+
+		OK(dup2(fresh, a));
+		OK(close(fresh));
+		OK(close(OK(open("other", O_WRONLY | O_APPEND))));
+	}
+	return NULL;
+}
+
+CASE(a_log_is_reopened_under_its_writer)
+{
+	int log = create("log", ""), other = create("other", "");
+
+	a = OK(open("log", O_WRONLY | O_APPEND));
+	pthread_t thread = spawn(replace_and_open_others, 0);
+
+	for (int i = 0; i < RECORDS; i++)
+		PUT(a, "x");
+	is_over = true;
+	join(thread);
+	EQ(size_of(log), RECORDS);
+	EQ(size_of(other), 0);
+}
+
+static void *go_back_and_forth(void *unused)
+{
+	while (!is_over) {
+		OK(chdir("../left"));
+		OK(close(OK(open("../empty", O_DIRECTORY))));
+		OK(chdir("../right"));
+	}
+	return NULL;
+}
+
+CASE(the_working_directory_changes_under_stat)
+{
+	struct stat st;
+
+	OK(mkdir("empty", 0755));
+	OK(mkdir("left", 0755));
+	OK(mkdir("right", 0755));
+	create("left/f", "");
+	create("right/f", "");
+	OK(chdir("left"));
+	pthread_t thread = spawn(go_back_and_forth, 0);
+
+	for (int i = 0; i < RECORDS / 4; i++)
+		OK(stat("f", &st));
+	is_over = true;
+	join(thread);
+}
+
+static void *await_the_file(void *unused)
+{
+	char byte;
+
+	while (OK(pread(a, &byte, 1, 0)) == 0)
+		;
+	return (void *)(long)caught[SIGUSR1];
+}
+
+CASE(a_signal_is_not_overtaken_by_a_later_write)
+{
+	handle(SIGUSR1, count_signal, SA_RESTART);
+	a = create("f", "");
+	pthread_t thread = spawn(await_the_file, 0);
+
+	nap(5);
+	EQ(pthread_kill(thread, SIGUSR1), 0);
+	nap(1);
+	PUT(a, "x");
+	EQ(join(thread), 1);
+}
+
+static void *send_late(void *unused)
+{
+	nap(10);
+	PUT(a, "late");
+	return NULL;
+}
+
+CASE(a_duplicate_makes_a_socket_block_again)
+{
+	connection(&a, &b);
+	int copy = OK(dup(b));
+
+	OK(fcntl(b, F_SETFL, O_NONBLOCK));
+	FAILS(read(b, buf, 4), EAGAIN);
+	OK(fcntl(copy, F_SETFL, 0));
+	pthread_t thread = spawn(send_late, 0);
+
+	EQ(read(b, buf, 4), 4);
+	join(thread);
+}

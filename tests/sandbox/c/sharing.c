@@ -298,3 +298,17 @@ CASE(passing_credentials)
 	EQ(((struct ucred *)CMSG_DATA(CMSG_FIRSTHDR(&message)))->pid, getpid());
 	EQ(sendmsg(pair[0], &message, 0), 1);
 }
+
+CASE(a_child_makes_a_socket_block_again)
+{
+	int client, server;
+
+	connection(&client, &server);
+	OK(fcntl(server, F_SETFL, O_NONBLOCK));
+	FAILS(read(server, buf, 4), EAGAIN);
+	EQ(reap(CHILD(OK(fcntl(server, F_SETFL, 0)))), 0);
+	pid_t sender = CHILD(nap(10); PUT(client, "late"));
+
+	EQ(read(server, buf, 4), 4);
+	EQ(reap(sender), 0);
+}
