@@ -3,6 +3,7 @@
 #
 # usage: kernel.sh build fast|debug   build, unless the cache has this kernel
 #        kernel.sh tree               print the path of the patched source tree
+#        kernel.sh sync               bring that tree up to date, and print its path
 #        kernel.sh edit [FILE]...     make kernel/hooks, a git repository with one
 #                                     commit for each patch; FILEs join its base
 #        kernel.sh refresh            rewrite kernel/patches from kernel/hooks
@@ -10,7 +11,7 @@
 #        kernel.sh selftests DIR      build each folder of selftests under DIR
 #        kernel.sh lint               checkpatch, sparse, the patches' form, SafeFetch's hooks
 #        kernel.sh package DIR [FILE] build Debian packages in DIR, configured by FILE or as Debian's
-#        kernel.sh config fast|debian print the options that a kernel starts from
+#        kernel.sh config NAME        print the options of fast or debian
 #        kernel.sh hooks DIR          make a repository like kernel/hooks in DIR
 #        kernel.sh pristine           make a tree without Limen, of hard links, and print its path
 #        kernel.sh checkpatch PATCH...
@@ -27,6 +28,7 @@ if [ -n "${LINUX:-}" ]; then
 	work=$cache/work/$(sha256sum <<<"$LINUX" | cut -c1-12)
 fi
 tree=$work/linux
+pinned=$(sed -n 's/^version=\([^-]*\).*/\1/p' "$here/source.pin")
 
 say() { echo "kernel: $*" >&2; }
 die() {
@@ -46,11 +48,23 @@ lock() {
 	}
 }
 
+release_of() {
+	awk '$1 ~ /^(VERSION|PATCHLEVEL|SUBLEVEL)$/ && $2 == "=" { print $3 }' "$1/Makefile" | paste -sd.
+}
+
+# A cached source is kept until the pin moves past it.
+has_source() {
+	[ -d "$tree" ] || return 1
+	[ -n "${LINUX:-}" ] || printf '%s\n' "$pinned" "$(release_of "$tree")" | sort -CV
+}
+
 fetch() {
-	[ ! -d "$tree" ] || return 0
+	! has_source || return 0
 	rm -rf "$tree.new"
 	mkdir "$tree.new"
 	bash "$here/source.sh" "$tree.new"
+	# The new files have their old dates, so make would keep the objects of the last source.
+	find "$work" -mindepth 1 -maxdepth 1 ! -name '*lock' ! -path "$tree.new" -exec rm -rf {} +
 	mv "$tree.new" "$tree"
 }
 
@@ -64,11 +78,24 @@ plain_git() {
 		git -c user.name='The Limen developers' -c user.email=limen@localhost "$@"
 }
 
+# misfit WHAT: the patches do not apply. Say whether they or the source are the cause.
+misfit() {
+	local found
+	found=$(release_of "$tree")
+	[[ $found != "$pinned" || -n ${LINUX:-} ]] || die "the patches do not apply to Linux $pinned: $1"
+	say "Limen's patches are made for Debian's Linux $pinned, and do not fit this Linux $found: $1"
+	[ -z "${LINUX:-}" ] || die "unset LINUX to build the pinned source; if you change $LINUX, remove $work"
+	die "remove $work to try for the pinned source again, or set LINUX to a tree or tarball of $pinned"
+}
+
 # make_series DIR [FILE]...: a repository whose tag "base" has the pristine files.
 make_series() {
 	local dir=$1 file
 	shift
 	mkdir -p "$dir" "$work/pristine"
+	for file in $(patched_files); do
+		[ -f "$tree/$file" ] || misfit "it has no $file"
+	done
 	for file in $(patched_files) "$@"; do
 		[ -f "$work/pristine/$file" ] || (cd "$tree" && cp --parents "$file" "$work/pristine")
 		(cd "$work/pristine" && cp --parents "$file" "$dir")
@@ -77,7 +104,8 @@ make_series() {
 	plain_git -C "$dir" add -A
 	plain_git -C "$dir" commit -q -m 'Linux 7.3'
 	plain_git -C "$dir" tag base
-	plain_git -C "$dir" am -q "$here"/patches/*.patch || die "the patches do not apply to $tree"
+	plain_git -C "$dir" am -q "$here"/patches/*.patch >"$scratch/am" 2>&1 ||
+		misfit "$(grep -E '^(error|fatal): |^Patch failed' "$scratch/am" | sed 's/^/\n  /' | tr -s '\n')"
 }
 
 format_series() {
@@ -128,19 +156,19 @@ configure() {
 }
 
 debian_config() {
-	bash "$here/debian.sh" trixie-backports "$scratch/debian" linux-config-7.3
-	dpkg-deb --fsys-tarfile "$scratch"/debian/*.deb |
-		tar -xO ./usr/src/linux-config-7.3/config.amd64_none_amd64.xz | xz -d
+	bash "$here/pinned.sh" config "$scratch/config.deb"
+	dpkg-deb --fsys-tarfile "$scratch/config.deb" |
+		tar -xO "./usr/src/linux-config-${pinned%.*}/config.amd64_none_amd64.xz" | xz -d
 }
 
 # package DIR [CONFIG]
 package() {
-	local out lost
+	local out lost dwarf=()
 	out=$(realpath -m "$1")
+	sync_tree
 	mkdir -p "$out" "$work/package/objects"
 	local config=$work/package/objects/.config
 	if [ -n "${2:-}" ]; then cp "$2" "$config"; else debian_config >"$config"; fi
-	sync_tree
 	# A distribution's keys are not in its source. The build makes one for the modules.
 	"$tree/scripts/config" --file "$config" --set-str LOCALVERSION -limen --undefine MODULE_SIG_KEY \
 		--set-str SYSTEM_TRUSTED_KEYS '' --undefine SYSTEM_REVOCATION_KEYS
@@ -148,10 +176,14 @@ package() {
 	kmake package/objects -s olddefconfig
 	lost=$(feature_options | grep -vxFf "$config" || true)
 	[ -z "$lost" ] || die "this configuration lacks what these options depend on:"$'\n'"$lost"
-	say "building in $work/package; Debian's configuration takes hours and tens of GB"
+	# The package's modules are stripped, so only BTF has a use for their DWARF.
+	grep -qx CONFIG_DEBUG_INFO_BTF_MODULES=y "$config" || dwarf=(CFLAGS_MODULE=-g0)
+	say "building in $work/package"
+	[ -n "${2:-}" ] || say "Debian's configuration takes hours and tens of GB"
 	# Kbuild leaves the packages beside the object folder.
 	rm -f "$work"/package/*.deb
-	DEB_BUILD_PROFILES=pkg.linux-upstream.nokerneldbg kmake package/objects bindeb-pkg 2>&1 |
+	DEB_BUILD_PROFILES="pkg.linux-upstream.nokerneldbg ${DEB_BUILD_PROFILES:-}" \
+		kmake package/objects "${dwarf[@]}" bindeb-pkg 2>&1 |
 		progress "$work/package.log" || die "the build failed; the log is $work/package.log"
 	mv "$work"/package/*.deb "$out"
 	say "the packages are in $out"
@@ -202,7 +234,7 @@ progress() {
 build() {
 	local flavour=$1 image
 	[[ $flavour = fast || $flavour = debug ]] || die "build takes fast or debug, not '$flavour'"
-	[ -d "$tree" ] || { lock && fetch; }
+	has_source || { lock && fetch; }
 	image=$cache/kernels/$flavour-$(input_key "$flavour")
 	if [ ! -f "$image/bzImage" ]; then
 		lock
@@ -340,7 +372,12 @@ shift || true
 case $command in
 build) build "${1:-fast}" ;;
 tree)
-	[ -d "$tree" ] || { lock && fetch; }
+	has_source || { lock && fetch; }
+	echo "$tree"
+	;;
+sync)
+	lock
+	sync_tree
 	echo "$tree"
 	;;
 headers)

@@ -3,10 +3,11 @@
 #
 # usage: source.sh DEST
 #
-# LINUX names a tree or a tarball. Without it the source is Debian's package.
+# LINUX names a tree or a tarball. Without it the source is the package that source.pin names.
 set -euo pipefail
 
-readonly series=7.3 suite=trixie-backports
+here=$(dirname "$0")
+series=$(sed -n 's/^version=//p' "$here/source.pin" | cut -d. -f1,2)
 dest=${1:?usage: source.sh DEST}
 
 die() {
@@ -15,14 +16,13 @@ die() {
 }
 
 unpack_debian_package() {
-	local work=$dest/.apt
-	bash "$(dirname "$0")/debian.sh" "$suite" "$work" "linux-source-$series" ||
-		die "without Debian's package, set LINUX to a Linux $series tree or tarball"
+	local package=$dest/.source.deb
+	bash "$here/pinned.sh" source "$package"
 	echo "kernel: unpacking" >&2
-	dpkg-deb --fsys-tarfile "$work"/linux-source-*.deb |
+	dpkg-deb --fsys-tarfile "$package" |
 		tar -xO "./usr/src/linux-source-$series.tar.xz" |
 		tar -xJ --no-same-owner --strip-components=1 -C "$dest"
-	rm -rf "$work"
+	rm "$package"
 }
 
 if [ -z "${LINUX:-}" ]; then

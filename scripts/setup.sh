@@ -10,18 +10,16 @@
 set -euo pipefail
 
 readonly min_rust=1.85
-readonly for_source=(git xz-utils)
+readonly for_source=(ca-certificates curl git xz-utils)
 readonly for_kernel=("${for_source[@]}" build-essential flex bison bc lz4 libelf-dev libssl-dev pahole python3 perl zlib1g-dev)
 packages=(
 	"${for_kernel[@]}"
 	# The tools
-	ca-certificates pkg-config clang-19 qemu-system-x86
+	pkg-config clang-19 qemu-system-x86
 	# SBPF: uBPF's build and bindings, and signing
 	cmake libclang1-19 openssl
-	# limen attest fetches collateral with it
-	curl
 	# Linters and tests
-	sparse shellcheck curl python3-pip ripgrep strace
+	sparse shellcheck python3-pip ripgrep strace
 	# The kernel's own selftests
 	libcap-dev
 	# Programs for the library OS. redis-tools has the server too, and starts no service.
@@ -61,7 +59,7 @@ rust_is_complete() {
 	rust_is_recent && { cargo clippy --version && cargo fmt --version; } >/dev/null 2>&1
 }
 
-# kernel/source.sh reads the mirror from apt's lists, which container images leave out.
+# kernel/debian.sh reads the mirror from apt's lists, which container images leave out.
 apt_has_lists() {
 	local lists
 	eval "$(apt-config shell lists Dir::State::lists/d)"

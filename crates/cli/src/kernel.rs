@@ -10,8 +10,9 @@ use limen_kernel::Series;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "The source is Debian's Linux 7.3, or the tree or tarball that $LINUX names. \
-                  On Debian, missing tools are installed first, with sudo if need be.\n\n\
+    after_help = "The source is a pinned release of Debian's Linux 7.3, or the tree or tarball \
+                  that $LINUX names. On Debian, missing tools are installed first, with sudo \
+                  if need be.\n\n\
                   Example:\n  limen kernel build && limen vm -- uname -r"
 )]
 pub struct Args {

@@ -5,13 +5,15 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::{env, fs, io};
 
-const EMBEDDED: [&str; 8] = [
+const EMBEDDED: [&str; 10] = [
     "kernel/COPYING",
     "kernel/configs",
     "kernel/debian.sh",
     "kernel/kernel.sh",
     "kernel/overlay",
     "kernel/patches",
+    "kernel/pinned.sh",
+    "kernel/source.pin",
     "kernel/source.sh",
     "scripts/setup.sh",
 ];
