@@ -88,6 +88,7 @@ test-full: test kernel-debug $(if $(LTP),ltp)
 	kernel/verifence/upstream.sh
 	rm -rf target/patches && target/release/limen kernel export target/patches
 	kernel/check-export.sh target/patches
+	kernel/check-configs.sh
 
 ltp: tools
 	$(if $(LTP),,$(error name a checkout of github.com/linux-test-project/ltp with LTP=DIR))

@@ -36,54 +36,34 @@ mkdir -p "$objects"
 cd "$tree"
 
 git() { command git -c user.name=check -c user.email=check@localhost "$@"; }
-kmake() {
-	MAKEFLAGS='' make O="$objects" -s -j"${JOBS:-$(nproc)}" KCFLAGS='-Werror -g0' "$@"
-}
-
-# The objects that hold FILEs.
-objects_of() {
-	printf '%s\n' "$@" | sed -n -e '/^tools\//d' \
-		-e 's|^virt/kvm/|arch/x86/kvm/../../../&|' \
-		-e 's|^arch/x86/kvm/mmu/paging_tmpl.h$|arch/x86/kvm/mmu/mmu.c|' \
-		-e 's|^arch/x86/kernel/fpu/xstate.h$|arch/x86/kernel/fpu/signal.c|' \
-		-e 's/\.c$/.o/p'
-}
+kmake() { MAKEFLAGS='' make O="$objects" -s "$@"; }
 
 # compile SERIES FILE...
 compile() {
-	local series=$1 own=$1 wanted=$objects/wanted absent targets lost
+	local series=$1 own=$1 wanted=$objects/wanted compiled lost
 	shift
 	if [ "$series" = all ]; then
 		"$here/kernel.sh" config debian >"$wanted"
 		cp "$wanted" "$objects/.config"
 		kmake olddefconfig
 		own=$features
-		# Only the fast configuration has SafeFetch's tests, and user events.
-		absent='^security/safefetch/tests/|/trace_events_user\.'
 	else
 		"$here/kernel.sh" config fast >"$wanted"
 		kmake KCONFIG_ALLCONFIG="$wanted" allnoconfig
-		# Only Debian's configuration has KVM and shadow stacks.
-		absent='/kvm/|/shstk\.'
 	fi
 	lost=$(grep -iE "^CONFIG_.*($own)" "$wanted" | grep -vxFf "$objects/.config" || true)
 	[ -z "$lost" ] || die "$series: these options did not take effect: $lost"
 
-	mapfile -t targets < <(objects_of "$@" | grep -Ev "$absent")
-	kmake "${targets[@]}" || die "$series does not compile"
-	symbols() { (cd "$objects" && nm -j "$1" "${targets[@]}" | sort -u); }
-	lost=$(comm -23 <(symbols --undefined-only) <(symbols --defined-only) |
-		grep -E "$features" || true)
-	[ -z "$lost" ] || die "$series would not link without: $lost"
+	compiled=$("$here/compile.sh" "$tree" "$objects" "$@") || die "$series does not compile"
 
-	local header commands=()
-	for header in "${targets[@]}"; do
-		commands+=("$objects/$(dirname "$header")/.$(basename "$header").cmd")
+	local header object commands=()
+	for object in $compiled; do
+		commands+=("$objects/${object%/*}/.${object##*/}.cmd")
 	done
-	for header in $(printf '%s\n' "$@" | grep '\.h$' | grep -Ev "^tools/|$absent"); do
+	for header in $(printf '%s\n' "$@" | grep -E '^(arch/x86/)?include/.*\.h$'); do
 		grep -qF "/${header##*/} " "${commands[@]}" || die "$series: no compiled file includes $header"
 	done
-	echo "$series: ${#targets[@]} objects compile"
+	echo "$series: ${#commands[@]} objects compile"
 }
 
 # The base has only the files that a series changes: adding all of Linux would take a minute.
