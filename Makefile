@@ -5,6 +5,7 @@
 #   make guest-test    rebuild the kernel and run the guest tests [T=filter] [DEBUG=1]
 #   make test-full     the same, the guest tests on the debug kernel, and the long tests [LTP=checkout]
 #   make ltp           compare the Linux Test Project's results natively and in the sandbox [LTP=checkout]
+#   make system-test   package the kernel, and test a Debian system that boots it [LTP=checkout] [STAGES=names]
 #   make deb           build target/limen_VERSION_amd64.deb
 #   make bench         run every benchmark, and plot them in target/bench/report.html
 #   make fuzz          fuzz each parser for 10 minutes
@@ -25,7 +26,7 @@ GUEST_KERNEL := kernel
 GUEST_FLAGS :=
 endif
 
-.PHONY: all setup kernel kernel-debug tools demo lint host-test guest-test test test-full ltp bench deb fuzz soak clean
+.PHONY: all setup kernel kernel-debug tools demo lint host-test guest-test test test-full system-test ltp bench deb fuzz soak clean
 # Each step uses every core by itself.
 .NOTPARALLEL:
 
@@ -72,7 +73,7 @@ guest-test: $(GUEST_KERNEL) tools
 	tools/scripts/guest-test.sh $(GUEST_FLAGS) $(if $(T),'$(T)')
 
 # The tests turn on features of dependencies. Built apart, the tools would be compiled twice.
-test test-full: TARGETS := --workspace --lib --bins --tests
+test test-full system-test: TARGETS := --workspace --lib --bins --tests
 test: all lint host-test guest-test
 
 test-full: test kernel-debug $(if $(LTP),ltp)
@@ -89,6 +90,10 @@ test-full: test kernel-debug $(if $(LTP),ltp)
 	rm -rf target/patches && target/release/limen kernel export target/patches
 	kernel/check-export.sh target/patches
 	kernel/check-configs.sh
+
+system-test: tools
+	scripts/setup.sh system
+	tests/system/run.py $(if $(LTP),--ltp '$(LTP)') $(STAGES)
 
 ltp: tools
 	$(if $(LTP),,$(error name a checkout of github.com/linux-test-project/ltp with LTP=DIR))

@@ -11,7 +11,7 @@
 #        kernel.sh selftests DIR      build each folder of selftests under DIR
 #        kernel.sh lint               checkpatch, sparse, the patches' form, SafeFetch's hooks
 #        kernel.sh package DIR [FILE] build Debian packages in DIR, configured by FILE or as Debian's
-#        kernel.sh config NAME        print the options of fast or debian
+#        kernel.sh config NAME        print the options of fast, debian or system
 #        kernel.sh hooks DIR          make a repository like kernel/hooks in DIR
 #        kernel.sh pristine           make a tree without Limen, of hard links, and print its path
 #        kernel.sh checkpatch PATCH...
@@ -159,6 +159,13 @@ debian_config() {
 	bash "$here/pinned.sh" config "$scratch/config.deb"
 	dpkg-deb --fsys-tarfile "$scratch/config.deb" |
 		tar -xO "./usr/src/linux-config-${pinned%.*}/config.amd64_none_amd64.xz" | xz -d
+}
+
+# Debian's options without its modules, and then those of configs/system.config.
+system_config() {
+	debian_config >"$scratch/debian.config"
+	sed -E 's/^# (CONFIG_\w+) is not set$/\1=n/; s/=m$/=n/' "$scratch/debian.config" |
+		cat - "$here/configs/system.config" | grep '^CONFIG_' | tac | awk -F= '!seen[$1]++' | sort
 }
 
 # package DIR [CONFIG]
@@ -395,7 +402,8 @@ config)
 	case ${1:-} in
 	fast) config_of fast ;;
 	debian) debian_config && feature_options ;;
-	*) die "config takes fast or debian" ;;
+	system) system_config ;;
+	*) die "config takes fast, debian or system" ;;
 	esac
 	;;
 hooks)

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Install what building and testing Limen needs and this Debian machine lacks.
 #
-# usage: setup.sh [full|ltp|bench|source|kernel|package]
+# usage: setup.sh [full|ltp|system|bench|source|kernel|package]
 #
 # "full" adds the large packages that only the long tests use, "ltp" what builds the
-# Linux Test Project, and "bench" what the benchmarks compare with: bubblewrap, and in the cache
-# Debian 13's gVisor and sandlock. The others are for `limen kernel`, and install only what it
-# takes to unpack Linux, to build and boot it, or to package it.
+# Linux Test Project, "system" that and what makes a disk image, and "bench" what the
+# benchmarks compare with: bubblewrap, and in the cache Debian 13's gVisor and sandlock.
+# The others are for `limen kernel`, and install only what it takes to unpack Linux, to build
+# and boot it, or to package it.
 set -euo pipefail
 
 readonly min_rust=1.85
@@ -119,9 +120,10 @@ case ${1:-} in
 '') whole=true ;;
 full) whole=true packages+=(default-jdk-headless golang-go nodejs npm python3-psutil python3-venv "libpython$python-testsuite" "${for_postgres[@]}") ;;
 ltp) whole=true packages+=(autoconf automake) ;;
+system) whole=true packages+=(autoconf automake e2fsprogs mmdebstrap) ;;
 bench) whole=true packages+=(bubblewrap "${for_postgres[@]}") ;;
 source | kernel | package) ;;
-*) die "usage: setup.sh [full|ltp|bench|source|kernel|package]" ;;
+*) die "usage: setup.sh [full|ltp|system|bench|source|kernel|package]" ;;
 esac
 
 if $whole && ! rust_is_complete; then
