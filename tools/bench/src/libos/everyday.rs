@@ -23,6 +23,8 @@ const TREE_FILES: usize = 8000;
 const DEPTH: usize = 3000;
 /// The load ends after this long, even if its job does not.
 const LONGEST_LOAD: Duration = Duration::from_secs(300);
+/// How long to wait for the processes that a job's command leaves behind.
+const LONGEST_END: Duration = Duration::from_secs(1);
 
 /// The arguments of `everyday.sh`.
 struct Task {
@@ -79,7 +81,7 @@ impl Task {
         set_child_subreaper(Some(getpid()))?;
         let before = childrens_cpu_time();
         let wall = time(|| Job::output(&mut command).map(drop));
-        while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
+        reap_orphans();
         set_child_subreaper(None)?;
         Ok([wall? / 1e6, childrens_cpu_time() - before])
     }
@@ -89,6 +91,18 @@ impl Task {
         let table = setup.rounds_of(setup.variants(), report, &self.name, measure)?;
         add_times(&table, report, &self.name);
         Ok(table)
+    }
+}
+
+/// bubblewrap exits before the first process of its pid namespace, which has the job's CPU time.
+fn reap_orphans() {
+    let start = Instant::now();
+    while start.elapsed() < LONGEST_END {
+        match wait(WaitOptions::NOHANG) {
+            Ok(Some(_)) => {}
+            Ok(None) => thread::sleep(Duration::from_millis(1)),
+            Err(_) => return,
+        }
     }
 }
 
