@@ -1,5 +1,8 @@
 //! The help, the manual, what earlier releases stored, and `limen` away from its checkout.
 
+mod pages;
+mod released;
+
 use std::fs;
 use std::path::Path;
 

@@ -11,3 +11,4 @@ mod programs;
 mod region;
 mod ring;
 mod slots;
+mod stored_signature;
