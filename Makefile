@@ -81,6 +81,7 @@ test-full: test kernel-debug $(if $(LTP),ltp)
 	scripts/setup.sh full
 	tools/scripts/guest-test.sh --debug $(if $(T),'$(T)')
 	tools/scripts/soak.sh 60
+	tools/scripts/other-kernels.sh
 	LIMEN_TEST_DEBUG=1 $(CARGO_TEST) --workspace --test anycall cc::
 	tree=$$(kernel/kernel.sh tree) && LIMEN_LINUX_TREE=$$tree \
 		$(CARGO_TEST) --workspace --tests -- --ignored full_ --skip guest_

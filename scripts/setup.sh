@@ -118,7 +118,7 @@ readonly for_postgres=(libicu-dev libpq5 libxml2)
 whole=false
 case ${1:-} in
 '') whole=true ;;
-full) whole=true packages+=(default-jdk-headless golang-go nodejs npm python3-psutil python3-venv "libpython$python-testsuite" "${for_postgres[@]}") ;;
+full) whole=true packages+=(default-jdk-headless e2fsprogs golang-go kmod nodejs npm python3-psutil python3-venv "libpython$python-testsuite" "${for_postgres[@]}") ;;
 ltp) whole=true packages+=(autoconf automake) ;;
 system) whole=true packages+=(autoconf automake e2fsprogs mmdebstrap) ;;
 bench) whole=true packages+=(bubblewrap "${for_postgres[@]}") ;;

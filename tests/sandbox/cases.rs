@@ -33,6 +33,8 @@ fn compare(
     let list = run_case(&Place::Linux, "--list").exits(0).text();
     assert!(!list.is_empty());
     let filter = env::var("LIMEN_TEST_CASE").unwrap_or_default();
+    // An emulated guest has no time for every place. The first one makes direct calls.
+    let most = env::var("LIMEN_TEST_PLACES").map_or(usize::MAX, |it| it.parse().unwrap());
     let (mut failures, mut calls) = (Vec::new(), BTreeSet::new());
     for line in list.lines().filter(|line| line.contains(&filter)) {
         let (case, status) = line.split_once(' ').unwrap();
@@ -46,7 +48,7 @@ fn compare(
             skip::part_of(test, &name, why);
             continue;
         }
-        for place in places(case) {
+        for place in places(case).into_iter().take(most) {
             let outcome = run_case(&place.with(&["--stats"]), case);
             match beyond_enclave(topic, case, &outcome) {
                 Some(why) => skip::part_of(test, &name, why),

@@ -51,6 +51,14 @@ pub fn scratch() -> TempDir {
     tempfile::tempdir_in(home()).unwrap()
 }
 
+/// Whether a program was made after the last change to its sources, and to the flags in this file.
+fn is_newer_than_all(program: &Path, sources: &Path) -> bool {
+    let changed = |path: &Path| fs::metadata(path).and_then(|it| it.modified()).ok();
+    let inputs = fs::read_dir(sources).unwrap().map(|it| it.unwrap().path());
+    let inputs = inputs.chain([crate::root().join(file!())]);
+    changed(program) > inputs.map(|it| changed(&it)).max().flatten()
+}
+
 impl Build {
     /// The program made from `c/TOPIC.c`, once for all tests.
     pub fn of(self, topic: &str) -> PathBuf {
@@ -64,6 +72,9 @@ impl Build {
 
     fn compile(self, topic: &str, program: &Path) {
         let sources = crate::root().join("tests/sandbox/c");
+        if is_newer_than_all(program, &sources) {
+            return;
+        }
         // Another run of the suite may be executing the old file.
         let dir = scratch();
         let new = dir.path().join("new");
