@@ -117,9 +117,11 @@ impl Guest {
         )?;
         let initramfs =
             initramfs::build(&job, &self.modules).context("cannot build the initramfs")?;
+        // A distribution's kernel, which needs modules, takes several times as long to boot.
+        let is_slow = self.debug || !self.modules.is_empty();
         let limits = Limits {
             whole: self.timeout,
-            phase: Duration::from_secs(if self.debug { 600 } else { 120 }),
+            phase: Duration::from_secs(if is_slow { 600 } else { 120 }),
         };
         supervise(Qemu::start(&machine, &initramfs)?, &limits).map(i32::from)
     }
