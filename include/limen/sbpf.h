@@ -9,6 +9,7 @@
  *   EKEYREJECTED  the library has changed       EBADMSG     a damaged signature, model or ring
  *   ENOKEY        its key is not trusted        ECHILD      the object is the parent's
  *   EINVAL        an argument is out of range   EFAULT      an argument is NULL
+ *   EACCES        a model's file forbids it     EBADF       the model is open only for reading
  *
  * Threads may share any object, but only one at a time may push to a ring. No function is for
  * signal handlers. A structure that starts with its size only ever grows at the end, and zero
@@ -20,9 +21,11 @@
 #ifndef LIMEN_SBPF_H
 #define LIMEN_SBPF_H
 
+#include <fcntl.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/statfs.h>
+#include <sys/types.h>
 #include <sys/uio.h>
 
 /**
@@ -174,9 +177,56 @@ const struct limen_region *limen_ring_region(const struct limen_ring *ring);
 void limen_ring_close(struct limen_ring *ring);
 
 /**
+ * Makes slots for `threads` threads at a time. This needs `options->library`.
+ */
+int limen_slots_open(const struct limen_sbpf_options *options,
+                     size_t threads,
+                     struct limen_slots **slots);
+
+/**
+ * statfs(2) through the calling thread's slots, which it keeps until it ends. -EUSERS says
+ * that other threads have them all.
+ */
+int limen_slots_statfs(const struct limen_slots *slots, const char *file, struct statfs *result);
+
+/**
+ * Returns the region of the slots. A program that is loaded against it sees one thread's two.
+ */
+const struct limen_region *limen_slots_region(const struct limen_slots *slots);
+
+/**
+ * Frees the slots.
+ */
+void limen_slots_close(struct limen_slots *slots);
+
+/**
  * Makes a model that knows nothing.
  */
 int limen_predictor_open(const struct limen_sbpf_options *options, struct limen_predictor **model);
+
+/**
+ * Opens the model that has this name, as far as its file's permissions allow, with no capability.
+ * A name with a slash is a path on a BPF file system, and any other is in /run/limen/models.
+ *
+ * `flags` is O_RDONLY or O_RDWR. With O_RDWR | O_CREAT, a missing model is made and published with
+ * `mode`, which takes CAP_BPF; with O_EXCL too, it must be missing. `options->library` must be NULL.
+ */
+int limen_predictor_open_named(const struct limen_sbpf_options *options,
+                               const char *name,
+                               int flags,
+                               mode_t mode,
+                               struct limen_predictor **model);
+
+/**
+ * Gives the model a name, with exactly the permissions `mode`. It then lasts until it is unlinked
+ * or the machine stops. -EEXIST says that the name is taken.
+ */
+int limen_predictor_publish(const struct limen_predictor *model, const char *name, mode_t mode);
+
+/**
+ * Removes a model's name. Those who have the model open keep it.
+ */
+int limen_predictor_unlink(const char *name);
 
 /**
  * Scores 1 to 16 features: yes from 0 up, and the further from 0, the surer.
@@ -222,32 +272,9 @@ int limen_predictor_load(const struct limen_predictor *model, const char *file);
 const struct limen_region *limen_predictor_region(const struct limen_predictor *model);
 
 /**
- * Frees the model.
+ * Closes the model. Unless it has a name, it ends with its last user.
  */
 void limen_predictor_close(struct limen_predictor *model);
-
-/**
- * Makes slots for `threads` threads at a time. This needs `options->library`.
- */
-int limen_slots_open(const struct limen_sbpf_options *options,
-                     size_t threads,
-                     struct limen_slots **slots);
-
-/**
- * statfs(2) through the calling thread's slots, which it keeps until it ends. -EUSERS says
- * that other threads have them all.
- */
-int limen_slots_statfs(const struct limen_slots *slots, const char *file, struct statfs *result);
-
-/**
- * Returns the region of the slots. A program that is loaded against it sees one thread's two.
- */
-const struct limen_region *limen_slots_region(const struct limen_slots *slots);
-
-/**
- * Frees the slots.
- */
-void limen_slots_close(struct limen_slots *slots);
 
 #ifdef __cplusplus
 }  // extern "C"

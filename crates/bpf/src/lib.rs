@@ -17,6 +17,8 @@ pub mod command {
     pub const MAP_LOOKUP_ELEM: u32 = 1;
     pub const MAP_UPDATE_ELEM: u32 = 2;
     pub const PROG_LOAD: u32 = 5;
+    pub const OBJ_PIN: u32 = 6;
+    pub const OBJ_GET: u32 = 7;
     pub const PROG_RUN: u32 = 10;
     pub const PROG_GET_NEXT_ID: u32 = 11;
     pub const MAP_GET_NEXT_ID: u32 = 12;

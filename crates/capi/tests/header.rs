@@ -10,7 +10,7 @@ fn header_is_current() {
 
 #[test]
 fn sbpf_header_is_current() {
-    check("cbindgen-sbpf.toml", "src/sbpf.rs", "sbpf.h");
+    check("cbindgen-sbpf.toml", "src/sbpf/mod.rs", "sbpf.h");
 }
 
 fn check(config: &str, source: &str, name: &str) {

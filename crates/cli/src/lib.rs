@@ -66,7 +66,7 @@ enum Command {
     Encrypt(encrypt::Encrypt),
     /// Copy the files out of an enclave's encrypted folder
     Decrypt(encrypt::Decrypt),
-    /// Make a key, sign SBPF's VM library, or have the kernel trust a key
+    /// Sign and trust SBPF's VM library, or manage the predictor's named models
     Sbpf(sbpf::Args),
     /// Load BPF objects with the Spectre defences off and on, and show their barriers
     Audit(audit::Args),

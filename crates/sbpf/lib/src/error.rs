@@ -18,7 +18,7 @@ pub enum Kind {
     BadProgram,
     /// The program is safe, but uses something that the VM lacks. `EOPNOTSUPP`.
     Unsupported,
-    /// A signature, a saved model or a ring is damaged, or of another version. `EBADMSG`.
+    /// A signature, a model or a ring is damaged, or of another version. `EBADMSG`.
     Damaged,
     /// The ring has no room now. Nothing was pushed. `EAGAIN`.
     Full,
@@ -28,6 +28,8 @@ pub enum Kind {
     NoSlots,
     /// The region belongs to the process that forked this one. `ECHILD`.
     Forked,
+    /// The model was opened only for reading. `EBADF`.
+    ReadOnly,
     /// An argument is out of range. `EINVAL`.
     Invalid,
     /// A system call failed with this errno.
@@ -88,6 +90,7 @@ impl Error {
             Kind::TooLarge => libc::EMSGSIZE,
             Kind::NoSlots => libc::EUSERS,
             Kind::Forked => libc::ECHILD,
+            Kind::ReadOnly => libc::EBADF,
             Kind::Invalid => libc::EINVAL,
             Kind::Os(errno) => errno,
         }

@@ -1,7 +1,7 @@
 //! Memory that a process shares with the kernel, and reaches through verified BPF.
 //!
 //! After "Using SBPF to Accelerate Kernel Memory Access From Userspace" by Kong, Zhang and
-//! Balkind. `docs/manual/sbpf.md` has the threat model.
+//! Balkind. `docs/design/sbpf.md` has the threat model.
 //!
 //! ```no_run
 //! use limen_sbpf::{Predictor, Vm};
@@ -13,6 +13,7 @@
 //! ```
 
 mod bless;
+mod bpffs;
 mod btf;
 mod code;
 mod error;
@@ -28,6 +29,7 @@ mod protections;
 mod region;
 mod replace;
 mod ring;
+mod service;
 pub mod signing;
 mod slots;
 mod sys;
@@ -35,13 +37,14 @@ mod verify;
 mod vm;
 
 pub use bless::blessing_support;
+pub use bpffs::MODEL_FOLDER;
 pub use code::Code;
 pub use error::{Error, Kind, Result};
 pub use limen_sbpf_vm::Insn;
 pub use predictor::Predictor;
 pub use program::Program;
 pub use protections::Protections;
-pub use region::{Layout, MAX_SIZE, Region, SLOT_SIZE};
+pub use region::{Access, Layout, MAX_SIZE, Region, SLOT_SIZE};
 pub use ring::Ring;
 pub use slots::{Slots, reference};
 pub use vm::Vm;

@@ -3,9 +3,16 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::{Code, Error, Kind, Layout, Program, Region, Result, Vm, model_file};
+use crate::fork::Fd;
+use crate::region::Shape;
+use crate::vm::Loaded;
+use crate::{Access, Code, Error, Kind, Layout, Program, Region, Result, Vm, model_file};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/predictor.bpf.o"));
+
+/// The name of a model's map. It has the version of [`model_file`], for the same reasons.
+pub(crate) const LABEL: &str = "sbpf_model_1";
+pub(crate) const LAYOUT: Layout = Layout::Bytes(model_file::MODEL_SIZE);
 
 /// `struct query` of the programs.
 const QUERY_SIZE: usize = 8 + 8 * Predictor::MAX_FEATURES;
@@ -37,7 +44,8 @@ fn bad_count(count: usize) -> Error {
     Error::new(Kind::Invalid, message)
 }
 
-/// A hashed perceptron in a region. Threads and kernel programs may all use it at once.
+/// A hashed perceptron in a region. Threads and kernel programs may all use it at once, and so
+/// may other processes once it has [a name](Self::publish).
 ///
 /// A feature is any number, and its place in the list matters.
 pub struct Predictor {
@@ -52,13 +60,30 @@ impl Predictor {
 
     /// Makes a model that knows nothing.
     pub fn new(vm: Vm) -> Result<Self> {
+        let Vm::Blessed(_) = vm else {
+            return Self::on_map(Shape::of(LAYOUT)?.create(LABEL)?, Access::ReadWrite);
+        };
         let code = |name| Code::from_elf(OBJECT, name);
-        let layout = Layout::Bytes(model_file::MODEL_SIZE);
-        let predict = Program::open(vm, layout, &code("predict")?, QUERY_SIZE)?;
+        let predict = Program::open(vm, LAYOUT, &code("predict")?, QUERY_SIZE)?;
         Ok(Self {
             update: Program::load(predict.region(), &code("update")?, QUERY_SIZE)?,
             reset: Program::load(predict.region(), &code("reset")?, QUERY_SIZE)?,
             predict,
+        })
+    }
+
+    /// The model in `map`, which has the shape of [`LAYOUT`], in the built-in VM.
+    pub(crate) fn on_map(map: Fd, access: Access) -> Result<Self> {
+        let region = Region::new(map, None, Shape::of(LAYOUT)?, access, Loaded::built_in())?;
+        let region = Arc::new(region);
+        // SAFETY: the programs are constants of this library, which the verifier accepts for these
+        // two sizes whenever a model is made.
+        let own =
+            |name| unsafe { Program::own(&region, &Code::from_elf(OBJECT, name)?, QUERY_SIZE) };
+        Ok(Self {
+            predict: own("predict")?,
+            update: own("update")?,
+            reset: own("reset")?,
         })
     }
 
@@ -70,7 +95,12 @@ impl Predictor {
     /// Returns a score: yes from 0 up, and the further from 0, the surer.
     #[inline]
     pub fn predict(&self, features: &[u64]) -> Result<i64> {
-        let score = self.predict.run(&mut Query::new(features, false)?.0)?;
+        let mut query = Query::new(features, false)?;
+        let score = if self.region().is_writable() {
+            self.predict.run(&mut query.0)?
+        } else {
+            self.predict.run_on_copy(&mut query.0)?
+        };
         Ok(i64::from_ne_bytes(score.to_ne_bytes()))
     }
 
@@ -80,7 +110,8 @@ impl Predictor {
         Ok(self.update.run(&mut Query::new(features, yes)?.0)? != 0)
     }
 
-    /// The same by system call, as a service inside the kernel would need it.
+    /// The same by system call, as a service inside the kernel would need it. This takes
+    /// `CAP_BPF` when the model is opened.
     pub fn update_in_kernel(&self, features: &[u64], yes: bool) -> Result<bool> {
         Ok(self
             .update

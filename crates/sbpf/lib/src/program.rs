@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::fork::{Fd, NoFork};
 use crate::mapping::Mapping;
-use crate::region::{Layout, MAX_SIZE, Region, Shape};
+use crate::region::{Access, Layout, MAX_SIZE, Region, Shape};
 use crate::verify::{self, ENTRY_INDEX, Fds, IO_MAP, REGION_MAP, RESULT};
 use crate::vm::{Loaded, Native, Vm};
 use crate::{Code, Error, Insn, Kind, Result, bless, sys};
@@ -18,7 +18,8 @@ pub struct Program {
     io_size: usize,
     /// What stands for `io` in the kernel. Runs there take turns with it.
     io: Option<Mutex<Mapping>>,
-    fd: Fd,
+    /// The kernel's copy. Only [`Program::own`] goes without.
+    fd: Option<Fd>,
 }
 
 /// A program on its way to the verifier.
@@ -74,7 +75,7 @@ impl Unverified {
             region,
             io_size: self.io_size,
             io: io.transpose()?.map(Mutex::new),
-            fd,
+            fd: Some(fd),
         })
     }
 }
@@ -95,7 +96,8 @@ impl Program {
         match vm {
             Vm::BuiltIn => {
                 let map = shape.create("sbpf_region")?;
-                unverified.verify(Arc::new(Region::new(map, None, shape, Loaded::built_in())?))
+                let region = Region::new(map, None, shape, Access::ReadWrite, Loaded::built_in())?;
+                unverified.verify(Arc::new(region))
             }
             Vm::Blessed(library) => {
                 let given = bless::bless(
@@ -104,7 +106,13 @@ impl Program {
                     &unverified.with_caller,
                     unverified.raw_io_map()?,
                 )?;
-                let region = Region::new(given.map, Some(given.handle), shape, given.vm)?;
+                let region = Region::new(
+                    given.map,
+                    Some(given.handle),
+                    shape,
+                    Access::ReadWrite,
+                    given.vm,
+                )?;
                 unverified.compile(Arc::new(region), given.program)
             }
         }
@@ -112,7 +120,33 @@ impl Program {
 
     /// Verifies another program against `region`, for the same VM.
     pub fn load(region: &Arc<Region>, code: &Code, io_size: usize) -> Result<Self> {
+        // The verifier would let the program write.
+        region.check_writable()?;
         Unverified::new(region.shape, code, io_size)?.verify(Arc::clone(region))
+    }
+
+    /// One of this library's own programs. The kernel verifies it if this process has `CAP_BPF`.
+    /// Otherwise it is trusted like the rest of the library, and cannot run in the kernel.
+    ///
+    /// # Safety
+    ///
+    /// The verifier must accept `code` for a region of this shape and for `io_size`.
+    pub(crate) unsafe fn own(region: &Arc<Region>, code: &Code, io_size: usize) -> Result<Self> {
+        let verified = Unverified::new(region.shape, code, io_size)
+            .and_then(|unverified| unverified.verify(Arc::clone(region)));
+        match verified {
+            Err(error) if error.kind() == Kind::MissingCapability => {}
+            other => return other,
+        }
+        let io_shape = Shape::of(Layout::Bytes(io_size))?;
+        let insns = code.with_sizes(region.shape.value_size, io_shape.value_size);
+        Ok(Self {
+            native: region.vm.compile(&insns)?,
+            region: Arc::clone(region),
+            io_size,
+            io: None,
+            fd: None,
+        })
     }
 
     /// The region that it runs on.
@@ -133,21 +167,35 @@ impl Program {
         Err(short_io(self.io_size, io.len()))
     }
 
+    /// The program's second argument.
+    #[inline]
+    fn argument(&self, io: &mut [u8]) -> Result<*mut u8> {
+        self.check(io)?;
+        Ok(match self.io_size {
+            0 => ptr::null_mut(),
+            _ => io.as_mut_ptr(),
+        })
+    }
+
     /// Runs it in the VM, without entering the kernel. `io` must be as long as was declared.
     #[inline]
     pub fn run(&self, io: &mut [u8]) -> Result<u64> {
-        self.check(io)?;
-        let io = match self.io_size {
-            0 => ptr::null_mut(),
-            _ => io.as_mut_ptr(),
-        };
-        // SAFETY: `window` gives this thread's, and `check` compared `io` with the declared size.
+        let io = self.argument(io)?;
+        // SAFETY: `window` gives this thread's, and `argument` compared `io` with the declared size.
         Ok(unsafe { self.enter(self.region.window()?, io) })
+    }
+
+    /// Runs it in the VM on a snapshot, for a region that is not mapped.
+    #[cold]
+    pub(crate) fn run_on_copy(&self, io: &mut [u8]) -> Result<u64> {
+        let (io, mut copy) = (self.argument(io)?, self.region.snapshot()?);
+        // SAFETY: a snapshot has the size of a window, and `argument` has checked `io`.
+        Ok(unsafe { self.enter(copy.as_mut_ptr(), io) })
     }
 
     /// # Safety
     ///
-    /// `window` must be this thread's in our region. `io` must have the declared size, and be
+    /// `window` must be this thread's in our region, or a copy. `io` must have the declared size, and be
     /// null if that is zero.
     #[inline(always)]
     pub(crate) unsafe fn enter(&self, window: *mut u8, io: *mut u8) -> u64 {
@@ -160,7 +208,11 @@ impl Program {
     /// Runs the same instructions in the kernel, on the same region, with one system call.
     pub fn run_in_kernel(&self, io: &mut [u8]) -> Result<u64> {
         self.check(io)?;
-        let (fd, mut context) = (self.fd.get()?, [0; 2]);
+        self.region.check_writable()?;
+        let fd = self.fd.as_ref().ok_or_else(|| {
+            Error::new(Kind::MissingCapability, "a run in the kernel needs CAP_BPF")
+        })?;
+        let (fd, mut context) = (fd.get()?, [0; 2]);
         context[ENTRY_INDEX] = self.region.entry()?.into();
         let guard = self.io.as_ref();
         let guard = guard.map(|io| io.lock().unwrap_or_else(PoisonError::into_inner));

@@ -1,4 +1,4 @@
-//! Memory that one process shares with the kernel.
+//! Memory that a process shares with the kernel.
 
 use std::cell::Cell;
 use std::os::fd::{BorrowedFd, RawFd};
@@ -26,6 +26,16 @@ pub enum Layout {
     /// Two slots for each of this many threads at a time. A program sees only those of the
     /// thread that runs it. This takes a blessed VM.
     Slots(usize),
+}
+
+/// What a process may do with a named model.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    /// Predict and save. This takes the permission to read its file. Each prediction is then a
+    /// system call, which copies the model.
+    Read,
+    /// Also change it. This takes the permissions to read and to write.
+    ReadWrite,
 }
 
 /// A layout, as an array map has it.
@@ -72,7 +82,8 @@ impl Shape {
 /// Memory that this process shares with the kernel. [`crate::Program::open`] makes one, and it
 /// lasts as long as its programs do.
 pub struct Region {
-    mapping: Mapping,
+    /// Linux cannot map an array through a descriptor that is open only for reading.
+    mapping: Option<Mapping>,
     key: Option<Key>,
     /// No other region of this process has had it.
     id: u64,
@@ -90,14 +101,23 @@ thread_local! {
 }
 
 impl Region {
-    pub(crate) fn new(map: Fd, handle: Option<Fd>, shape: Shape, vm: Loaded) -> Result<Self> {
+    pub(crate) fn new(
+        map: Fd,
+        handle: Option<Fd>,
+        shape: Shape,
+        access: Access,
+        vm: Loaded,
+    ) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let (len, key) = (
             shape.value_size as usize * shape.entries as usize,
             Key::get(),
         );
         Ok(Self {
-            mapping: Mapping::new(&map, len, key)?,
+            mapping: match access {
+                Access::Read => None,
+                Access::ReadWrite => Some(Mapping::new(&map, len, key)?),
+            },
             key,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             map,
@@ -113,8 +133,11 @@ impl Region {
     }
 
     /// Where the region starts. With a protection key, touching it from outside the VM faults.
+    /// A model that is open only for reading has no address, and this is null.
     pub fn address(&self) -> *const u8 {
-        self.mapping.start()
+        self.mapping
+            .as_ref()
+            .map_or(ptr::null(), |mapping| mapping.start().cast_const())
     }
 
     /// Whether the kernel has blessed the VM.
@@ -139,6 +162,7 @@ impl Region {
 
     /// Has the kernel overwrite what a program sees. Others may be reading meanwhile.
     pub fn restore(&self, bytes: &[u8]) -> Result<()> {
+        self.check_writable()?;
         if bytes.len() != self.size() {
             let message = format!("the region has {} bytes, not {}", self.size(), bytes.len());
             return Err(Error::new(Kind::Invalid, message));
@@ -148,6 +172,21 @@ impl Region {
             .map_err(|error| Error::bpf("cannot write the region", &error))
     }
 
+    #[inline]
+    fn mapping(&self) -> Result<&Mapping> {
+        let read_only = || Error::new(Kind::ReadOnly, "the model is open only for reading");
+        self.mapping.as_ref().ok_or_else(read_only)
+    }
+
+    #[inline]
+    pub(crate) fn is_writable(&self) -> bool {
+        self.mapping.is_some()
+    }
+
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        self.mapping().map(drop)
+    }
+
     pub(crate) fn raw_map(&self) -> Result<RawFd> {
         self.map.get()
     }
@@ -155,9 +194,10 @@ impl Region {
     /// The first argument of a program that this thread runs.
     #[inline]
     pub(crate) fn window(&self) -> Result<*mut u8> {
-        self.mapping.check()?;
+        let mapping = self.mapping()?;
+        mapping.check()?;
         if !self.shape.slots {
-            return Ok(self.mapping.start());
+            return Ok(mapping.start());
         }
         match CLAIM.get() {
             (id, slots) if id == self.id => Ok(slots),
@@ -167,7 +207,10 @@ impl Region {
 
     /// The index of [`Self::window`] in the map.
     pub(crate) fn entry(&self) -> Result<u32> {
-        let offset = self.window()?.addr() - self.mapping.start().addr();
+        if !self.shape.slots {
+            return Ok(0);
+        }
+        let offset = self.window()?.addr() - self.address().addr();
         Ok((offset / self.size()).try_into().unwrap_or(u32::MAX))
     }
 
@@ -197,7 +240,7 @@ impl Region {
     #[cold]
     fn claim(&self) -> Result<*mut u8> {
         let offset = self.ask_for_slots(0)? * self.size();
-        let slots = self.mapping.start().wrapping_add(offset);
+        let slots = self.mapping()?.start().wrapping_add(offset);
         CLAIM.set((self.id, slots));
         Ok(slots)
     }

@@ -1,14 +1,17 @@
 //! bpf(2), as far as this crate needs it.
 
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::RawFd;
 
 use limen_bpf::command::{
-    MAP_CREATE, MAP_LOOKUP_ELEM, MAP_UPDATE_ELEM, OBJ_GET_INFO_BY_FD, PROG_LOAD, PROG_RUN,
+    MAP_CREATE, MAP_LOOKUP_ELEM, MAP_UPDATE_ELEM, OBJ_GET, OBJ_GET_INFO_BY_FD, OBJ_PIN, PROG_LOAD,
+    PROG_RUN,
 };
 use limen_bpf::{Insn, address, bpf};
 
 const MAP_TYPE_ARRAY: u32 = 2;
+const F_RDONLY: u32 = 1 << 3;
 const F_MMAPABLE: u32 = 1 << 10;
 const PROG_TYPE_SYSCALL: u32 = 31;
 const F_SLEEPABLE: u32 = 1 << 4;
@@ -42,6 +45,61 @@ fn name(text: &str) -> [u8; 16] {
     let mut name = [0; 16];
     name[..text.len()].copy_from_slice(text.as_bytes());
     name
+}
+
+/// The attributes of `BPF_OBJ_PIN` and `BPF_OBJ_GET`.
+#[repr(C)]
+struct ObjectAttr {
+    path: u64,
+    fd: RawFd,
+    flags: u32,
+}
+
+pub fn pin(fd: RawFd, path: &CStr) -> io::Result<()> {
+    let (path, flags) = (address(path), 0);
+    // SAFETY: the one pointer is to a C string.
+    unsafe { bpf(OBJ_PIN, &mut ObjectAttr { path, fd, flags }) }.map(drop)
+}
+
+pub fn get_pinned(path: &CStr, read_only: bool) -> io::Result<RawFd> {
+    let (path, flags) = (address(path), if read_only { F_RDONLY } else { 0 });
+    // SAFETY: the one pointer is to a C string.
+    unsafe { bpf(OBJ_GET, &mut ObjectAttr { path, fd: 0, flags }) }
+}
+
+/// The start of `struct bpf_map_info`.
+#[repr(C)]
+#[derive(Default, PartialEq)]
+struct MapInfo {
+    map_type: u32,
+    id: u32,
+    key_size: u32,
+    value_size: u32,
+    entries: u32,
+    flags: u32,
+    name: [u8; 16],
+}
+
+/// Whether `fd` is a map as [`create_array`] makes it from these arguments.
+pub fn is_array(fd: RawFd, label: &str, value_size: u32, entries: u32) -> io::Result<bool> {
+    let mut info = MapInfo::default();
+    let mut attr = [
+        u64::from(fd.unsigned_abs()) | ((size_of_val(&info) as u64) << 32),
+        address(&raw mut info),
+    ];
+    // SAFETY: the pointer is to `info`, with its size. Where a program's or a link's information
+    // has pointers, they are null.
+    unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut attr) }?;
+    let expected = MapInfo {
+        map_type: MAP_TYPE_ARRAY,
+        id: info.id,
+        key_size: 4,
+        value_size,
+        entries,
+        flags: F_MMAPABLE,
+        name: name(label),
+    };
+    Ok(info == expected)
 }
 
 pub fn create_array(label: &str, value_size: u32, entries: u32) -> io::Result<RawFd> {

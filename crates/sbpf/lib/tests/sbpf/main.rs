@@ -10,5 +10,6 @@ mod predictor;
 mod programs;
 mod region;
 mod ring;
+mod service;
 mod slots;
 mod stored_signature;

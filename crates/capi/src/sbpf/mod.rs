@@ -7,6 +7,8 @@
     reason = "it is the same for all, and is above"
 )]
 
+mod predictor;
+
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
@@ -344,114 +346,6 @@ pub unsafe extern "C" fn limen_ring_close(ring: *mut limen_ring) {
     // SAFETY: the header requires `ring` to be null, or to come from `limen_ring_open` and not be
     // used again.
     unsafe { free(ring) }
-}
-
-/// Makes a model that knows nothing.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn limen_predictor_open(
-    options: *const limen_sbpf_options,
-    model: *mut *mut limen_predictor,
-) -> c_int {
-    let make = |vm: Vm| {
-        let model = Predictor::new(vm)?;
-        let region = handle(model.region());
-        Ok(limen_predictor(model, region))
-    };
-    // SAFETY: `create` checks for null, and the header requires `options` to start with its size
-    // and `model` to have room for a pointer.
-    unsafe { create(options, model, make) }
-}
-
-/// Scores 1 to 16 features: yes from 0 up, and the further from 0, the surer.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn limen_predictor_predict(
-    model: Option<&limen_predictor>,
-    features: *const u64,
-    count: usize,
-    score: *mut i64,
-) -> c_int {
-    // SAFETY: both pointers are checked for null, and the header requires `count` features and room
-    // for a score.
-    status(|| unsafe {
-        let value = model.ok_or(NULL)?.0.predict(array(features, count)?)?;
-        ptr::NonNull::new(score).ok_or(NULL)?.write(value);
-        Ok(0)
-    })
-}
-
-/// Learns that the right answer was `yes`. Returns 1, or 0 if it was sure of that already.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn limen_predictor_update(
-    model: Option<&limen_predictor>,
-    features: *const u64,
-    count: usize,
-    yes: bool,
-) -> c_int {
-    // SAFETY: `array` checks for null, and the header requires `count` features.
-    status(|| unsafe {
-        Ok(model
-            .ok_or(NULL)?
-            .0
-            .update(array(features, count)?, yes)?
-            .into())
-    })
-}
-
-/// Forgets what was learned about these features.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn limen_predictor_reset(
-    model: Option<&limen_predictor>,
-    features: *const u64,
-    count: usize,
-) -> c_int {
-    // SAFETY: `array` checks for null, and the header requires `count` features.
-    status(|| unsafe {
-        Ok(model
-            .ok_or(NULL)?
-            .0
-            .reset(array(features, count)?)
-            .map(|()| 0)?)
-    })
-}
-
-/// Forgets everything.
-#[unsafe(no_mangle)]
-pub extern "C" fn limen_predictor_reset_all(model: Option<&limen_predictor>) -> c_int {
-    status(|| Ok(model.ok_or(NULL)?.0.reset_all().map(|()| 0)?))
-}
-
-/// Writes the model to `file`. An old one stays until the new one is whole.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn limen_predictor_save(
-    model: Option<&limen_predictor>,
-    file: *const c_char,
-) -> c_int {
-    // SAFETY: `path` checks for null, and the header requires a string.
-    status(|| unsafe { Ok(model.ok_or(NULL)?.0.save(path(file)?).map(|()| 0)?) })
-}
-
-/// Replaces the model with a saved one. After an error it is unchanged.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn limen_predictor_load(
-    model: Option<&limen_predictor>,
-    file: *const c_char,
-) -> c_int {
-    // SAFETY: `path` checks for null, and the header requires a string.
-    status(|| unsafe { Ok(model.ok_or(NULL)?.0.load(path(file)?).map(|()| 0)?) })
-}
-
-/// Returns the model's region, to load kernel programs against.
-#[unsafe(no_mangle)]
-pub extern "C" fn limen_predictor_region(model: Option<&limen_predictor>) -> Option<&limen_region> {
-    model.map(|model| &model.1)
-}
-
-/// Frees the model.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn limen_predictor_close(model: *mut limen_predictor) {
-    // SAFETY: the header requires `model` to be null, or to come from `limen_predictor_open` and
-    // not be used again.
-    unsafe { free(model) }
 }
 
 /// Makes slots for `threads` threads at a time. This needs `options->library`.

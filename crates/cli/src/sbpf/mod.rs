@@ -1,10 +1,12 @@
-//! `limen sbpf`: the administrator's side of blessing.
+//! `limen sbpf`: the administrator's side of blessing, and of named models.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use limen_sbpf::{Protections, signing};
+
+mod model;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:
@@ -39,6 +41,12 @@ enum Action {
         /// A PEM or DER file. Of a key file, only the certificate is used
         certificate: PathBuf,
     },
+    /// Create, list, save, load and remove the predictor's named models
+    #[command(
+        subcommand,
+        after_help = "Example:\n  limen sbpf model create jit --mode 664"
+    )]
+    Model(model::Action),
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -46,6 +54,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Action::Keygen { key } => signing::generate_key(&key)?,
         Action::Sign { library, key } => drop(signing::sign(&library, &key)?),
         Action::Trust { certificate } => signing::trust(&certificate)?,
+        Action::Model(action) => model::run(action)?,
     }
     Ok(ExitCode::SUCCESS)
 }
