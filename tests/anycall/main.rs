@@ -24,6 +24,7 @@ macro_rules! on_every_engine {
 mod cc;
 mod command;
 mod du;
+mod examples;
 mod find;
 mod gnu;
 mod process;
