@@ -5,7 +5,7 @@
 #
 # "full" adds the large packages that only the long tests use, "ltp" what builds the
 # Linux Test Project, "system" that and what makes a disk image, and "bench" what the
-# benchmarks compare with: bubblewrap, and in the cache Debian 13's gVisor and sandlock.
+# benchmarks run: PyPy, bubblewrap, and in the cache Debian 13's gVisor and sandlock.
 # The others are for `limen kernel`, and install only what it takes to unpack Linux, to build
 # and boot it, or to package it.
 set -euo pipefail
@@ -118,10 +118,10 @@ readonly for_postgres=(libicu-dev libpq5 libxml2)
 whole=false
 case ${1:-} in
 '') whole=true ;;
-full) whole=true packages+=(default-jdk-headless e2fsprogs golang-go kmod nodejs npm python3-psutil python3-venv "libpython$python-testsuite" "${for_postgres[@]}") ;;
+full) whole=true packages+=(default-jdk-headless e2fsprogs golang-go kmod nodejs npm pypy3 python3-psutil python3-venv "libpython$python-testsuite" "${for_postgres[@]}") ;;
 ltp) whole=true packages+=(autoconf automake) ;;
 system) whole=true packages+=(autoconf automake e2fsprogs mmdebstrap) ;;
-bench) whole=true packages+=(bubblewrap "${for_postgres[@]}") ;;
+bench) whole=true packages+=(bubblewrap pypy3 "${for_postgres[@]}") ;;
 source | kernel | package) ;;
 *) die "usage: setup.sh [full|ltp|system|bench|source|kernel|package]" ;;
 esac

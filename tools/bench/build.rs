@@ -8,6 +8,9 @@ use anyhow::{Context, ensure};
 
 fn main() -> anyhow::Result<()> {
     for source in [
+        "../../examples/backup/copy_files.c",
+        "../../examples/event_loop/echo.c",
+        "routines/pread.c",
         "routines/getpid.c",
         "routines/open.c",
         "routines/close.c",

@@ -8,7 +8,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 limen=target/release/limen out=target/bench
-[ $# -gt 0 ] || set -- anycall libos sbpf safefetch verifence delegates
+[ $# -gt 0 ] || set -- anycall uses projection libos sbpf safefetch verifence delegates
 mkdir -p $out
 
 failed=()

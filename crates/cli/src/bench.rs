@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use limen_bench::anycall::{self, Files, Options};
-use limen_bench::{delegates, libos, safefetch, sbpf, summary, verifence};
+use limen_bench::{delegates, libos, safefetch, sbpf, summary, uses, verifence};
 
 #[derive(clap::Subcommand)]
 enum Part {
@@ -23,6 +23,12 @@ enum Part {
     /// Redis in `limen run` under the Limen kernel, with each of its ways to batch calls
     #[command(after_help = "Example:\n  limen bench delegates")]
     Delegates,
+    /// AnyCall in a backup of small files and in an event loop
+    #[command(after_help = "Example:\n  limen bench uses")]
+    Uses,
+    /// A model of AnyCall's time on this machine, checked against io_uring's
+    #[command(after_help = "Example:\n  limen bench projection")]
+    Projection,
     /// Print one HTML page that plots results beside the papers' and the peers'
     #[command(
         after_help = "Example:\n  limen bench sbpf --json >sbpf.json && limen bench report . >report.html"
@@ -34,9 +40,13 @@ enum Part {
         #[arg(long)]
         picture: bool,
     },
-    /// The ring, the prediction service, and statfs through slots
-    #[command(after_help = "Example:\n  limen bench sbpf --only kernel")]
-    Sbpf(Selection),
+    /// The ring, the prediction service, PyPy tuned by it, and statfs through slots
+    #[command(after_help = "Example:\n  limen bench sbpf --only pypy")]
+    Sbpf {
+        /// Make only some of the measurements
+        #[arg(long)]
+        only: Option<sbpf::Group>,
+    },
     /// Latency, bandwidth, memory, scaling, Redis and nginx, with SafeFetch off and on
     #[command(after_help = "Example:\n  limen bench safefetch --case select")]
     Safefetch {
@@ -136,6 +146,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Part::Anycall(args) => anycall::run(&limen, &anycall_options(args)?)?,
         Part::Libos(options) => libos::run(&limen, &options)?,
         Part::Delegates => delegates::run(&limen)?,
+        Part::Uses => uses::run(&limen)?,
+        Part::Projection => uses::projection::run(&limen)?,
         Part::Report { dir, picture } => {
             ensure!(!args.json, "the report is HTML, so --json has no meaning");
             let draw = if picture {
@@ -146,11 +158,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             write!(io::stdout(), "{}", draw(&dir)?).context("cannot write the report")?;
             return Ok(ExitCode::SUCCESS);
         }
-        Part::Sbpf(selection) => sbpf::run(
-            &limen,
-            selection.has(Only::Native),
-            selection.has(Only::Kernel),
-        )?,
+        Part::Sbpf { only } => sbpf::run(&limen, only)?,
         Part::Safefetch { case, here: true } => safefetch::run_here(&case)?,
         Part::Safefetch { case, here: false } => safefetch::run(&limen, &case)?,
         Part::Verifence(options) => {

@@ -114,7 +114,7 @@ fn the_plugin_speaks_the_protocol() {
 
 /// The benchmark checks its own results. This checks that every experiment ran.
 #[test]
-#[ignore = "takes a minute"]
+#[ignore = "takes four minutes"]
 fn full_bench_has_every_experiment() {
     if lacks_cap_bpf() {
         skip!("this needs CAP_BPF");
@@ -125,6 +125,7 @@ fn full_bench_has_every_experiment() {
         ("ring-256", "user-ringbuf", "ns a batch"),
         ("update-4", "syscall/limen", "ratio of ns"),
         ("tuning-wrong", "batched-32", "% of choices"),
+        ("pypy-geometric-mean", "fresh/batched", "ratio of ms"),
         ("statfs-243", "limen", "guest instructions a call"),
     ] {
         let is_it = |line: &&String| line.split_whitespace().take(2).eq([name, variant]);

@@ -21,6 +21,7 @@ pub mod safefetch;
 pub mod sbpf;
 mod server;
 pub mod summary;
+pub mod uses;
 pub mod verifence;
 
 pub use report::Report;

@@ -1,6 +1,7 @@
 //! The experiments of "Using SBPF to Accelerate Kernel Memory Access From Userspace" by Kong,
 //! Zhang and Balkind, with stronger baselines beside the paper's.
 
+mod pypy;
 mod ring;
 mod statfs;
 mod tuning;
@@ -10,7 +11,7 @@ mod user_ringbuf;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use limen_sbpf::{LIBRARY_NAME, Protections, signing};
 
 use crate::clock::{Clock, time};
@@ -20,21 +21,26 @@ use crate::{Report, guest};
 /// Rounds are short, so that the variants of one meet the same machine, and few are preempted.
 const NATIVE_ROUNDS: usize = 501;
 
-/// Runs the benchmarks: with `native`, those that a stock kernel can do, and with `kernel`, those
-/// that need the Limen kernel. `limen` is the program that has `vm` and `bench`.
-pub fn run(limen: &Path, native: bool, kernel: bool) -> Result<Report> {
+/// A group of experiments.
+#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Group {
+    /// What needs the Limen kernel: guest instructions, or time if this is that kernel
+    Kernel,
+    /// Time on this machine's own kernel
+    Native,
+    /// Of that, only the tuning of PyPy's JIT
+    Pypy,
+}
+
+/// Runs the benchmarks, or `only` some. `limen` is the program that has `vm` and `bench`.
+pub fn run(limen: &Path, only: Option<Group>) -> Result<Report> {
+    let wanted = |group| only.is_none_or(|only| only == group);
     let clock = Clock::here()?;
     let mut report = Report::default();
-    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let cpu = cpuinfo
-        .lines()
-        .find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-    report.note("cpu", cpu.map_or("unknown", |(_, name)| name));
-    let system = rustix::system::uname();
-    report.note("kernel", system.release().to_string_lossy());
+    report.note_machine();
     report.note("clock", clock.unit());
 
-    if native && clock == Clock::Hardware {
+    if wanted(Group::Native) && clock == Clock::Hardware {
         let protections = Protections::here().context("try --only kernel")?;
         report.note("protection_key", protections.region_keyed);
         eprintln!("bench: the ring");
@@ -43,8 +49,20 @@ pub fn run(limen: &Path, native: bool, kernel: bool) -> Result<Report> {
         update::run(&mut report)?;
         eprintln!("bench: tuning zlib");
         tuning::run(&mut report, limen)?;
+        match pypy::version() {
+            Ok(_) => pypy::run(&mut report, limen)?,
+            Err(error) => eprintln!("bench: going on without PyPy: {error:#}"),
+        }
     }
-    if kernel {
+    if only == Some(Group::Pypy) {
+        ensure!(
+            clock == Clock::Hardware,
+            "PyPy is timed on hardware: run this outside the guest"
+        );
+        Protections::here()?;
+        pypy::run(&mut report, limen)?;
+    }
+    if wanted(Group::Kernel) {
         let library = limen.with_file_name(LIBRARY_NAME);
         if std::env::var_os("LIMEN_VM").is_some() {
             // A guest starts with no keys, and its keyring ends with it.

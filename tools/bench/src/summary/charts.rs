@@ -47,6 +47,9 @@ const RING: [&str; 2] = [
     "user-ringbuf/limen",
     "user-ringbuf over user-ringbuf-one-record",
 ];
+const TUNED: [&str; 2] = ["fresh/batched", "untuned over batched"];
+const USES: [&str; 2] = ["anycall/plain", "io_uring/plain"];
+const MODELLED: [&str; 2] = ["anycall-model/plain", "io_uring/plain"];
 const REFUSED: [&str; 2] = ["verifence-refuses over files", "7.3-refuses over files"];
 const MEAN: [&str; 2] = ["geometric-mean", ""];
 const OVERHEAD: [&str; 2] = ["on-overhead", ""];
@@ -79,6 +82,38 @@ pub const CHARTS: &[Chart] = &[
                 Some(0.76),
                 ["anycall/sys-burst", "io_uring over sys-burst"],
             ),
+        ],
+    },
+    Chart {
+        title: "AnyCall: a backup and an event loop",
+        part: "uses",
+        measure: "Cost against plain calls; less is better",
+        method: "The examples of the manual, once they are loaded, with SafeFetch on.",
+        paper: "",
+        peer: "io_uring",
+        rows: &[
+            row("Copying small files", "backup", None, ["anycall/plain", ""]),
+            row("Echo, 1 connection", "echo-1", None, USES),
+            row("Echo, 32 connections", "echo-32", None, USES),
+        ],
+    },
+    Chart {
+        title: "AnyCall: projected time",
+        part: "projection",
+        measure: "Time against plain calls; less is better",
+        method: "A guest's counts, at the prices that this machine has for an instruction, a crossing and a barrier.",
+        paper: "",
+        peer: "io_uring, as measured on hardware",
+        rows: &[
+            row("getpid", "time-getpid", None, MODELLED),
+            row("find", "time-find", None, MODELLED),
+            row(
+                "Copying small files",
+                "time-backup",
+                None,
+                ["anycall-model/plain", ""],
+            ),
+            row("Echo, 32 connections", "time-echo-32", None, MODELLED),
         ],
     },
     Chart {
@@ -141,6 +176,20 @@ pub const CHARTS: &[Chart] = &[
         rows: &[
             row("32 ints", "ring-32", Some(1.26), RING),
             row("256 ints", "ring-256", Some(5.23), RING),
+        ],
+    },
+    Chart {
+        title: "SBPF: tuning PyPy's JIT",
+        part: "sbpf",
+        measure: "Time with fresh updates against batched ones; less is better",
+        method: "Each run is a new process. The workloads are our own, of the paper's kinds.",
+        paper: SBPF,
+        peer: "No tuning",
+        rows: &[
+            row("An asynchronous API", "pypy-api", Some(0.97), TUNED),
+            row("A blog", "pypy-blog", Some(0.96), TUNED),
+            row("A WSGI gateway", "pypy-gateway", Some(0.93), TUNED),
+            row("A content manager", "pypy-cms", Some(0.89), TUNED),
         ],
     },
     Chart {

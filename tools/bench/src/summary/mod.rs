@@ -42,7 +42,9 @@ fn escaped(text: &str) -> String {
 /// What a figure is, going by its unit.
 fn kind(unit: &str) -> &'static str {
     let is_time = |word| ["ns", "ms", "requests/s", "MB/s"].contains(&word);
-    if unit.contains("guest instructions") {
+    if unit.contains("modelled") {
+        "A model of time on hardware"
+    } else if unit.contains("guest instructions") {
         "Guest instructions"
     } else if unit.split(' ').any(is_time) {
         "Time on hardware"
