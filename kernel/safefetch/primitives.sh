@@ -46,7 +46,7 @@ find_primitives() {
 				here = FILENAME ~ /\.S$/ ? FILENAME : FILENAME ":" (macro != "" ? macro : name)
 				if ($0 ~ pattern)
 					found[here]
-				if (/safefetch_(enabled|active|may_replay)\(/)
+				if (/safefetch_(enabled|in_scope|active|may_replay|takes_##fn)\(/)
 					hooked[here]
 			}
 			END { for (here in found) print here, (here in hooked) }'

@@ -12,28 +12,28 @@
 #include <linux/safefetch_hooks.h>
 #include <linux/sched.h>
 
-/*
- * task_struct::safefetch_state. Only the task writes it, and its interrupts,
- * which leave it as they found it.
- */
-#define SAFEFETCH_ARMED		BIT(0)	/* in a scope */
-#define SAFEFETCH_USED		BIT(1)	/* the cache is this scope's, not an older one's */
+struct iov_iter;
+
+/* The rest of task_struct::safefetch_state. */
+#define SAFEFETCH_USED		BIT(1)	/* the scope has fetched into the cache */
 #define SAFEFETCH_GROWN		BIT(2)	/* the cache holds more than its head */
 #define SAFEFETCH_WATCHED	BIT(3)	/* the scope is traced */
 #define SAFEFETCH_STAGED	BIT(4)	/* see safefetch_payload() */
 #define SAFEFETCH_PAGE_CACHE	BIT(5)	/* likewise */
-#define SAFEFETCH_LINEAR	BIT(6)	/* the payload is one buffer, so no byte repeats */
+#define SAFEFETCH_VECTOR	BIT(6)	/* the payload is in segments */
 #define SAFEFETCH_REVERTED	BIT(7)	/* an iterator has been moved back */
-#define SAFEFETCH_STARVED	BIT(8)	/* an atomic fetch found no memory */
-#define SAFEFETCH_REFUSED	BIT(9)	/* a fetch has failed for good */
-#define SAFEFETCH_PAUSE		BIT(16)	/* the unit of a count of pauses */
+#define SAFEFETCH_COMPARED	BIT(8)	/* the segments have been compared */
+#define SAFEFETCH_REPEATS	BIT(9)	/* and some of them overlap */
+#define SAFEFETCH_STARVED	BIT(10)	/* an atomic fetch found no memory */
+#define SAFEFETCH_REFUSED	BIT(11)	/* a fetch has failed for good */
+#define SAFEFETCH_PAUSE		BIT(16)	/* the unit of SAFEFETCH_PAUSES */
 
-#define SAFEFETCH_PAUSES	GENMASK(31, 16)
-#define SAFEFETCH_PAYLOAD	(SAFEFETCH_STAGED | SAFEFETCH_PAGE_CACHE | SAFEFETCH_LINEAR)
+#define SAFEFETCH_PAYLOAD	(SAFEFETCH_STAGED | SAFEFETCH_PAGE_CACHE | SAFEFETCH_VECTOR)
+
+/* From this size on, a payload is worth a pin or a seal rather than a copy. */
+#define SAFEFETCH_BULK		512
 
 #ifdef CONFIG_SAFEFETCH
-#define safefetch_state()	(current->safefetch_state)
-
 static inline void safefetch_task_init(struct task_struct *task)
 {
 	task->safefetch_state = 0;
@@ -42,10 +42,6 @@ static inline void safefetch_task_init(struct task_struct *task)
 
 void safefetch_task_free(struct task_struct *task);
 #else
-/* Named only in code that the compiler drops. */
-extern unsigned int __safefetch_no_state;
-#define safefetch_state()	__safefetch_no_state
-
 static inline void safefetch_task_init(struct task_struct *task) { }
 static inline void safefetch_task_free(struct task_struct *task) { }
 #endif
@@ -54,6 +50,7 @@ extern unsigned int safefetch_initial_state;
 
 void __safefetch_end(bool whole_call);
 bool __safefetch_fault_in(void);
+void safefetch_compare_segments(const struct iov_iter *iter);
 long safefetch_strncpy(char *dst, const char __user *src, long count);
 long safefetch_first_string(char *dst, const char __user *src, long count, long len);
 long safefetch_strnlen(const char __user *src, long count);
@@ -61,8 +58,7 @@ int safefetch_check_zeroed(const void __user *src, size_t size);
 
 static __always_inline bool __safefetch_active(void)
 {
-	return (safefetch_state() & (SAFEFETCH_ARMED | SAFEFETCH_PAUSES)) == SAFEFETCH_ARMED &&
-	       in_task();
+	return __safefetch_in_scope() && in_task();
 }
 
 /* Whether a fetch from here goes through the cache. */
@@ -80,7 +76,7 @@ static __always_inline bool safefetch_may_replay(void)
 
 static __always_inline void safefetch_end(bool whole_call)
 {
-	if (unlikely(safefetch_state() & (SAFEFETCH_GROWN | SAFEFETCH_WATCHED)))
+	if (safefetch_state() & (SAFEFETCH_USED | SAFEFETCH_WATCHED))
 		__safefetch_end(whole_call);
 	safefetch_state() = 0;
 }
@@ -151,11 +147,18 @@ static __always_inline void __safefetch_pause(int count)
 /* Under guard(safefetch_pause), fetches see user memory as it is and leave no record. */
 DEFINE_LOCK_GUARD_0(safefetch_pause, __safefetch_pause(1), __safefetch_pause(-1))
 
-#define __safefetch_payload(flags, copy)					\
+#define __safefetch_payload(sink, iter, copy)					\
 ({										\
+	const struct iov_iter *__sf_iter = (iter);				\
 	typeof(copy) __sf_ret;							\
 										\
-	safefetch_state() |= (flags);						\
+	safefetch_state() |= (sink);						\
+	if (iter_is_iovec(__sf_iter)) {						\
+		safefetch_state() |= SAFEFETCH_VECTOR;				\
+		if (iov_iter_count(__sf_iter) >= SAFEFETCH_BULK &&		\
+		    !(safefetch_state() & SAFEFETCH_COMPARED))			\
+			safefetch_compare_segments(__sf_iter);			\
+	}									\
 	__sf_ret = (copy);							\
 	safefetch_state() &= ~SAFEFETCH_PAYLOAD;				\
 	__sf_ret;								\
@@ -172,11 +175,12 @@ DEFINE_LOCK_GUARD_0(safefetch_pause, __safefetch_pause(1), __safefetch_pause(-1)
  * @iter: The source.
  * @copy: The expression that copies.
  *
+ * The caller must pass the bytes on without relying on what they are.
+ *
  * Return: The value of @copy.
  */
 #define safefetch_payload(sink, iter, copy)					\
-	(safefetch_enabled() ?							\
-	 __safefetch_payload((sink) | (iter_is_ubuf(iter) ? SAFEFETCH_LINEAR : 0), copy) : (copy))
+	(safefetch_enabled() ? __safefetch_payload(sink, iter, copy) : (copy))
 
 /* A write that has discarded a copy to the page cache may repeat it. */
 static __always_inline void safefetch_reverted(void)

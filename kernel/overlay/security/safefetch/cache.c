@@ -2,9 +2,9 @@
 /*
  * The index of a cache.
  *
- * The ranges are always in a sorted list. When a search of a long list cannot
- * be answered at the finger, a tree is built over it. A long run of ascending
- * fetches, such as a write(), therefore never pays for one.
+ * Once it is more than a log, its ranges are in a sorted list. When a search of
+ * a long list cannot be answered at the finger, a tree is built over it. A long run
+ * of ascending fetches, such as a write(), therefore never pays for one.
  */
 #include <linux/nospec.h>
 #include <linux/rbtree.h>
@@ -17,8 +17,25 @@ struct safefetch_range safefetch_list_end __ro_after_init = {
 	.end = ULONG_MAX,
 };
 
+/* Turn the log into a list. Each range stays where it is, and so do its bytes. */
+void safefetch_list_log(struct safefetch_cache *cache)
+{
+	const u8 *end = cache->meta.pos;
+
+	safefetch_state() |= SAFEFETCH_LISTED;
+	safefetch_reset(cache);
+	while (cache->meta.pos < end) {
+		const struct safefetch_range *range = (struct safefetch_range *)cache->meta.pos;
+		size_t size = range->end - range->start;
+
+		safefetch_link(cache, safefetch_walk(cache, range->start), range->start, size,
+			       cache->data.pos);
+		cache->data.pos += size;
+	}
+}
+
 /* Add to the tree the range that follows @prev in the list. This takes no search. */
-void safefetch_index(struct safefetch_cache *cache, struct safefetch_range *prev)
+static void index_next(struct safefetch_cache *cache, struct safefetch_range *prev)
 {
 	struct safefetch_range *range = prev->next;
 
@@ -44,7 +61,7 @@ struct safefetch_range *safefetch_search(struct safefetch_cache *cache, unsigned
 		rb_link_node(&cache->list.node, NULL, &cache->tree.rb_node);
 		rb_insert_color(&cache->list.node, &cache->tree);
 		for (range = &cache->list; range->next != &safefetch_list_end; range = range->next)
-			safefetch_index(cache, range);
+			index_next(cache, range);
 	}
 
 	for (node = cache->tree.rb_node; node;) {
@@ -59,6 +76,30 @@ struct safefetch_range *safefetch_search(struct safefetch_cache *cache, unsigned
 	return cache->finger = found;
 }
 
+/* Put a new range in the gap after @prev. The region of metadata has room. */
+void safefetch_insert(struct safefetch_cache *cache, struct safefetch_range *prev,
+		      unsigned long addr, size_t size, u8 *data)
+{
+	safefetch_link(cache, prev, addr, size, data);
+	if (unlikely(cache->has_sites)) {
+		prev->next->site[0] = cache->site;
+		cache->meta.pos += sizeof(cache->site);
+	}
+	if (!RB_EMPTY_ROOT(&cache->tree))
+		index_next(cache, prev);
+}
+
+/* The same, or let @prev grow. A pinned page may happen to follow the window in memory. */
+void safefetch_record(struct safefetch_cache *cache, struct safefetch_range *prev,
+		      unsigned long addr, size_t size, u8 *data)
+{
+	if (safefetch_continues(prev, addr, data) && prev != cache->open &&
+	    !(cache->has_sites && memcmp(prev->site, &cache->site, sizeof(cache->site))))
+		prev->end += size;
+	else
+		safefetch_insert(cache, prev, addr, size, data);
+}
+
 /*
  * Join the ranges that a fetch has just spanned, so that the next fetch of those
  * bytes is a perfect hit. This only saves time, and so is left undone where it
@@ -70,10 +111,12 @@ void safefetch_defragment(struct safefetch_cache *cache, unsigned long addr, siz
 	unsigned long end = addr + size;
 	u8 *data = cache->data.pos;
 
-	for (range = first; range->start < end; range = range->next) {
-		if (safefetch_is_seal(range->data) ||
+	for (range = first; range->start < end; range = range->next)
+		if (safefetch_is_seal(range->data) || range == cache->open ||
 		    range->end - first->start > safefetch_room(&cache->data))
 			return;
+
+	for (range = first; range->start < end; range = range->next) {
 		/* User space chooses the offset of this store: resolve its bound first. */
 		barrier_nospec();
 		memcpy(data + (range->start - first->start), range->data,

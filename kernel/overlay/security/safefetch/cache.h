@@ -10,11 +10,13 @@
 #include <linux/rbtree_types.h>
 #include <linux/safefetch.h>
 #include <linux/sizes.h>
+#include <linux/uaccess.h>
 
-/* From this size on, a payload is worth a pin or a seal rather than a copy. */
-#define SAFEFETCH_BULK		512
-/* A scope pins no more than this, so that a long write lets go of its pages. */
-#define SAFEFETCH_MAX_PINNED	SZ_1M
+/* A bit of the task's state that only the cache knows: it is more than a log. See quick.h. */
+#define SAFEFETCH_LISTED	BIT(15)
+
+/* Any scope may hold this much. For more, see safefetch_allowance(). */
+#define SAFEFETCH_MIN_ALLOWANCE	SZ_64K
 /* The cache and the first buffer of each region share a page. */
 #define SAFEFETCH_HEAD_META	1536
 #define SAFEFETCH_HEAD_DATA	2048
@@ -29,17 +31,21 @@ struct safefetch_range {
 	unsigned long start, end;
 	struct safefetch_range *next;	/* at the next higher address */
 	u8 *data;			/* the bytes, or a seal if they were not kept */
+	u64 digest;			/* of the bytes, under SAFEFETCH_SEAL_DIGEST */
 	struct rb_node node;		/* if there is a tree */
 	struct safefetch_site site[];	/* who fetched them, if the cache has sites */
 };
 
-/* Fetching a sealed range fails, except to retry a copy to the page cache. */
-#define SAFEFETCH_SEAL			((u8 *)1)
-#define SAFEFETCH_SEAL_PAGE_CACHE	((u8 *)2)
+/* Fetching a sealed range again fails, */
+#define SAFEFETCH_SEAL		((u8 *)1)
+/* or fails unless it is as a payload that repeats or is retried, */
+#define SAFEFETCH_SEAL_PAYLOAD	((u8 *)2)
+/* or fails if the bytes have changed. */
+#define SAFEFETCH_SEAL_DIGEST	((u8 *)3)
 
 static inline bool safefetch_is_seal(const u8 *data)
 {
-	return (unsigned long)data <= (unsigned long)SAFEFETCH_SEAL_PAGE_CACHE;
+	return (unsigned long)data <= (unsigned long)SAFEFETCH_SEAL_DIGEST;
 }
 
 /* A reference to a folio that some range's data points into. */
@@ -67,9 +73,9 @@ struct safefetch_stats {
 };
 
 /*
- * The fetches of the current scope. Most scopes end without touching this: the
- * next one's first fetch calls safefetch_reset(). Whatever changes a field that
- * is not reset there sets SAFEFETCH_GROWN, and safefetch_release() restores it.
+ * The fetches of the current scope. Most scopes end by wiping their bytes, and the
+ * next one sets the fields of safefetch_reset() as it needs them. Whatever changes
+ * another field sets SAFEFETCH_GROWN, and the end of the scope restores it.
  */
 struct safefetch_cache {
 	struct safefetch_range *finger;	/* last added or found; searches start here */
@@ -80,8 +86,11 @@ struct safefetch_cache {
 	struct rb_root tree;		/* indexes the list once that is long */
 	void **buffers;			/* all but the head, linked by their first words */
 	struct safefetch_pin *pins;	/* the newest first */
-	size_t allocated, pinned;	/* bytes in those two */
-	bool no_data;			/* an allocation for data has failed for good */
+	u8 *window;			/* see digest.c */
+	struct safefetch_range *open;	/* the range whose bytes are in the window */
+	size_t allocated, pinned;	/* bytes in the buffers and the window, and in pins */
+	unsigned int nr_stale;		/* see stale.c */
+	bool no_data, no_window;	/* an allocation of that kind has failed for good */
 	bool has_sites;			/* each range is followed by its site */
 	struct safefetch_site site;	/* of the fetch in progress, if so */
 	struct safefetch_stats stats;	/* valid in a watched scope */
@@ -93,27 +102,47 @@ struct safefetch_cache {
 
 /* control.c */
 extern bool safefetch_detect;
+extern unsigned int safefetch_keep_kb;
 extern unsigned int safefetch_limit_kb;
 extern unsigned int safefetch_tree_threshold;
 extern unsigned int safefetch_zero_copy;
-extern atomic_long_t safefetch_nr_sealed, safefetch_nr_refused, safefetch_nr_changed;
+extern atomic_long_t safefetch_nr_sealed, safefetch_nr_refused;
+extern atomic_long_t safefetch_nr_changed, safefetch_nr_interrupted;
 
 /* cache.c */
 extern struct safefetch_range safefetch_list_end;
 struct safefetch_range *safefetch_search(struct safefetch_cache *cache, unsigned long addr);
-void safefetch_index(struct safefetch_cache *cache, struct safefetch_range *prev);
+void safefetch_list_log(struct safefetch_cache *cache);
+void safefetch_insert(struct safefetch_cache *cache, struct safefetch_range *prev,
+		      unsigned long addr, size_t size, u8 *data);
+void safefetch_record(struct safefetch_cache *cache, struct safefetch_range *prev,
+		      unsigned long addr, size_t size, u8 *data);
 void safefetch_defragment(struct safefetch_cache *cache, unsigned long addr, size_t size);
+
+/* digest.c */
+size_t safefetch_digest_miss(struct safefetch_cache *cache, struct safefetch_range *prev,
+			     u8 *dst, const u8 __user *src, unsigned long addr, size_t size);
+int safefetch_reopen(struct safefetch_cache *cache, struct safefetch_range *range,
+		     const u8 __user *src);
 
 /* memory.c */
 struct safefetch_cache *safefetch_alloc(void);
-bool safefetch_grow(struct safefetch_cache *cache, struct safefetch_region *region);
+size_t safefetch_allowance(void);
+bool safefetch_grow_meta(struct safefetch_cache *cache);
+bool safefetch_grow_data(struct safefetch_cache *cache);
+bool safefetch_may_digest(struct safefetch_cache *cache);
 bool safefetch_charge(struct safefetch_pin *pin);
-void safefetch_release(struct safefetch_cache *cache);
+
+/* stale.c */
+int safefetch_compare(const u8 *kept, const u8 __user *src, size_t size);
+bool safefetch_check_replay(struct safefetch_cache *cache, const u8 *kept, const u8 __user *src,
+			    size_t size);
 
 /* watch.c */
 int safefetch_watch(void);
 void safefetch_unwatch(void);
 void safefetch_watch_open(struct safefetch_cache *cache);
+void safefetch_watch_end(struct safefetch_cache *cache, bool whole_call);
 void safefetch_watch_site(struct safefetch_cache *cache, unsigned long ip);
 void safefetch_watch_hit(struct safefetch_cache *cache, const struct safefetch_range *range,
 			 const u8 __user *src, unsigned long addr, size_t size);
@@ -129,6 +158,17 @@ static __always_inline size_t safefetch_room(const struct safefetch_region *regi
 	return region->end - region->pos;
 }
 
+static __always_inline size_t safefetch_held(const struct safefetch_cache *cache)
+{
+	return cache->allocated + cache->pinned;
+}
+
+/* Returns how many bytes were read. */
+static __always_inline size_t safefetch_read(u8 *dst, const u8 __user *src, size_t size)
+{
+	return size - raw_copy_from_user_live(dst, src, size);
+}
+
 /* Whether there is room for all that one fetch into a gap can add to the metadata. */
 static __always_inline bool safefetch_has_meta(const struct safefetch_cache *cache)
 {
@@ -138,7 +178,6 @@ static __always_inline bool safefetch_has_meta(const struct safefetch_cache *cac
 
 static __always_inline void safefetch_reset(struct safefetch_cache *cache)
 {
-	safefetch_state() |= SAFEFETCH_USED;
 	cache->finger = &cache->list;
 	cache->list.next = &safefetch_list_end;
 	cache->nr_ranges = 0;
@@ -190,10 +229,12 @@ static __always_inline void safefetch_add(struct safefetch_cache *cache,
 					  struct safefetch_range *prev,
 					  unsigned long addr, size_t size, u8 *data)
 {
-	if (safefetch_continues(prev, addr, data))
+	if (safefetch_continues(prev, addr, data)) {
 		prev->end += size;
-	else
+		cache->finger = prev;
+	} else {
 		safefetch_link(cache, prev, addr, size, data);
+	}
 }
 
 #endif /* _SECURITY_SAFEFETCH_CACHE_H */

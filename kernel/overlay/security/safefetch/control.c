@@ -16,11 +16,13 @@ EXPORT_SYMBOL(safefetch_key);
 static char mode[sizeof("detect")] __ro_after_init = "on";
 bool safefetch_detect __ro_after_init;
 
+unsigned int safefetch_keep_kb __read_mostly = 256;
 unsigned int safefetch_limit_kb __read_mostly = SZ_64M / SZ_1K;
 unsigned int safefetch_tree_threshold __read_mostly = 63;
 unsigned int safefetch_zero_copy __read_mostly = 1;
 
-atomic_long_t safefetch_nr_sealed, safefetch_nr_refused, safefetch_nr_changed;
+atomic_long_t safefetch_nr_sealed, safefetch_nr_refused;
+atomic_long_t safefetch_nr_changed, safefetch_nr_interrupted;
 
 static int __init parse_mode(char *arg)
 {
@@ -36,6 +38,7 @@ __setup("safefetch=", parse_mode);
 
 /* Any lower, and exec would fail: root could not even raise the limit again. */
 static const unsigned int min_limit_kb = 256;
+static const unsigned int min_keep_kb = SAFEFETCH_MIN_ALLOWANCE / SZ_1K;
 
 #define SETTING(name, low, high) {						\
 	.procname = #name, .data = &safefetch_##name, .maxlen = sizeof(int),	\
@@ -49,12 +52,14 @@ static const unsigned int min_limit_kb = 256;
 static const struct ctl_table sysctls[] = {
 	{ .procname = "mode", .data = mode, .maxlen = sizeof(mode),
 	  .mode = 0444, .proc_handler = proc_dostring },
+	SETTING(keep_kb, &min_keep_kb, SYSCTL_INT_MAX),
 	SETTING(limit_kb, &min_limit_kb, SYSCTL_INT_MAX),
 	SETTING(tree_threshold, SYSCTL_ZERO, SYSCTL_INT_MAX),
 	SETTING(zero_copy, SYSCTL_ZERO, SYSCTL_ONE),
 	COUNTER(sealed),
 	COUNTER(refused),
 	COUNTER(changed),
+	COUNTER(interrupted),
 };
 
 /* No task has user memory yet, so none is between two tests of the key. */

@@ -9,6 +9,7 @@
 #include <linux/minmax.h>
 #include <linux/string.h>
 #include <linux/uaccess.h>
+#include <linux/unaligned.h>
 #include <asm/word-at-a-time.h>
 
 #include "quick.h"
@@ -28,6 +29,14 @@ static size_t length(const unsigned long *words)
 	return i * sizeof(*words) + find_zero(bits);
 }
 
+/* Only a tracer wants to know @ip, and safefetch_copy() is quicker. */
+static size_t fetch_chunk(char *chunk, const char __user *src, size_t size, unsigned long ip)
+{
+	if (unlikely(safefetch_state() & SAFEFETCH_WATCHED))
+		return safefetch_fetch(chunk, src, size, ip);
+	return safefetch_copy(chunk, src, size);
+}
+
 /* As strncpy_from_user(), but @dst may be NULL. */
 static long fetch_string(char *dst, const char __user *src, long count, unsigned long ip)
 {
@@ -43,11 +52,13 @@ static long fetch_string(char *dst, const char __user *src, long count, unsigned
 		if (len)
 			size = min(size, len);
 
-		got = size - safefetch_fetch(chunk, src + done, size, ip);
+		got = size - fetch_chunk(chunk, src + done, size, ip);
 		memset(chunk + got, 0, sizeof(long));
 		len = length(words);
 		if (dst)
 			memcpy(dst + done, chunk, min(len + 1, got));
+		/* The string may be a password. */
+		memzero_explicit(chunk, got);
 		if (len < got)
 			return done + len;
 		if (got < size)
@@ -68,6 +79,15 @@ long safefetch_strnlen(const char __user *src, long count)
 	return len < 0 ? 0 : len + 1;
 }
 
+static noinline long refetch_string(char *dst, const char __user *src, long count, long len,
+				    unsigned long ip)
+{
+	if (!__safefetch_active())
+		return len;
+	memset(dst, 0, len < 0 ? count : min(len + 1, count));
+	return fetch_string(dst, src, count, ip);
+}
+
 /*
  * As a scope's first fetch, strncpy_from_user() has copied @src to @dst and is
  * about to return @len. Nobody has seen the string yet: keep it if that is quick,
@@ -75,20 +95,20 @@ long safefetch_strnlen(const char __user *src, long count)
  */
 long safefetch_first_string(char *dst, const char __user *src, long count, long len)
 {
-	unsigned long addr = (unsigned long)untagged_addr(src);
 	struct safefetch_cache *cache = current->safefetch;
-	size_t size = len < 0 ? count : min(len + 1, count);
+	long i;
 
-	if (likely(len >= 0 && size <= SAFEFETCH_HEAD_DATA && quick_is_first(cache))) {
-		quick_record_first(cache, addr, size);
-		memcpy(cache->head_data, dst, size);
-		return len;
-	}
+	/* The word that has the NUL must lie within @dst, and within the head. */
+	if (unlikely((unsigned long)len >= SAFEFETCH_HEAD_DATA ||
+		     round_up(len + 1, sizeof(long)) > count ||
+		     quick_state() != QUICK_EMPTY || !cache))
+		return refetch_string(dst, src, count, len, _RET_IP_);
 
-	if (!__safefetch_active())
-		return len;
-	memset(dst, 0, size);
-	return fetch_string(dst, src, count, _RET_IP_);
+	safefetch_state() |= SAFEFETCH_USED;
+	log_start(cache, (unsigned long)untagged_addr(src), len + 1);
+	for (i = 0; i <= len; i += sizeof(long))
+		*(long *)(cache->head_data + i) = get_unaligned((long *)(dst + i));
+	return len;
 }
 
 int safefetch_check_zeroed(const void __user *src, size_t size)

@@ -4,12 +4,9 @@
  * fetches take the slow path. The quick one has no test for any of this.
  */
 #include <linux/compat.h>
-#include <linux/minmax.h>
-#include <linux/nospec.h>
 #include <linux/sched/task_stack.h>
 #include <linux/stacktrace.h>
 #include <linux/string.h>
-#include <linux/uaccess.h>
 #include <asm/syscall.h>
 
 #include "cache.h"
@@ -63,25 +60,6 @@ void safefetch_watch_site(struct safefetch_cache *cache, unsigned long ip)
 		cache->site.ip[n] = stack[i + n];
 }
 
-/* Bytes that can no longer be read do not count as changed. */
-static bool has_changed(const u8 *kept, const u8 __user *src, size_t size)
-{
-	size_t done, n;
-	u8 now[64];
-
-	/* As in hit(), only branches have bounded the offset of @kept. */
-	barrier_nospec();
-	for (done = 0; done < size; done += n) {
-		n = min(size - done, sizeof(now));
-		n -= raw_copy_from_user_live(now, src + done, n);
-		if (!n)
-			break;
-		if (memcmp(now, kept + done, n))
-			return true;
-	}
-	return false;
-}
-
 void safefetch_watch_hit(struct safefetch_cache *cache, const struct safefetch_range *range,
 			 const u8 __user *src, unsigned long addr, size_t size)
 {
@@ -91,13 +69,14 @@ void safefetch_watch_hit(struct safefetch_cache *cache, const struct safefetch_r
 	}
 
 	trace_safefetch_refetch(cache, range->site, addr, size);
-	if (safefetch_detect && has_changed(range->data + (addr - range->start), src, size)) {
+	if (safefetch_detect &&
+	    safefetch_compare(range->data + (addr - range->start), src, size) == -ESTALE) {
 		atomic_long_inc(&safefetch_nr_changed);
 		trace_safefetch_changed(cache, range->site, addr, size);
 	}
 }
 
-static noinline void report_scope(struct safefetch_cache *cache, bool whole_call)
+void safefetch_watch_end(struct safefetch_cache *cache, bool whole_call)
 {
 	struct safefetch_stats stats;
 
@@ -111,15 +90,4 @@ static noinline void report_scope(struct safefetch_cache *cache, bool whole_call
 		return;
 	}
 	trace_safefetch_scope(&stats, whole_call);
-}
-
-/* The end of a scope that is watched, or whose cache has grown. */
-void __safefetch_end(bool whole_call)
-{
-	/* The caller resets the state. Until then, a tracer must not fetch into the cache. */
-	safefetch_state() += SAFEFETCH_PAUSE;
-	if (safefetch_state() & SAFEFETCH_WATCHED)
-		report_scope(current->safefetch, whole_call);
-	if (safefetch_state() & SAFEFETCH_GROWN)
-		safefetch_release(current->safefetch);
 }

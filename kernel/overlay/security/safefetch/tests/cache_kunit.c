@@ -23,6 +23,8 @@ struct shape {
 	unsigned int max_size;
 	unsigned int threshold;
 	unsigned int limit_kb;	/* if set, it is reached and fetches may fail */
+	bool digests;		/* there is no memory for bytes beyond the head */
+	bool constant;		/* user memory does not change within a scope */
 };
 
 static const struct shape shapes[] = {
@@ -34,6 +36,8 @@ static const struct shape shapes[] = {
 	{ "large",		12,	20,	ARENA,	3 * PAGE_SIZE, 3 },
 	{ "few bytes",		12,	60,	ARENA,	2048,	15, 24 },
 	{ "few ranges",		6,	500,	ARENA,	24,	15, 8 },
+	{ "digests",		12,	60,	ARENA,	2048,	15, .digests = true },
+	{ "constant digests",	12,	60,	ARENA,	2048,	15, .digests = true, .constant = true },
 };
 
 KUNIT_ARRAY_PARAM_DESC(shapes, shapes, name);
@@ -44,7 +48,7 @@ struct model {
 	struct rnd_state rnd;
 	u8 __user *arena;
 	unsigned int limit_kb, threshold;	/* to restore */
-	unsigned int replayed, failed, trees;
+	unsigned int replayed, failed, trees, windows;
 	u8 live[ARENA];
 	u8 first[ARENA];
 	bool fetched[ARENA];
@@ -54,6 +58,11 @@ struct model {
 static u32 below(struct model *m, u32 bound)
 {
 	return prandom_u32_state(&m->rnd) % bound;
+}
+
+static bool may_fail(const struct shape *shape)
+{
+	return shape->limit_kb || (shape->digests && !shape->constant);
 }
 
 static u8 expected(const struct model *m, size_t at)
@@ -104,7 +113,7 @@ static bool copy(struct model *m, size_t at, size_t size, bool staged)
 
 	if (done != min(size, ARENA - at)) {
 		m->failed++;
-		if (!m->shape->limit_kb || done > ARENA - at)
+		if (!may_fail(m->shape) || done > ARENA - at)
 			return false;
 	}
 	return saw(m, at, m->buf, done);
@@ -171,14 +180,15 @@ static bool take_step(struct model *m)
 	size_t size = 1 + below(m, m->shape->max_size);
 
 	/* Only copies say how far they got before a refusal. */
-	switch (below(m, m->shape->limit_kb ? 4 : 7)) {
+	switch (below(m, may_fail(m->shape) ? 4 : 7)) {
 	case 0:
 	case 1:
-		return scribble(m, at, 4 * size);
+		return m->shape->constant || scribble(m, at, 4 * size);
 	case 2:
 		return copy(m, at, size, false);
 	case 3:
-		return copy(m, at, min(size, PAGE_SIZE), true);
+		/* A payload gets no digest. */
+		return copy(m, at, min(size, PAGE_SIZE), !m->shape->digests);
 	case 4:
 		return word(m, at);
 	case 5:
@@ -186,6 +196,13 @@ static bool take_step(struct model *m)
 	default:
 		return zeroed(m, at, size);
 	}
+}
+
+static struct safefetch_cache *listed_cache(void)
+{
+	if (!(safefetch_state() & SAFEFETCH_LISTED))
+		safefetch_list_log(current->safefetch);
+	return current->safefetch;
 }
 
 /* The list is sorted, the tree agrees, and together they hold just what was fetched. */
@@ -202,6 +219,7 @@ static bool is_sound(struct model *m, struct safefetch_cache *cache)
 		bytes += range->end - range->start;
 		ranges++;
 	}
+	m->windows += !!cache->window;
 	m->trees += !RB_EMPTY_ROOT(&cache->tree);
 	for (at = 0; at < ARENA; at++)
 		bytes -= m->fetched[at];
@@ -217,11 +235,17 @@ static unsigned int run_scope(struct model *m)
 	unsigned int step;
 
 	memset(m->fetched, 0, sizeof(m->fetched));
+	if (m->shape->digests) {
+		if (!copy(m, 0, 1, false))
+			return 0;
+		safefetch_state() |= SAFEFETCH_GROWN;
+		current->safefetch->no_data = true;
+	}
 	for (step = 0; step < m->shape->steps; step++)
 		if (!take_step(m))
 			return step;
 	if (safefetch_state() & SAFEFETCH_USED)
-		KUNIT_EXPECT_TRUE(m->test, is_sound(m, current->safefetch));
+		KUNIT_EXPECT_TRUE(m->test, is_sound(m, listed_cache()));
 	return step;
 }
 
@@ -240,14 +264,18 @@ static void agrees_with_byte_map(struct kunit *test)
 		KUNIT_ASSERT_TRUE(test, scribble(m, ARENA - shape->window, shape->window));
 		steps = safefetch_request(run_scope(m));
 		KUNIT_ASSERT_EQ_MSG(test, steps, shape->steps, "with seed %u", seed);
-		if (current->safefetch)
-			KUNIT_ASSERT_EQ(test, current->safefetch->allocated +
-					current->safefetch->pinned, 0);
+		if (!current->safefetch)
+			continue;
+		KUNIT_ASSERT_EQ(test, safefetch_held(current->safefetch), 0);
+		KUNIT_ASSERT_TRUE(test, mem_is_zero(current->safefetch->head_data,
+						    SAFEFETCH_HEAD_DATA));
 	}
 
 	/* The run has been where its shape is meant to take it. */
-	KUNIT_EXPECT_GT(test, m->replayed, 0);
-	KUNIT_EXPECT_EQ(test, !!m->failed, !!shape->limit_kb);
+	KUNIT_EXPECT_EQ(test, !m->replayed, shape->constant);
+	KUNIT_EXPECT_EQ(test, !!m->failed, may_fail(shape));
+	if (shape->digests)
+		KUNIT_EXPECT_GT(test, m->windows, 0);
 	if (shape->threshold <= 15)
 		KUNIT_EXPECT_GT(test, m->trees, 0);
 	if (shape->threshold == INT_MAX)
@@ -260,9 +288,9 @@ static int join_pieces(struct model *m)
 
 	for (at = 0; at < 64; at += 16)
 		KUNIT_EXPECT_TRUE(m->test, copy(m, at, 8, false));
-	KUNIT_EXPECT_EQ(m->test, current->safefetch->nr_ranges, 4);
+	KUNIT_EXPECT_EQ(m->test, listed_cache()->nr_ranges, 4);
 	KUNIT_EXPECT_TRUE(m->test, scribble(m, 0, 64) && copy(m, 4, 48, false));
-	KUNIT_EXPECT_EQ(m->test, current->safefetch->nr_ranges, 1);
+	KUNIT_EXPECT_EQ(m->test, listed_cache()->nr_ranges, 1);
 	KUNIT_EXPECT_TRUE(m->test, scribble(m, 0, 64) && copy(m, 0, 64, false));
 	return 0;
 }

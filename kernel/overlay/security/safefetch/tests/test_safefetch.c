@@ -127,6 +127,51 @@ static int wait_for_change(const u32 __user *counter, bool sleep)
 	return 0;
 }
 
+/* The device has already sent its one wake-up. */
+static int poll_word(const u32 __user *word, bool sleep)
+{
+	u32 value;
+
+	for (;;) {
+		if (get_user(value, word))
+			return -EFAULT;
+		if (value)
+			return 0;
+		if (sleep ? signal_pending(current) : fatal_signal_pending(current))
+			return -ERESTARTSYS;
+		if (sleep && !schedule_timeout_interruptible(60 * HZ))
+			return -ETIME;
+		cond_resched();
+	}
+}
+
+/* As the #VC handler of an SEV guest does. */
+static int read_kernel_address(u64 *variable)
+{
+	const u64 __user *src = (__force const u64 __user *)variable;
+	int wrong = 0;
+	u64 i, seen;
+
+	for (i = 1; i <= 3; i++) {
+		WRITE_ONCE(*variable, i);
+		wrong += __get_user(seen, src) || seen != i;
+		wrong += __copy_from_user(&seen, src, sizeof(seen)) || seen != i;
+		scoped_guard(safefetch_pause)
+			wrong += __get_user(seen, src) || seen != i;
+		wrong += get_user(seen, src) != -EFAULT;
+	}
+	return wrong;
+}
+
+static int count_residue(const struct safefetch_cache *cache)
+{
+	int count = 0, i;
+
+	for (i = 0; cache && i < SAFEFETCH_HEAD_DATA; i++)
+		count += !!cache->head_data[i];
+	return count;
+}
+
 static noinline long take_step(const struct sf_step *step, void *buf)
 {
 	void __user *src = u64_to_user_ptr(step->addr);
@@ -182,6 +227,13 @@ static noinline long take_step(const struct sf_step *step, void *buf)
 	case SF_SPIN:
 	case SF_SLEEP:
 		return wait_for_change(src, step->op == SF_SLEEP);
+	case SF_POLL:
+	case SF_POLL_BUSY:
+		return poll_word(src, step->op == SF_POLL);
+	case SF_KERNEL_ADDRESS:
+		return read_kernel_address(buf);
+	case SF_RESIDUE:
+		return count_residue(current->safefetch);
 	default:
 		return -EINVAL;
 	}
@@ -193,6 +245,7 @@ static long test_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 	unsigned int steps = cmd ^ SF_RUN(0);
 	void *buf = file->private_data;
 	struct sf_step step;
+	long result;
 
 	if (steps > SF_MAX_STEPS)
 		return -ENOTTY;
@@ -203,7 +256,10 @@ static long test_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 			return -EFAULT;
 		if (step.size > SF_MAX_SIZE)
 			return -E2BIG;
-		if (put_user(take_step(&step, buf), &next->result))
+		result = take_step(&step, buf);
+		if (result == -ERESTARTSYS)
+			return result;
+		if (put_user(result, &next->result))
 			return -EFAULT;
 		if (step.out && step.op < SF_FILL &&
 		    copy_to_user(u64_to_user_ptr(step.out), buf, step.size))

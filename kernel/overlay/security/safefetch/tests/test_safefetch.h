@@ -37,6 +37,12 @@ enum sf_op {
 	SF_FILL,		/* write size bytes of value out to addr */
 	SF_SPIN,		/* wait until the __u32 at addr has grown by 2 */
 	SF_SLEEP,		/* the same, asleep */
+	/* These poll the __u32 at addr until it is not 0, as a driver that is not exempt. */
+	SF_POLL,		/* asleep until a signal comes; -ETIME after a minute */
+	SF_POLL_BUSY,		/* awake, and deaf to signals that do not kill */
+	/* These check the kernel, and take no address. */
+	SF_KERNEL_ADDRESS,	/* how many unchecked reads of a kernel variable went wrong */
+	SF_RESIDUE,		/* how many bytes of earlier calls the cache still holds */
 };
 
 struct sf_step {

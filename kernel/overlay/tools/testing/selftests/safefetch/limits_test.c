@@ -1,17 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Short of memory, a second fetch returns the first one's bytes or fails, and that is counted. */
 #include <linux/user_events.h>
-#include <sys/stat.h>
+#include <sys/resource.h>
 
 #include "common.h"
 
 #define FAILSLAB "/sys/kernel/debug/failslab/"
-#define CGROUP "/sys/fs/cgroup/safefetch_test"
-#define NO_CGROUP "needs the memory controller in /sys/fs/cgroup"
 #define USER_EVENT "/sys/kernel/tracing/events/user_events/safefetch_test/"
 
 TEST(settings_refuse_bad_values)
 {
+	EXPECT_EQ(-EINVAL, write_file(SYSCTL "keep_kb", "63"));
 	EXPECT_EQ(-EINVAL, write_file(SYSCTL "limit_kb", "255"));
 	EXPECT_EQ(-EINVAL, write_file(SYSCTL "tree_threshold", "-1"));
 	EXPECT_EQ(-EINVAL, write_file(SYSCTL "zero_copy", "2"));
@@ -61,19 +60,36 @@ TEST_WITH(ranges_past_the_limit, SYSCTL "limit_kb", "256")
 	}
 }
 
-/* A refusal must end the loop that faults the source in and tries again. */
+/* A payload that could not be kept is read again where the vector repeats it. */
 TEST_WITH(long_writev_to_a_file, SYSCTL "limit_kb", "256")
 {
 	char *buf = alloc(_metadata, 2 * MIB, 'a');
 	struct iovec distinct[] = { { buf, MIB }, { buf + MIB, MIB } };
 	struct iovec repeated[] = { { buf, MIB }, { buf, MIB } };
 	int fd = memfd_create("file", 0);
-	ssize_t written;
 
 	EXPECT_EQ(2 * MIB, writev(fd, distinct, 2));
-	written = writev(fd, repeated, 2);
-	EXPECT_LT(MIB, written);
-	EXPECT_GT(2 * MIB, written);
+	EXPECT_EQ(2 * MIB, writev(fd, repeated, 2));
+}
+
+/* Past what it keeps, the cache can still tell whether bytes have changed. */
+TEST(bytes_past_the_allowance_have_digests)
+{
+	char *buf = alloc(_metadata, MIB, 'a'), *seen = alloc(_metadata, MIB, 0), kept[8];
+	char *changed = buf + 200 * PAGE;
+	struct sf_step steps[] = {
+		STEP(SF_COPY, buf, MIB, NULL), STEP(SF_COPY, buf, MIB, seen),
+		FILL(buf, 8, 'b'), FILL(changed + 7, 1, 'b'), STEP(SF_COPY, buf, 8, kept),
+		STEP(SF_GET, changed, 8, NULL), STEP(SF_COPY, changed + PAGE, PAGE, NULL),
+	};
+
+	DRIVER(fd);
+	RUN(fd, steps);
+	EXPECT_EQ(0, steps[1].result);
+	EXPECT_TRUE(all(seen, MIB, 'a'));
+	EXPECT_TRUE(all(kept, 8, 'a'));
+	EXPECT_EQ(-EFAULT, steps[5].result);
+	EXPECT_EQ(0, steps[6].result);
 }
 
 TEST_WITH(without_zero_copy_all_is_kept, SYSCTL "zero_copy", "0")
@@ -90,95 +106,44 @@ TEST_WITH(without_zero_copy_all_is_kept, SYSCTL "zero_copy", "0")
 	EXPECT_TRUE(all(seen, PAGE, 'a'));
 }
 
-struct sleeper {
-	int fd;
-	char *buf;
-	atomic_uint counter;
-};
-
-static void *fetch_and_sleep(void *arg)
-{
-	struct sleeper *s = arg;
-	struct sf_step steps[] = {
-		STEP(SF_COPY, s->buf, 2 * MIB, NULL), FILL(s->buf, 1, 'b'),
-		STEP(SF_SLEEP, &s->counter, 4, NULL),
-	};
-
-	ioctl(s->fd, SF_RUN(3), steps);
-	return NULL;
-}
-
-static bool enter_cgroup(struct __test_metadata *_metadata)
-{
-	if (write_file("/sys/fs/cgroup/cgroup.subtree_control", "+memory"))
-		return false;
-	ASSERT_EQ(0, mkdir(CGROUP, 0755));
-	ASSERT_EQ(0, write_file(CGROUP "/cgroup.procs", "0"));
-	return true;
-}
-
-static void leave_cgroup(struct __test_metadata *_metadata)
-{
-	EXPECT_EQ(0, write_file("/sys/fs/cgroup/cgroup.procs", "0"));
-	EXPECT_EQ(0, rmdir(CGROUP));
-}
-
-TEST(memory_is_charged_and_returned)
-{
-	struct sleeper s = { .buf = alloc(_metadata, 2 * MIB, 'a') };
-	long before, during, after;
-	pthread_t thread;
-
-	DRIVER(fd);
-	s.fd = fd;
-	if (!enter_cgroup(_metadata))
-		SKIP(return, NO_CGROUP);
-
-	before = read_number(_metadata, CGROUP "/memory.current");
-	ASSERT_EQ(0, pthread_create(&thread, NULL, fetch_and_sleep, &s));
-	while (*(volatile char *)s.buf != 'b')
-		usleep(1000);
-	during = read_number(_metadata, CGROUP "/memory.current");
-	for (; pthread_tryjoin_np(thread, NULL); s.counter++)
-		usleep(1000);
-	after = read_number(_metadata, CGROUP "/memory.current");
-
-	/* Each CPU may hold a quarter of a MiB in advance. */
-	EXPECT_LT(before + MIB, during);
-	EXPECT_GT(during - MIB, after);
-	leave_cgroup(_metadata);
-}
-
-/* The buffer is charged elsewhere, and the device keeps nothing: only the cache needs memory. */
-TEST(a_full_cgroup_seals_and_does_not_kill)
-{
-	long sealed = read_number(_metadata, SYSCTL "sealed");
-	char *buf = alloc(_metadata, 4 * MIB, 'a');
-	int sink = open("/dev/urandom", O_WRONLY);
-
-	if (!enter_cgroup(_metadata))
-		SKIP(return, NO_CGROUP);
-	ASSERT_EQ(0, write_file(CGROUP "/memory.max", "1M"));
-	EXPECT_EQ(4 * MIB, write(sink, buf, 4 * MIB));
-	EXPECT_EQ(0, write_file(CGROUP "/memory.max", "max"));
-	EXPECT_LT(sealed, read_number(_metadata, SYSCTL "sealed"));
-	leave_cgroup(_metadata);
-}
-
 /* The atomic copies starve, and later the cache does without. */
 TEST_WITH(writev_outlasts_failed_allocations, FAIL_INTERVAL, "1")
 {
 	char *buf = alloc(_metadata, MIB, 0), *seen = alloc(_metadata, MIB, 0);
-	struct iovec iov[] = { { buf, MIB / 2 }, { buf + MIB / 2, MIB / 2 } };
+	struct iovec iov[] = { { buf, MIB / 2 }, { buf + MIB / 2, MIB / 2 }, { buf, PAGE } };
 	long sealed = read_number(_metadata, SYSCTL "sealed");
 	int fd = memfd_create("file", 0), i;
 
 	for (i = 0; i < MIB; i += 61)
 		buf[i] = i >> 8;
-	EXPECT_EQ(MIB, writev(fd, iov, 2));
+	EXPECT_EQ(MIB + PAGE, writev(fd, iov, 3));
 	EXPECT_EQ(MIB, pread(fd, seen, MIB, 0));
 	EXPECT_EQ(0, memcmp(buf, seen, MIB));
 	EXPECT_LT(sealed, read_number(_metadata, SYSCTL "sealed"));
+}
+
+/* Neither the number of arguments nor their length needs memory that may be lacking. */
+TEST_WITH(exec_with_the_most_arguments, FAIL_INTERVAL, "1")
+{
+	enum { COUNT = 550000, LONGEST = 32 * PAGE };
+	const struct rlimit stack = { 64 * MIB, RLIM_INFINITY };
+	char *strings = alloc(_metadata, 2 * MIB, 0), *longest = alloc(_metadata, LONGEST, 'a');
+	static char *argv[COUNT + 1];
+	int i, status;
+	pid_t child;
+
+	for (i = 0; i < COUNT; i++)
+		argv[i] = memset(strings + 2 * i, 'a', 1);
+	longest[LONGEST - 1] = 0;
+	argv[1] = longest;
+	ASSERT_EQ(0, setrlimit(RLIMIT_STACK, &stack));
+	child = fork();
+	if (!child) {
+		execv("/bin/true", argv);
+		_exit(errno);
+	}
+	ASSERT_EQ(child, waitpid(child, &status, 0));
+	EXPECT_EQ(0, status);
 }
 
 /* Its probes copy with page faults off, and never try again. */

@@ -131,6 +131,46 @@ TEST(results_at_the_edge_of_memory)
 	}
 }
 
+TEST(unchecked_accessors_take_kernel_addresses)
+{
+	char *buf = alloc(_metadata, PAGE, 'a');
+	struct sf_step first[] = { STEP(SF_KERNEL_ADDRESS, NULL, 0, NULL) };
+	struct sf_step later[] = { STEP(SF_GET, buf, 4, NULL), first[0] };
+
+	DRIVER(fd);
+	RUN(fd, first);
+	RUN(fd, later);
+	EXPECT_EQ(0, first[0].result);
+	EXPECT_EQ(0, later[1].result);
+}
+
+/* The quick copy moves words of each size, and may meet a fault at any of them. */
+TEST(short_copies_of_each_size)
+{
+	char *buf = alloc(_metadata, PAGE, 0), *end = buf + PAGE, saved[64], seen[2][64];
+	int size, later, i;
+
+	DRIVER(fd);
+	for (size = 1; size < 64; size++) {
+		for (later = 0; later < 2; later++) {
+			char *src = end - size;
+			struct sf_step steps[] = {
+				STEP(SF_COPY, buf, later, NULL), STEP(SF_COPY, src, size + 1, seen[0]),
+				FILL(src, size, 'b'), STEP(SF_COPY, src, size, seen[1]),
+			};
+
+			for (i = 0; i < 2; i++, steps[1].size--) {
+				for (int at = 0; at < size; at++)
+					src[at] = saved[at] = 128 + at;
+				RUN(fd, steps);
+				EXPECT_EQ(i ? 0 : -EFAULT, steps[1].result);
+				EXPECT_EQ(0, memcmp(saved, seen[0], size));
+				EXPECT_EQ(0, memcmp(PROTECTED ? saved : src, seen[1], size));
+			}
+		}
+	}
+}
+
 TEST(negative_iovec_length)
 {
 	struct iovec iov[2] = { { iov, 1 }, { iov, -1 } };

@@ -107,4 +107,21 @@ TEST(scope_adds_up)
 		     event + strlen(call));
 }
 
+/* Segments that do not overlap are not copied again, in whatever order they come. */
+TEST(scattered_writev_is_copied_once)
+{
+	char *buf = alloc(_metadata, 4 * PAGE, 'a'), *event, expected[32];
+	struct iovec iov[] = { { buf, PAGE }, { buf + 3 * PAGE, PAGE }, { buf + PAGE, 2 * PAGE } };
+	int fd = memfd_create("file", 0);
+
+	start_trace(_metadata, "safefetch_scope");
+	EXPECT_EQ(4 * PAGE, writev(fd, iov, 3));
+	sprintf(expected, "nr=%d ", SYS_writev);
+	event = end_trace(_metadata, expected);
+	ASSERT_NE(NULL, event);
+	sprintf(expected, " copied=%zu ", sizeof(iov));
+	EXPECT_NE(NULL, strstr(event, expected))
+		TH_LOG("%s", event);
+}
+
 TEST_HARNESS_MAIN
