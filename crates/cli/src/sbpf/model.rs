@@ -63,7 +63,8 @@ fn rights(path: &Path) -> Result<Option<&'static str>> {
             return Ok(Some(rights));
         };
         match error.kind() {
-            Kind::Os(libc::EACCES) => {}
+            // The second is for a frozen model.
+            Kind::Os(libc::EACCES | libc::EPERM) => {}
             Kind::Damaged | Kind::Invalid | Kind::Os(libc::ENOENT) => return Ok(None),
             _ => return Err(error.into()),
         }

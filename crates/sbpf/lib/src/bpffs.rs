@@ -6,7 +6,7 @@ use std::ffi::CString;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{io, mem};
 
@@ -70,7 +70,12 @@ fn mount(folder: &Path) -> io::Result<()> {
     make_folders(folder)?;
     // A second mount would hide the models of the first. A forked child would keep the lock.
     let _guard = NoFork::new();
-    let lock = File::open(folder)?;
+    // Not the folder itself, which any user could open and keep locked.
+    let lock = File::options()
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .open(folder.with_extension("lock"))?;
     // SAFETY: flock() takes two integers.
     check(unsafe { libc::flock(lock.as_raw_fd(), libc::LOCK_EX) })?;
     if is_bpffs(folder)? {
@@ -80,6 +85,19 @@ fn mount(folder: &Path) -> io::Result<()> {
     let (bpf, flags) = (c"bpf".as_ptr(), libc::MS_NOSUID);
     // SAFETY: all four pointers are to C strings.
     check(unsafe { libc::mount(bpf, folder.as_ptr(), bpf, flags, options.as_ptr().cast()) })
+}
+
+/// [`MODEL_FOLDER`], unless a user could have planted a model there, as after a plain
+/// `mount -t bpf`.
+fn trusted_folder() -> Result<&'static Path> {
+    let others_write = libc::S_IWGRP | libc::S_IWOTH;
+    match fs::metadata(MODEL_FOLDER) {
+        Ok(folder) if folder.uid() != 0 || folder.mode() & others_write != 0 => Err(Error::new(
+            Kind::Invalid,
+            format!("{MODEL_FOLDER} must be root's, and only root may write it: give it mode 755"),
+        )),
+        _ => Ok(Path::new(MODEL_FOLDER)),
+    }
 }
 
 /// The place of a model's file.
@@ -97,7 +115,7 @@ impl Name {
             _ if bytes.contains(&0) => "it has a NUL",
             _ if last.contains(&b'.') => "a BPF file system allows no dot in a name",
             _ if last.len() == bytes.len() => {
-                return Ok(Self::at(Path::new(MODEL_FOLDER).join(name)));
+                return Ok(Self::at(trusted_folder()?.join(name)));
             }
             _ => return Ok(Self::at(name.into())),
         };

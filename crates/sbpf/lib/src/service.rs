@@ -39,7 +39,18 @@ impl Predictor {
     /// Opens the model that has this name. Its file's permissions decide, and no capability
     /// is needed.
     pub fn open(name: impl AsRef<Path>, access: Access) -> Result<Self> {
-        Self::on_map(open_map(&Name::new(name.as_ref())?, access)?, access)
+        let name = Name::new(name.as_ref())?;
+        Self::on_map(open_map(&name, access)?, access).map_err(|error| match error.kind() {
+            // Any writer can do that with BPF_MAP_FREEZE, and nothing undoes it.
+            Kind::Os(libc::EPERM) => {
+                let advice = "save it, remove it, and create it again from that file";
+                Error::new(
+                    error.kind(),
+                    format!("the model {:?} is frozen: {advice}", name.path),
+                )
+            }
+            _ => error,
+        })
     }
 
     /// Opens the model for reading and writing. If there is none, this publishes a new one, which

@@ -140,6 +140,43 @@ fn the_modes_are_exact_whatever_the_umask() {
 }
 
 #[test]
+fn a_folder_that_others_can_write_is_not_trusted() {
+    need_cap_bpf!();
+    with_empty_run(|| {
+        Predictor::open_or_create("jit", 0o600).unwrap();
+        assert_eq!(mode("/run/limen/models.lock"), 0o600);
+        fs::set_permissions(MODEL_FOLDER, fs::Permissions::from_mode(0o1777)).unwrap();
+        fails(
+            Predictor::open_or_create("jit", 0o600),
+            Kind::Invalid,
+            "only root",
+        );
+    });
+}
+
+#[test]
+fn a_frozen_model_says_so_and_can_be_saved() {
+    const MAP_FREEZE: u32 = 22;
+    need_cap_bpf!();
+    with_empty_run(|| {
+        let model = Predictor::open_or_create("jit", 0o600).unwrap();
+        model.update(&[1], false).unwrap();
+        let map = model.region().map().unwrap().try_clone_to_owned().unwrap();
+        drop(model);
+        // SAFETY: the command takes only a descriptor.
+        unsafe { limen_bpf::bpf(MAP_FREEZE, &mut map.as_raw_fd()) }.unwrap();
+        fails(
+            Predictor::open("jit", Access::ReadWrite),
+            Kind::Os(libc::EPERM),
+            "frozen",
+        );
+        let reader = Predictor::open("jit", Access::Read).unwrap();
+        assert_eq!(reader.predict(&[1]), Ok(-1));
+        reader.save("/run/saved").unwrap();
+    });
+}
+
+#[test]
 fn an_unlinked_model_stays_with_those_who_have_it() {
     need_cap_bpf!();
     with_empty_run(|| {
