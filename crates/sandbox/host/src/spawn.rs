@@ -56,6 +56,7 @@ const SPARE_DESCRIPTORS: u64 = 16 + MAX_RIGHTS as u64;
 /// No program may give a memory file this name, so the meter knows a region by it.
 pub const REGION_NAME: &str = "limen-region";
 
+const NO_MEMORY_FILES: &str = "cannot make the sandbox's memory files";
 const SEALABLE: MemfdFlags = MemfdFlags::CLOEXEC.union(MemfdFlags::ALLOW_SEALING);
 const FIXED_SIZE: SealFlags = SealFlags::GROW
     .union(SealFlags::SHRINK)
@@ -82,11 +83,15 @@ pub fn executable_file() -> io::Result<OwnedFd> {
     })
 }
 
-fn image_file(image: &[u8]) -> io::Result<OwnedFd> {
-    let mut file = File::from(executable_file()?);
-    file.write_all(image)?;
-    fcntl_add_seals(&file, FIXED_SIZE | SealFlags::WRITE)?;
-    Ok(file.into())
+/// A sealed memory file that holds the image.
+pub fn image_file(image: &[u8]) -> Result<OwnedFd> {
+    let made = without_size_limit(|| {
+        let mut file = File::from(executable_file()?);
+        file.write_all(image)?;
+        fcntl_add_seals(&file, FIXED_SIZE | SealFlags::WRITE)?;
+        Ok(file.into())
+    });
+    made.context(NO_MEMORY_FILES)
 }
 
 /// A memory file of zeroes whose size cannot change.
@@ -185,10 +190,8 @@ struct Handover<'a> {
 }
 
 impl Launch {
-    pub fn new(sandbox: &Sandbox, ruleset: OwnedFd) -> Result<(Self, Shared)> {
-        let (image, shared) = without_size_limit(|| image_file(sandbox.image))
-            .and_then(|image| Ok((image, Shared::new()?)))
-            .context("cannot make the sandbox's memory files")?;
+    pub fn new(sandbox: &Sandbox, image: OwnedFd, ruleset: OwnedFd) -> Result<(Self, Shared)> {
+        let shared = Shared::new().context(NO_MEMORY_FILES)?;
         let variables = sandbox.environment.iter();
         let launch = Self {
             image,

@@ -8,7 +8,7 @@ mod job;
 mod serving;
 mod stragglers;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::{io, panic};
@@ -16,7 +16,7 @@ use std::{io, panic};
 use anyhow::{Context, Result};
 use limen_policy::Policy;
 use limen_policy::fs::tmp::PrivateTmp;
-use rustix::net::RecvFlags;
+use rustix::net::{RecvFlags, Shutdown, shutdown};
 use rustix::process::{Resource, Rlimit, getpid, getrlimit, set_child_subreaper, setrlimit};
 
 use crate::caller::{Caller, Ids};
@@ -136,6 +136,16 @@ unsafe fn start(
     _ = rustix::stdio::dup2_stdin(null);
     _ = rustix::stdio::dup2_stdout(null);
     sandbox.close_descriptors();
+    // Copying the image takes a tenth of the start, so the zygote makes its rules meanwhile.
+    let image = crate::spawn::image_file(sandbox.image).inspect_err(|_| {
+        sys::kill(child, libc::SIGKILL);
+        _ = sys::reap(true);
+    })?;
+    // A zygote that does not get it has said why, or will.
+    if rpc::send(&rpc_socket.0, &[], &[], &[image.as_fd()]).is_err() {
+        _ = shutdown(&rpc_socket.0, Shutdown::Write);
+    }
+    drop(image);
     let Ok(mut first) = rpc::receive(&rpc_socket.0, RecvFlags::empty()) else {
         drop((rpc_socket.0, event_socket.0));
         crate::containment::kill_all(&run.ids, |_| true);

@@ -13,7 +13,7 @@ use limen_protocol::layout::{BUFFER, HANDLES, Region, Setting, TEXT};
 use limen_protocol::startup::Record;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::fcntl_dupfd_cloexec;
-use rustix::net::{Shutdown, shutdown};
+use rustix::net::{RecvFlags, Shutdown, shutdown};
 use rustix::process::{Resource, getrlimit};
 
 use super::Running;
@@ -185,7 +185,13 @@ impl Zygote<'_> {
         )?;
         let narrower = ruleset::for_sandbox(run.is_direct.then_some(&self.policy))?;
 
-        let (mut launch, shared) = Launch::new(self.sandbox, narrower)?;
+        let mut sent =
+            rpc::receive(&rpc_socket, RecvFlags::empty()).context("cannot reach the keeper")?;
+        let image = sent
+            .fds
+            .pop()
+            .context("there is no descriptor left for the library OS")?;
+        let (mut launch, shared) = Launch::new(self.sandbox, image, narrower)?;
         launch.has_terminal = run.terminal.is_some();
         run.foreign_files = self.foreign_files(&handles);
         let region = shared.map().context(
