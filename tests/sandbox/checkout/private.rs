@@ -135,10 +135,13 @@ fn the_next_run_clears_away_a_killed_runs_folders_and_no_others() {
         limen run -- true
         test -d $TMPDIR/limen-run-*/tmp/junk
         kill_all
-        mkdir $TMPDIR/limen-run-unlocked
+        cp -a $TMPDIR/limen-run-* $TMPDIR/limen-run-copy.lock 2>/dev/null || true
+        mkdir $TMPDIR/limen-run-unlocked $TMPDIR/limen-run-mutex.lock
         ln -s $TOP/work $TMPDIR/limen-run-link.lock && touch file
         same '' "$(limen run -- true 2>&1)"
-        same 'limen-run-link.lock limen-run-unlocked file' "$(echo $(ls $TMPDIR; ls))""#
+        chmod -R u+rwx $TMPDIR/limen-run-copy.lock
+        same 'limen-run-copy.lock limen-run-link.lock limen-run-mutex.lock limen-run-unlocked file' \
+            "$(echo $(ls $TMPDIR; ls))""#
     ));
 }
 

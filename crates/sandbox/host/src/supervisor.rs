@@ -108,8 +108,12 @@ unsafe fn supervise(sandbox: &Sandbox, program: &Path, recorder: Option<Recorder
     let broker = broker.start()?;
 
     sandbox.after_fork.iter().for_each(|start| start());
-    tmp.iter().for_each(PrivateTmp::sweep);
-    let relayed = relay(&signals, &ours, keeper, caller.ids.parent);
+    let relayed = std::thread::scope(|scope| {
+        // Signals must not wait for this. Without a thread, it is left to a later run.
+        let sweep = || tmp.iter().for_each(PrivateTmp::sweep);
+        _ = std::thread::Builder::new().spawn_scoped(scope, sweep);
+        relay(&signals, &ours, keeper, caller.ids.parent)
+    });
     let limited = limiter.finish();
     drop(ours);
     let ended = retry_on_intr(|| waitpid(Some(keeper), WaitOptions::empty()));

@@ -1,7 +1,8 @@
 //! Clearing away the private folders of runs whose every process was killed at once.
 //!
-//! A run holds a lock on its outer folder for as long as it lives, and shows that by the folder's
-//! name. So a later run can tell which folders nobody will come back for.
+//! A run holds a lock on its outer folder for as long as it lives. Once it has that, it makes a file
+//! there that is named after the folder's inode. So a later run can tell which folders nobody will
+//! come back for, and takes no copy or namesake for one.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -10,7 +11,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{FlockOperation, Mode, OFlags, RenameFlags, flock, fstat, openat, renameat_with};
+use rustix::fs::{
+    FlockOperation, Mode, OFlags, RenameFlags, Stat, flock, fstat, openat, renameat_with,
+};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::geteuid;
 
@@ -38,15 +41,19 @@ pub(super) fn suffix_in(parent: &Path) -> &'static str {
     }
 }
 
-/// Opens and locks a new outer folder. `None` if another run has cleared it away before that.
-pub(super) fn claim(outer: &Path) -> io::Result<Option<OwnedFd>> {
-    let folder = match open(rustix::fs::CWD, outer.as_os_str().as_bytes()) {
-        Err(Errno::NOENT) => return Ok(None),
-        folder => folder?,
-    };
-    // Where there are no locks, no other run can take one either.
-    _ = retry_on_intr(|| flock(&folder, FlockOperation::LockExclusive));
-    Ok(outer.exists().then_some(folder))
+/// The name of the file that marks an outer folder as a run's.
+fn mark(folder: &Stat) -> String {
+    format!("locked-{}", folder.st_ino)
+}
+
+/// Opens, locks and marks a new outer folder.
+pub(super) fn claim(outer: &Path) -> io::Result<OwnedFd> {
+    let folder = open(rustix::fs::CWD, outer.as_os_str().as_bytes())?;
+    // One that cannot be locked stays unmarked, and so is never cleared away.
+    if retry_on_intr(|| flock(&folder, FlockOperation::LockExclusive)).is_ok() {
+        File::create(outer.join(mark(&fstat(&folder)?)))?;
+    }
+    Ok(folder)
 }
 
 fn open(parent: impl AsFd, name: &[u8]) -> rustix::io::Result<OwnedFd> {
@@ -65,7 +72,10 @@ fn may_hold_users_files(outer: &OwnedFd) -> rustix::io::Result<bool> {
 
 fn clear(parent: &File, path: &Path, name: &[u8], unique: &[u8]) -> rustix::io::Result<()> {
     let outer = open(parent, name)?;
-    if fstat(&outer)?.st_uid != geteuid().as_raw() {
+    let status = fstat(&outer)?;
+    if status.st_uid != geteuid().as_raw()
+        || dirs::status(&outer, mark(&status).as_bytes())?.is_none()
+    {
         return Ok(());
     }
     flock(&outer, FlockOperation::NonBlockingLockExclusive)?;

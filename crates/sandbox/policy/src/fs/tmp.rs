@@ -117,16 +117,12 @@ impl PrivateTmp {
 
     fn make_in(parent: &Path) -> io::Result<Self> {
         let parent = parent.canonicalize()?;
-        loop {
-            let outer = private_folder(RUN, leftovers::suffix_in(&parent), &parent)?;
-            if let Some(outer_fd) = leftovers::claim(outer.path())? {
-                return Ok(Self {
-                    outer_fd,
-                    outer: outer.keep(),
-                    folders: Vec::new(),
-                });
-            }
-        }
+        let outer = private_folder(RUN, leftovers::suffix_in(&parent), &parent)?;
+        Ok(Self {
+            outer_fd: leftovers::claim(outer.path())?,
+            outer: outer.keep(),
+            folders: Vec::new(),
+        })
     }
 
     /// Clears away what killed runs have left beside these folders.
