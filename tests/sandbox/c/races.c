@@ -358,3 +358,12 @@ CASE(a_duplicate_makes_a_socket_block_again)
 	EQ(read(b, buf, 4), 4);
 	join(thread);
 }
+
+CASE(ticks_cut_no_read_of_a_device_short)
+{
+	char *room = map_pages(4 * MIB / PAGE);
+	int fd = OK(open("/dev/urandom", O_RDONLY));
+
+	for (int i = 0; i < 8; i++)
+		EQ(read(fd, room, 4 * MIB), 4 * MIB);
+}

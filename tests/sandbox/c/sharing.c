@@ -312,3 +312,36 @@ CASE(a_child_makes_a_socket_block_again)
 	EQ(read(server, buf, 4), 4);
 	EQ(reap(sender), 0);
 }
+
+static atomic_bool stops_opening;
+
+static void *open_and_close_fifo(void *unused)
+{
+	while (!stops_opening)
+		OK(close(OK(open("fifo", O_WRONLY))));
+	return NULL;
+}
+
+CASE(a_child_can_close_what_was_being_opened)
+{
+	int closed[2], hold[2], reader;
+	pid_t children[24];
+
+	OK(mkfifo("fifo", 0600));
+	OK(pipe(closed));
+	OK(pipe(hold));
+	reader = OK(open("fifo", O_RDONLY | O_NONBLOCK));
+	pthread_t thread = spawn(open_and_close_fifo, 0);
+
+	for (size_t i = 0; i < ARRAY_SIZE(children); i++) {
+		children[i] = CHILD(close(hold[1]); close(reader + 1); PUT(closed[1], "x");
+				    EQ(read(hold[0], buf, 1), 0));
+		GET(closed[0], "x");
+	}
+	stops_opening = true;
+	join(thread);
+	EQ(read(reader, buf, 1), 0);
+	OK(close(hold[1]));
+	for (size_t i = 0; i < ARRAY_SIZE(children); i++)
+		EQ(reap(children[i]), 0);
+}

@@ -113,7 +113,9 @@ impl Rewriter {
             );
         }
         self.changes += 1;
-        platform::protect(start, end - start, PROT_READ | PROT_WRITE)?;
+        platform::protect(start, end - start, PROT_READ | PROT_WRITE)
+            // It may have got part of the way.
+            .inspect_err(|_| _ = platform::protect(start, end - start, PROT_READ | PROT_EXEC))?;
         let written = user::write_all(address, &bytes);
         platform::protect(start, end - start, PROT_READ | PROT_EXEC)
             .expect("code cannot run again");

@@ -16,6 +16,7 @@ pub mod how;
 pub mod io;
 mod layers;
 pub mod lookup;
+pub mod opening;
 pub mod paths;
 pub mod poller;
 pub mod shortcut;

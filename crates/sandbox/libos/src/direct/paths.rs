@@ -10,7 +10,7 @@ use syscalls::Sysno;
 use super::fd::{self, Fd};
 use super::how::{self, EMPTY_PATH};
 use super::lookup::{self, Below, Origin, Place, UNKNOWN};
-use super::{cwd, poller};
+use super::{cwd, opening, poller};
 use crate::files::file::File;
 use crate::{Errno, Result, lock, platform, user};
 
@@ -154,6 +154,7 @@ pub fn open(path: Path<'_>, flags: u32, mode: u32) -> Option<Result<Rc<File>>> {
     if path.1.is_empty() || (flags & O_CREAT != 0 && cwd::check_mode(mode).is_err()) {
         return None;
     }
+    let _open = opening::Open::begin()?;
     at(path, flags & O_NOFOLLOW == 0 && !is_exclusive, |place| {
         let (fd, kind) = match place {
             Place::Below(below) => open_below(below, flags, mode)?,

@@ -32,16 +32,17 @@ const NONE: u16 = 0;
 /// Where the working directory stands among the program's descriptors, which follow it.
 const WORKING_DIRECTORY: usize = 0;
 
-/// A file that is always ready: a regular one, a folder, or /dev/null and its kin.
-const READY: u8 = 1;
+const REGULAR: u8 = 1;
+/// A folder, or /dev/zero and its kin, whose reads and writes a tick could cut short.
+const PLAIN: u8 = 2;
 /// A TCP socket that does not block, and that no other process has.
-const SOCKET: u8 = 2;
+const SOCKET: u8 = 4;
 
 /// Two tables in one, so that a child writes to one page of it.
 struct Entry {
     /// By the program's descriptor: the host's.
     host: AtomicU16,
-    /// By the host's descriptor: [`READY`], [`SOCKET`] or 0.
+    /// By the host's descriptor: [`REGULAR`], [`PLAIN`], [`SOCKET`] or 0.
     class: AtomicU8,
 }
 
@@ -76,7 +77,8 @@ pub fn classify(file: &File) -> u16 {
     };
     let class = match file.kind {
         _ if file.as_virtual().is_some() => 0,
-        Kind::File | Kind::Plain => READY,
+        Kind::File => REGULAR,
+        Kind::Plain => PLAIN,
         Kind::Tcp if file.never_waits() => SOCKET,
         _ => 0,
     };
@@ -121,6 +123,16 @@ pub fn await_unused(fd: &Fd) {
     }
 }
 
+/// Call before a socket may come to block, and [`classify`] afterwards. A `sendfile` that blocked
+/// here would hold up whoever closes its files.
+pub fn withdraw(file: &File) {
+    let socket = file.local().filter(|_| file.kind == Kind::Tcp);
+    if let Some((entry, local)) = socket.and_then(|it| Some((TABLE.get(it.fd.raw())?, it))) {
+        entry.class.store(0, Relaxed);
+        await_unused(&local.fd);
+    }
+}
+
 /// In a child, whose other processors are gone.
 pub fn after_fork() {
     let hazards = HAZARDS[..link::settings().vprocs]
@@ -145,10 +157,10 @@ impl InUse {
         let entry = &TABLE.get(index)?.host;
         let fd = Some(entry.load(Relaxed)).filter(|&it| it != NONE)?;
         let hazard = &HAZARDS[platform::vproc_index()].0[nth];
-        // SeqCst pairs with the fence in `await_unused`, and the load with the release in `set`.
+        // SeqCst pairs with the fence in `await_unused`, and the loads with the release in `set`.
         hazard.swap(fd, SeqCst);
         let is_still_there = entry.load(SeqCst) == fd;
-        let (fd, class) = (fd.into(), TABLE[usize::from(fd)].class.load(Relaxed));
+        let (fd, class) = (fd.into(), TABLE[usize::from(fd)].class.load(SeqCst));
         Some(Self { fd, class, hazard }).filter(|_| is_still_there && class != 0)
     }
 
@@ -159,8 +171,8 @@ impl InUse {
     }
 
     #[inline(always)]
-    fn only(self, class: u8) -> Option<Self> {
-        (self.class == class).then_some(self)
+    fn only(self, classes: u8) -> Option<Self> {
+        (self.class & classes != 0).then_some(self)
     }
 
     /// Makes a call whose first argument is this descriptor.
@@ -186,7 +198,9 @@ impl InUse {
         at: u64,
         flags: u32,
     ) -> Option<Result> {
-        if self.class == READY {
+        if self.class == PLAIN {
+            return None;
+        } else if self.class == REGULAR {
             if writes && LIMITS_WRITES.load(Relaxed) {
                 return None;
             }
@@ -285,7 +299,7 @@ pub fn serve(number: usize, [fd, b, c, d, e, _]: [usize; 6]) -> Option<Result> {
             InUse::of(fd)?.transfer_one(call == __NR_write, [b, c], HERE, 0)
         }
         call @ (__NR_pread64 | __NR_pwrite64) if d as i64 >= 0 => {
-            let file = InUse::of(fd)?.only(READY)?;
+            let file = InUse::of(fd)?.only(REGULAR)?;
             file.transfer_one(call == __NR_pwrite64, [b, c], d as u64, 0)
         }
         __NR_writev if (1..=UIO_MAXIOV as usize).contains(&c) => {
@@ -305,7 +319,7 @@ pub fn serve(number: usize, [fd, b, c, d, e, _]: [usize; 6]) -> Option<Result> {
             unsafe { socket.call(Sysno::setsockopt, [b, c, d, e]) }
         }
         __NR_sendfile => {
-            let from = InUse::at(b as u32 as usize + 1, 1)?.only(READY)?;
+            let from = InUse::at(b as u32 as usize + 1, 1)?.only(REGULAR)?;
             let to = InUse::of(fd)?.only(SOCKET)?;
             // SAFETY: it reads and writes the program's offset.
             unsafe { to.call(Sysno::sendfile, [from.fd, c, d, 0]) }
@@ -317,11 +331,19 @@ pub fn serve(number: usize, [fd, b, c, d, e, _]: [usize; 6]) -> Option<Result> {
                 Sysno::getdents64
             };
             // SAFETY: the one takes numbers, and the other writes to the program's memory.
-            unsafe { InUse::of(fd)?.only(READY)?.call(call, [b, c, 0, 0]) }
+            unsafe {
+                InUse::of(fd)?
+                    .only(REGULAR | PLAIN)?
+                    .call(call, [b, c, 0, 0])
+            }
         }
         __NR_fcntl if b as u32 == F_SETLK && io::has_locks() => {
             // SAFETY: it reads the program's structure.
-            unsafe { InUse::of(fd)?.only(READY)?.call(Sysno::fcntl, [b, c, 0, 0]) }
+            unsafe {
+                InUse::of(fd)?
+                    .only(REGULAR)?
+                    .call(Sysno::fcntl, [b, c, 0, 0])
+            }
         }
         __NR_fstat => stat(fd, None, b, 0),
         __NR_stat => stat_at(cwd, fd, b, 0),

@@ -31,7 +31,7 @@ impl File {
         if self.local().is_some() {
             self.owner.set(Owner::Others);
             self.shares_flags.set(true);
-            shortcut::classify(self);
+            shortcut::withdraw(self);
             return Ok(());
         }
         let socket = self.socket().ok();

@@ -14,7 +14,7 @@ use syscalls::Sysno;
 use super::{descriptor_limit, terminals};
 use crate::direct::fd::Fd;
 use crate::direct::io::JOB_CONTROL;
-use crate::direct::{self, poller};
+use crate::direct::{self, poller, shortcut};
 use crate::files::file::{self, File, Handle};
 use crate::files::table::{self, Reservation};
 use crate::link::{self, Slot};
@@ -184,10 +184,11 @@ fn set_flags(file: &File, flags: u32) -> Result {
     const ON_HOST: u32 = O_APPEND | O_DIRECT | O_NOATIME;
     if let Some(local) = file.local() {
         let kept = flags & (ON_HOST | O_NONBLOCK);
+        shortcut::withdraw(file);
         local.fd.control(F_SETFL, kept)?;
         file.flags
             .set(file.flags.get() & !(ON_HOST | O_NONBLOCK) | kept);
-        crate::direct::shortcut::classify(file);
+        shortcut::classify(file);
         return set_async(file, flags & FASYNC != 0);
     }
     if (flags ^ file.current_flags()) & ON_HOST != 0 || file.flags.get() & O_PATH != 0 {

@@ -40,6 +40,7 @@ fn stack_above(pointer: usize) -> Vec<u8> {
 /// Gives the child's pid, and in the child 0 and its copy of `extra`.
 fn split(extra: Option<&Rc<File>>) -> Result<(usize, Option<Rc<File>>)> {
     let _sharing = sharing::LOCK.lock();
+    let _no_opens = direct::opening::NoOpens::wait();
     platform::end_loan(None);
     let mut channel = None;
     // Other threads may open more during any request. Nothing waits between the last look and the copy.

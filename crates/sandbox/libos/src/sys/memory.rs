@@ -179,7 +179,7 @@ pub fn mremap(start: usize, len: usize, new_len: usize, flags: u32, to: usize) -
 
 pub fn madvise(start: usize, len: usize, advice: u32) -> Result {
     locking::check_advice(start, len, advice)?;
-    if advice == MADV_DONTNEED {
+    if matches!(advice, MADV_DONTNEED | MADV_DONTFORK) {
         touch(start, len);
     }
     if matches!(advice, MADV_DONTFORK | MADV_DOFORK) {
