@@ -6,14 +6,15 @@
 #
 # usage: other-kernels.sh [GUEST [SUITE [FILTER]...]]
 #
-# The tests must be built already. This machine's own settings are not touched.
+# Without a SUITE it runs the tests that depend most on the kernel. A whole suite takes from a quarter
+# of an hour to hours under emulation. The tests must be built already.
+# This machine's own settings are not touched.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 readonly limen=$PWD/target/release/limen
 readonly debian=${XDG_CACHE_HOME:-$HOME/.cache}/limen/debian-12-kernel
 readonly drivers=(virtio_pci virtio_console 9pnet_virtio 9p overlay loop crc32c_generic ext4)
-readonly excluded=tests/sandbox/not-in-a-guest.txt
 PATH=$PATH:/usr/sbin:/sbin
 
 die() {
@@ -61,15 +62,14 @@ make_files_local() {
 
 # usage: in_guest GUEST BINARY [FILTER]...
 in_guest() {
-	local guest=$1 binary=$2 suite=${2##*/} skips
+	local guest=$1 binary=$2 suite=${2##*/}
 	make_files_local
 	unshare --user true 2>/dev/null && die "user namespaces are not forbidden"
 	[ "$guest" != restricted ] || [ "$(cat /proc/sys/kernel/io_uring_disabled)" = 2 ] ||
 		die "io_uring is not forbidden"
 	echo "other-kernels: ${suite%-*} on Linux $(uname -r)" >&2
-	mapfile -t skips < <(sed -En "s/^($guest|any) ${suite%-*} ([^ ]+): .*/--skip=\\2/p" $excluded)
 	# Parts that need what is forbidden here are skipped, and are listed as such.
-	CI='' LIMEN_TEST_TIMEOUT=300 tools/scripts/test-runner.sh "$binary" "${skips[@]}" "${@:3}"
+	CI='' LIMEN_TEST_TIMEOUT=300 tools/scripts/test-runner.sh "$binary" "${@:3}"
 }
 
 # Prints the path of a suite's binary. The flags are those of `make test`, so nothing is compiled.
@@ -113,10 +113,11 @@ failed=() guests=(debian-12 restricted)
 for guest in "${guests[@]}"; do
 	if [ $# -ge 2 ]; then
 		run "$@"
+	elif [ "$guest" = debian-12 ]; then
+		run "$guest" sandbox children:: direct:: nested:: terminal:: landlock_holds
+		LIMEN_TEST_PLACES=1 run "$guest" libos --exact cases::attributes
 	else
-		run "$guest" sandbox
-		run "$guest" libos cases::
-		run "$guest" checkout
+		LIMEN_TEST_PLACES=2 run "$guest" libos --exact cases::raw cases::interfaces cases::pidfds
 	fi
 done
 [ ${#failed[@]} = 0 ] || die "these failed: $(printf '%s; ' "${failed[@]}")"
