@@ -4,7 +4,8 @@
  *
  * The verifier finds maps by descriptor, so the map and the program pass
  * through the caller's table, where another thread can replace them. We check
- * what we get back, and then rely only on our own references.
+ * what we get back, and then rely only on our own references. After a failure
+ * we close a descriptor only if it still is the file that we hold.
  */
 #include <linux/bpf.h>
 #include <linux/capability.h>
@@ -15,6 +16,7 @@
 #include <linux/sysctl.h>
 #include <linux/uaccess.h>
 
+#include "../../../fs/internal.h"
 #include "internal.h"
 
 int sbpf_disabled __read_mostly;
@@ -84,27 +86,63 @@ static int load_prog(const union bpf_attr *attr)
 	}
 }
 
-static bool prog_uses_map(int prog_fd, const struct bpf_map *map)
+static bool prog_uses_map(struct bpf_prog *prog, const struct bpf_map *map)
 {
-	struct bpf_prog *prog = bpf_prog_get_type(prog_fd, BPF_PROG_TYPE_SYSCALL);
-	bool found = false;
-	u32 i;
-
-	if (IS_ERR(prog))
+	if (prog->type != BPF_PROG_TYPE_SYSCALL)
 		return false;
-	scoped_guard(mutex, &prog->aux->used_maps_mutex) {
-		for (i = 0; i < prog->aux->used_map_cnt; i++)
-			found |= prog->aux->used_maps[i] == map;
+
+	guard(mutex)(&prog->aux->used_maps_mutex);
+	for (u32 i = 0; i < prog->aux->used_map_cnt; i++) {
+		if (prog->aux->used_maps[i] == map)
+			return true;
 	}
-	bpf_prog_put(prog);
-	return found;
+	return false;
+}
+
+/* Take @file out of the caller's table, unless @fd has come to mean something else. */
+static void withdraw(int fd, struct file *file)
+{
+	struct files_struct *files = current->files;
+
+	scoped_guard(spinlock, &files->file_lock) {
+		if (files_lookup_fd_locked(files, fd) != file)
+			return;
+		file_close_fd_locked(files, fd);
+	}
+	filp_close(file, files);
+}
+
+/* Load the program against @map, and return the descriptor of the region. */
+static int bless_map(const union bpf_attr *attr, struct bpf_map *map)
+{
+	struct sbpf_fds __user *fds = u64_to_user_ptr(attr->sbpf_bless.fds);
+	u64 start = ktime_get_boottime_ns();
+	struct bpf_prog *prog;
+	int fd, ret;
+
+	fd = load_prog(attr);
+	if (fd < 0)
+		return fd;
+
+	struct file *file __free(fput) = fget(fd);
+
+	if (!file || file->f_op != &bpf_prog_fops)
+		return -EBADF;
+	prog = file->private_data;
+	if (prog->aux->load_time < start)
+		return -EBADF;
+
+	ret = prog_uses_map(prog, map) ? put_user(fd, &fds->prog_fd) : -ENOEXEC;
+	ret = ret ?: sbpf_region_new_fd(map, attr->sbpf_bless.flags & SBPF_BLESS_SLOTS);
+	if (ret < 0)
+		withdraw(fd, file);
+	return ret;
 }
 
 int sbpf_bless(const union bpf_attr *attr)
 {
 	struct sbpf_fds __user *fds = u64_to_user_ptr(attr->sbpf_bless.fds);
-	int map_fd, prog_fd, ret;
-	struct bpf_map *map;
+	int fd, ret;
 
 	if (READ_ONCE(sbpf_disabled))
 		return -EOPNOTSUPP;
@@ -114,41 +152,18 @@ int sbpf_bless(const union bpf_attr *attr)
 	if (ret)
 		return ret;
 
-	map_fd = create_map(attr);
-	if (map_fd < 0)
-		return map_fd;
-	map = bpf_map_get(map_fd);
-	/* If it was replaced, the descriptor is no longer ours to close. */
-	if (IS_ERR(map))
-		return -EBADF;
-	if (!is_as_created(map, attr)) {
-		bpf_map_put(map);
-		return -EBADF;
-	}
+	fd = create_map(attr);
+	if (fd < 0)
+		return fd;
 
-	ret = put_user(map_fd, &fds->map_fd);
-	if (ret)
-		goto close_map;
-	prog_fd = load_prog(attr);
-	if (prog_fd < 0) {
-		ret = prog_fd;
-		goto close_map;
-	}
-	ret = prog_uses_map(prog_fd, map) ? put_user(prog_fd, &fds->prog_fd) : -ENOEXEC;
-	if (ret)
-		goto close_prog;
+	struct file *file __free(fput) = fget(fd);
 
-	ret = sbpf_region_new_fd(map, attr->sbpf_bless.flags & SBPF_BLESS_SLOTS);
+	if (!file || file->f_op != &bpf_map_fops || !is_as_created(file->private_data, attr))
+		return -EBADF;
+
+	ret = put_user(fd, &fds->map_fd) ?: bless_map(attr, file->private_data);
 	if (ret < 0)
-		goto close_prog;
-	bpf_map_put(map);
-	return ret;
-
-close_prog:
-	close_fd(prog_fd);
-close_map:
-	close_fd(map_fd);
-	bpf_map_put(map);
+		withdraw(fd, file);
 	return ret;
 }
 

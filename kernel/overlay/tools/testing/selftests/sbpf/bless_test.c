@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* BPF_SBPF_BLESS hands out a region only after all its checks, and says which one failed. */
 #include <linux/capability.h>
+#include <pthread.h>
+#include <sched.h>
 #include <sys/stat.h>
 
 #include "common.h"
@@ -143,6 +145,41 @@ TEST(bad_program)
 	r.insns[1] = INSN(BPF_JMP | BPF_EXIT, 0, 0, 0, 0);
 	r.prog.insn_cnt = 2;
 	EXPECT_REFUSED(ENOEXEC);
+}
+
+/* Put a file of this thread's own in the place of the map, once the kernel has named it. */
+static void *replace_map(void *replacement)
+{
+	int fd;
+
+	while ((fd = __atomic_load_n(&r.fds.map_fd, __ATOMIC_ACQUIRE)) <= 0)
+		sched_yield();
+	dup2(*(int *)replacement, fd);
+	return NULL;
+}
+
+TEST(failure_closes_no_other_threads_file)
+{
+	int null = open("/dev/null", O_RDONLY);
+	pthread_t thread;
+	struct stat st;
+
+	/* The verifier follows each pass of the loop, and then finds R0 unset. */
+	prepare(_metadata, &r, SIZE, 1, 0);
+	r.insns[0] = INSN(BPF_ALU64 | BPF_MOV | BPF_K, 2, 0, 0, 20000);
+	r.insns[1] = INSN(BPF_ALU64 | BPF_SUB | BPF_K, 2, 0, 0, 1);
+	r.insns[2] = INSN(BPF_JMP | BPF_JNE | BPF_K, 2, 0, -2, 0);
+	r.insns[3] = INSN(BPF_JMP | BPF_EXIT, 0, 0, 0, 0);
+	r.prog.insn_cnt = 4;
+	r.prog.log_level = 0;
+	r.prog.log_size = 0;
+	r.prog.log_buf = 0;
+
+	ASSERT_EQ(0, pthread_create(&thread, NULL, replace_map, &null));
+	ASSERT_EQ(-ENOEXEC, bless(&r));
+	ASSERT_EQ(0, pthread_join(thread, NULL));
+	ASSERT_EQ(0, fstat(r.fds.map_fd, &st));
+	EXPECT_TRUE(S_ISCHR(st.st_mode));
 }
 
 TEST(bad_attributes)
