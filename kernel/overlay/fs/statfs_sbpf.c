@@ -42,8 +42,9 @@ static noinline int statfs_by_heap_name(size_t offset, size_t len, struct kstatf
 {
 	int err;
 
-	if (len >= PATH_MAX)
-		return -ENAMETOOLONG;
+	/* A NUL can end the path early, so getname_kernel() judges its length. */
+	if (len > SBPF_SLOT_SIZE)
+		return -EFAULT;
 
 	char *copy __free(kfree) = kmalloc(len + 1, GFP_KERNEL);
 

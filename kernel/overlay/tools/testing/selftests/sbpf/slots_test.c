@@ -96,7 +96,14 @@ TEST(bounds)
 	EXPECT_EQ(-EFAULT, sys_statfs(SBPF_REF(end - 299, 300), RESULT));
 	EXPECT_EQ(-EFAULT, sys_statfs(SBPF_REF(0xffff, 1), RESULT));
 	EXPECT_EQ(-ENAMETOOLONG, sys_statfs(SBPF_REF(0, end), RESULT));
-	EXPECT_EQ(-ENAMETOOLONG, sys_statfs(SBPF_REF(0xffff, 0xffff), RESULT));
+	EXPECT_EQ(-EFAULT, sys_statfs(SBPF_REF(0, end + 1), RESULT));
+	EXPECT_EQ(-EFAULT, sys_statfs(SBPF_REF(0xffff, 0xffff), RESULT));
+	/* A NUL ends the path, however long the reference is. */
+	for (int len = end - 1; len > 0; len /= 2) {
+		slots->args[len] = '\0';
+		EXPECT_EQ(0, sys_statfs(SBPF_REF(0, end), RESULT));
+	}
+	memset(slots->args, '/', end);
 	EXPECT_EQ(-EFAULT, sys_statfs(SBPF_REF(0, 1), SBPF_REF(end - size + 1, size)));
 	EXPECT_EQ(-EFAULT, sys_statfs(SBPF_REF(0, 1), SBPF_REF(0, size - 1)));
 	/* References and pointers do not mix. */
