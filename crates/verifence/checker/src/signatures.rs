@@ -180,6 +180,8 @@ impl Helper {
             "dynptr_write" => Self::DynptrWrite,
             "dynptr_data" => Self::DynptrData,
             "dynptr_slice" | "dynptr_slice_rdwr" => Self::DynptrSlice,
+            // The kernel has bound a call with a constant number.
+            _ if name.starts_with("anycall_bound_") => return Self::named("anycall_syscall"),
             _ => {
                 let has_it = |row: &&(&str, &str)| row.1.split_whitespace().any(|it| it == name);
                 Self::Plain(PLAIN.iter().find(has_it)?.0)

@@ -15,6 +15,7 @@ static inline bool bpf_prog_is_anycall(const struct bpf_prog *prog)
 /* For the verifier, on programs for which bpf_prog_is_anycall() holds. */
 void bpf_anycall_restrict_env(struct bpf_verifier_env *env);
 int bpf_anycall_check_prog(struct bpf_verifier_env *env);
+void bpf_anycall_bind_calls(struct bpf_verifier_env *env);
 
 #ifdef CONFIG_BPF_ANYCALL
 void __bpf_anycall_task_exit(void);

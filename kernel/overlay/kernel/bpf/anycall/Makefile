@@ -1,2 +1,2 @@
 # SPDX-License-Identifier: GPL-2.0-only
-obj-y := loop.o memory.o run.o syscall.o verify.o
+obj-y := bind.o loop.o memory.o run.o syscall.o verify.o

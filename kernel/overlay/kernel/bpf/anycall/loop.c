@@ -35,6 +35,7 @@ static noinline s64 *slow_step(struct bpf_iter_anycall *it)
 {
 	struct bpf_anycall_run *run = current->bpf_anycall;
 
+	arch_bpf_anycall_clear_branch_history();
 	bpf_anycall_do_work();
 	if (!task_sigpending(current) && !run->stop)
 		return step(it, it->next);

@@ -44,6 +44,16 @@ static void uncharge(u32 nr_pages)
 	atomic64_sub(nr_pages, &current->mm->pinned_vm);
 }
 
+/* A read of such a page from user space would raise SIGBUS. From here it is fatal. */
+static bool has_poison(const struct mapping *m)
+{
+	for (u32 i = 0; IS_ENABLED(CONFIG_MEMORY_FAILURE) && i < m->nr_pages; i++) {
+		if (is_page_hwpoison(m->pages[i]))
+			return true;
+	}
+	return false;
+}
+
 static void *map(u64 uaddr, u32 size, bool writable)
 {
 	unsigned int flags = FOLL_LONGTERM | (writable ? FOLL_WRITE : 0);
@@ -54,6 +64,7 @@ static void *map(u64 uaddr, u32 size, bool writable)
 
 	/* The verifier may know @size from a branch. Map no less under speculation. */
 	barrier_nospec();
+	arch_bpf_anycall_clear_branch_history();
 	if (!size || size > BPF_ANYCALL_MAP_MAX || !access_ok(u64_to_user_ptr(uaddr), size))
 		return NULL;
 
@@ -68,7 +79,7 @@ static void *map(u64 uaddr, u32 size, bool writable)
 	m->writable = writable;
 
 	pinned = pin_user_pages_fast(uaddr & PAGE_MASK, nr_pages, flags, m->pages);
-	if (pinned != nr_pages)
+	if (pinned != nr_pages || has_poison(m))
 		goto err_unpin;
 
 	/*
@@ -134,6 +145,7 @@ BPF_CALL_3(bpf_anycall_copy_from_user, void *, dst, u32, size, const void __user
 	 * not start until that branch is resolved.
 	 */
 	barrier_nospec();
+	arch_bpf_anycall_clear_branch_history();
 	if (!copy_from_user(dst, src, size))
 		return 0;
 	memset(dst, 0, size);
@@ -185,6 +197,7 @@ __bpf_kfunc void bpf_anycall_unmap(const u8 *addr)
 {
 	struct mapping *m = find_mapping(addr);
 
+	arch_bpf_anycall_clear_branch_history();
 	if (!WARN_ON_ONCE(!m))
 		unmap(m);
 }
@@ -201,6 +214,7 @@ __bpf_kfunc int bpf_anycall_copy_to_user(u64 uaddr, const void *src, u32 src__sz
 {
 	/* As in bpf_anycall_copy_from_user(): resolve the check of the size. */
 	barrier_nospec();
+	arch_bpf_anycall_clear_branch_history();
 	return copy_to_user(u64_to_user_ptr(uaddr), src, src__sz) ? -EFAULT : 0;
 }
 

@@ -18,7 +18,6 @@
 #include <linux/sched/task_stack.h>
 #include <linux/task_work.h>
 #include <linux/uaccess.h>
-#include <asm/bpf_anycall.h>
 #include <asm/syscall.h>
 
 #include "run.h"
@@ -102,7 +101,7 @@ static void run_prog(struct bpf_anycall_run *run)
 {
 	struct pt_regs *regs = run->regs;
 	int nr = syscall_get_nr(current, regs);
-	unsigned long args[6];
+	unsigned long args[BPF_ANYCALL_ARGS];
 	unsigned int scope;
 
 	/*
@@ -120,11 +119,13 @@ static void run_prog(struct bpf_anycall_run *run)
 	current->bpf_anycall = run;
 	/* Not bpf_prog_run(), which wants migration disabled. */
 	run->out.retval = run->prog->bpf_func(&run->out.ctx, run->prog->insnsi);
+	arch_bpf_anycall_clear_branch_history();
 	run->out.stop = run->stop;
 	end_run(run);
 	safefetch_resume(scope);
 
-	arch_bpf_anycall_set_call(regs, nr, args);
+	arch_bpf_anycall_set_nr(regs, nr);
+	arch_bpf_anycall_set_args(regs, args, 0, BPF_ANYCALL_ARGS);
 }
 
 static int bpf_anycall_prog_run(struct bpf_prog *prog, const union bpf_attr *attr,

@@ -6,6 +6,7 @@
 #include <linux/list.h>
 #include <linux/thread_info.h>
 #include <uapi/linux/bpf_anycall.h>
+#include <asm/bpf_anycall.h>
 
 /**
  * struct bpf_anycall_run - One invocation of an anycall program
@@ -30,6 +31,9 @@ struct bpf_anycall_run {
 	struct list_head mappings;
 	u32 grace;
 };
+
+/* How many arguments a system call can have. */
+#define BPF_ANYCALL_ARGS 6
 
 /* What a return to user space would have attended to. */
 #define BPF_ANYCALL_TIF_WORK (_TIF_SIGPENDING | _TIF_NOTIFY_SIGNAL | _TIF_NOTIFY_RESUME | \

@@ -8,19 +8,13 @@
  */
 #include <linux/btf.h>
 #include <linux/entry-common.h>
+#include <linux/randomize_kstack.h>
 #include <linux/safefetch.h>
 #include <linux/sched/signal.h>
-#include <asm/bpf_anycall.h>
 #include <asm/syscall.h>
 #include <asm/unistd.h>
 
-#include "run.h"
-
-static __always_inline unsigned long pending_work(void)
-{
-	return (read_thread_flags() & BPF_ANYCALL_TIF_WORK) |
-	       READ_ONCE(current_thread_info()->syscall_work);
-}
+#include "syscall.h"
 
 static bool wants_restart(long ret)
 {
@@ -60,7 +54,7 @@ static long answer(struct bpf_anycall_run *run, long ret)
 	return ret;
 }
 
-static long exit_work(struct pt_regs *regs, long ret)
+static __always_inline long exit_work(struct pt_regs *regs, long ret)
 {
 	syscall_set_return_value(current, regs, 0, ret);
 	syscall_exit_to_user_mode_work(regs);
@@ -137,27 +131,57 @@ static long finish_call(struct bpf_anycall_run *run, long ret)
 	return -EINTR;
 }
 
-static noinline long slow_call(unsigned long nr)
+static bool has_thread_work(void)
+{
+	return read_thread_flags() & BPF_ANYCALL_TIF_WORK;
+}
+
+/* Under a seccomp filter or audit every call comes here, so the usual case stays short. */
+noinline long bpf_anycall_slow_call(struct pt_regs *regs)
 {
 	struct bpf_anycall_run *run = current->bpf_anycall;
+	unsigned long nr = arch_bpf_anycall_get_nr(regs);
+	long ret;
 
-	bpf_anycall_do_work();
-
-	if ((!is_cleanup(nr) || killed_by_seccomp()) && must_stop(run))
-		return -EINTR;
+	if (unlikely(has_thread_work() || run->stop || current->ptrace)) {
+		bpf_anycall_do_work();
+		if ((!is_cleanup(nr) || killed_by_seccomp()) && must_stop(run))
+			return -EINTR;
+	}
 
 	/* Keep from seccomp and audit what would never run. */
 	if (!arch_bpf_anycall_allows(nr))
 		return answer(run, -ENOSYS);
 
-	return finish_call(run, call_with_work(run->regs, false));
+	ret = call_with_work(regs, false);
+	if (unlikely(has_thread_work() || IS_ERR_VALUE(ret)))
+		return finish_call(run, ret);
+	return answer(run, ret);
 }
 
-static noinline long slow_return(long ret)
+/* A call that began with no work pending, and that was counted beforehand, has failed. */
+noinline long bpf_anycall_return_error(long ret)
 {
 	struct bpf_anycall_run *run = current->bpf_anycall;
 
+	if (!bpf_anycall_pending_work())
+		return ret;
+
+	run->out.calls--;
 	return finish_call(run, exit_work(run->regs, ret));
+}
+
+/* Make the call that is in @regs. Not inline, so that its frame lies past the random offset. */
+static noinline long bpf_anycall_call_by_number(struct pt_regs *regs)
+{
+	struct bpf_anycall_run *run = current->bpf_anycall;
+	unsigned long nr = arch_bpf_anycall_get_nr(regs);
+
+	if (bpf_anycall_pending_work() | run->stop)
+		return bpf_anycall_slow_call(regs);
+
+	run->out.calls++;
+	return bpf_anycall_return(safefetch_syscall(arch_bpf_anycall_dispatch(regs, nr)));
 }
 
 __bpf_kfunc_start_defs();
@@ -179,19 +203,18 @@ __bpf_kfunc_start_defs();
 __bpf_kfunc s64 bpf_anycall_syscall(u64 nr, u64 a0, u64 a1, u64 a2, u64 a3)
 {
 	struct bpf_anycall_run *run = current->bpf_anycall;
-	const unsigned long args[] = { a0, a1, a2, a3, run->out.ctx.a4, run->out.ctx.a5 };
 	struct pt_regs *regs = run->regs;
 	long ret;
 
-	arch_bpf_anycall_set_call(regs, nr, args);
-	if (unlikely(pending_work() | run->stop))
-		return slow_call(nr);
+	arch_bpf_anycall_set_nr(regs, nr);
+	bpf_anycall_set_args(run, regs, 0, BPF_ANYCALL_ARGS, a0, a1, a2, a3);
 
-	ret = safefetch_syscall(arch_bpf_anycall_dispatch(regs, nr));
-	if (unlikely(pending_work()))
-		return slow_return(ret);
-
-	run->out.calls++;
+	add_random_kstack_offset();
+	bpf_anycall_mitigate();
+	arch_bpf_anycall_clear_regs();
+	ret = bpf_anycall_call_by_number(regs);
+	/* A tail call would undo the offset, and bring the registers back. */
+	barrier();
 	return ret;
 }
 

@@ -18,7 +18,9 @@ struct bpf_iter_anycall {
 };
 
 extern struct bpf_anycall_ctx *bpf_anycall_context(void) __ksym;
-extern __s64 bpf_anycall_syscall(__u64 nr, __u64 a0, __u64 a1, __u64 a2, __u64 a3) __ksym;
+/* Merged, two calls would no longer have a constant number each. */
+extern __s64 bpf_anycall_syscall(__u64 nr, __u64 a0, __u64 a1, __u64 a2, __u64 a3)
+	__ksym __attribute__((nomerge));
 extern __u8 *bpf_anycall_map(__u64 uaddr, __u32 size) __ksym;
 extern __u8 *bpf_anycall_map_rdonly(__u64 uaddr, __u32 size) __ksym;
 extern void bpf_anycall_unmap(const __u8 *addr) __ksym;

@@ -3,6 +3,20 @@
 #include "kfuncs.h"
 #include "../script.h"
 
+/* A number that the kernel can bind is written as a constant, so that tests cover both ways. */
+static __s64 syscall(const struct call *call)
+{
+	__u64 a0 = call->arg[0], a1 = call->arg[1], a2 = call->arg[2], a3 = call->arg[3];
+
+	switch (call->nr) {
+#define __BPF_ANYCALL_BOUND(name, nargs, uaddr) \
+	case __NR_##name: return bpf_anycall_syscall(__NR_##name, a0, a1, a2, a3);
+#include BOUND_CALLS_H
+	default:
+		return bpf_anycall_syscall(call->nr, a0, a1, a2, a3);
+	}
+}
+
 static __noinline int make_call(__u64 uaddr)
 {
 	struct bpf_anycall_ctx *ctx = bpf_anycall_context();
@@ -12,7 +26,7 @@ static __noinline int make_call(__u64 uaddr)
 		return 1;
 	ctx->a4 = call.arg[4];
 	ctx->a5 = call.arg[5];
-	call.ret = bpf_anycall_syscall(call.nr, call.arg[0], call.arg[1], call.arg[2], call.arg[3]);
+	call.ret = syscall(&call);
 	return !!bpf_anycall_copy_to_user(uaddr, &call, sizeof(call));
 }
 
