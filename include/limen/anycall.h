@@ -24,7 +24,7 @@ extern "C" {
 #define LIMEN_MAX_ARGS 5
 
 enum limen_engine {
-	LIMEN_ENGINE_AUTO,	/* the best that this process can have */
+	LIMEN_ENGINE_AUTO,	/* the kernel if the routine is loaded, or once a load has been paid for */
 	LIMEN_ENGINE_KERNEL,	/* verified BPF in the Limen kernel */
 	LIMEN_ENGINE_NATIVE,	/* the twin, with plain system calls */
 	LIMEN_ENGINE_URING,	/* io_uring; only for the calls in <limen/batch.h> */
@@ -47,7 +47,10 @@ struct limen_routine {
 	size_t size;		/* of this structure */
 	const char *name;
 
-	/* Returns the engine that a call would use now, and sets *why if asked. */
+	/*
+	 * Loads the routine if it can, without waiting for calls to pay for that.
+	 * Returns the engine that a call would now use, and sets *why if asked.
+	 */
 	enum limen_engine (*engine)(const char **why);
 
 	/* Describes this thread's latest call of the C function. */
@@ -62,8 +65,9 @@ struct limen_routine {
 
 	/*
 	 * Loads the routine now, for instance before dropping privileges, with
-	 * a BPF token or with -1 for none. Returns its descriptor, which stays
-	 * the routine's: send it to other processes, but do not close it.
+	 * a BPF token or with -1 for none. What `limen load` has loaded takes no
+	 * privilege. Returns its descriptor, which stays the routine's: send it
+	 * to other processes, but do not close it.
 	 *
 	 * -ENOSYS: AnyCall is absent or off. -EPERM: no CAP_BPF and no token.
 	 * -ENOEXEC: the verifier refused. engine() has the details.

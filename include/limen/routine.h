@@ -7,6 +7,11 @@
  * LIMEN_LICENSE("GPL");
  *	States the routine's licence. The kernel wants a GPL-compatible one.
  *
+ * LIMEN_SCRATCH(size);
+ * void *limen_scratch(void)
+ *	Ask for a buffer of a constant size, and get its address. It is like an
+ *	address from the caller. Each run has its own, with any contents.
+ *
  * open(), read(), fstat(), getdents64(), ..., syscall()
  *	As in libc: -1 and errno on failure. A pointer argument is an address
  *	from the caller, a local variable or a constant.
@@ -20,6 +25,18 @@
  * int copy_from_user(void *to, size_t size, const void *address)
  * int copy_to_user(void *address, size_t size, const void *from)
  *	Copy between the caller's memory and local, constant or mapped memory.
+ *
+ * int limen_get(variable, const T *address)
+ * int limen_put(T *address, value)
+ *	Read or write one object of the caller's, as in limen_get(fd, &fds[i]).
+ *	These need no mapping and no bound. They return 0, or -1 and EFAULT.
+ *
+ * limen_for_each(item, array, count) { ... }
+ *	A loop over the caller's array, with a new variable for a copy of each item.
+ *	An item that cannot be read ends it, and sets errno to EFAULT.
+ *
+ * limen_forever { ... }
+ *	A loop that only break, return or a signal ends.
  *
  * limen_for(i, start, end) { ... }
  * limen_repeat(count) { ... }
@@ -71,5 +88,42 @@
 #error "a routine is built with `limen cc`"
 #endif
 #include <limen/routine/calls.h>
+
+#define LIMEN_MAX_SCRATCH (64 << 20)
+
+#define LIMEN_SCRATCH(size)								\
+	__LIMEN_SCRATCH_SIZE(size)							\
+	__limen_inline void *limen_scratch(void) { return __limen_scratch; }		\
+	_Static_assert((size) > 0 && (size) <= LIMEN_MAX_SCRATCH,			\
+		       "a scratch buffer has from 1 byte to 64 MiB")
+
+/* The type of *address, without its qualifiers. */
+#define __limen_item(address) __typeof__(((void)0, *(address)))
+
+#define limen_get(variable, address) __extension__({					\
+	__limen_item(address) __got;							\
+	int __failed = copy_from_user(&__got, sizeof(__got), address);			\
+											\
+	(variable) = __got;								\
+	__failed;									\
+})
+
+#define limen_put(address, value) __extension__({					\
+	__limen_item(address) __put = (value);						\
+											\
+	copy_to_user(address, sizeof(__put), &__put);					\
+})
+
+#define limen_for_each(item, array, count)						\
+	for (uintptr_t __item_at = (uintptr_t)(array), __open = 1; __open;)		\
+	for (__limen_item(array) item; __open; __open = 0)				\
+	limen_repeat(count)								\
+		if (copy_from_user(&item, sizeof(item),					\
+				   (void *)((__item_at += sizeof(item)) - sizeof(item))))	\
+			break;								\
+		else
+
+/* At a billion passes a second, this many take three centuries. */
+#define limen_forever limen_repeat(LONG_MAX)
 
 #endif /* LIMEN_ROUTINE_H */

@@ -153,6 +153,30 @@ fn stops(engines: &[&str]) {
     }
 }
 
+/// The walk changes to batches for the race, and perhaps back, in the middle of a deep tree.
+#[test]
+fn auto_tries_io_uring_in_a_long_search() {
+    if !limen_test::has_uring() {
+        return;
+    }
+    let tree = Tree::new(&["a.hit", "miss"]);
+    let mut folder = String::from("d");
+    for _ in 0..40 {
+        std::fs::create_dir(tree.join(&folder)).unwrap();
+        for index in 0..500 {
+            let target = if index % 50 == 0 { "a.hit" } else { "miss" };
+            tree.hard_link(&format!("{folder}/{index}"), target);
+        }
+        folder += "/d";
+    }
+    let (auto, native) = (
+        limen(&tree, "auto", FIND).exits(0),
+        limen(&tree, "native", FIND).exits(0),
+    );
+    assert!(auto.stdout == native.stdout);
+    assert_ne!(stats(&auto)["engine"], "native");
+}
+
 fn without_the_kernel_engine(reason: &str, restrict: &dyn Fn(&mut Command)) {
     let tree = Tree::new(&["a/b.hit"]);
     for args in [FIND, DU] {
@@ -160,8 +184,12 @@ fn without_the_kernel_engine(reason: &str, restrict: &dyn Fn(&mut Command)) {
         restrict(&mut command);
         command.complains(1, &["--engine kernel", reason]);
     }
+    // Otherwise so short a job would not try the kernel.
+    let eager = |command: &mut Command| {
+        restrict(command.env("LIMEN_ENGINE", "kernel"));
+    };
     assert_eq!(
-        Gnu::new(&tree, &["auto"]).restricted(restrict).both(&["."]),
+        Gnu::new(&tree, &["auto"]).restricted(&eager).both(&["."]),
         (0, 1)
     );
 }
@@ -181,17 +209,18 @@ fn stock_kernel() {
 
 #[test]
 #[ignore = "needs the Limen kernel"]
-fn guest_auto_takes_the_kernel_where_it_can() {
+fn guest_auto_takes_the_kernel_where_it_pays() {
     assert!(in_guest());
     let tree = Tree::new(&["a.hit"]);
     assert_eq!(
         stats(&limen(&tree, "auto", FIND).exits(0))["engine"],
-        "kernel"
+        "native"
     );
-    let output = limen(&tree, "auto", FIND)
-        .env("LIMEN_ENGINE", "native")
-        .exits(0);
-    assert_eq!(stats(&output)["engine"], "native");
+    // The routine counts its calls across walks.
+    let many = Tree::new(&[]);
+    (0..1000).for_each(|index| many.file(index.to_string()));
+    let mut find = limen(&many, "auto", &["find", "--stats", "--magic", MAGIC]);
+    assert_eq!(stats(&find.args(["."; 60]).exits(0))["engine"], "kernel");
 
     without_the_kernel_engine("CAP_BPF", &|command| {
         command.without(&[CAP_BPF, CAP_SYS_ADMIN]);
@@ -202,6 +231,7 @@ fn guest_auto_takes_the_kernel_where_it_can() {
             .limit(Resource::Memlock, 64 << 10);
     });
     let mut list = limen(&tree, "auto", &["find", "--magic", MAGIC]);
+    list.env("LIMEN_ENGINE", "kernel");
     list.without(&[CAP_IPC_LOCK]).limit(Resource::Memlock, 0);
     assert_eq!(text(&list.fed(b"a.hit").stdout), "a.hit\n");
 }

@@ -107,7 +107,7 @@ const FIRST_STEPS: &str = r#"
     limen cc total_size.c -o total_size.o --verify never
     cc -I"$include" main.c total_size.o -o total_size
     limen kernel build
-    limen vm --timeout 300 -- ./total_size main.c
+    limen vm --timeout 300 -- sh -c 'limen load total_size.o && ./total_size main.c'
 "#;
 
 fn take_first_steps(install: &str) {
@@ -129,6 +129,7 @@ fn the_debian_package_works_away_from_the_checkout() {
             [ "$(LD_LIBRARY_PATH=$lib ./$program root)" = "$(find root -type f | wc -l) files" ]
         done
         test -f "$lib/limen/liblimen_sbpf_vm.so"
+        grep -q '^ExecStart=/usr/bin/limen load$' root/usr/lib/systemd/system/limen-load.service
         zgrep -q -e listen root/usr/share/man/man1/limen-run.1.gz
         (
             set +eu

@@ -28,6 +28,7 @@ install -D -s -m 644 "$built/liblimen_sbpf_vm.so" "$lib/limen/liblimen_sbpf_vm.s
 # Rust's standard library brings bitcode, which binutils cannot read.
 objcopy --strip-debug --remove-section=.llvmbc --remove-section=.llvmcmd "$built/liblimen.a" "$lib/liblimen.a"
 sed "s/@VERSION@/$version/" tools/packaging/limen.pc | put "$lib/pkgconfig/limen.pc"
+put "$root/usr/lib/systemd/system/limen-load.service" <tools/packaging/limen-load.service
 cp -r --no-preserve=mode include "$root/usr"
 
 "$limen" man "$share/man/man1"

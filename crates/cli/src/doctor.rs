@@ -68,6 +68,13 @@ fn checks() -> Vec<Check> {
         ),
         check(
             "anycall",
+            "preloaded",
+            crate::load::finding().map_err(|error| format!("{error:#}")),
+            "Only a long job with CAP_BPF gets the kernel engine. On the Limen kernel, ask an administrator to \
+             run `limen load`, or `systemctl enable --now limen-load` to have that done at each boot.",
+        ),
+        check(
+            "anycall",
             "uring-engine",
             limen_anycall::uring_support()
                 .map(|()| "io_uring is allowed".into())

@@ -20,6 +20,7 @@ mod encrypt;
 mod fetches;
 mod find;
 mod kernel;
+mod load;
 mod manual;
 mod profile;
 mod report;
@@ -48,6 +49,8 @@ enum Command {
     Kernel(kernel::Args),
     /// Build a routine as BPF and as its native twin, behind one C function
     Cc(cc::Args),
+    /// Load routines once, so that every user can run them in the kernel
+    Load(load::Args),
     /// List the files that have given bytes at a given offset
     Find(find::Args),
     /// Add up the space that trees take
@@ -94,6 +97,7 @@ pub fn main() -> ExitCode {
         Command::Bench(args) => ("bench", bench::run(args)),
         Command::Fetches(args) => ("fetches", fetches::run(args)),
         Command::Find(args) => ("find", find::run(args)),
+        Command::Load(args) => ("load", load::run(&args)),
         Command::Profile(args) => ("profile", profile::run(&args)),
         Command::Sbpf(args) => ("sbpf", sbpf::run(args)),
         Command::Sign(args) => ("sign", sign::run(args)),

@@ -10,7 +10,8 @@ struct bpf_iter_anycall {
 };
 
 struct bpf_anycall_ctx *bpf_anycall_context(void);
-long bpf_anycall_syscall(long nr, long a0, long a1, long a2, long a3);
+/* The kernel binds a call with a constant number, which two merged calls would not have. */
+long bpf_anycall_syscall(long nr, long a0, long a1, long a2, long a3) __attribute__((nomerge));
 void *bpf_anycall_map(const void *address, uint32_t size);
 const void *bpf_anycall_map_rdonly(const void *address, uint32_t size);
 void bpf_anycall_unmap(const void *mapped);
@@ -19,14 +20,25 @@ int bpf_iter_anycall_new(struct bpf_iter_anycall *it, long start, long end);
 const long *bpf_iter_anycall_next(struct bpf_iter_anycall *it);
 void bpf_iter_anycall_destroy(struct bpf_iter_anycall *it);
 
-/* bpf_anycall_context(), by a name that tells `limen cc` to provide scratch memory. */
-struct bpf_anycall_ctx *__limen_context_with_scratch(void);
+/* bpf_anycall_context(), by a name that tells `limen cc` to provide the slots. */
+struct bpf_anycall_ctx *__limen_context_with_slots(void);
+
+/*
+ * The same again, so that reading errno can follow setting it with no second call.
+ * Other uses do call each time, or the pointer would take up a register throughout.
+ */
+struct bpf_anycall_ctx *__limen_context_for_errno(void) __attribute__((const));
 
 /* BPF_FUNC_copy_from_user */
 #define __limen_copy_from_user ((long (*)(void *, size_t, const void *))148)
 
 #undef errno
-#define errno (*(int *)&bpf_anycall_context()->word[LIMEN_WORD_ERRNO])
+#define errno (*(int *)&__limen_context_for_errno()->word[LIMEN_WORD_ERRNO])
+
+/* `limen cc` reads the size from this section. */
+#define __LIMEN_SCRATCH_SIZE(size) \
+	static const uint64_t __limen_scratch_size __attribute__((used, section("scratch"))) = (size);
+#define __limen_scratch ((void *)bpf_anycall_context()->word[LIMEN_WORD_SCRATCH])
 
 #define map(address, size)		bpf_anycall_map(address, size)
 #define map_readonly(address, size)	bpf_anycall_map_rdonly(address, size)
@@ -90,7 +102,7 @@ __limen_inline long __limen_syscall(bool six, long nr, long a0, long a1, long a2
 
 __limen_inline char *__limen_slot(int slot)
 {
-	return (char *)__limen_context_with_scratch()->word[LIMEN_WORD_SCRATCH] +
+	return (char *)__limen_context_with_slots()->word[LIMEN_WORD_SLOTS] +
 	       slot * LIMEN_SLOT_SIZE;
 }
 

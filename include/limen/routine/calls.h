@@ -75,10 +75,36 @@ __limen_inline long __limen_call(bool six, long nr, struct __limen_arg a, struct
 	__limen_after(3, d, result);
 	__limen_after(4, e, result);
 	__limen_after(5, f, result);
-	if (__builtin_expect((unsigned long)result <= -4096UL, 1))
+	return result;
+}
+
+__limen_inline long __limen_checked(bool failed, long result)
+{
+	if (__builtin_expect(!failed, 1))
 		return result;
 	errno = (int)-result;
 	return -1;
+}
+
+/*
+ * A routine goes on to test a result for being negative. If the same test is made
+ * here, the two become one branch, which is less to run and less to verify.
+ */
+__limen_inline long __limen_long(long result)
+{
+	return __limen_checked(result < 0, result);
+}
+
+/* The mask changes no result. It shows that the conversion to int keeps the sign. */
+__limen_inline long __limen_int(long result)
+{
+	return __builtin_expect(result >= 0, 1) ? result & INT_MAX : __limen_long(result);
+}
+
+/* For the few calls that can succeed with a negative result. */
+__limen_inline long __limen_signed(long result)
+{
+	return __limen_checked((unsigned long)result > -4096UL, result);
 }
 
 #define __L_4(nr, a, b, c, d, ...)	 __limen_call(false, nr, a, b, c, d, __L_NONE, __L_NONE)
@@ -88,16 +114,23 @@ __limen_inline long __limen_call(bool six, long nr, struct __limen_arg a, struct
  * `libc` is the call as the routine wrote it. It is never made: it checks the
  * arguments against libc's prototype and gives the result its type.
  */
-#define __L_AS(libc, call) __extension__({ (__typeof__(libc))call; })
+#define __L_AS(libc, call) __extension__({						\
+	typedef __typeof__(libc) __result_type;						\
+											\
+	(__result_type)_Generic((__result_type)0, int: __limen_int, default: __limen_long)(call); \
+})
 #define __L_CALL(libc, name, ...) \
 	__L_AS(libc, __L_4(__NR_##name, __VA_ARGS__, __L_NONE, __L_NONE, __L_NONE, __L_NONE))
+#define __L_SIGNED(libc, name, ...) __extension__({					\
+	(__typeof__(libc))__limen_signed(__L_4(__NR_##name, __VA_ARGS__, __L_NONE, __L_NONE));	\
+})
 #define __L_CALL6(libc, name, ...) __L_AS(libc, __L_6(__NR_##name, __VA_ARGS__, __L_NONE, __L_NONE))
 
 /* Any allowed call by number. Its pointers must be addresses from the caller. */
 #define syscall(...) __L_SYSCALL(__VA_ARGS__, 0, 0, 0, 0, 0, 0, 0)
 #define __L_SYSCALL(nr, a, b, c, d, e, f, ...) \
-	__limen_call(true, nr, __L_VAL(a), __L_VAL(b), __L_VAL(c), __L_VAL(d), __L_VAL(e), \
-		     __L_VAL(f))
+	__limen_signed(__limen_call(true, nr, __L_VAL(a), __L_VAL(b), __L_VAL(c), __L_VAL(d), \
+				    __L_VAL(e), __L_VAL(f)))
 
 /* The last argument of these is optional. */
 #define __L_OPTIONAL(...) __L_VAL(__VA_OPT__((long)(__VA_ARGS__) ?:) 0)
@@ -108,8 +141,8 @@ __limen_inline long __limen_call(bool six, long nr, struct __limen_arg a, struct
 	__L_CALL(openat(dir, path, flags), openat, __L_VAL(dir), __L_STR(path), __L_VAL(flags), \
 		 __L_OPTIONAL(__VA_ARGS__))
 #define fcntl(fd, command, ...) \
-	__L_CALL(fcntl(fd, command), fcntl, __L_VAL(fd), __L_VAL(command), \
-		 __L_OPTIONAL(__VA_ARGS__))
+	__L_SIGNED(fcntl(fd, command), fcntl, __L_VAL(fd), __L_VAL(command), \
+		   __L_OPTIONAL(__VA_ARGS__))
 
 /* Descriptors */
 #define close(fd) __L_CALL(close(fd), close, __L_VAL(fd))
@@ -140,7 +173,7 @@ __limen_inline long __limen_call(bool six, long nr, struct __limen_arg a, struct
 	__L_CALL(writev(fd, iov, n), writev, __L_VAL(fd), __L_IN(iov, __L_ALL), \
 		 __L_COUNT(n, sizeof(struct iovec)))
 #define lseek(fd, offset, whence) \
-	__L_CALL(lseek(fd, offset, whence), lseek, __L_VAL(fd), __L_VAL(offset), __L_VAL(whence))
+	__L_SIGNED(lseek(fd, offset, whence), lseek, __L_VAL(fd), __L_VAL(offset), __L_VAL(whence))
 #define sendfile(to, from, offset, n) \
 	__L_CALL(sendfile(to, from, offset, n), sendfile, __L_VAL(to), __L_VAL(from), \
 		 __L_BOTH(offset, sizeof(off_t)), __L_VAL(n))

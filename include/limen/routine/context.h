@@ -7,14 +7,15 @@
 
 /* The arguments come in from word 0 on, and the result goes out in word 0. */
 #define LIMEN_WORD_RESULT	0
-#define LIMEN_WORD_SCRATCH	5
+#define LIMEN_WORD_SLOTS	5
 #define LIMEN_WORD_ERRNO	6
+#define LIMEN_WORD_SCRATCH	7
 
 /*
  * System calls take user addresses only. A local variable or a constant travels
- * through scratch memory on the caller's stack, one slot for each argument.
+ * through memory on the caller's stack, one slot for each argument.
  */
 #define LIMEN_SLOT_SIZE		1024
-#define LIMEN_SCRATCH_SIZE	(6 * LIMEN_SLOT_SIZE)
+#define LIMEN_SLOTS_SIZE	(6 * LIMEN_SLOT_SIZE)
 
 #endif /* LIMEN_ROUTINE_CONTEXT_H */

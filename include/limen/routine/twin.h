@@ -5,6 +5,11 @@
 
 /* This thread's count of the routine's system calls. */
 extern __thread uint64_t LIMEN_TWIN_CALLS __attribute__((visibility("hidden")));
+/* The buffer of the run that this thread is making. */
+extern __thread void *LIMEN_TWIN_SCRATCH __attribute__((visibility("hidden")));
+
+#define __LIMEN_SCRATCH_SIZE(size)
+#define __limen_scratch LIMEN_TWIN_SCRATCH
 
 #define map(address, size)		((size) ? (void *)(address) : NULL)
 #define map_readonly(address, size)	((size) ? (const void *)(address) : NULL)

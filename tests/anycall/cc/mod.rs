@@ -1,5 +1,6 @@
 //! `limen cc`. The routines and the programs that call them are in `c/`.
 
+mod load;
 mod programs;
 mod rules;
 mod sources;
@@ -63,7 +64,14 @@ impl Workshop {
     /// Runs a script under the Limen kernel, and returns its stdout.
     #[track_caller]
     fn in_guest(&self, script: &str) -> String {
+        self.in_guest_with(&[], script)
+    }
+
+    /// The same, with options for `limen vm`.
+    #[track_caller]
+    fn in_guest_with(&self, options: &[&str], script: &str) -> String {
         let mut vm = self.command(LIMEN, &["vm", "--timeout", "1800"]);
+        vm.args(options);
         if std::env::var_os("LIMEN_TEST_DEBUG").is_some_and(|value| value == "1") {
             vm.arg("--debug");
         }

@@ -78,12 +78,18 @@ fn the_function_works_however_it_is_linked() {
     let (shop, main) = (Workshop::new(), fixture("function_main.c"));
     shop.routine(&[&fixture("emit.c"), "-o", "emit.o"]);
     shop.routine(&[&fixture("narrow.c"), "-o", "narrow.o"]);
+    shop.routine(&[&fixture("keep.c"), "-o", "keep.o"]);
     shop.gcc(&[&main, "-fPIE", "-c", "-o", "main.o"]);
-    shop.gcc(&["main.o", "emit.o", "narrow.o", "-pie", "-o", "pie"]);
-    shop.gcc(&["main.o", "emit.o", "narrow.o", "-static", "-o", "static"]);
+    shop.gcc(&[
+        "main.o", "emit.o", "narrow.o", "keep.o", "-pie", "-o", "pie",
+    ]);
+    shop.gcc(&[
+        "main.o", "emit.o", "narrow.o", "keep.o", "-static", "-o", "static",
+    ]);
     shop.gcc(&[
         "emit.o",
         "narrow.o",
+        "keep.o",
         "-shared",
         "-Wl,-z,defs,-z,text",
         "-o",

@@ -13,9 +13,10 @@
 static const char advice_local[] =
 	"pass a system call an address from the caller, or a local or constant of up to 1024 bytes by name; for mapped memory pass the address that was mapped; syscall() and fcntl() take only the caller's addresses";
 static const char advice_loop[] =
-	"write the loop with limen_for(), or give it a small constant bound";
+	"write the loop with limen_for() or limen_forever, or give it a small constant bound";
 static const char advice_bounds[] =
 	"compare the index or size with a constant first, as an unsigned long, so that the access stays inside the object; if there is such a check, put limen_opaque() on the variable before it";
+static const char advice_index[] = "keep the index within the array, with a mask or a comparison";
 static const char advice_leak[] =
 	"a pointer to local, constant or mapped memory is a kernel address, which cannot be stored, compared or returned; use an index, or the caller's address";
 
@@ -23,7 +24,7 @@ static const char advice_leak[] =
 static const struct {
 	const char *words, *advice;
 } advice_table[] = {
-	{ "access 'scalar'", "reach the caller's memory through map() or copy_from_user()" },
+	{ "access 'scalar'", "reach the caller's memory through map(), limen_get() or limen_for_each()" },
 	{ "!read_ok", "use no mapping after its unmap(), and unmap it only once" },
 	{ "_or_null", "check the result of map() for NULL before using it" },
 	{ "Possibly NULL", "check the result of map() for NULL before using it" },
@@ -34,11 +35,11 @@ static const struct {
 	{ "rdonly_mem", "use map() instead of map_readonly() to write" },
 	{ "write into map forbidden", "constants cannot be written; copy this one to a local" },
 	{ "is not a scalar", advice_local },
-	{ "variable-offset", "keep the index within the array, with a mask or a comparison" },
+	{ "variable-offset", advice_index },
 	{ "infinite loop", advice_loop },
 	{ "too large. Processed", advice_loop },
 	{ "too complex", advice_loop },
-	{ "combined stack size", "locals have 512 bytes in all; keep large buffers in the caller's memory" },
+	{ "combined stack size", "locals have 512 bytes in all; ask for a large buffer with LIMEN_SCRATCH()" },
 	{ "back-edge", advice_loop },
 	{ "atomic", "use plain loads and stores, or do the atomic operation in the caller" },
 	{ "indirect", "call functions by name" },
@@ -46,7 +47,10 @@ static const struct {
 	{ "pointer comparison", advice_leak },
 	{ "pointer -= pointer", advice_leak },
 	{ "on pointer prohibited", advice_leak },
-	{ "invalid read from stack", "initialise the local, and keep pointers to local or mapped memory out of what is copied to the caller" },
+	{ " off=", advice_bounds },
+	{ "var_off", advice_index },
+	/* Locals start as zeros, so this has run past one, or met a pointer. */
+	{ "invalid read from stack", "compare the index or size with the local's size first, so that the access stays inside the object; and keep pointers to local or mapped memory out of what is copied to the caller" },
 	{ "type=scalar expected", "the local side of a copy must be a local, a constant or mapped memory" },
 	{ "invalid access", advice_bounds },
 	{ "outside of the allowed", advice_bounds },
@@ -58,13 +62,17 @@ static const struct {
 	{ "", "docs/manual/routines.md has the rules that a routine must keep" },
 };
 
-static const struct image_line *line_of(unsigned long insn)
+/* Writes "FILE:LINE: " for an instruction, if that is known. Returns its length. */
+static size_t write_place(const struct image *image, unsigned long insn, char *to, size_t size)
 {
-	const struct image_line *line = image_lines;
+	const struct image_line *at = image->lines;
 
-	while (line + 1 < image_lines + ARRAY_SIZE(image_lines) && line[1].insn <= insn)
-		line++;
-	return line;
+	if (!image->line_count)
+		return 0;
+	while (at + 1 < image->lines + image->line_count && at[1].insn <= insn)
+		at++;
+	snprintf(to, size, "%s:%u: ", at->file, at->line);
+	return strlen(to);
 }
 
 static bool starts_with(const char *text, const char *prefix)
@@ -86,14 +94,13 @@ static bool is_commentary(const char *line)
  * The log has a line "N: ..." for each instruction that the verifier visits, and
  * the complaint follows the last of them. This cuts the log into lines.
  */
-static void explain_refusal(char *log, char *why, size_t size)
+static void explain_refusal(const struct image *image, char *log, char *why, size_t size)
 {
 	static const char * const elsewhere[] = { "alloc_insn=", "detected at insn " };
 	char *report = strstr(log, "\nVerification failed:");
 	const char *complaint = NULL;
-	const struct image_line *at;
 	unsigned long insn = 0;
-	size_t entry = 0;
+	size_t entry = 0, used;
 	char *line, *rest;
 
 	/* The kernel's own report speaks of registers and kfuncs, not of routines. */
@@ -121,9 +128,9 @@ static void explain_refusal(char *log, char *why, size_t size)
 	while (!strstr(complaint, advice_table[entry].words))
 		entry++;
 
-	at = line_of(insn);
-	snprintf(why, size, "%s:%u: the verifier refuses %s(): %.300s. To fix it: %s.", at->file,
-		 at->line, IMAGE_NAME, complaint, advice_table[entry].advice);
+	used = write_place(image, insn, why, size);
+	snprintf(why + used, size - used, "the verifier refuses %s(): %.300s. To fix it: %s.",
+		 image->name, complaint, advice_table[entry].advice);
 }
 
 #endif /* EXPLAIN_H */

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
-/* A routine's BPF form, as `limen cc` describes it to the code that loads it. */
+/* A routine's BPF form, as it is described to the code that loads it. */
 #ifndef IMAGE_H
 #define IMAGE_H
 
@@ -9,6 +9,9 @@
 
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 
+/* More than the kernel has for routines. src/stored.rs has the same limit. */
+#define MAX_KFUNCS 16
+
 /* The source line of the instructions from insn on. */
 struct image_line {
 	uint32_t insn;
@@ -16,18 +19,25 @@ struct image_line {
 	const char *file;
 };
 
-/*
- * The generated part defines:
- *
- * IMAGE_NAME, IMAGE_LICENSE	strings
- * IMAGE_TAG			the program's name in the kernel, unique to this build
- * IMAGE_USES_SCRATCH		0 or 1
- * image_insns[]		uint64_t. A kfunc call has an index into image_kfuncs[]
- *				as its immediate; a constant's address lacks its map.
- * image_kfuncs[]		names
- * image_constants[]		bytes, IMAGE_CONSTANTS_SIZE of them
- * image_lines[]		struct image_line, in order
- */
-#include "generated.h"
+/* The crate limen-load mirrors this. */
+struct image {
+	const char *name;
+	/* The program's name in the kernel, unique to this build. */
+	const char *tag;
+	const char *license;
+	/*
+	 * A kfunc call has an index into kfuncs[] as its immediate, and the
+	 * address of a constant lacks its map.
+	 */
+	const void *insns;
+	size_t insn_count;
+	const char *const *kfuncs;
+	size_t kfunc_count;
+	const void *constants;
+	size_t constants_size;
+	/* In order. There may be none. */
+	const struct image_line *lines;
+	size_t line_count;
+};
 
 #endif /* IMAGE_H */

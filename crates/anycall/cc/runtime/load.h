@@ -16,6 +16,7 @@
 /* The verifier gives up with EAGAIN whenever a signal arrives. */
 #define LOAD_TRIES	16
 
+static const char no_anycall[] = "this kernel has no AnyCall (CONFIG_BPF_ANYCALL); `limen vm` boots one that has";
 static const char switched_off[] = "AnyCall is switched off by the sysctl kernel.bpf_anycall_disabled";
 
 /* The parts of union bpf_attr that tokens need are newer than Debian 12's headers. */
@@ -51,26 +52,8 @@ static void *allocate(size_t size)
 	return memory == MAP_FAILED ? NULL : memory;
 }
 
-/* Returns the program's id, or -EINVAL if fd is anything but this routine. */
-static long identify(int fd)
-{
-	struct bpf_prog_info info;
-	union bpf_attr attr;
-	int error;
-
-	memset(&info, 0, sizeof(info));
-	memset(&attr, 0, sizeof(attr));
-	attr.info.bpf_fd = fd;
-	attr.info.info_len = offsetof(struct bpf_prog_info, name) + sizeof(info.name);
-	attr.info.info = (uintptr_t)&info;
-	error = sys_bpf(BPF_OBJ_GET_INFO_BY_FD, &attr, sizeof(attr));
-	if (error)
-		return error;
-	return strncmp(info.name, IMAGE_TAG, sizeof(info.name)) ? -EINVAL : (long)info.id;
-}
-
 /* Returns a frozen map that holds the routine's constants. */
-static int create_constants(int token_fd)
+static int create_constants(const struct image *image, int token_fd)
 {
 	union map_attr create;
 	union bpf_attr attr;
@@ -80,7 +63,7 @@ static int create_constants(int token_fd)
 	memset(&create, 0, sizeof(create));
 	create.attr.map_type = BPF_MAP_TYPE_ARRAY;
 	create.attr.key_size = sizeof(key);
-	create.attr.value_size = IMAGE_CONSTANTS_SIZE;
+	create.attr.value_size = image->constants_size;
 	create.attr.max_entries = 1;
 	create.attr.map_flags = BPF_F_RDONLY_PROG;
 	if (token_fd >= 0) {
@@ -94,7 +77,7 @@ static int create_constants(int token_fd)
 	memset(&attr, 0, sizeof(attr));
 	attr.map_fd = fd;
 	attr.key = (uintptr_t)&key;
-	attr.value = (uintptr_t)image_constants;
+	attr.value = (uintptr_t)image->constants;
 	error = sys_bpf(BPF_MAP_UPDATE_ELEM, &attr, sizeof(attr));
 	attr.key = 0;
 	attr.value = 0;
@@ -105,10 +88,11 @@ static int create_constants(int token_fd)
 	return error;
 }
 
-static void relocate(struct bpf_insn *insns, const struct kernel_ids *ids, int constants)
+static void relocate(const struct image *image, struct bpf_insn *insns,
+		     const struct kernel_ids *ids, int constants)
 {
-	memcpy(insns, image_insns, sizeof(image_insns));
-	for (struct bpf_insn *insn = insns; insn < insns + ARRAY_SIZE(image_insns); insn++) {
+	memcpy(insns, image->insns, image->insn_count * sizeof(*insns));
+	for (struct bpf_insn *insn = insns; insn < insns + image->insn_count; insn++) {
 		if (insn->code == (BPF_JMP | BPF_CALL) && insn->src_reg == BPF_PSEUDO_KFUNC_CALL)
 			insn->imm = ids->kfuncs[insn->imm];
 		else if (insn->code == (BPF_LD | BPF_IMM | BPF_DW) &&
@@ -145,26 +129,29 @@ static bool is_faked(int command)
 }
 
 /* Returns the descriptor. Fills in why, which starts empty, if the kernel gave a reason. */
-static int load_program(const struct kernel_ids *ids, int constants, int token_fd, char *why)
+static int load_program(const struct image *image, const struct kernel_ids *ids, int constants,
+			int token_fd, char *why)
 {
 	struct {
-		struct bpf_insn insns[ARRAY_SIZE(image_insns)];
 		char log[LOG_SIZE];
-	} *memory = allocate(sizeof(*memory));
+		struct bpf_insn insns[];
+	} *memory;
+	size_t size = sizeof(*memory) + image->insn_count * sizeof(struct bpf_insn);
 	union prog_attr load;
 	int fd;
 
+	memory = allocate(size);
 	if (!memory)
 		return -ENOMEM;
-	relocate(memory->insns, ids, constants);
+	relocate(image, memory->insns, ids, constants);
 
 	memset(&load, 0, sizeof(load));
 	load.attr.prog_type = ids->prog_type;
-	load.attr.insn_cnt = ARRAY_SIZE(image_insns);
+	load.attr.insn_cnt = image->insn_count;
 	load.attr.insns = (uintptr_t)memory->insns;
-	load.attr.license = (uintptr_t)IMAGE_LICENSE;
+	load.attr.license = (uintptr_t)image->license;
 	load.attr.prog_flags = BPF_F_SLEEPABLE;
-	memcpy(load.attr.prog_name, IMAGE_TAG, sizeof(IMAGE_TAG));
+	strncpy(load.attr.prog_name, image->tag, sizeof(load.attr.prog_name) - 1);
 	if (token_fd >= 0) {
 		load.attr.prog_flags |= TOKEN_FLAG;
 		load.token_fd = token_fd;
@@ -185,23 +172,23 @@ static int load_program(const struct kernel_ids *ids, int constants, int token_f
 			snprintf(why, WHY_SIZE, "%s", switched_off);
 			fd = -ENOSYS;
 		} else if (memory->log[0]) {
-			explain_refusal(memory->log, why, WHY_SIZE);
+			explain_refusal(image, memory->log, why, WHY_SIZE);
 			fd = -ENOEXEC;
 		}
 	}
-	munmap(memory, sizeof(*memory));
+	munmap(memory, size);
 	return fd;
 }
 
 /* Returns the routine's descriptor, or a negative errno with the reason in why. */
-static int load_image(int token_fd, char *why)
+static int load_image(const struct image *image, int token_fd, char *why)
 {
 	int constants = -1, fd = 0;
 	struct kernel_ids ids;
-	int error = btf_find_ids(&ids);
+	int error = btf_find_ids(image, &ids);
 
 	if (error == -ENOSYS) {
-		snprintf(why, WHY_SIZE, "this kernel has no AnyCall (CONFIG_BPF_ANYCALL); `limen vm` boots one that has");
+		snprintf(why, WHY_SIZE, "%s", no_anycall);
 		return error;
 	} else if (error) {
 		snprintf(why, WHY_SIZE, "cannot look for AnyCall in /sys/kernel/btf/vmlinux: %s",
@@ -209,19 +196,19 @@ static int load_image(int token_fd, char *why)
 		return error == -ENOENT ? -ENOSYS : error;
 	}
 
-	if (is_faked(BPF_PROG_LOAD) || (IMAGE_CONSTANTS_SIZE && is_faked(BPF_MAP_CREATE))) {
+	if (is_faked(BPF_PROG_LOAD) || (image->constants_size && is_faked(BPF_MAP_CREATE))) {
 		fd = -EPERM;
-	} else if (IMAGE_CONSTANTS_SIZE) {
-		constants = create_constants(token_fd);
+	} else if (image->constants_size) {
+		constants = create_constants(image, token_fd);
 		fd = constants;
 	}
 	if (fd >= 0)
-		fd = load_program(&ids, constants, token_fd, why);
+		fd = load_program(image, &ids, constants, token_fd, why);
 	if (constants >= 0)
 		close(constants);
 
 	if (fd == -EPERM)
-		snprintf(why, WHY_SIZE, "loading a routine is not permitted: it takes CAP_BPF or a BPF token, and a seccomp filter must allow bpf()");
+		snprintf(why, WHY_SIZE, "loading a routine is not permitted: it takes CAP_BPF or a BPF token, and a seccomp filter must allow bpf(); an administrator can load it for everyone with `limen load`");
 	else if (fd < 0 && !why[0])
 		snprintf(why, WHY_SIZE, "cannot load the routine: %s", strerror(-fd));
 	return fd;

@@ -6,20 +6,45 @@
  * releases link together. There are no locks and no malloc(): a fork() in
  * another thread can leave nothing half done.
  *
- * `limen cc` names LIMEN_FUNCTION, LIMEN_DESCRIPTOR, LIMEN_TWIN and
- * LIMEN_TWIN_CALLS after the routine.
+ * `limen cc` names LIMEN_FUNCTION, LIMEN_DESCRIPTOR and the LIMEN_TWIN symbols
+ * after the routine. In generated.h it defines:
+ *
+ * image		the struct image
+ * IMAGE_NAME		the routine's name
+ * IMAGE_FILE		the name of its file in PRELOADED_FOLDER
+ * IMAGE_USES_SLOTS	whether it passes locals or constants to system calls
+ * IMAGE_SCRATCH_SIZE	what it asks for with LIMEN_SCRATCH(), or 0
  */
 #include <limen/anycall.h>
 #include <limen/routine/context.h>
 #include <stdatomic.h>
-#include <sys/prctl.h>
 
-#include "load.h"
+#include "generated.h"
+#include "preloaded.h"
+#include "probe.h"
+#include "scratch.h"
 
 #define HIDDEN __attribute__((visibility("hidden")))
 
 HIDDEN long LIMEN_TWIN(const long args[LIMEN_MAX_ARGS]);
 HIDDEN __thread uint64_t LIMEN_TWIN_CALLS;
+HIDDEN __thread void *LIMEN_TWIN_SCRATCH;
+
+/*
+ * When a load has been paid for. These are instructions, rounded against loading
+ * from those of docs/figures/anycall.md. What it costs to verify a routine depends
+ * on its paths, so its length is only a guide.
+ */
+#define SAVED_BY_A_CALL	140
+#define COST_OF_A_RUN	4000
+#define COST_OF_A_LOAD	(1500000 + 40000 * (long)image.insn_count)
+
+/* How badly the caller wants the routine loaded. */
+enum urge {
+	WHEN_PAID_FOR,
+	NOW,
+	EVEN_UNDER_A_FILTER,
+};
 
 /*
  * The outcome of a load. It never changes once published and is never freed, as
@@ -28,28 +53,59 @@ HIDDEN __thread uint64_t LIMEN_TWIN_CALLS;
 struct state {
 	int fd;		/* or a negative errno */
 	uint32_t prog_id;
+	bool untried;	/* the kernel has not been asked */
 	const char *why;
 	char text[];
 };
 
 static const struct state filtered = {
 	.fd = -EPERM,
+	.untried = true,
 	.why = "a seccomp filter is in force, and might kill the process for trying bpf(); LIMEN_ENGINE=kernel tries",
 };
-static const struct state no_memory = { .fd = -ENOMEM, .why = "out of memory" };
+static const struct state unpaid = {
+	.fd = -EAGAIN,
+	.untried = true,
+	.why = "`limen load` has not loaded the routine, and its calls so far would not have paid for a load, which takes CAP_BPF and no seccomp filter",
+};
+static const struct state stock_kernel = { .fd = -ENOSYS, .untried = true, .why = no_anycall };
+static const struct state no_memory = { .fd = -ENOMEM, .untried = true, .why = "out of memory" };
 
 static const struct state *_Atomic current;
 static __thread struct limen_run last_run;
+/* What the twin's runs would have saved in the kernel, while the state is unpaid. */
+static _Atomic long savings;
+
+/* Returns the program's id, or -EINVAL if fd is anything but this routine. */
+static long identify(int fd)
+{
+	struct bpf_prog_info info;
+	union bpf_attr attr;
+	int error;
+
+	memset(&info, 0, sizeof(info));
+	memset(&attr, 0, sizeof(attr));
+	attr.info.bpf_fd = fd;
+	attr.info.info_len = offsetof(struct bpf_prog_info, name) + sizeof(info.name);
+	attr.info.info = (uintptr_t)&info;
+	error = sys_bpf(BPF_OBJ_GET_INFO_BY_FD, &attr, sizeof(attr));
+	if (error)
+		return error;
+	return strncmp(info.name, image.tag, sizeof(info.name)) ? -EINVAL : (long)info.id;
+}
 
 /* Publish new in place of old. Returns whichever state stands afterwards. */
 static const struct state *publish(const struct state *old, const struct state *new)
 {
-	if (atomic_compare_exchange_strong(&current, &old, new))
-		return new;
+	/* What the kernel has answered beats another thread's decision not to ask it. */
+	do {
+		if (atomic_compare_exchange_strong(&current, &old, new))
+			return new;
+	} while (old->untried && !new->untried);
 
 	if (new->fd >= 0)
 		close(new->fd);
-	if (new != &filtered && new != &no_memory)
+	if (!new->untried)
 		munmap((void *)new, sizeof(*new) + WHY_SIZE);
 	return old;
 }
@@ -67,49 +123,43 @@ static void keep(struct state *state, int fd)
 				     "the kernel has AnyCall and accepted the routine";
 }
 
+/* Returns the descriptor of what `limen load` has loaded, or a negative errno. */
+static int find_preloaded(void)
+{
+	int fd = get_preloaded(IMAGE_FILE);
+
+	if (fd < 0 || identify(fd) >= 0)
+		return fd;
+	close(fd);
+	return -EINVAL;
+}
+
 static const struct state *load_state(const struct state *old, int token_fd)
 {
 	struct state *state = allocate(sizeof(*state) + WHY_SIZE);
+	bool preloaded;
 	int fd;
 
 	if (!state)
 		return publish(old, &no_memory);
 
-	fd = load_image(token_fd, state->text);
+	fd = find_preloaded();
+	preloaded = fd >= 0;
+	if (!preloaded)
+		fd = load_image(&image, token_fd, state->text);
 	state->fd = fd;
 	state->why = state->text;
 	if (fd >= 0) {
 		keep(state, fd);
 		close(fd);
-	} else if (old && old->fd == fd && !strcmp(old->why, state->why)) {
+		if (preloaded && state->fd >= 0)
+			state->why = "`limen load` has loaded the routine for everyone";
+	} else if (old && !old->untried && old->fd == fd && !strcmp(old->why, state->why)) {
 		/* Repeated failures must not pile up. */
 		munmap(state, sizeof(*state) + WHY_SIZE);
 		return old;
 	}
 	return publish(old, state);
-}
-
-/* A filter may kill for prctl() too, so that is the second choice. */
-static bool under_seccomp(void)
-{
-	int fd = open("/proc/thread-self/status", O_RDONLY | O_CLOEXEC);
-	static const char key[] = "\nSeccomp:\t";
-	size_t matched = 0;
-	char chunk[512];
-	ssize_t n;
-
-	while (fd >= 0 && (n = read(fd, chunk, sizeof(chunk))) > 0) {
-		for (ssize_t i = 0; i < n; i++) {
-			if (matched == sizeof(key) - 1) {
-				close(fd);
-				return chunk[i] != '0';
-			}
-			matched = chunk[i] == key[matched] ? matched + 1 : chunk[i] == key[0];
-		}
-	}
-	if (fd >= 0)
-		close(fd);
-	return prctl(PR_GET_SECCOMP) && errno != EINVAL;
 }
 
 static enum limen_engine engine_in_environment(void)
@@ -127,16 +177,36 @@ static enum limen_engine engine_in_environment(void)
 	return engine;
 }
 
+/* Whether what was decided before still holds for a caller with this urge. */
+static bool stands(const struct state *state, enum urge urge)
+{
+	if (state == &unpaid)
+		return urge == WHEN_PAID_FOR && savings < COST_OF_A_LOAD;
+	return !state->untried || urge != EVEN_UNDER_A_FILTER;
+}
+
 /* The state to run from, loading the routine in place of none or of a stale one. */
-static const struct state *get_state(const struct state *stale, bool insist)
+static const struct state *get_state(const struct state *stale, enum urge urge)
 {
 	const struct state *state = current;
 
-	if (state && state != stale && !(insist && state == &filtered))
+	if (state && state != stale && stands(state, urge))
 		return state;
-	if (!insist && under_seccomp())
+	/* A short job pays for no more than these two looks. */
+	if (!state && urge == WHEN_PAID_FOR && look_up(PRELOADED_FOLDER "/" IMAGE_FILE))
+		return publish(state, lacks_anycall() ? &stock_kernel : &unpaid);
+	if (urge != EVEN_UNDER_A_FILTER && under_seccomp())
 		return publish(state, &filtered);
 	return load_state(state, -1);
+}
+
+/* Count a run of the twin towards the load. Many short runs would be slower in the kernel. */
+static void note_savings(uint64_t calls)
+{
+	long saved = (long)calls * SAVED_BY_A_CALL - COST_OF_A_RUN;
+
+	if (current == &unpaid && (saved > 0 || savings > 0))
+		savings += saved;
 }
 
 /* Returns 0 if and only if the routine started. */
@@ -184,20 +254,21 @@ static const char *why_not_started(int error)
 	return "the kernel would not start the routine; a seccomp filter or an LSM may forbid bpf()";
 }
 
-static int run_in_kernel(bool insist, const long *args, struct limen_run *run)
+static int run_in_kernel(enum urge urge, const long *args, void *scratch, struct limen_run *run)
 {
-	char scratch[IMAGE_USES_SCRATCH ? LIMEN_SCRATCH_SIZE : 1] __attribute__((aligned(16)));
+	char slots[IMAGE_USES_SLOTS ? LIMEN_SLOTS_SIZE : 1] __attribute__((aligned(16)));
 	const struct state *state = NULL;
 	struct bpf_anycall_in in = { 0 };
 	struct bpf_anycall_out out;
 	int error, tries = 0;
 
 	memcpy(in.ctx.word, args, LIMEN_MAX_ARGS * sizeof(*args));
+	in.ctx.word[LIMEN_WORD_SLOTS] = (uintptr_t)slots;
 	in.ctx.word[LIMEN_WORD_SCRATCH] = (uintptr_t)scratch;
 
 	/* Daemons close descriptors that they do not know. Load again, once. */
 	do {
-		state = get_state(state, insist);
+		state = get_state(state, urge);
 		run->why = state->why;
 		if (state->fd < 0)
 			return state->fd;
@@ -218,13 +289,19 @@ static int run_in_kernel(bool insist, const long *args, struct limen_run *run)
 	return 0;
 }
 
-static void run_twin(const long *args, struct limen_run *run)
+static void run_twin(const long *args, void *scratch, struct limen_run *run)
 {
 	uint64_t before = LIMEN_TWIN_CALLS;
+	/* This may be a signal handler's run, in the middle of another. */
+	void *outer = IMAGE_SCRATCH_SIZE ? LIMEN_TWIN_SCRATCH : NULL;
 
+	if (IMAGE_SCRATCH_SIZE)
+		LIMEN_TWIN_SCRATCH = scratch;
 	errno = 0;
 	run->value = LIMEN_TWIN(args);
 	run->error = errno;
+	if (IMAGE_SCRATCH_SIZE)
+		LIMEN_TWIN_SCRATCH = outer;
 	run->engine = LIMEN_ENGINE_NATIVE;
 	run->syscalls = LIMEN_TWIN_CALLS - before;
 	run->completed = run->syscalls;
@@ -235,27 +312,39 @@ static void run_twin(const long *args, struct limen_run *run)
 static int run_on(enum limen_engine engine, const long *args, struct limen_run *run)
 {
 	enum limen_engine wish = engine == LIMEN_ENGINE_AUTO ? engine_in_environment() : engine;
+	enum urge urge = wish == LIMEN_ENGINE_KERNEL ? EVEN_UNDER_A_FILTER : WHEN_PAID_FOR;
 	int saved = errno, error = -1;
+	void *scratch = NULL;
 
 	*run = (struct limen_run){ .why = "the native twin was asked for" };
 	if (engine > LIMEN_ENGINE_NATIVE) {
 		run->why = "a routine runs in the kernel or as its native twin";
 		return -EINVAL;
 	}
+	if (IMAGE_SCRATCH_SIZE && !(scratch = take_scratch())) {
+		run->why = "there is no memory for the routine's scratch buffer";
+		run->value = -1;
+		run->error = ENOMEM;
+		errno = saved;
+		return -ENOMEM;
+	}
 
 	if (wish != LIMEN_ENGINE_NATIVE)
-		error = run_in_kernel(wish == LIMEN_ENGINE_KERNEL, args, run);
+		error = run_in_kernel(urge, args, scratch, run);
 	if (error && engine != LIMEN_ENGINE_KERNEL) {
-		run_twin(args, run);
+		run_twin(args, scratch, run);
+		if (wish == LIMEN_ENGINE_AUTO)
+			note_savings(run->syscalls);
 		error = 0;
 	}
+	if (scratch)
+		return_scratch(scratch);
 	errno = saved;
 	return error;
 }
 
 /* Whatever its prototype, a routine takes integers in the first five registers. */
-long public_function(long a0, long a1, long a2, long a3, long a4) __asm__(LIMEN_FUNCTION);
-long public_function(long a0, long a1, long a2, long a3, long a4)
+HIDDEN long LIMEN_FUNCTION(long a0, long a1, long a2, long a3, long a4)
 {
 	const long args[LIMEN_MAX_ARGS] = { a0, a1, a2, a3, a4 };
 	struct limen_run run;
@@ -293,12 +382,12 @@ static int op_call(enum limen_engine engine, const long *args, struct limen_run 
 }
 
 /* The published state, unless its descriptor is no longer the routine's. */
-static const struct state *checked_state(bool insist)
+static const struct state *checked_state(enum urge urge)
 {
-	const struct state *state = get_state(NULL, insist);
+	const struct state *state = get_state(NULL, urge);
 	long id = state->fd < 0 ? state->prog_id : identify(state->fd);
 
-	return id == state->prog_id || id == -EPERM ? state : get_state(state, insist);
+	return id == state->prog_id || id == -EPERM ? state : get_state(state, urge);
 }
 
 static enum limen_engine op_engine(const char **why)
@@ -317,7 +406,7 @@ static enum limen_engine op_engine(const char **why)
 		struct bpf_anycall_in in = { .flags = UINT32_MAX };
 		struct bpf_anycall_out out;
 
-		state = checked_state(wish == LIMEN_ENGINE_KERNEL);
+		state = checked_state(wish == LIMEN_ENGINE_KERNEL ? EVEN_UNDER_A_FILTER : NOW);
 		reason = state->why;
 		if (state->fd >= 0) {
 			int error = enter_kernel(state, &in, &out);

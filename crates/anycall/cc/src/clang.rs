@@ -105,7 +105,7 @@ pub fn run_for_bpf(command: &mut Command) -> Result<()> {
     let messages = String::from_utf8_lossy(&output.stderr);
     ensure!(
         !messages.contains("BPF stack limit is exceeded"),
-        "locals have 512 bytes in all: keep large buffers in the caller's memory"
+        "locals have 512 bytes in all: ask for a large buffer with LIMEN_SCRATCH()"
     );
     let built_in = messages.lines().find_map(|line| {
         let (place, rest) = line.split_once(": error: A call to built-in function '")?;
@@ -181,6 +181,7 @@ impl Clang {
         let mut command = self.base();
         command.args([
             "-DLIMEN_TWIN_CALLS=limen_twin_calls",
+            "-DLIMEN_TWIN_SCRATCH=limen_twin_scratch",
             "-Wall",
             "-Werror=return-type",
             "-S",
@@ -203,7 +204,8 @@ impl Clang {
             Form::Twin(name) => command
                 .args(["-fPIC", "-fvisibility=hidden"])
                 .arg(format!("-D{name}=limen_twin_{name}"))
-                .arg(format!("-DLIMEN_TWIN_CALLS=limen_calls_{name}")),
+                .arg(format!("-DLIMEN_TWIN_CALLS=limen_calls_{name}"))
+                .arg(format!("-DLIMEN_TWIN_SCRATCH=limen_scratch_of_{name}")),
         };
         command
             .args(["-O2", "-w", "-c", "-include"])
@@ -212,25 +214,30 @@ impl Clang {
         command
     }
 
+    /// Compiles a file of the run-time code that is the same for every routine.
+    pub fn common(&self, file: &str) -> Command {
+        let mut command = self.base();
+        command.args([
+            "-O2",
+            "-fPIC",
+            "-Wall",
+            "-Wextra",
+            "-ftrivial-auto-var-init=uninitialized",
+        ]);
+        command.arg(self.dir.join("runtime").join(file));
+        command
+    }
+
     /// Compiles a file of the run-time code for the routine `name`.
     pub fn runtime(&self, name: &str, file: &str) -> Command {
-        let mut command = self.base();
-        command
-            .args([
-                "-O2",
-                "-fPIC",
-                "-Wall",
-                "-Wextra",
-                "-ftrivial-auto-var-init=uninitialized",
-            ])
-            .args([
-                // By symbol, so that the name cannot clash with one in the code or in libc's headers.
-                format!("-DLIMEN_FUNCTION=\"{name}\""),
-                format!("-DLIMEN_DESCRIPTOR={name}_routine"),
-                format!("-DLIMEN_TWIN=limen_enter_{name}"),
-                format!("-DLIMEN_TWIN_CALLS=limen_calls_{name}"),
-            ]);
-        command.arg(self.dir.join("runtime").join(file));
+        let mut command = self.common(file);
+        command.args([
+            format!("-DLIMEN_FUNCTION=limen_function_{name}"),
+            format!("-DLIMEN_DESCRIPTOR={name}_routine"),
+            format!("-DLIMEN_TWIN=limen_enter_{name}"),
+            format!("-DLIMEN_TWIN_CALLS=limen_calls_{name}"),
+            format!("-DLIMEN_TWIN_SCRATCH=limen_scratch_of_{name}"),
+        ]);
         command
     }
 

@@ -1,8 +1,11 @@
-//! Writes an [`Image`] as the C that `runtime/image.h` describes.
+//! Writes an [`Image`] as the C that `runtime/routine.c` describes.
 
 use std::fmt::Write;
 
+use anyhow::Result;
+
 use crate::link::Image;
+use crate::stored::{SECTION, Stored};
 
 /// A C string literal that holds exactly `text`, whatever is in it.
 fn literal(text: &str) -> String {
@@ -14,25 +17,6 @@ fn literal(text: &str) -> String {
     format!("\"{}\"", text.bytes().map(escape).collect::<String>())
 }
 
-/// The program's name in the kernel, which has room for 15 characters: the start of the
-/// routine's, then a checksum (FNV-1a) that tells builds apart. It is no defence.
-fn tag(name: &str, image: &Image) -> String {
-    let code = image
-        .insns
-        .iter()
-        .flat_map(|insn| insn.to_bits().to_le_bytes());
-    let names = image
-        .kfuncs
-        .iter()
-        .flat_map(|kfunc| kfunc.bytes())
-        .chain(name.bytes());
-    let bytes = code.chain(names).chain(image.constants.iter().copied());
-    let sum = bytes.fold(0x811c_9dc5_u32, |sum, byte| {
-        (sum ^ u32::from(byte)).wrapping_mul(0x0100_0193)
-    });
-    format!("{name:.6}_{sum:08x}")
-}
-
 fn array(declaration: &str, items: impl Iterator<Item = String>) -> String {
     let body = items.fold(String::new(), |mut body, item| {
         let _ = writeln!(body, "\t{item},");
@@ -41,13 +25,8 @@ fn array(declaration: &str, items: impl Iterator<Item = String>) -> String {
     format!("static const {declaration}[] = {{\n{body}}};\n")
 }
 
-pub fn header(name: &str, image: &Image) -> String {
-    let insns = image
-        .insns
-        .iter()
-        .map(|insn| format!("{:#x}", insn.to_bits()));
-    // One more byte, as C has no empty arrays.
-    let constants = image.constants.iter().chain(&[0]).map(u8::to_string);
+pub fn header(name: &str, image: &Image) -> Result<String> {
+    let stored = Stored::of(name, image)?;
     let lines = image.lines.iter().map(|line| {
         format!(
             "{{ {}, {}, {} }}",
@@ -56,24 +35,46 @@ pub fn header(name: &str, image: &Image) -> String {
             literal(&line.file)
         )
     });
-    [
-        format!("#define IMAGE_NAME {}\n", literal(name)),
-        format!("#define IMAGE_LICENSE {}\n", literal(&image.license)),
-        format!("#define IMAGE_TAG {}\n", literal(&tag(name, image))),
-        format!(
-            "#define IMAGE_USES_SCRATCH {}\n",
-            u8::from(image.uses_scratch)
+    let fields = [
+        ("name", "IMAGE_NAME".into()),
+        ("tag", literal(&stored.tag())),
+        ("license", literal(&image.license)),
+        // Pointing into the record also keeps a linker from dropping it.
+        ("insns", format!("image_record + {}", stored.insns.start)),
+        ("insn_count", image.insns.len().to_string()),
+        ("kfuncs", "image_kfuncs".into()),
+        ("kfunc_count", image.kfuncs.len().to_string()),
+        (
+            "constants",
+            format!("image_record + {}", stored.constants.start),
         ),
-        format!("#define IMAGE_CONSTANTS_SIZE {}\n", image.constants.len()),
-        array("uint64_t image_insns", insns),
+        ("constants_size", image.constants.len().to_string()),
+        ("lines", "image_lines".into()),
+        ("line_count", image.lines.len().to_string()),
+    ]
+    .map(|(field, value)| format!("\t.{field} = {value},\n"));
+
+    Ok([
+        "#pragma once\n#include \"image.h\"\n".into(),
+        format!("#define IMAGE_NAME {}\n", literal(name)),
+        format!("#define IMAGE_FILE {}\n", literal(&stored.file_name())),
+        format!("#define IMAGE_USES_SLOTS {}\n", u8::from(image.uses_slots)),
+        format!("#define IMAGE_SCRATCH_SIZE {}\n", image.scratch_size),
+        array(
+            &format!("uint8_t __attribute__((section(\"{SECTION}\"), aligned(8))) image_record"),
+            stored.record.iter().map(u8::to_string),
+        ),
         array(
             "char *const image_kfuncs",
             image.kfuncs.iter().map(|kfunc| literal(kfunc)),
         ),
-        array("uint8_t image_constants", constants),
         array("struct image_line image_lines", lines),
+        format!(
+            "static const struct image image = {{\n{}}};\n",
+            fields.concat()
+        ),
     ]
-    .concat()
+    .concat())
 }
 
 #[cfg(test)]

@@ -18,6 +18,7 @@ mod link;
 mod sbpf;
 mod signature;
 mod sources;
+mod stored;
 
 use std::ffi::OsString;
 use std::fs;
@@ -31,6 +32,7 @@ pub use clang::find_clang;
 use clang::{Clang, Form};
 pub use sbpf::build_sbpf;
 use signature::Signature;
+pub use stored::Stored;
 
 /// A routine's source and how to preprocess it.
 #[derive(Debug, Clone)]
@@ -120,7 +122,7 @@ impl Build {
 
         fs::write(
             in_dir("runtime/generated.h"),
-            generate::header(name, &image),
+            generate::header(name, &image)?,
         )?;
         clang::run(
             clang
@@ -142,24 +144,11 @@ impl Build {
 
     /// For build scripts: compiles the routine and has Cargo link it.
     pub fn link_into_crate(&self) -> Result<()> {
-        let out_dir =
-            std::env::var_os("OUT_DIR").context("OUT_DIR is not set: this is for build scripts")?;
         let compiled = self.compile()?;
-        let library = format!("limen_routine_{}", compiled.name);
-        let archive = Path::new(&out_dir).join(format!("lib{library}.a"));
-        clang::run(
-            Command::new("ar")
-                .arg("crs")
-                .arg(archive)
-                .arg(compiled.object()),
+        link_object(
+            &compiled.object(),
+            &format!("limen_routine_{}", compiled.name),
         )?;
-
-        println!(
-            "cargo:rustc-link-search=native={}",
-            Path::new(&out_dir).display()
-        );
-        println!("cargo:rustc-link-lib=static={library}");
-        println!("cargo:rerun-if-env-changed={}", clang::VARIABLE);
         let rule = fs::read_to_string(compiled.dir.path().join("inputs.d"))?;
         for input in clang::prerequisites(&rule) {
             if !input.starts_with(compiled.dir.path()) {
@@ -168,6 +157,31 @@ impl Build {
         }
         Ok(())
     }
+}
+
+/// Has Cargo link an object, as the library with this name.
+fn link_object(object: &Path, library: &str) -> Result<()> {
+    let out_dir =
+        std::env::var_os("OUT_DIR").context("OUT_DIR is not set: this is for build scripts")?;
+    let out_dir = Path::new(&out_dir);
+    let archive = out_dir.join(format!("lib{library}.a"));
+    clang::run(Command::new("ar").arg("crs").arg(archive).arg(object))?;
+
+    println!("cargo:rustc-link-search=native={}", out_dir.display());
+    println!("cargo:rustc-link-lib=static={library}");
+    println!("cargo:rerun-if-env-changed={}", clang::VARIABLE);
+    Ok(())
+}
+
+/// For the build script of `limen load`: has Cargo link the loader that every routine carries.
+#[doc(hidden)]
+pub fn link_loader_into_crate() -> Result<()> {
+    let dir = tempfile::tempdir().context("cannot make a temporary folder")?;
+    sources::write_to(dir.path())?;
+    let object = dir.path().join("loader.o");
+    let mut compile = Clang::new(dir.path())?.common("loader.c");
+    clang::run(compile.args(["-c", "-o"]).arg(&object))?;
+    link_object(&object, "limen_loader")
 }
 
 impl Compiled {

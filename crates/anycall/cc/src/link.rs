@@ -20,10 +20,12 @@ use crate::lines::{self, Line};
 pub const ENTRY_SECTION: &str = "anycall";
 
 const CONTEXT_KFUNC: &str = "bpf_anycall_context";
-const SCRATCH_ALIAS: &str = "__limen_context_with_scratch";
+/// Other names for it, from `<limen/routine/bpf.h>`.
+const SLOTS_ALIAS: &str = "__limen_context_with_slots";
+const ERRNO_ALIAS: &str = "__limen_context_for_errno";
 
 /// The kernel's own list, from `include/linux/license.h`.
-const GPL_COMPATIBLE: [&str; 6] = [
+pub const GPL_COMPATIBLE: [&str; 6] = [
     "GPL",
     "GPL v2",
     "GPL and additional rights",
@@ -50,7 +52,8 @@ pub struct Image {
     pub constants: Vec<u8>,
     pub lines: Vec<Line>,
     pub license: String,
-    pub uses_scratch: bool,
+    pub uses_slots: bool,
+    pub scratch_size: u64,
 }
 
 type Section<'a> = ElfSection64<'a, 'a, Endianness>;
@@ -85,6 +88,9 @@ pub fn link(object: &[u8], source: &Path) -> Result<Image> {
     };
     linker.image.license =
         license(data("license")).with_context(|| source.display().to_string())?;
+    linker.image.scratch_size = data("scratch")
+        .and_then(<[u8]>::first_chunk)
+        .map_or(0, |bytes| u64::from_le_bytes(*bytes));
     linker.place_code(
         elf.section_by_name(ENTRY_SECTION)
             .context("clang wrote no entry")?,
@@ -114,12 +120,38 @@ pub fn link(object: &[u8], source: &Path) -> Result<Image> {
             linker.place_of(at)
         );
     }
-    if linker.image.uses_scratch {
+    if linker.image.uses_slots {
         // A call given one of two strings copies as many bytes as the longer one has.
         let size = linker.image.constants.len();
         linker.image.constants.resize(size + size.min(SLOT_SIZE), 0);
     }
+    sort_kfuncs(&mut linker.image)?;
     Ok(linker.image)
+}
+
+/// The kernel's BTF is in the order of names, so the loader then finds them in one pass.
+fn sort_kfuncs(image: &mut Image) -> Result<()> {
+    let as_met = image.kfuncs.clone();
+    image.kfuncs.sort();
+    for insn in image.insns.iter_mut().filter(|insn| is_kfunc_call(**insn)) {
+        let name = &as_met[usize::try_from(insn.imm)?];
+        let index = image.kfuncs.partition_point(|other| other < name);
+        insn.imm = index.try_into()?;
+    }
+    Ok(())
+}
+
+pub fn is_kfunc_call(insn: Insn) -> bool {
+    insn.code == Insn::CALL && insn.src() == PSEUDO_KFUNC_CALL
+}
+
+pub fn is_routine_kfunc(name: &str) -> bool {
+    name.starts_with("bpf_anycall_") || name.starts_with("bpf_iter_anycall_")
+}
+
+/// Whether an instruction names a map or the like, other than the routine's own constants.
+pub fn names_a_descriptor(insn: Insn) -> bool {
+    insn.code == Insn::LOAD_WIDE && ![0, PSEUDO_MAP_VALUE].contains(&insn.src())
 }
 
 /// A call that can lead back to itself. The verifier would not say where it is.
@@ -265,14 +297,14 @@ impl<'a> Linker<'a> {
 
     fn call_kfunc(&mut self, at: usize, name: &str) -> Result<()> {
         let image = &mut self.image;
-        image.uses_scratch |= name == SCRATCH_ALIAS;
-        let name = if name == SCRATCH_ALIAS {
+        image.uses_slots |= name == SLOTS_ALIAS;
+        let name = if [SLOTS_ALIAS, ERRNO_ALIAS].contains(&name) {
             CONTEXT_KFUNC
         } else {
             name
         };
         ensure!(
-            name.starts_with("bpf_anycall_") || name.starts_with("bpf_iter_anycall_"),
+            is_routine_kfunc(name),
             "a routine cannot call {name}(): it has its own static functions and those of \
              <limen/routine.h>, where syscall() makes any allowed call"
         );

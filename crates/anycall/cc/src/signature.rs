@@ -22,6 +22,12 @@ fn is_scalar(words: &str) -> bool {
             .any(|mark| words.contains(mark))
 }
 
+/// Whether this is a name of ASCII letters, digits and underscores.
+pub fn is_identifier(name: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_';
+    !name.is_empty() && name.bytes().all(is_allowed)
+}
+
 impl Signature {
     /// Reads it from the file's unoptimised LLVM IR.
     pub fn from_ir(ir: &str) -> Result<Self> {
@@ -50,8 +56,7 @@ impl Signature {
         };
 
         ensure!(
-            name.bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'),
+            is_identifier(name),
             "the routine's name must be ASCII letters, digits and underscores"
         );
         ensure!(
@@ -108,11 +113,17 @@ impl Signature {
     }
 
     /// What the run-time code calls the twin through, so that both forms convert alike.
+    ///
+    /// The public function is here too. In the run-time code, its name could be that of a static one.
     pub fn twin_entry(&self) -> String {
+        let (name, call) = (&self.name, self.call("__words"));
+        let parameters = "long __0, long __1, long __2, long __3, long __4";
         format!(
-            "long limen_enter_{}(const long *__words)\n{{\n{}\nreturn __result;\n}}\n",
-            self.name,
-            self.call("__words")
+            "long limen_enter_{name}(const long *__words)\n{{\n{call}\nreturn __result;\n}}\n\
+             long limen_function_{name}({parameters});\n\
+             __attribute__((visibility(\"default\"))) long __limen_public({parameters}) __asm__(\"{name}\");\n\
+             long __limen_public({parameters})\n\
+             {{\nreturn limen_function_{name}(__0, __1, __2, __3, __4);\n}}\n"
         )
     }
 }

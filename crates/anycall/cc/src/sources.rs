@@ -18,7 +18,8 @@ const FILES: &[&[(&str, &str)]] = &[
     files!("../../../../kernel/overlay/include/uapi/" => "include/": "linux/bpf_anycall.h"),
     files!("../../../../kernel/overlay/arch/x86/include/uapi/" => "include/": "asm/bpf_anycall_calls.h"),
     files!("../runtime/" => "runtime/":
-        "btf.h", "check.c", "explain.h", "image.h", "load.h", "routine.c"),
+        "btf.h", "check.c", "explain.h", "image.h", "load.h", "loader.c", "preloaded.h", "probe.h",
+        "routine.c", "scratch.h"),
 ];
 
 /// Writes them under `dir`, in `include` and `runtime`.

@@ -31,7 +31,7 @@ enum status {
 	SKIP,		/* there is nothing to record */
 	RECORD,
 	/* For the caller: */
-	AGAIN,		/* the records are full, or a signal came */
+	AGAIN,		/* the records are full, the steps are used up, or a signal came */
 	TOO_MANY_OPEN,	/* close the outermost open folder */
 	LEFT,		/* close the innermost folder, which has ended */
 	UNMAPPED,	/* nothing was done */
@@ -80,6 +80,7 @@ struct walk {
 	uint64_t unclosed;	/* folders left and still open: the first LEAVE records' */
 	uint64_t max_open;
 	uint64_t max_depth;
+	int64_t max_steps;	/* in one run, so that the caller can change the engine */
 	uint64_t device;
 	uint64_t records_size;
 	int64_t magic_offset;
@@ -98,7 +99,7 @@ struct walk {
 };
 
 _Static_assert(sizeof(struct record) == 160, "the layout is shared");
-_Static_assert(sizeof(struct walk) == 541720, "the layout is shared");
+_Static_assert(sizeof(struct walk) == 541728, "the layout is shared");
 
 #define NAME_OFFSET offsetof(struct dirent64, d_name)
 
@@ -303,7 +304,7 @@ long limen_walk(struct walk *user)
 	if (!w)
 		return UNMAPPED;
 	w->user = user;
-	limen_repeat(LONG_MAX) {
+	limen_repeat(w->max_steps) {
 		enum status result = step(w);
 
 		if (result != SKIP) {

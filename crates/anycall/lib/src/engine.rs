@@ -6,8 +6,9 @@ use std::os::fd::OwnedFd;
 /// How system calls are made. The values are those of `enum limen_engine`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Engine {
-    /// The kernel if it can be had. Otherwise io_uring where it is allowed and turns out
-    /// faster, and plain calls elsewhere. `LIMEN_ENGINE=native` rules out the first two.
+    /// The kernel if the routine is loaded, by `limen load` or by this process. Otherwise plain
+    /// calls, until they would have paid for a load or for trying io_uring, which is kept if it
+    /// turns out faster. `LIMEN_ENGINE=native` means plain calls throughout.
     #[default]
     Auto = 0,
     /// Verified BPF in the Limen kernel.

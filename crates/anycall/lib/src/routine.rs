@@ -124,7 +124,7 @@ impl Routine {
         unsafe { text(self.name) }
     }
 
-    /// The engine that [`Engine::Auto`] stands for right now, and why.
+    /// Loads the routine if it can. Gives the engine that [`Engine::Auto`] then stands for, and why.
     pub fn engine(&self) -> (Engine, String) {
         let mut why = ptr::null();
         // SAFETY: `engine` takes a place for a pointer, and always stores one of its strings.
@@ -138,7 +138,8 @@ impl Routine {
     ///
     /// # Errors
     ///
-    /// It did not start. That cannot happen with [`Engine::Auto`] or [`Engine::Native`].
+    /// It did not start. With [`Engine::Auto`] or [`Engine::Native`] that happens only if there
+    /// is no memory for its scratch buffer.
     ///
     /// # Safety
     ///
@@ -178,8 +179,8 @@ impl Routine {
     ///
     /// # Errors
     ///
-    /// `ENOSYS` without AnyCall, `EPERM` without `CAP_BPF` or a token, and `ENOEXEC` if
-    /// the verifier refuses, with the source line and what to change.
+    /// `ENOSYS` without AnyCall, `EPERM` without `limen load`, `CAP_BPF` or a token, and
+    /// `ENOEXEC` if the verifier refuses, with the source line and what to change.
     pub fn load(&'static self, token: Option<BorrowedFd>) -> Result<BorrowedFd<'static>, Error> {
         match (self.load)(token.map_or(-1, |token| token.as_raw_fd())) {
             // SAFETY: the routine keeps its descriptor open until the process ends.

@@ -202,6 +202,79 @@ long ROUTINE(char *text, long n)
 }
 #endif
 
+#ifdef CASE_scratch
+LIMEN_SCRATCH(5 * 4096);
+
+long ROUTINE(char *text, long n)
+{
+	char *buffer = limen_scratch(), *mapped;
+	int fds[2];
+
+	if (pipe(fds) || write(fds[1], text, n) != n || read(fds[0], buffer + 20000, n) != n)
+		return -1;
+	mapped = map(buffer, 5 * 4096);
+	if (!mapped)
+		return -1;
+	n = mapped[20004];
+	unmap(mapped);
+	return n;				// => returns: 111
+}
+#endif
+
+#ifdef CASE_arrays_of_the_caller
+struct pair {
+	char first, second;
+};
+
+long ROUTINE(const char *text, long n)
+{
+	long sum = 0, wide;
+
+	limen_for_each(outer, (const struct pair *)text, n) {
+		if (outer.first == 'o')
+			break;
+		limen_for_each(inner, text, 2) {
+			if (inner == 'h')
+				continue;
+			sum += outer.second + inner;
+		}
+	}
+	limen_for_each(none, text, -1)
+		return none;
+	errno = 0;
+	limen_for_each(unread, (const int *)NULL, 1)
+		return unread;
+	if (errno != EFAULT || !limen_get(wide, (int *)NULL) || !limen_put((int *)NULL, 1))
+		return -1;
+	if (limen_put((char *)&text[n], -2) || limen_get(wide, &text[n]))
+		return -1;
+	return sum + wide;			// => returns: 409
+}
+#endif
+
+#ifdef CASE_forever
+long ROUTINE(char *text, long n)
+{
+	limen_forever {
+		char byte;
+
+		if (limen_get(byte, text++) || byte == ',')
+			return n;		// => returns: 15
+		n++;
+	}
+	return -1;
+}
+#endif
+
+#ifdef CASE_negative_results
+long ROUTINE(char *text, long n)
+{
+	int fd = open("/proc/self/mem", O_RDONLY);
+
+	return lseek(fd, -8192, SEEK_SET);	// => returns: -8192
+}
+#endif
+
 #ifdef CASE_headers_before
 long ROUTINE(char *text, long n)
 {

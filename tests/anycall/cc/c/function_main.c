@@ -8,6 +8,7 @@
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
@@ -18,13 +19,15 @@
 #define NOBODY	65534
 #define THREADS	8
 
-extern const struct limen_routine emit_routine, narrow_routine;
+extern const struct limen_routine emit_routine, narrow_routine, keep_routine;
 long emit(int to, long count, const char *path);
+long keep(long value, int ready, int go);
 int narrow(int a, bool b, signed char c, unsigned short d, long e);
 
 /* Where a call runs if nothing is in its way. */
 static enum limen_engine best;
 static int dots[2];
+static bool has_run;
 
 static int dots_written(void)
 {
@@ -51,13 +54,17 @@ static struct limen_run last_run(void)
 	return run;
 }
 
-/* A call does its work exactly once, on this engine and for this reason. */
+/* Once the routine is wanted, a call does its work exactly once, on this engine and for this reason. */
 static void expect(enum limen_engine engine, const char *reason)
 {
 	int before = dots_written();
 	struct limen_run run;
 	const char *why;
 
+	if (!has_run) {
+		emit_routine.engine(NULL);
+		has_run = true;
+	}
 	errno = EDOM;
 	CHECK(emit(dots[1], 3, NULL) == 3 && errno == EDOM);
 	CHECK(dots_written() == before + 3);
@@ -114,6 +121,7 @@ static void handle(int number)
 
 static void errors_reach_the_caller(void)
 {
+	expect_best();
 	CHECK(emit(-1, 1, NULL) == -1 && errno == EBADF && last_run().error == EBADF);
 	CHECK(emit(dots[1], 0, "missing") == -1 && errno == ENOENT);
 	expect_best();
@@ -160,6 +168,8 @@ static void threads_share_the_first_call(void)
 	int before = open_descriptors();
 	pthread_t threads[THREADS];
 
+	if (has_kernel)
+		setenv("LIMEN_ENGINE", "kernel", 1);
 	pthread_barrier_init(&barrier, NULL, THREADS);
 	for (long i = 0; i < THREADS; i++)
 		CHECK(!pthread_create(&threads[i], NULL, call_together, (void *)i));
@@ -199,6 +209,7 @@ static void a_signal_repeats_nothing(void)
 	pthread_t self = pthread_self(), other;
 	struct limen_run run;
 
+	emit_routine.engine(NULL);
 	handle(SIGUSR1);
 	CHECK(!mkfifo("fifo", 0600) && !pthread_create(&other, NULL, interrupt_the_read, &self));
 	CHECK(emit(dots[1], 5, "fifo") == -1 && errno == EINTR);
@@ -210,6 +221,81 @@ static void a_signal_repeats_nothing(void)
 	/* The writes and the open(). The twin never stops, so it counts all. */
 	CHECK(run.completed == (has_kernel ? 6 : 8));
 	CHECK(open("fifo", O_WRONLY | O_NONBLOCK) < 0 && errno == ENXIO);
+}
+
+/* More than there are spare buffers. */
+#define KEEPERS 20
+
+static int ready[2], go[2];
+
+static void *keep_own_value(void *value)
+{
+	CHECK(keep((long)value, ready[1], go[0]) == (long)value);
+	return NULL;
+}
+
+static void each_run_has_its_own_scratch(void)
+{
+	pthread_t threads[KEEPERS];
+	char bytes[KEEPERS] = "";
+
+	CHECK(keep_routine.engine(NULL) == best && !pipe(ready) && !pipe(go));
+	for (int round = 0; round < 2; round++) {
+		for (long i = 0; i < KEEPERS; i++) {
+			CHECK(!pthread_create(&threads[i], NULL, keep_own_value, (void *)i));
+			CHECK(read(ready[0], bytes, 1) == 1);
+		}
+		CHECK(write(go[1], bytes, KEEPERS) == KEEPERS);
+		for (int i = 0; i < KEEPERS; i++)
+			pthread_join(threads[i], NULL);
+	}
+}
+
+static void no_run_without_scratch(void)
+{
+	const struct rlimit none = { 0 };
+
+	CHECK(!setrlimit(RLIMIT_AS, &none));
+	CHECK(keep(1, dots[1], -1) == -1 && errno == ENOMEM && dots_written() == 0);
+}
+
+/* Makes runs of count calls until one is in the kernel. Returns the calls before that, or limit. */
+static long calls_before_the_kernel(long count, long limit)
+{
+	int null = open("/dev/null", O_WRONLY);
+	long calls;
+
+	for (calls = 0; calls < limit; calls += count) {
+		CHECK(emit(null, count, NULL) == count);
+		if (last_run().engine == LIMEN_ENGINE_KERNEL)
+			break;
+	}
+	close(null);
+	return calls;
+}
+
+/* Enough to pay for loading a small routine. */
+#define MANY_CALLS 60000
+
+static void loads_once_that_is_paid_for(void)
+{
+	long calls = calls_before_the_kernel(1000, MANY_CALLS);
+
+	CHECK(calls >= 10000 && calls < MANY_CALLS);
+}
+
+static void short_runs_never_pay(void)
+{
+	CHECK(calls_before_the_kernel(10, MANY_CALLS) == MANY_CALLS);
+	CHECK(strstr(last_run().why, "would not have paid"));
+}
+
+static void twin_under_a_filter_that_came_before_the_load(void)
+{
+	CHECK(emit(dots[1], 1, NULL) == 1);
+	filter_bpf(SECCOMP_RET_KILL_PROCESS);
+	CHECK(calls_before_the_kernel(1000, MANY_CALLS) == MANY_CALLS);
+	CHECK(strstr(last_run().why, "filter is in force"));
 }
 
 static void descriptors_closed_and_reused(void)
@@ -361,6 +447,11 @@ static const struct {
 	ANYWHERE(threads_share_the_first_call),
 	ANYWHERE(forks),
 	ANYWHERE(a_signal_repeats_nothing),
+	ANYWHERE(each_run_has_its_own_scratch),
+	ANYWHERE(no_run_without_scratch),
+	KERNEL(loads_once_that_is_paid_for),
+	KERNEL(short_runs_never_pay),
+	KERNEL(twin_under_a_filter_that_came_before_the_load),
 	KERNEL(descriptors_closed_and_reused),
 	KERNEL(standard_descriptors_stay_free),
 	KERNEL(loads_under_a_fast_timer),

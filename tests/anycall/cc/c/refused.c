@@ -201,6 +201,49 @@ long ROUTINE(int *user, long n)
 }
 #endif
 
+#ifdef CASE_size_past_the_stack
+long ROUTINE(int *user, long n)
+{
+	char bytes[16] = "text";
+
+	return copy_to_user(user, n & 1023, bytes);	// => verifier: stays inside the object
+}
+#endif
+
+#ifdef CASE_size_past_a_local
+long ROUTINE(int *user, long n)
+{
+	limen_repeat(n) {
+		char bytes[16] = "text";
+
+		copy_to_user(user, getpid() & 31, bytes);	// => verifier: stays inside the object
+	}
+	return 0;
+}
+#endif
+
+#ifdef CASE_index_past_a_local
+long ROUTINE(int *user, long n)
+{
+	char bytes[16];
+	long sum = 0;
+
+	copy_from_user(bytes, sizeof(bytes), user);
+	for (long i = 0; i < n && i < 1000; i++)
+		sum += bytes[i];		// => verifier: stays inside the object
+	return sum;
+}
+#endif
+
+#ifdef CASE_huge_scratch
+LIMEN_SCRATCH(1L << 30);			// => line: 64 MiB
+
+long ROUTINE(int *user, long n)
+{
+	return read(0, limen_scratch(), n);
+}
+#endif
+
 #ifdef CASE_deep_stack
 static __attribute__((noinline)) long inner(int *user)
 {

@@ -7,6 +7,13 @@ use std::time::Duration;
 /// Batches timed on each side. The medians decide.
 const SAMPLES: usize = 9;
 
+/// After this many, io_uring is given up if it has lost to every batch of plain calls.
+const FIRST_SAMPLES: usize = 3;
+
+/// Making the rings and losing the race costs about as much as 2,000 plain calls. So the race
+/// waits until the work so far makes that small.
+pub const CALLS_BEFORE: u64 = 32 << 10;
+
 /// Smaller batches say more about their files than about the engine.
 pub const MIN_ITEMS: usize = 8;
 
@@ -35,7 +42,9 @@ impl Calibration {
             &mut self.plain
         };
         side.push(time / u32::try_from(items).unwrap_or(u32::MAX));
-        if self.uring.len() == SAMPLES {
+        if self.uring.len() == FIRST_SAMPLES && self.uring.iter().min() > self.plain.iter().max() {
+            self.verdict = Some(false);
+        } else if self.uring.len() == SAMPLES {
             self.plain.sort();
             self.uring.sort();
             self.verdict = Some(self.uring[SAMPLES / 2] < self.plain[SAMPLES / 2]);
@@ -66,6 +75,17 @@ mod tests {
             }
         }
         calibration.verdict.unwrap()
+    }
+
+    #[test]
+    fn a_clear_loser_is_given_up_early() {
+        let mut calibration = Calibration::default();
+        for _ in 0..FIRST_SAMPLES {
+            assert_eq!(calibration.verdict, None);
+            calibration.record(false, 1, Duration::from_micros(3));
+            calibration.record(true, 1, Duration::from_micros(5));
+        }
+        assert_eq!(calibration.verdict, Some(false));
     }
 
     #[test]

@@ -14,6 +14,7 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::time::Instant;
 
+pub(crate) use calibration::CALLS_BEFORE as CALLS_BEFORE_RACE;
 use calibration::Calibration;
 use item::{Item, Items, Operation};
 use uring::Ring;
@@ -21,6 +22,10 @@ pub use uring::uring_support;
 
 use crate::routine::Resumer;
 use crate::{Engine, Error, Routine, Stats};
+
+/// The most items or entries in one run of a twin under [`Engine::Auto`]. The routine is loaded
+/// only between two runs.
+pub(crate) const TWIN_STEPS: u16 = 4096;
 
 pub(crate) fn routine() -> &'static Routine {
     crate::routine!(limen_vector)
@@ -89,10 +94,14 @@ impl<'a> Target<'a> {
 /// ```
 #[derive(Debug)]
 pub struct Batch {
-    /// `Uring` and `Native` stand for themselves; `Auto` here means that both are timed, and the faster is kept.
+    /// With `Auto`, io_uring is timed against the routine's twin, and the faster is kept.
     engine: Engine,
     /// What the routine is called with.
     resumer: Resumer,
+    /// Whether its latest run was in the kernel.
+    in_kernel: bool,
+    /// How many system calls are made before io_uring is tried.
+    calls_before_race: u64,
     ring: Option<Ring>,
     /// For each [`Operation`].
     calibrations: [Calibration; 4],
@@ -100,10 +109,9 @@ pub struct Batch {
     stats: Stats,
 }
 
-/// The engine that a request for `engine` leads to, with `Auto` where they are still to be timed.
+/// The engine that a request for `engine` leads to. `Auto` loads nothing here.
 pub(crate) fn resolve(engine: Engine, routine: &'static Routine) -> Result<Engine, Error> {
     match engine {
-        Engine::Auto if routine.engine().0 == Engine::Kernel => Ok(Engine::Kernel),
         Engine::Auto if std::env::var_os("LIMEN_ENGINE").is_some_and(|name| name == "native") => {
             Ok(Engine::Native)
         }
@@ -112,28 +120,41 @@ pub(crate) fn resolve(engine: Engine, routine: &'static Routine) -> Result<Engin
     }
 }
 
+/// What the routine is called with under `engine`.
+pub(crate) fn routines_engine(engine: Engine) -> Engine {
+    match engine {
+        Engine::Uring => Engine::Native,
+        _ => engine,
+    }
+}
+
 impl Batch {
     /// # Errors
     ///
     /// The engine is not to be had. That cannot happen with `Auto` or `Native`.
     pub fn new(engine: Engine) -> Result<Self, Error> {
-        let mut batch = Self::resolved(resolve(engine, routine())?)?;
-        if batch.engine == Engine::Kernel {
-            batch.resumer.engine = engine;
-        }
-        Ok(batch)
-    }
-
-    /// As `new`, for what [`resolve`] returned.
-    pub(crate) fn resolved(engine: Engine) -> Result<Self, Error> {
+        let engine = resolve(engine, routine())?;
         Ok(Self {
             engine,
-            resumer: Resumer::new(Engine::Native),
+            resumer: Resumer::new(routines_engine(engine)),
+            in_kernel: false,
+            calls_before_race: CALLS_BEFORE_RACE,
             ring: (engine == Engine::Uring).then(Ring::new).transpose()?,
             calibrations: Default::default(),
             items: Items::default(),
             stats: Stats::default(),
         })
+    }
+
+    /// Has a batch of plain calls time io_uring against them from now on.
+    pub(crate) fn start_race(&mut self) {
+        (self.engine, self.calls_before_race) = (Engine::Auto, 0);
+    }
+
+    /// Whether io_uring has lost the race for reading, or is not to be had.
+    pub(crate) fn reads_plainly(&self) -> bool {
+        self.engine == Engine::Native
+            || self.calibrations[Operation::Read as usize].verdict == Some(false)
     }
 
     /// The cost of all calls so far.
@@ -253,6 +274,9 @@ impl Batch {
             let calibration = &self.calibrations[operation as usize];
             let (uring, timed) = match (self.engine, calibration.verdict) {
                 (Engine::Uring, _) => (true, false),
+                _ if self.in_kernel || self.stats.syscalls < self.calls_before_race => {
+                    (false, false)
+                }
                 // io_uring opens a FIFO without waiting for its other end.
                 (Engine::Auto, _) if operation == Operation::Open => (false, false),
                 (Engine::Auto, Some(verdict)) => (verdict, false),
@@ -266,8 +290,12 @@ impl Batch {
             } else {
                 None
             };
-            let range = next..next
-                + left.min(capacity.unwrap_or(if timed { calibration::MAX_ITEMS } else { left }));
+            let plain = match self.resumer.engine {
+                _ if timed => calibration::MAX_ITEMS,
+                Engine::Auto if !self.in_kernel => TWIN_STEPS.into(),
+                _ => left,
+            };
+            let range = next..next + left.min(capacity.unwrap_or(plain));
             next = range.end;
 
             let start = timed.then(Instant::now);
@@ -342,6 +370,7 @@ impl Batch {
             let run = unsafe { routine().call(self.resumer.engine, args) };
             let step = run.and_then(|run| {
                 self.stats += run.stats();
+                self.in_kernel = run.engine() == Engine::Kernel;
                 let Ok(next) = usize::try_from(run.value) else {
                     return self.resumer.unmapped();
                 };

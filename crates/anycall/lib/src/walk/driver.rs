@@ -18,17 +18,17 @@ pub fn walk(
     visitor: impl FnMut(Event) -> Step,
 ) -> Result<Stats, Error> {
     let engine = batch::resolve(walker.engine, routine())?;
-    let in_kernel = engine == Engine::Kernel;
     let mut walk = Walk {
         walker,
         state: State::new(),
         cursor: Cursor::new(visitor),
-        resumer: Resumer::new(if in_kernel {
-            walker.engine
-        } else {
-            Engine::Native
-        }),
-        batch: Batch::resolved(if in_kernel { Engine::Native } else { engine })?,
+        resumer: Resumer::new(batch::routines_engine(engine)),
+        batch: Batch::new(match engine {
+            Engine::Uring => engine,
+            _ => Engine::Native,
+        })?,
+        // io_uring hands each stat to another thread, so only a search has a choice to make.
+        may_race: engine == Engine::Auto && walker.magic.is_some() && walker.max_open > MIN_OPEN,
         stats: Stats::default(),
     };
     walk.start(root, engine);
@@ -46,6 +46,8 @@ struct Walk<'a, V> {
     resumer: Resumer,
     /// For the root, and for what the routine defers.
     batch: Batch,
+    /// Whether io_uring is still to be tried.
+    may_race: bool,
     stats: Stats,
 }
 
@@ -113,6 +115,9 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
         let run = unsafe { routine().call(self.resumer.engine, [&raw mut *self.state as i64]) }?;
         self.stats += run.stats();
         self.deliver();
+        if self.walker.engine == Engine::Auto {
+            self.reconsider(run.engine() == Engine::Kernel);
+        }
 
         match run.value {
             state::UNMAPPED => return self.resumer.unmapped(),
@@ -129,6 +134,27 @@ impl<V: FnMut(Event) -> Step> Walk<'_, V> {
             }
         }
         Ok(())
+    }
+
+    /// Decides under [`Engine::Auto`] who reads the files in the next run: the routine or a batch.
+    fn reconsider(&mut self, in_kernel: bool) {
+        let state = &mut self.state;
+        if in_kernel {
+            state.max_steps = i64::MAX;
+        }
+        if in_kernel || self.batch.reads_plainly() {
+            state.flags &= !(state::DEFER | state::DEFER_CLOSE);
+            state.max_open = self.walker.max_open;
+        }
+        if self.may_race && !in_kernel && self.stats.syscalls >= batch::CALLS_BEFORE_RACE {
+            self.may_race = false;
+            if has_spare_descriptors() {
+                self.batch.start_race();
+                state.flags |= state::DEFER | state::DEFER_CLOSE;
+                // Plain calls need a descriptor when the routine has opened all that it may.
+                state.max_open -= 1;
+            }
+        }
     }
 
     /// Closes the innermost folder, which the cursor has left, and has its parent open.
@@ -188,24 +214,23 @@ fn has_spare_descriptors() -> bool {
 
 fn configure(state: &mut State, walker: &Walker, engine: Engine, device: u64) {
     let uring = engine == Engine::Uring;
-    // io_uring hands each stat to another thread, so only a search has a choice to calibrate.
-    let may_race = engine == Engine::Auto && walker.magic.is_some() && walker.max_open > MIN_OPEN;
-    let roomy = (uring || may_race) && has_spare_descriptors();
-    // During calibration, plain calls need a descriptor when the routine has opened all that it may.
-    let max_open = walker.max_open - usize::from(may_race && roomy);
     let flags = [
         (walker.stat, state::WANT_STAT),
         (walker.magic.is_some(), state::WANT_MAGIC),
         (walker.one_file_system, state::ONE_FILE_SYSTEM),
-        (uring || roomy, state::DEFER),
-        (roomy, state::DEFER_CLOSE),
+        (uring, state::DEFER),
+        (uring && has_spare_descriptors(), state::DEFER_CLOSE),
     ];
     state.flags = flags
         .iter()
         .filter(|(set, _)| *set)
         .map(|(_, flag)| flag)
         .sum();
-    (state.max_open, state.max_depth, state.device) = (max_open, walker.max_depth, device);
+    (state.max_open, state.max_depth, state.device) = (walker.max_open, walker.max_depth, device);
+    state.max_steps = match engine {
+        Engine::Auto => batch::TWIN_STEPS.into(),
+        _ => i64::MAX,
+    };
     if let Some(Magic { bytes, offset }) = &walker.magic {
         state.magic[..bytes.len()].copy_from_slice(bytes);
         (state.magic_size, state.magic_offset) = (bytes.len(), *offset);

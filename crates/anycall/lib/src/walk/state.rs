@@ -60,6 +60,7 @@ pub struct State {
     unclosed: usize,
     pub max_open: usize,
     pub max_depth: usize,
+    pub max_steps: i64,
     pub device: u64,
     pub records_size: usize,
     pub magic_offset: u64,
@@ -71,7 +72,7 @@ pub struct State {
     routines_own: [u64; 5],
 }
 
-const _: () = assert!(size_of::<Header>() == 160 && size_of::<State>() == 541_720);
+const _: () = assert!(size_of::<Header>() == 160 && size_of::<State>() == 541_728);
 
 impl State {
     /// Too large for the stack, and most of it is never touched in a small tree.
