@@ -25,7 +25,8 @@ fn figure_1_adds_up_as_wc_does_on_both_engines() {
         cc -Wall -Werror -Iinclude examples/total_size/main.c "$OUT/total_size.o" -o "$OUT/total_size"
         echo "$(cat Makefile Cargo.toml | wc -c) bytes"
         LIMEN_ENGINE=native "$OUT/total_size" Makefile Cargo.toml 2>&1 | sort
-        "$LIMEN" vm --timeout 300 -- "$OUT/total_size" Makefile Cargo.toml 2>&1 | sort
+        "$LIMEN" vm --timeout 300 -- sh -c '"$0" load "$1" >/dev/null && "$1" Makefile Cargo.toml' \
+            "$LIMEN" "$OUT/total_size" 2>&1 | sort
     "#);
     let lines: Vec<_> = output.lines().collect();
     assert_eq!([lines[1], lines[3]], [lines[0]; 2]);
@@ -124,6 +125,10 @@ fn bench_has_every_experiment_and_says_what_each_figure_is() {
             &["sys-burst", "anycall"],
             "guest instructions a file",
         ),
+        ("auto-find-10", &["twin"], "guest instructions"),
+        ("preloaded-first-call", &["extra"], "guest instructions"),
+        ("seccomp-getpid", &["anycall"], "guest instructions a call"),
+        ("audit-search", &["anycall"], "guest instructions a file"),
         (
             "native-search",
             &["twin", "io_uring", "ripgrep", "find-xargs"],

@@ -119,4 +119,4 @@ if [ "$(awk '$1 == "MemAvailable:" { print $2 }' /proc/meminfo)" -lt $((4 << 20)
 fi
 echo "demo: booting the Limen kernel and copying $tree into it" >&2
 tar -C "$tree" -c "${parts[@]}" |
-	"$limen" vm --icount --append safefetch=off --memory "$memory" --timeout 1800 -- "$PWD/tools/scripts/demo.sh" --in-guest
+	"$limen" vm --icount --memory "$memory" --timeout 1800 -- "$PWD/tools/scripts/demo.sh" --in-guest

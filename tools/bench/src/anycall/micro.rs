@@ -10,11 +10,11 @@ use rustix::fs::{CWD, Mode, OFlags};
 use super::{add_barriers, add_load, call};
 use crate::Report;
 use crate::clock::{Clock, time};
-use crate::report::{interleave, paired};
+use crate::report::{Samples, interleave, paired};
 
 /// As in the paper: each routine is invoked this often, with up to [`MAX_CALLS`] calls.
 const INVOCATIONS: u16 = 150;
-const MAX_CALLS: u16 = 300;
+pub const MAX_CALLS: u16 = 300;
 /// The break-even point comes from the last.
 const CALLS: [u16; 5] = [1, 4, 16, 150, MAX_CALLS];
 
@@ -41,23 +41,27 @@ fn getpid_on(engine: Engine, calls: u16) -> Result<()> {
     Ok(())
 }
 
-pub fn getpid(report: &mut Report, clock: Clock) -> Result<()> {
+/// Adds what getpid costs with `calls` in a run, and returns what AnyCall saves on each.
+pub fn compare_getpid(
+    report: &mut Report,
+    clock: Clock,
+    name: &str,
+    calls: u16,
+) -> Result<Samples> {
     let unit = format!("{} a call", clock.unit());
     let engines = [Engine::Native, Engine::Kernel];
+    let measure = |&engine: &Engine| each(calls, || getpid_on(engine, calls));
+    let [plain, anycall] = interleave(clock.rounds(), &engines, measure)?;
+    report.add(name, "plain", &unit, &plain);
+    report.add(name, "anycall", &unit, &anycall);
+    report.add_ratio(name, ("anycall", &anycall), ("plain", &plain), clock.unit());
+    Ok(paired(&plain, &anycall, |plain, anycall| plain - anycall))
+}
+
+pub fn getpid(report: &mut Report, clock: Clock) -> Result<()> {
     let mut saving = Vec::new();
     for calls in CALLS {
-        let measure = |&engine: &Engine| each(calls, || getpid_on(engine, calls));
-        let [plain, anycall] = interleave(clock.rounds(), &engines, measure)?;
-        let name = format!("getpid-{calls}");
-        report.add(&name, "plain", &unit, &plain);
-        report.add(&name, "anycall", &unit, &anycall);
-        report.add_ratio(
-            &name,
-            ("anycall", &anycall),
-            ("plain", &plain),
-            clock.unit(),
-        );
-        saving = paired(&plain, &anycall, |plain, anycall| plain - anycall);
+        saving = compare_getpid(report, clock, &format!("getpid-{calls}"), calls)?;
     }
     add_load(report, clock, "getpid", &[getpid_routine()], &saving)?;
     add_barriers(report, clock, "getpid", &[getpid_routine()], || {

@@ -1,11 +1,13 @@
 //! The experiments of "AnyCall: Fast and Flexible System-Call Aggregation" by Gerhorst,
 //! Herzog, Reif, Schröder-Preikschat and Hönig, and Limen's own tools beside their peers.
 
+mod jobs;
 mod linked;
 mod micro;
 mod native;
 mod search;
 mod tree;
+mod watched;
 
 use std::io::Read;
 use std::os::fd::AsRawFd;
@@ -88,17 +90,28 @@ fn in_this_kernel(report: &mut Report, clock: Clock, heads: &[u8]) -> Result<()>
     let home = env::current_dir()?;
     env::set_current_dir(&dir)?;
     let result = (|| {
+        eprintln!("bench: copying the tree to tmpfs");
+        let paths = tree::unpack(heads)?;
+        report.note("files", paths.len());
+        // Two parts change the machine, so they are left out unless it is the guest.
+        let is_guest = clock == Clock::Instructions;
+        if is_guest {
+            eprintln!("bench: whole commands");
+            jobs::run(report, paths.len())?;
+        }
         eprintln!("bench: getpid");
         micro::getpid(report, clock)?;
         eprintln!("bench: vector open and close");
         micro::open_and_close(report, clock)?;
-        eprintln!("bench: copying the tree to tmpfs");
-        let paths = tree::unpack(heads)?;
-        report.note("files", paths.len());
         eprintln!("bench: file search");
         search::run(report, clock, &paths)?;
         eprintln!("bench: find and du");
-        search::walks(report, clock, paths.len())
+        search::walks(report, clock, paths.len())?;
+        if is_guest {
+            eprintln!("bench: under a seccomp filter, and with audit on");
+            watched::run(report, &paths)?;
+        }
+        Ok(())
     })();
     env::set_current_dir(home)?;
     result
@@ -106,7 +119,7 @@ fn in_this_kernel(report: &mut Report, clock: Clock, heads: &[u8]) -> Result<()>
 
 fn in_guest(report: &mut Report, limen: &Path, heads: &[u8]) -> Result<()> {
     eprintln!("bench: booting the Limen kernel, to count guest instructions");
-    let mut command = guest::command(limen, "safefetch=off", "anycall");
+    let mut command = guest::command(limen, "safefetch=on", "anycall");
     command.args(["--only", "kernel", "--tree", "-"]);
     report
         .add_guest(&guest::results(&mut command, heads)?)

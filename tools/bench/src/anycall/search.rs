@@ -231,6 +231,26 @@ pub fn run(report: &mut Report, clock: Clock, paths: &[CString]) -> Result<()> {
     })
 }
 
+/// Adds the routine against its twin, on the files that the sweep over chunk sizes takes.
+pub fn compare_on_sample(
+    report: &mut Report,
+    clock: Clock,
+    name: &str,
+    paths: &[CString],
+) -> Result<()> {
+    let mut search = Search::new(paths.iter().step_by(SWEEP_STRIDE))?;
+    let engines = [Engine::Native, Engine::Kernel];
+    let [twin, anycall] = interleave(clock.rounds(), &engines, |&engine| {
+        search.measure(Variant::Routine(engine, PAPERS_CHUNK))
+    })?;
+    let unit = format!("{} a file", clock.unit());
+    report.add(name, "sys-burst", &unit, &twin);
+    report.add(name, "anycall", &unit, &anycall);
+    let (anycall, twin) = (("anycall", &*anycall), ("sys-burst", &*twin));
+    report.add_ratio(name, anycall, twin, clock.unit());
+    Ok(())
+}
+
 /// The walks behind `limen find` and `limen du`, which list the tree as well.
 pub fn walks(report: &mut Report, clock: Clock, files: usize) -> Result<()> {
     let [_, walk_routine] = limen_anycall::built_in_routines();

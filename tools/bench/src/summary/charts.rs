@@ -60,7 +60,7 @@ pub const CHARTS: &[Chart] = &[
         title: "AnyCall",
         part: "anycall",
         measure: "Cost against plain calls; less is better",
-        method: "Medians of interleaved rounds on tmpfs, with SafeFetch off and without the routine's load.",
+        method: "Medians of interleaved rounds on tmpfs, with SafeFetch on and without the routine's load.",
         paper: "AnyCall, by Gerhorst et al.: time on an i5-6260U with page-table isolation",
         peer: "io_uring",
         rows: &[
