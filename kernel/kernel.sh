@@ -319,9 +319,10 @@ checkpatch() {
 		# unsafe_get_user() jumps to its label, and a hunk shows only the start of its body.
 		arch/x86/include/asm/uaccess.h) ignore+=,MACRO_ARG_UNUSED,MACRO_WITH_FLOW_CONTROL ;;
 		# <asm/syscalls_64.h> dictates the form of __SYSCALL().
-		arch/x86/include/asm/bpf_anycall_dispatch.h) ignore+=,MACRO_ARG_UNUSED,TRAILING_SEMICOLON ;;
 		# So does <asm/bpf_anycall_bound.h> that of its macro.
-		kernel/bpf/anycall/bind.c) ignore+=,MACRO_ARG_UNUSED,TRAILING_SEMICOLON,MACRO_WITH_FLOW_CONTROL ;;
+		arch/x86/include/asm/bpf_anycall_dispatch.h | kernel/bpf/anycall/bind.c | */anycall/progs/script.bpf.c)
+			ignore+=,MACRO_ARG_UNUSED,TRAILING_SEMICOLON,MACRO_WITH_FLOW_CONTROL
+			;;
 		# Macros define whole tests, and <linux/compiler.h> is out of reach.
 		tools/testing/selftests/*/*) ignore+=,COMPLEX_MACRO,MACRO_WITH_FLOW_CONTROL,PREFER_DEFINED_ATTRIBUTE_MACRO,VOLATILE ;;
 		esac

@@ -92,10 +92,11 @@
 #define LIMEN_MAX_SCRATCH (64 << 20)
 
 #define LIMEN_SCRATCH(size)								\
-	__LIMEN_SCRATCH_SIZE(size)							\
-	__limen_inline void *limen_scratch(void) { return __limen_scratch; }		\
+	static const uint64_t limen_scratch_needs_LIMEN_SCRATCH __LIMEN_KEPT = (size);	\
 	_Static_assert((size) > 0 && (size) <= LIMEN_MAX_SCRATCH,			\
 		       "a scratch buffer has from 1 byte to 64 MiB")
+
+#define limen_scratch() ((void)sizeof(limen_scratch_needs_LIMEN_SCRATCH), __limen_scratch)
 
 /* The type of *address, without its qualifiers. */
 #define __limen_item(address) __typeof__(((void)0, *(address)))
@@ -114,14 +115,18 @@
 	copy_to_user(address, sizeof(__put), &__put);					\
 })
 
+__limen_inline bool __limen_next_item(void *item, size_t size, uintptr_t *at)
+{
+	*at += size;
+	return !copy_from_user(item, size, (const void *)(*at - size));
+}
+
 #define limen_for_each(item, array, count)						\
-	for (uintptr_t __item_at = (uintptr_t)(array), __open = 1; __open;)		\
-	for (__limen_item(array) item; __open; __open = 0)				\
-	limen_repeat(count)								\
-		if (copy_from_user(&item, sizeof(item),					\
-				   (void *)((__item_at += sizeof(item)) - sizeof(item))))	\
-			break;								\
-		else
+	for (uintptr_t __at = (uintptr_t)(array), __open = 1; __open;)			\
+		for (__limen_item(array) item; __open; __open = 0)			\
+			__limen_repeat_while(count, __limen_next_item(&item, sizeof(item), &__at))
+
+#define limen_repeat(count) __limen_repeat_while(count, true)
 
 /* At a billion passes a second, this many take three centuries. */
 #define limen_forever limen_repeat(LONG_MAX)

@@ -27,7 +27,7 @@ struct bpf_anycall_ctx *__limen_context_with_slots(void);
  * The same again, so that reading errno can follow setting it with no second call.
  * Other uses do call each time, or the pointer would take up a register throughout.
  */
-struct bpf_anycall_ctx *__limen_context_for_errno(void) __attribute__((const));
+__attribute__((__const__)) struct bpf_anycall_ctx *__limen_context_for_errno(void);
 
 /* BPF_FUNC_copy_from_user */
 #define __limen_copy_from_user ((long (*)(void *, size_t, const void *))148)
@@ -35,9 +35,8 @@ struct bpf_anycall_ctx *__limen_context_for_errno(void) __attribute__((const));
 #undef errno
 #define errno (*(int *)&__limen_context_for_errno()->word[LIMEN_WORD_ERRNO])
 
-/* `limen cc` reads the size from this section. */
-#define __LIMEN_SCRATCH_SIZE(size) \
-	static const uint64_t __limen_scratch_size __attribute__((used, section("scratch"))) = (size);
+/* `limen cc` reads the size of the scratch buffer from this section. */
+#define __LIMEN_KEPT __attribute__((used, section("scratch")))
 #define __limen_scratch ((void *)bpf_anycall_context()->word[LIMEN_WORD_SCRATCH])
 
 #define map(address, size)		bpf_anycall_map(address, size)
@@ -83,7 +82,8 @@ __limen_inline bool __limen_step(struct bpf_iter_anycall *it, long *i, long star
 	for (long i, __start = (start), __end = (end), __once = 1; __once; __once = 0)	\
 		for (__LIMEN_ITERATOR(__start, __end); __limen_step(&__it, &i, __start, __end);)
 
-#define limen_repeat(count) for (__LIMEN_ITERATOR(0, count); bpf_iter_anycall_next(&__it);)
+#define __limen_repeat_while(count, condition) \
+	for (__LIMEN_ITERATOR(0, count); bpf_iter_anycall_next(&__it) && (condition);)
 
 __limen_inline long __limen_syscall(bool six, long nr, long a0, long a1, long a2, long a3,
 				    long a4, long a5)

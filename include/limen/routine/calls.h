@@ -78,10 +78,8 @@ __limen_inline long __limen_call(bool six, long nr, struct __limen_arg a, struct
 	return result;
 }
 
-__limen_inline long __limen_checked(bool failed, long result)
+__limen_inline long __limen_fail(long result)
 {
-	if (__builtin_expect(!failed, 1))
-		return result;
 	errno = (int)-result;
 	return -1;
 }
@@ -90,21 +88,18 @@ __limen_inline long __limen_checked(bool failed, long result)
  * A routine goes on to test a result for being negative. If the same test is made
  * here, the two become one branch, which is less to run and less to verify.
  */
-__limen_inline long __limen_long(long result)
+__limen_inline long __limen_unsigned(bool is_int, long result)
 {
-	return __limen_checked(result < 0, result);
-}
-
-/* The mask changes no result. It shows that the conversion to int keeps the sign. */
-__limen_inline long __limen_int(long result)
-{
-	return __builtin_expect(result >= 0, 1) ? result & INT_MAX : __limen_long(result);
+	/* The mask changes no result. It shows that the conversion to int keeps the sign. */
+	if (__builtin_expect(result >= 0, 1))
+		return is_int ? result & INT_MAX : result;
+	return __limen_fail(result);
 }
 
 /* For the few calls that can succeed with a negative result. */
 __limen_inline long __limen_signed(long result)
 {
-	return __limen_checked((unsigned long)result > -4096UL, result);
+	return __builtin_expect((unsigned long)result <= -4096UL, 1) ? result : __limen_fail(result);
 }
 
 #define __L_4(nr, a, b, c, d, ...)	 __limen_call(false, nr, a, b, c, d, __L_NONE, __L_NONE)
@@ -115,9 +110,9 @@ __limen_inline long __limen_signed(long result)
  * arguments against libc's prototype and gives the result its type.
  */
 #define __L_AS(libc, call) __extension__({						\
-	typedef __typeof__(libc) __result_type;						\
+	__typeof__(libc) __value;							\
 											\
-	(__result_type)_Generic((__result_type)0, int: __limen_int, default: __limen_long)(call); \
+	__value = __limen_unsigned(__builtin_types_compatible_p(__typeof__(__value), int), call); \
 })
 #define __L_CALL(libc, name, ...) \
 	__L_AS(libc, __L_4(__NR_##name, __VA_ARGS__, __L_NONE, __L_NONE, __L_NONE, __L_NONE))

@@ -8,7 +8,7 @@ extern __thread uint64_t LIMEN_TWIN_CALLS __attribute__((visibility("hidden")));
 /* The buffer of the run that this thread is making. */
 extern __thread void *LIMEN_TWIN_SCRATCH __attribute__((visibility("hidden")));
 
-#define __LIMEN_SCRATCH_SIZE(size)
+#define __LIMEN_KEPT __attribute__((used))
 #define __limen_scratch LIMEN_TWIN_SCRATCH
 
 #define map(address, size)		((size) ? (void *)(address) : NULL)
@@ -34,7 +34,8 @@ __limen_inline int __limen_copy(void *to, const void *from, size_t size)
 	for (long __next = (start), __end = (end), i __attribute__((unused));		\
 	     __next < __end && (i = __next++, true);)
 
-#define limen_repeat(count) for (long __left = (count); __left > 0; __left--)
+#define __limen_repeat_while(count, condition) \
+	for (long __left = (count); __left > 0 && (condition); __left--)
 
 /* The kernel's own list, so that both forms refuse the same calls. */
 __limen_inline bool __limen_allows(long nr)

@@ -34,7 +34,7 @@ static int get_preloaded(const char *file)
 
 	if (folder < 0)
 		return -errno;
-	if (!fstat(folder, &st) && st.st_uid == 0 && !(st.st_mode & (S_IWGRP | S_IWOTH)) &&
+	if (!fstat(folder, &st) && st.st_uid == 0 && !(st.st_mode & 0022) &&
 	    !is_faked(BPF_OBJ_GET)) {
 		memset(&get, 0, sizeof(get));
 		get.attr.pathname = (uintptr_t)file;

@@ -314,14 +314,15 @@ static int run_on(enum limen_engine engine, const long *args, struct limen_run *
 	enum limen_engine wish = engine == LIMEN_ENGINE_AUTO ? engine_in_environment() : engine;
 	enum urge urge = wish == LIMEN_ENGINE_KERNEL ? EVEN_UNDER_A_FILTER : WHEN_PAID_FOR;
 	int saved = errno, error = -1;
-	void *scratch = NULL;
+	void *scratch;
 
 	*run = (struct limen_run){ .why = "the native twin was asked for" };
 	if (engine > LIMEN_ENGINE_NATIVE) {
 		run->why = "a routine runs in the kernel or as its native twin";
 		return -EINVAL;
 	}
-	if (IMAGE_SCRATCH_SIZE && !(scratch = take_scratch())) {
+	scratch = IMAGE_SCRATCH_SIZE ? take_scratch() : NULL;
+	if (IMAGE_SCRATCH_SIZE && !scratch) {
 		run->why = "there is no memory for the routine's scratch buffer";
 		run->value = -1;
 		run->error = ENOMEM;

@@ -25,9 +25,10 @@ static __always_inline void bpf_anycall_set_args(struct bpf_anycall_run *run, st
 /* Non-zero if the thread has anything to do on its way into a call or out of it. */
 static __always_inline unsigned long bpf_anycall_pending_work(void)
 {
-	/* A call or a barrier comes before each use, and READ_ONCE() would cost a move. */
-	return (read_thread_flags() & BPF_ANYCALL_TIF_WORK) |
-	       data_race(current_thread_info()->syscall_work);
+	/* A call comes between any two uses, and READ_ONCE() would cost a move. */
+	unsigned long work = data_race(current_thread_info()->syscall_work);
+
+	return (read_thread_flags() & BPF_ANYCALL_TIF_WORK) | work;
 }
 
 /*

@@ -50,11 +50,10 @@ static __always_inline void arch_bpf_anycall_set_args(struct pt_regs *regs,
  */
 static __always_inline void arch_bpf_anycall_clear_branch_history(void)
 {
-	asm_inline volatile(ALTERNATIVE_2("",
-					  __BPF_ANYCALL_IBHF, X86_FEATURE_CLEAR_BHB_HW,
-					  "call clear_bhb_loop; " __BPF_ANYCALL_IBHF,
-					  X86_FEATURE_CLEAR_BHB_LOOP)
-			    : ASM_CALL_CONSTRAINT : : "rax", "rcx", "memory");
+	asm volatile(ALTERNATIVE_2("", __BPF_ANYCALL_IBHF, X86_FEATURE_CLEAR_BHB_HW,
+				   "call clear_bhb_loop; " __BPF_ANYCALL_IBHF,
+				   X86_FEATURE_CLEAR_BHB_LOOP)
+		     : ASM_CALL_CONSTRAINT : : "rax", "rcx", "memory");
 }
 
 /* Whether there is any such history to clear. */

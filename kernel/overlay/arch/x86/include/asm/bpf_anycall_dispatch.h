@@ -35,8 +35,9 @@ static __always_inline long __arch_bpf_anycall_dispatch(const struct pt_regs *re
 							unsigned long nr)
 {
 	switch (nr) {
-#define __SYSCALL(nr, sym) \
-	case nr: return __arch_bpf_anycall_allows(nr) ? __x64_##sym(regs) : -ENOSYS;
+#define __SYSCALL(nr, sym)	\
+	case nr:		\
+		return __arch_bpf_anycall_allows(nr) ? __x64_##sym(regs) : -ENOSYS;
 #include <asm/syscalls_64.h>
 #undef __SYSCALL
 	default:

@@ -2,10 +2,10 @@
 /* The two ways into an inner call, and the mitigations of a crossing that they repeat. */
 #include <linux/hw_breakpoint.h>
 #include <linux/perf_event.h>
-#include <asm/perf_regs.h>
 
 #include "common.h"
 
+#define SAMPLE_SP	(1 << 7)	/* PERF_REG_X86_SP */
 #define RING_PAGES	16
 #define MAX_SAMPLES	1024
 
@@ -73,7 +73,7 @@ static int stacks_in(struct __test_metadata *_metadata, const char *name, int pr
 		.bp_len = sizeof(long),
 		.sample_period = 1,
 		.sample_type = PERF_SAMPLE_REGS_INTR,
-		.sample_regs_intr = 1 << PERF_REG_X86_SP,
+		.sample_regs_intr = SAMPLE_SP,
 	};
 
 	return sample(_metadata, event, prog, in, stacks);
