@@ -46,8 +46,13 @@ static noinline long bpf_anycall_bound_##name(u64 nr, u64 a0, u64 a1, u64 a2, u6
 											\
 static long bpf_anycall_bound_mitigated_##name(u64 nr, u64 a0, u64 a1, u64 a2, u64 a3)	\
 {											\
+	long ret;									\
+											\
 	bpf_anycall_mitigate();								\
-	return bpf_anycall_bound_##name(nr, a0, a1, a2, a3);				\
+	arch_bpf_anycall_clear_regs();							\
+	ret = bpf_anycall_bound_##name(nr, a0, a1, a2, a3);				\
+	barrier(); /* A tail call would bring the registers back. */			\
+	return ret;									\
 }
 #include <asm/bpf_anycall_bound.h>
 #undef __BPF_ANYCALL_BOUND

@@ -29,6 +29,16 @@ TEST(cap_bpf_is_enough)
 	EXPECT_LE(0, finish_load(indexing, "fill_from_table"));
 }
 
+TEST(holder_cannot_bind_a_map)
+{
+	int map = bpf_map_create(BPF_MAP_TYPE_ARRAY, NULL, sizeof(int), 1, 1, NULL);
+	int prog = load_script(_metadata);
+
+	ASSERT_EQ(0, bpf_prog_bind_map(prog, map, NULL));
+	become_nobody(_metadata);
+	EXPECT_EQ(-EPERM, bpf_prog_bind_map(prog, map, NULL));
+}
+
 static int load_empty(int token)
 {
 	DECLARE_LIBBPF_OPTS(bpf_prog_load_opts, opts, .token_fd = token,
