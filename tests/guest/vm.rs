@@ -430,12 +430,31 @@ fn a_warning_that_the_console_missed_is_found_by_its_taint() {
 
 #[test]
 fn a_panic_fails_and_shows_the_log() {
-    // A cgroup runs out at once. A whole guest can go on rereading its programs from the host.
     let script = "cd /sys/fs/cgroup; echo +memory >cgroup.subtree_control; mkdir small
         echo 8M >small/memory.max; tail /dev/null; echo 2 >/proc/sys/vm/panic_on_oom
         echo $$ >small/cgroup.procs; tail /dev/zero";
     let parts = ["Kernel panic - not syncing: Out of memory", "Call Trace"];
     expect_message(&mut sh(&["--memory", "128M"], script), 125, &parts);
+}
+
+fn expect_no_memory(script: &str) {
+    let message = "the guest ran out of memory; give it more with --memory";
+    expect_message(&mut sh(&["--memory", "128M"], script), 125, &[message]);
+}
+
+#[test]
+fn a_guest_that_runs_out_of_memory_says_so() {
+    expect_no_memory("tail /dev/zero || sleep 600");
+}
+
+#[test]
+#[ignore = "rereads tens of MiB from the host"]
+fn full_a_guest_too_full_to_hold_its_programs_says_so() {
+    // This leaves too little for Python, and yet enough to keep the OOM killer away.
+    expect_no_memory(
+        r#"head -c $(awk '/MemAvailable/ { print $2 - 5000 }' /proc/meminfo)k /dev/zero >/tmp/full
+        while :; do /usr/bin/python3 -c 'import json, ssl'; done"#,
+    );
 }
 
 #[test]

@@ -103,7 +103,7 @@ impl Guest {
     ///
     /// # Errors
     ///
-    /// The guest could not start, ran out of time, or its kernel reported a bug.
+    /// The guest could not start, ran out of time or memory, or its kernel reported a bug.
     /// The message ends with the kernel's log, if there is one.
     pub fn run(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<i32> {
         ensure!(

@@ -24,6 +24,14 @@ const REPORTS: &[&str] = &[
     "unreferenced object", // kmemleak
 ];
 
+/// What the kernel says when the whole guest, and not just a cgroup, has no memory left.
+const EXHAUSTED: &[&str] = &[
+    "Out of memory: system-wide panic_on_oom",
+    "System is deadlocked on memory",
+    "Initramfs unpacking failed: write error",
+];
+pub const OUT_OF_MEMORY: &str = "the guest ran out of memory; give it more with --memory";
+
 /// The most lines that a failure shows.
 const SHOWN_LINES: usize = 300;
 /// How many of those come before the first report.
@@ -49,6 +57,10 @@ impl Log {
     /// The first line of the first bug report.
     pub fn report(&self) -> Option<&str> {
         self.0.lines().find_map(as_report)
+    }
+
+    pub fn ran_out_of_memory(&self) -> bool {
+        EXHAUSTED.iter().any(|words| self.0.contains(words))
     }
 
     /// A line to add to a report that is the emulator's fault, or nothing.

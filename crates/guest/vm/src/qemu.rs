@@ -101,6 +101,7 @@ impl Machine {
             "console=ttyS0,115200 loglevel=5 printk.devkmsg=on",
             // What would leave the guest stuck becomes a panic, and a panic ends QEMU.
             "oops=panic sysctl.kernel.panic_on_rcu_stall=1 hung_task_panic=1 panic=-1 reboot=t",
+            "sysctl.vm.panic_on_oom=1",
             "no_timer_check hostname=limen",
             &format!(
                 "rdinit={} LD_LIBRARY_PATH={}",

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 
+use crate::log::OUT_OF_MEMORY;
 use crate::qemu::Qemu;
 use crate::wire::{self, Message, Ports};
 
@@ -48,6 +49,8 @@ pub fn supervise((qemu, ports): (Qemu, Ports), limits: &Limits) -> Result<u8> {
 
     let reason = match (outcome, log.report()) {
         (Ok(Some(status)), None) if exit.success() => return Ok(status),
+        // The kernel's dump of its memory would only bury the reason.
+        _ if log.ran_out_of_memory() => bail!(OUT_OF_MEMORY),
         (Ok(_), Some(report)) => format!("the kernel reported: {report}{}", log.advice()),
         (Ok(None), None) if exit.success() => "the guest stopped before the command ended".into(),
         (Ok(_), None) => format!("QEMU failed ({exit})"),

@@ -63,10 +63,15 @@ fn reap_until(command: Pid) -> Result<u8> {
     }
 }
 
-/// Ends every other process, which closes the pipes that they hold.
-pub fn kill_the_rest() -> Result<(), Errno> {
+/// Kills every other process.
+pub fn kill_all() {
     // SAFETY: kill takes no pointer. Pid -1 is every process in the guest but this one.
     unsafe { libc::kill(-1, libc::SIGKILL) };
+}
+
+/// Ends every other process, which closes the pipes that they hold.
+pub fn kill_the_rest() -> Result<(), Errno> {
+    kill_all();
     loop {
         match wait(WaitOptions::empty()) {
             Ok(_) | Err(Errno::INTR) => {}

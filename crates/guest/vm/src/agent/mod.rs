@@ -2,6 +2,7 @@
 
 mod checks;
 mod command;
+mod memory;
 mod mounts;
 mod network;
 
@@ -92,10 +93,12 @@ fn work(control: &File, streams: [File; 3]) -> Result<u8> {
     let checks = checks::Checks::open(job.scan_for_leaks)?;
     env::set_current_dir(&job.cwd)
         .with_context(|| format!("cannot enter {} in the guest", job.cwd.display()))?;
+    let memory = memory::Watch::start()?;
     Message::Booted.write(control)?;
     let status = command::run(&job, streams)?;
     Message::Finishing.write(control)?;
     command::kill_the_rest().context("cannot end the command's children")?;
+    memory.check()?;
     checks.run()?;
     Ok(status)
 }
