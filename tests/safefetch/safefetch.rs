@@ -78,6 +78,7 @@ fn full_bench_has_every_experiment() {
         25
     );
     for (name, variant) in [
+        ("fetching", "geometric-mean"),
         ("bandwidth", "geometric-mean"),
         ("osbench", "worst"),
         ("memory/application", "cache-p99"),

@@ -82,7 +82,7 @@ pub fn run(meter: &mut Meter) -> Result<()> {
         let mut blocks = data.chunks(FILE_BLOCK);
         Ok(blocks.try_for_each(|block| file.write_all(block))?)
     })?;
-    // Not in the paper. Segments may repeat, so these are always copied twice.
+    // Not in the paper.
     meter.measure("file-writev", 4, &mut || {
         file.set_len(0)?;
         file.rewind()?;

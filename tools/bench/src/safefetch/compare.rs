@@ -5,8 +5,8 @@ use serde_json::Value;
 
 use crate::Report;
 
-/// The groups that the paper gives a geometric mean for.
-const SUMMARISED: [&str; 4] = ["latency", "bandwidth", "osbench", "application"];
+/// The groups that get a geometric mean.
+const SUMMARISED: [&str; 5] = ["latency", "fetching", "bandwidth", "osbench", "application"];
 
 fn results(json: &[u8]) -> Result<Vec<Value>> {
     let report: Value = serde_json::from_slice(json)?;

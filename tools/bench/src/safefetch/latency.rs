@@ -16,6 +16,7 @@ use super::{checked, processes};
 
 pub fn run(meter: &mut Meter) -> Result<()> {
     simple(meter)?;
+    paths(meter)?;
     let (file, [tcp, _peer]) = (File::create("selected")?, streams::tcp()?);
     for (kind, file) in [("file", &file), ("tcp", &tcp.output)] {
         for count in [10, 100, 250, 500] {
@@ -23,6 +24,7 @@ pub fn run(meter: &mut Meter) -> Result<()> {
         }
     }
     signals(meter)?;
+    protection_fault(meter)?;
     let kinds: [(_, Connect); 4] = [
         ("pipe", streams::pipes),
         ("unix", streams::unix),
@@ -47,9 +49,6 @@ pub fn run(meter: &mut Meter) -> Result<()> {
 }
 
 fn simple(meter: &mut Meter) -> Result<()> {
-    // As deep as LMbench's /var/tmp/lmbench.
-    let named = tempfile::NamedTempFile::new_in("/dev/shm")?;
-    let path = std::ffi::CString::new(named.path().as_os_str().as_encoded_bytes())?;
     let (mut zero, mut null) = (File::open("/dev/zero")?, File::create("/dev/null")?);
     meter.measure("getppid", 2000, &mut || {
         std::hint::black_box(rustix::process::getppid());
@@ -57,20 +56,27 @@ fn simple(meter: &mut Meter) -> Result<()> {
     })?;
     meter.measure("read", 2000, &mut || Ok(zero.read_exact(&mut [0])?))?;
     meter.measure("write", 2000, &mut || Ok(null.write_all(&[0])?))?;
+    let file = tempfile::NamedTempFile::new_in("/dev/shm")?;
+    meter.measure("fstat", 2000, &mut || {
+        Ok(rustix::fs::fstat(&file).map(drop)?)
+    })
+}
+
+pub fn paths(meter: &mut Meter) -> Result<()> {
+    // As deep as LMbench's /var/tmp/lmbench.
+    let named = tempfile::NamedTempFile::new_in("/dev/shm")?;
+    let path = std::ffi::CString::new(named.path().as_os_str().as_encoded_bytes())?;
     meter.measure(
         "stat",
         1000,
         &mut || Ok(rustix::fs::stat(&*path).map(drop)?),
     )?;
-    meter.measure("fstat", 2000, &mut || {
-        Ok(rustix::fs::fstat(&named).map(drop)?)
-    })?;
     meter.measure("open-close", 1000, &mut || {
         Ok(rustix::fs::open(&*path, OFlags::RDONLY, Mode::empty()).map(drop)?)
     })
 }
 
-fn select(meter: &mut Meter, case: &str, file: &File, count: i32) -> Result<()> {
+pub fn select(meter: &mut Meter, case: &str, file: &File, count: i32) -> Result<()> {
     let copies = (0..count).map(|_| file.try_clone().map(OwnedFd::from));
     let fds = copies.collect::<Result<Vec<_>, _>>()?;
     let end = fds.iter().map(AsRawFd::as_raw_fd).max().unwrap_or(0) + 1;
@@ -102,7 +108,7 @@ extern "C" fn ignore(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_vo
 extern "C" fn step_over(_: libc::c_int, _: *mut libc::siginfo_t, context: *mut libc::c_void) {
     // SAFETY: with SA_SIGINFO, the kernel passes the interrupted context.
     let context = unsafe { &mut *context.cast::<libc::ucontext_t>() };
-    // The length of the store in `signals`.
+    // The length of the store in `protection_fault`.
     context.uc_mcontext.gregs[libc::REG_RIP as usize] += 2;
 }
 
@@ -123,7 +129,7 @@ fn swap(signal: libc::c_int, action: &mut libc::sigaction) -> Result<()> {
     Ok(())
 }
 
-fn signals(meter: &mut Meter) -> Result<()> {
+pub fn signals(meter: &mut Meter) -> Result<()> {
     let (mut old, pid) = (action(ignore), rustix::process::getpid());
     swap(libc::SIGUSR1, &mut old)?;
     let mut same = action(ignore);
@@ -136,8 +142,10 @@ fn signals(meter: &mut Meter) -> Result<()> {
             rustix::process::Signal::USR1,
         )?)
     })?;
-    swap(libc::SIGUSR1, &mut old)?;
+    swap(libc::SIGUSR1, &mut old)
+}
 
+fn protection_fault(meter: &mut Meter) -> Result<()> {
     static READ_ONLY: u8 = 1;
     let mut old = action(step_over);
     swap(libc::SIGSEGV, &mut old)?;

@@ -6,6 +6,7 @@
 mod applications;
 mod bandwidth;
 mod compare;
+mod fetching;
 mod latency;
 mod meter;
 mod processes;
@@ -23,8 +24,9 @@ use meter::Meter;
 
 /// The groups of cases. Each case's name starts with its group's.
 type Group = (&'static str, fn(&mut Meter) -> Result<()>);
-const GROUPS: [Group; 5] = [
+const GROUPS: [Group; 6] = [
     ("latency", latency::run),
+    ("fetching", fetching::run),
     ("bandwidth", bandwidth::run),
     ("osbench", processes::osbench),
     ("application", applications::run),
