@@ -87,6 +87,7 @@ test-full: test kernel-debug $(if $(LTP),ltp)
 		$(CARGO_TEST) --workspace --tests -- --ignored full_ --skip guest_
 	SAFEFETCH_TRIES=1000000 kernel/selftest.sh safefetch/patterns
 	kernel/safefetch/upstream.sh
+	tree=$$(kernel/kernel.sh tree) && kernel/safefetch/survey.sh "$$tree"
 	kernel/verifence/upstream.sh
 	rm -rf target/patches && target/release/limen kernel export target/patches
 	kernel/check-export.sh target/patches
