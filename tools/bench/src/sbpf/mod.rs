@@ -50,7 +50,7 @@ pub fn run(limen: &Path, only: Option<Group>) -> Result<Report> {
         eprintln!("bench: tuning zlib");
         tuning::run(&mut report, limen)?;
         match pypy::version() {
-            Ok(_) => pypy::run(&mut report, limen)?,
+            Ok(_) => pypy::run(&mut report, limen, pypy::FEWER_ROUNDS)?,
             Err(error) => eprintln!("bench: going on without PyPy: {error:#}"),
         }
     }
@@ -60,7 +60,7 @@ pub fn run(limen: &Path, only: Option<Group>) -> Result<Report> {
             "PyPy is timed on hardware: run this outside the guest"
         );
         Protections::here()?;
-        pypy::run(&mut report, limen)?;
+        pypy::run(&mut report, limen, pypy::ROUNDS)?;
     }
     if wanted(Group::Kernel) {
         let library = limen.with_file_name(LIBRARY_NAME);

@@ -26,7 +26,9 @@ const WORKLOADS: [(&str, u32); 4] = [
     ("cms", 1700),
 ];
 /// Each variant takes each place in a round once.
-const ROUNDS: usize = VARIANTS.len();
+pub const ROUNDS: usize = VARIANTS.len();
+/// Beside SBPF's other experiments, so that all of them end within four minutes.
+pub const FEWER_ROUNDS: usize = 4;
 
 /// Each variant's name, and its tuning as `tune.py` takes it. The last shows what a setting gains
 /// without a model.
@@ -91,10 +93,10 @@ impl Bench {
         Ok(serde_json::from_slice(&output.stdout)?)
     }
 
-    fn measure(&self, report: &mut Report, workload: (&str, u32)) -> Result<Times> {
+    fn measure(&self, report: &mut Report, workload: (&str, u32), rounds: usize) -> Result<Times> {
         let name = format!("pypy-{}", workload.0);
         let (mut checksum, mut levels) = (None, Times::default());
-        let times = interleave(ROUNDS, &std::array::from_fn(|index| index), |&variant| {
+        let times = interleave(rounds, &std::array::from_fn(|index| index), |&variant| {
             let outcome = self.serve(workload, variant)?;
             let agrees = *checksum.get_or_insert(outcome.checksum) == outcome.checksum;
             ensure!(agrees, "the variants of {name} disagree");
@@ -130,20 +132,20 @@ pub fn version() -> Result<String> {
     Ok(words.split_whitespace().collect::<Vec<_>>().join(" "))
 }
 
-pub fn run(report: &mut Report, limen: &Path) -> Result<()> {
+pub fn run(report: &mut Report, limen: &Path, rounds: usize) -> Result<()> {
     report.note("pypy", version()?);
     let bench = Bench::new(limen)?;
     let mut all = Vec::new();
     for workload in WORKLOADS {
         eprintln!("bench: tuning PyPy for {}", workload.0);
-        all.push(bench.measure(report, workload)?);
+        all.push(bench.measure(report, workload, rounds)?);
     }
     let mean = |variant: usize, round: usize| {
         let product: f64 = all.iter().map(|times| times[variant][round]).product();
         product.powf(1.0 / all.len() as f64)
     };
     let means =
-        std::array::from_fn(|variant| (0..ROUNDS).map(|round| mean(variant, round)).collect());
+        std::array::from_fn(|variant| (0..rounds).map(|round| mean(variant, round)).collect());
     add(report, "pypy-geometric-mean", &means);
     Ok(())
 }
