@@ -119,9 +119,9 @@ static void copy_folder(int from_parent, const char *from_name, int to_parent, c
 	int flags = O_RDONLY | O_DIRECTORY | (from_parent == AT_FDCWD ? 0 : O_NOFOLLOW);
 	int from = openat(from_parent, from_name, flags), to;
 	struct stat st;
-	DIR *dir;
+	DIR *dir = from < 0 || fstat(from, &st) < 0 ? NULL : fdopendir(from);
 
-	if (from < 0 || fstat(from, &st) < 0 || !(dir = fdopendir(from))) {
+	if (!dir) {
 		failed(from_name);
 		if (from >= 0)
 			close(from);
@@ -130,7 +130,8 @@ static void copy_folder(int from_parent, const char *from_name, int to_parent, c
 	/* TO may be inside FROM. */
 	if (st.st_dev == destination.st_dev && st.st_ino == destination.st_ino)
 		goto close_from;
-	if (mkdirat(to_parent, to_name, 0700) < 0 || (to = openat(to_parent, to_name, flags)) < 0) {
+	to = mkdirat(to_parent, to_name, 0700) < 0 ? -1 : openat(to_parent, to_name, flags);
+	if (to < 0) {
 		failed(to_name);
 		goto close_from;
 	}

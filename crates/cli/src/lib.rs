@@ -64,7 +64,7 @@ enum Command {
     /// Measure and sign a program as an SGX enclave
     Sign(sign::Args),
     /// Verify an SGX enclave's quote, and hand the enclave its owner's secrets
-    Attest(attest::Args),
+    Attest(Box<attest::Args>),
     /// Make an encrypted folder for an enclave
     Encrypt(encrypt::Encrypt),
     /// Copy the files out of an enclave's encrypted folder
@@ -89,7 +89,7 @@ pub fn main() -> ExitCode {
     let (name, result) = match Command::parse() {
         Command::Vm(args) => return vm::run(args),
         Command::Run(args) => return run::run(*args),
-        Command::Attest(args) => ("attest", attest::run(args)),
+        Command::Attest(args) => ("attest", attest::run(*args)),
         Command::Audit(args) => ("audit", audit::run(args)),
         Command::Cc(args) => ("cc", cc::run(args)),
         Command::Changes(args) => ("changes", changes::run(args)),
