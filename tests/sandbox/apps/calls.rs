@@ -65,7 +65,7 @@ fn page(source: &str) -> String {
 
 <!-- Generated: LIMEN_BLESS=1 cargo test --release -p limen --test apps calls -->
 
-`limen run` serves {count} system calls. This page is made from [their table](../{SOURCE}).
+`limen run` serves {count} system calls. This page is made from [their table](../../{SOURCE}).
 Other pages say [where they differ from Linux's](compatibility.md), and [what the policy denies](run.md).
 
 {}
