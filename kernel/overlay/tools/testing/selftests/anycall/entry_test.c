@@ -180,14 +180,15 @@ TEST(branch_history_is_cleared)
 	for (int i = 0; i < ARRAY_SIZE(progs); i++) {
 		int prog = load(_metadata, "entry", progs[i]), samples = 0, inside = 0;
 
-		while (samples < 100) {
+		while (samples < 400) {
 			int count = sample(_metadata, timer, prog, WORDS(50000, __NR_getpid), ips);
 
 			samples += count;
 			while (count--)
 				inside += ips[count] >= loop.start && ips[count] < loop.end;
 		}
-		EXPECT_EQ(clears_history_in_software(), inside > samples / 10)
+		/* Its share depends on the CPU, and is none at all without the mitigation. */
+		EXPECT_EQ(clears_history_in_software(), inside > samples / 100)
 			TH_LOG("%s: %d of %d samples", progs[i], inside, samples);
 	}
 }
