@@ -449,7 +449,7 @@ fn a_guest_that_runs_out_of_memory_says_so() {
 
 #[test]
 #[ignore = "rereads tens of MiB from the host"]
-fn full_a_guest_too_full_to_hold_its_programs_says_so() {
+fn full_too_little_memory_for_the_programs_is_named() {
     // This leaves too little for Python, and yet enough to keep the OOM killer away.
     expect_no_memory(
         r#"head -c $(awk '/MemAvailable/ { print $2 - 5000 }' /proc/meminfo)k /dev/zero >/tmp/full

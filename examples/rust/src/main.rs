@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::io::ErrorKind;
 
-use limen_anycall::{Engine, Stats, routine};
+use limen_anycall::{Stats, routine};
 
 /// `struct pending` of `copy.c`.
 #[repr(C)]
@@ -19,10 +19,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         end: 0,
         bytes: [0; 4096],
     };
+    // One call does all the work, so `Engine::Auto` would have no later one at which to load.
+    let (engine, _why) = routine!(copy).engine();
     let mut stats = Stats::default();
     loop {
         // SAFETY: copy() writes only to `pending`, and closes nothing.
-        let run = unsafe { routine!(copy).call(Engine::Auto, [0, 1, &raw mut pending as i64]) }?;
+        let run = unsafe { routine!(copy).call(engine, [0, 1, &raw mut pending as i64]) }?;
         stats += run.stats();
         match run.error() {
             _ if run.value == 0 => break,
