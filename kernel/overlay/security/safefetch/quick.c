@@ -80,34 +80,40 @@ static noinline size_t retract(u8 *dst, const u8 __user *src, size_t size, unsig
 	return safefetch_fetch(dst, src, size, ip);
 }
 
+/* Fill @data, the place that the log has just given, and end the pause. */
+static __always_inline size_t copy_logged(u8 *dst, u8 *data, const u8 __user *src, size_t size)
+{
+	size_t done;
+
+	if (unlikely(arch_safefetch_copy(dst, data, src, size, &done)))
+		return retract(dst + done, src + done, size - done, _RET_IP_);
+	safefetch_state() -= SAFEFETCH_PAUSE;
+	return 0;
+}
+
 /* raw_copy_from_user() when SafeFetch is on. The caller has checked or masked @src. */
 unsigned long safefetch_copy(void *dst, const void __user *src, unsigned long size)
 {
 	unsigned long addr = (unsigned long)untagged_addr(src);
 	struct safefetch_cache *cache = current->safefetch;
 	unsigned int state;
-	size_t done;
 	u8 *data;
 
 	if (unlikely(!size || size >= SAFEFETCH_BULK))
 		return size ? copy_large(dst, src, size, _RET_IP_) : 0;
 
 	state = quick_state();
-	if (state == QUICK_EMPTY && likely(cache)) {
-		safefetch_state() += SAFEFETCH_USED + SAFEFETCH_PAUSE;
+	if (likely(state == QUICK_EMPTY && cache)) {
 		data = log_start(cache, addr, size);
-	} else if (likely(state == QUICK_LOG && log_admits(cache, addr, size))) {
-		safefetch_state() += SAFEFETCH_PAUSE;
-		data = log_append(cache, addr, size);
-	} else {
-		return safefetch_fetch(dst, src, size, _RET_IP_);
+		safefetch_state() += SAFEFETCH_USED + SAFEFETCH_PAUSE;
+		return copy_logged(dst, data, src, size);
 	}
-
-	done = arch_safefetch_copy(dst, data, src, size);
-	if (unlikely(done != size))
-		return retract(dst + done, src + done, size - done, _RET_IP_);
-	safefetch_state() -= SAFEFETCH_PAUSE;
-	return 0;
+	if (likely(state == QUICK_LOG && log_admits(cache, addr, size))) {
+		data = log_append(cache, addr, size);
+		safefetch_state() += SAFEFETCH_PAUSE;
+		return copy_logged(dst, data, src, size);
+	}
+	return safefetch_fetch(dst, src, size, _RET_IP_);
 }
 EXPORT_SYMBOL(safefetch_copy);
 

@@ -100,7 +100,7 @@ long safefetch_first_string(char *dst, const char __user *src, long count, long 
 
 	/* The word that has the NUL must lie within @dst, and within the head. */
 	if (unlikely((unsigned long)len >= SAFEFETCH_HEAD_DATA ||
-		     round_up(len + 1, sizeof(long)) > count ||
+		     (len | (sizeof(long) - 1)) >= count ||
 		     quick_state() != QUICK_EMPTY || !cache))
 		return refetch_string(dst, src, count, len, _RET_IP_);
 

@@ -8,7 +8,7 @@
 #include <asm/smap.h>
 
 /* Copy one word of @bytes bytes, if that bit of the size is set. */
-#define __SAFEFETCH_TAIL(bytes, reg)				\
+#define __SAFEFETCH_WORD(bytes, reg)				\
 	"	testb $" #bytes ", %b[size]\n"			\
 	"	jz 6f\n"					\
 	"5:	mov (%[src], %[done]), %" #reg "[a]\n"		\
@@ -16,51 +16,63 @@
 	"	mov %" #reg "[a], (%[dst], %[done])\n"		\
 	"	add $" #bytes ", %[done]\n"			\
 	"6:\n"							\
-	_ASM_EXTABLE_UA(5b, 9f)
+	_ASM_EXTABLE_UA(5b, 7f)
+
+/* Copy 16 bytes, or none if they fault. The flags stay as they are. */
+#define __SAFEFETCH_PAIR(offset)				\
+	"4:	mov (%[src], " offset "), %[a]\n"		\
+	"5:	mov 8(%[src], " offset "), %[b]\n"		\
+	"	mov %[a], (%[kept], " offset ")\n"		\
+	"	mov %[b], 8(%[kept], " offset ")\n"		\
+	"	mov %[a], (%[dst], " offset ")\n"		\
+	"	mov %[b], 8(%[dst], " offset ")\n"		\
+	_ASM_EXTABLE_UA(4b, 7b)					\
+	_ASM_EXTABLE_UA(5b, 7b)
 
 /*
- * Copy from user memory to two places, reading each byte once. For a short copy this
- * costs little more than a copy to one. The caller has checked or masked @src.
+ * Copy from user memory to two places. For a short copy this costs little more than a
+ * copy to one. The last 16 bytes may overlap those before them; each read goes to both
+ * places, so they agree whatever the user writes. The caller has checked or masked @src.
  *
- * Returns how many bytes were copied. At a fault, up to 15 more may be readable.
+ * Returns true at a fault. Then *@copied bytes were written and none after them, and up
+ * to 15 more may be readable.
  */
-static __always_inline size_t arch_safefetch_copy(void *dst, void *kept, const void __user *src,
-						  size_t size)
+static __always_inline bool arch_safefetch_copy(void *dst, void *kept, const void __user *src,
+						size_t size, size_t *copied)
 {
-	size_t done = 0, pairs = size & ~15UL;
-	unsigned long a, b;
+	unsigned long a, b, done = 0;
+	bool fault;
 
 	instrument_write(dst, size);
-	stac();
-	asm volatile("	test %[pairs], %[pairs]\n"
-		     "	jz 3f\n"
-		     "1:	mov (%[src], %[done]), %[a]\n"
-		     "2:	mov 8(%[src], %[done]), %[b]\n"
-		     "	mov %[a], (%[kept], %[done])\n"
-		     "	mov %[b], 8(%[kept], %[done])\n"
-		     "	mov %[a], (%[dst], %[done])\n"
-		     "	mov %[b], 8(%[dst], %[done])\n"
-		     "	add $16, %[done]\n"
-		     "	cmp %[pairs], %[done]\n"
-		     "	jb 1b\n"
-		     "	cmp %[size], %[done]\n"
-		     "	je 9f\n"
-		     "3:\n"
-		     __SAFEFETCH_TAIL(8, q)
+	/* Each way to 9 but a fault's leaves the carry flag clear. */
+	asm volatile(ASM_STAC "\n"
+		     "	cmp $16, %[size]\n"
+		     "	ja 1f\n"
+		     "	je 2f\n"
+		     __SAFEFETCH_WORD(8, q)
 		     "	testb $7, %b[size]\n"
 		     "	jz 9f\n"
-		     __SAFEFETCH_TAIL(4, k)
-		     __SAFEFETCH_TAIL(2, w)
-		     __SAFEFETCH_TAIL(1, b)
+		     __SAFEFETCH_WORD(4, k)
+		     __SAFEFETCH_WORD(2, w)
+		     __SAFEFETCH_WORD(1, b)
+		     "	jmp 9f\n"
+		     "7:	stc\n"
+		     "	jmp 9f\n"
+		     "1:\n"
+		     __SAFEFETCH_PAIR("%[done]")
+		     "	add $16, %[done]\n"
+		     "	cmp %[last], %[done]\n"
+		     "	jb 1b\n"
+		     "2:\n"
+		     __SAFEFETCH_PAIR("%[last]")
 		     "9:\n"
-		     _ASM_EXTABLE_UA(1b, 9b)
-		     _ASM_EXTABLE_UA(2b, 9b)
-		     : [done] "+&r" (done), [a] "=&r" (a), [b] "=&r" (b)
+		     ASM_CLAC
+		     : [done] "+&r" (done), [a] "=&r" (a), [b] "=&r" (b), "=@ccc" (fault)
 		     : [dst] "r" (dst), [kept] "r" (kept), [src] "r" (src), [size] "r" (size),
-		       [pairs] "r" (pairs)
+		       [last] "r" (size - 16)
 		     : "memory");
-	clac();
-	return done;
+	*copied = done;
+	return fault;
 }
 
 #endif /* _ASM_X86_SAFEFETCH_H */
