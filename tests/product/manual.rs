@@ -129,7 +129,7 @@ fn the_debian_package_works_away_from_the_checkout() {
             [ "$(LD_LIBRARY_PATH=$lib ./$program root)" = "$(find root -type f | wc -l) files" ]
         done
         test -f "$lib/limen/liblimen_sbpf_vm.so"
-        grep -q '^ExecStart=/usr/bin/limen load$' root/usr/lib/systemd/system/limen-load.service
+        grep -q '^ExecStart=limen load$' root/usr/lib/systemd/system/limen-load.service
         zgrep -q -e listen root/usr/share/man/man1/limen-run.1.gz
         (
             set +eu

@@ -101,8 +101,8 @@ class Machine:
         self.run(folder / f"{self.console.stem}.dmesg", script("unharmed.sh"))
 
     def power_off(self) -> None:
-        # This command has no reply.
-        self.send("guest-shutdown")
+        # The agent's own guest-shutdown needs logind. The agent may be gone before it replies.
+        self.send("guest-exec", path="systemctl", arg=["start", "--no-block", "poweroff.target"])
         try:
             self.qemu.wait(BOOT_DEADLINE)
         except subprocess.TimeoutExpired as error:

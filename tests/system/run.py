@@ -71,12 +71,13 @@ class System:
         examples = ROOT / "examples/systemd"
 
         def body(out: Path) -> str:
+            package = Path(call(ROOT / "tools/packaging/deb.sh", self.limen.parent, out).strip())
             # With SMAP, QEMU 7.2 takes the sandbox's iret for the kernel's and crashes the guest.
             with boot(self.work, "services", smap=False) as machine:
-                machine.run(out / "services.log", script("services.sh"), in_guest(self.limen), in_guest(examples))
-            return "Redis and nginx start, serve, restart or reload, and stop"
+                machine.run(out / "services.log", script("services.sh"), in_guest(package), in_guest(examples))
+            return "the package installs, the routines load, and Redis and nginx serve, restart or reload, and stop"
 
-        return self.test("services", [HERE / "guest/services.sh", self.limen, examples], body)
+        return self.test("services", [HERE / "guest/services.sh", self.limen, examples, ROOT / "tools/packaging"], body)
 
     def writes(self) -> str:
         def body(out: Path) -> str:

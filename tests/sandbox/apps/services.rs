@@ -49,7 +49,7 @@ impl Service {
         let file = format!("limen-{name}.service");
         let unit = service
             .moved(&example(&file))
-            .replace("/usr/local/bin/limen", LIMEN);
+            .replace("ExecStart=limen", &format!("ExecStart={LIMEN}"));
         let unit = unit.replace(program, server.to_str().unwrap());
         service.site.write(&file, &unit);
         service.unit = unit.replace("\\\n", " ");

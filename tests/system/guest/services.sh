@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Install the shipped units of Redis and nginx as the manual says, and put them through their lives.
+# Install Limen's package and the shipped units as the manual says, and put the units through their lives.
 #
-# usage: services.sh LIMEN EXAMPLES
+# usage: services.sh PACKAGE EXAMPLES
 set -euxo pipefail
 trap 'journalctl --no-pager --lines=15 --unit "limen-*"' ERR
 
-install "$1" /usr/local/bin/limen
+# The disk has no compiler, which only `limen cc` needs.
+dpkg --force-depends --install "$1"
 install -D -m 644 -t /etc/limen "$2"/*.toml
 install -m 644 "$2"/*.service /etc/systemd/system/
 sed -i 's|^pid .*|pid /run/nginx/nginx.pid;|' /etc/nginx/nginx.conf
@@ -25,6 +26,13 @@ stops_cleanly() {
 	[ "$(property "$1" Result)" = success ]
 	[ "$(property "$1" ActiveState)" = inactive ]
 }
+
+loaded_for_nobody() { setpriv --reuid=nobody --regid=nogroup --clear-groups limen load --list; }
+
+systemctl enable --now limen-load
+loaded_for_nobody | grep limen_walk
+stops_cleanly limen-load
+[[ $(loaded_for_nobody) != *limen_walk* ]]
 
 redis_has() { [ "$(redis-cli get "$1")" = "$2" ]; }
 redis_has_saved() { redis-cli info persistence | grep -q '^rdb_changes_since_last_save:0'; }
