@@ -36,15 +36,12 @@ options() {
 }
 readonly all='BPF_ANYCALL=y BPF_VERIFENCE=y SBPF=y SAFEFETCH=y'
 
-# Neighbours in this order share the most objects.
 [ $# -gt 0 ] || set -- none verifence anycall sbpf safefetch no-ia32 rt-sev-fred i386
 for name; do options "$name" >/dev/null; done
 
 tree=$("$here/kernel.sh" sync)
-objects=${tree%/*}/configs
-exec 8>"$objects.lock"
+exec 8>"${tree%/*}/configs.lock"
 flock 8
-mkdir -p "$objects"
 mapfile -t files < <(sed -n 's|^+++ b/||p' "$here"/patches/*.patch && find "$here/overlay" -type f -printf '%P\n')
 
 configure() {
@@ -60,6 +57,9 @@ configure() {
 
 failed=()
 for name; do
+	# Each keeps its objects, so that the next run compiles only what has changed.
+	objects=${tree%/*}/configs/$name
+	mkdir -p "$objects"
 	configure "$name"
 	if compiled=$("$here/compile.sh" "$tree" "$objects" "${files[@]}"); then
 		echo "$name: $(wc -l <<<"$compiled") objects compile"
