@@ -171,6 +171,26 @@ TEST(short_copies_of_each_size)
 	}
 }
 
+/* The source is the page that is being written, so a byte that was read twice would have changed. */
+TEST(write_from_just_above_the_target)
+{
+	int fd = memfd_create("overlap", 0), size, shift, at;
+	char *file, wanted[64];
+
+	ASSERT_EQ(0, ftruncate(fd, PAGE));
+	file = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	ASSERT_NE(MAP_FAILED, file);
+	for (size = 1; size < 64; size++) {
+		for (shift = 1; shift <= 16; shift++) {
+			for (at = 0; at < size + shift; at++)
+				file[at] = at;
+			memcpy(wanted, file + shift, size);
+			ASSERT_EQ(size, pwrite(fd, file + shift, size, 0));
+			ASSERT_EQ(0, memcmp(wanted, file, size));
+		}
+	}
+}
+
 TEST(negative_iovec_length)
 {
 	struct iovec iov[2] = { { iov, 1 }, { iov, -1 } };
