@@ -33,7 +33,8 @@ sources_of() {
 
 mapfile -t wanted < <(sources_of "$@" | sed 's/\.c$/.o/; s|^virt/kvm/|arch/x86/kvm/../../../&|')
 kmake prepare
-built=$(kmake run-command wanted="${wanted[*]}" KBUILD_RUN_COMMAND="+\$(MAKE) -f '$here/objects.mk' obj=. list")
+# By itself, run-command would read no configuration, and take every x86 for a 64-bit one.
+built=$(kmake scripts_basic run-command wanted="${wanted[*]}" KBUILD_RUN_COMMAND="+\$(MAKE) -f '$here/objects.mk' obj=. list")
 mapfile -t targets < <(printf '%s\n' "${wanted[@]}" | grep -xFf <(echo "$built"))
 [ ${#targets[@]} -gt 0 ] || die "the configuration builds none of the files"
 kmake -k "${targets[@]}"

@@ -3,10 +3,11 @@
 # test has silenced the console.
 set -euo pipefail
 
-# Running KUnit taints a kernel.
-readonly taint_test=$((1 << 18))
+# Running KUnit taints a kernel, and so does giving its CPU a feature.
+expected=$((1 << 18))
+! grep -q ' setcpuid=' /proc/cmdline || expected=$((expected | 1 << 2))
 
 dmesg
 taint=$(</proc/sys/kernel/tainted)
 echo "the taint is $taint"
-(((taint & ~taint_test) == 0))
+(((taint & ~expected) == 0))
