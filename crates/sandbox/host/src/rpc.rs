@@ -3,22 +3,18 @@
 //! A delegate has a socket to the keeper, on which it asks and waits for the answer. So has the zygote.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 
-use rustix::io::{Errno, Result, retry_on_intr};
-use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
-};
+use limen_policy::packet;
+use rustix::io::{Errno, Result};
+use rustix::net::{RecvFlags, SendFlags};
 
 use crate::sys::{int, lock};
 
 const WORDS: usize = 10;
 /// Room for two socket addresses.
 const BYTES: usize = 256;
-const DESCRIPTORS: usize = 4;
 
 /// This delegate's socket for asking.
 pub static SOCKET: Mutex<Option<OwnedFd>> = Mutex::new(None);
@@ -80,20 +76,9 @@ impl Packet {
     }
 }
 
-pub fn pair() -> Result<(OwnedFd, OwnedFd)> {
-    let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
-    socketpair(family, SocketType::SEQPACKET, flags, None)
-}
-
 /// Sends bytes and up to four descriptors, without waiting.
 pub fn send_with(socket: impl AsFd, bytes: &[u8], fds: &[BorrowedFd]) -> Result<()> {
-    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
-    let mut control = SendAncillaryBuffer::new(&mut room);
-    if !fds.is_empty() {
-        control.push(SendAncillaryMessage::ScmRights(fds));
-    }
-    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    sendmsg(socket, &[IoSlice::new(bytes)], &mut control, flags).map(drop)
+    packet::send(socket, &[IoSlice::new(bytes)], fds, SendFlags::DONTWAIT)
 }
 
 pub fn send(socket: impl AsFd, words: &[u64], bytes: &[u8], fds: &[BorrowedFd]) -> Result<()> {
@@ -105,19 +90,10 @@ pub fn send(socket: impl AsFd, words: &[u64], bytes: &[u8], fds: &[BorrowedFd]) 
 
 /// Gives `EPIPE` once the other end is closed.
 pub fn receive(socket: impl AsFd, flags: RecvFlags) -> Result<Packet> {
-    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
-    let mut control = RecvAncillaryBuffer::new(&mut room);
     let (mut words, mut bytes) = ([[0; 8]; WORDS], [0; BYTES]);
     let mut parts = [words.as_flattened_mut(), &mut bytes].map(IoSliceMut::new);
-    let flags = flags | RecvFlags::CMSG_CLOEXEC;
-    let len = retry_on_intr(|| recvmsg(&socket, &mut parts, &mut control, flags))?.bytes;
+    let (len, fds) = packet::receive(socket, &mut parts, flags)?;
     let len = len.checked_sub(8 * WORDS).ok_or(Errno::PIPE)?;
-    let mut fds = Vec::new();
-    for message in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(rights) = message {
-            fds.extend(rights);
-        }
-    }
     Ok(Packet {
         words: words.map(u64::from_ne_bytes),
         bytes: bytes[..len].into(),

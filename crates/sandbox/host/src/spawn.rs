@@ -9,6 +9,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::ptr;
 
 use anyhow::{Context, Result, anyhow};
+use limen_policy::{packet, ruleset};
 use limen_protocol::control::MAX_RIGHTS;
 use limen_protocol::layout::{self, PASS_FD, REGION_FD, Region, WAKE_FD};
 use rustix::event::{EventfdFlags, eventfd};
@@ -22,8 +23,7 @@ use crate::containment::IMAGE_NAME;
 use crate::gate;
 use crate::say::cause;
 use crate::sys::{self, fd, input, word};
-use crate::{Limits, Sandbox, rpc};
-use limen_policy::ruleset;
+use crate::{Limits, Sandbox};
 
 /// What a sandbox and its delegate both hold.
 pub struct Shared {
@@ -106,7 +106,7 @@ pub fn sized_memory_file(name: &str, size: u64) -> Result<OwnedFd> {
 
 /// A new [channel](limen_protocol::channel): the delegate's end, and the sandbox's.
 pub fn channel() -> rustix::io::Result<(OwnedFd, OwnedFd)> {
-    let (ours, theirs) = rpc::pair()?;
+    let (ours, theirs) = packet::pair()?;
     set_socket_passcred(&ours, true)?;
     Ok((ours, theirs))
 }

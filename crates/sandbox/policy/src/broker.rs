@@ -4,27 +4,22 @@
 //! No sandbox holds either.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::OnceLock;
 
-use rustix::io::{Errno, Result, retry_on_intr};
-use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
-};
+use rustix::io::{Errno, Result};
+use rustix::net::{RecvFlags, SendFlags};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::denial::{Denial, Process};
+use crate::packet::{self, pair};
 
 /// Room for a denial of the longest path, with each of its bytes escaped.
 const MAX_MESSAGE: usize = 128 << 10;
 /// Room for an answer, which has at most a host's name.
 const MAX_REPLY: usize = 1 << 10;
-/// The socket for the answer, and the program's.
-const MAX_FDS: usize = 2;
 
 /// A destination that the rules for addresses cannot decide on.
 #[derive(Debug, Serialize, Deserialize)]
@@ -67,11 +62,6 @@ struct Channel {
 
 static CHANNEL: OnceLock<Channel> = OnceLock::new();
 
-fn pair() -> Result<(OwnedFd, OwnedFd)> {
-    let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
-    socketpair(family, SocketType::SEQPACKET, flags, None)
-}
-
 /// Opens the channel for this process and those that it forks, and gives the broker's end.
 pub fn open(is_logged: bool) -> Result<OwnedFd> {
     let (socket, brokers) = pair()?;
@@ -91,31 +81,12 @@ pub fn is_logged() -> bool {
 
 fn send(socket: impl AsFd, value: &impl Serialize, fds: &[BorrowedFd]) -> Result<()> {
     let bytes = serde_json::to_vec(value).map_err(|_| Errno::INVAL)?;
-    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
-    let mut control = SendAncillaryBuffer::new(&mut room);
-    if !fds.is_empty() {
-        control.push(SendAncillaryMessage::ScmRights(fds));
-    }
-    let parts = [IoSlice::new(&bytes)];
-    retry_on_intr(|| sendmsg(&socket, &parts, &mut control, SendFlags::NOSIGNAL)).map(drop)
+    packet::send(socket, &[IoSlice::new(&bytes)], fds, SendFlags::empty())
 }
 
 /// Gives `EPIPE` if the other side has gone, and `EBADMSG` for what cannot be read.
 fn take<T: DeserializeOwned>(socket: impl AsFd, buffer: &mut [u8]) -> Result<(T, Vec<OwnedFd>)> {
-    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
-    let mut control = RecvAncillaryBuffer::new(&mut room);
-    let mut parts = [IoSliceMut::new(buffer)];
-    let flags = RecvFlags::CMSG_CLOEXEC;
-    let len = retry_on_intr(|| recvmsg(&socket, &mut parts, &mut control, flags))?.bytes;
-    let mut fds = Vec::new();
-    for message in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(received) = message {
-            fds.extend(received);
-        }
-    }
-    if len == 0 {
-        return Err(Errno::PIPE);
-    }
+    let (len, fds) = packet::receive(socket, &mut [IoSliceMut::new(buffer)], RecvFlags::empty())?;
     let value = serde_json::from_slice(&buffer[..len]).map_err(|_| Errno::BADMSG)?;
     Ok((value, fds))
 }

@@ -29,6 +29,7 @@ pub mod learn;
 mod manifest;
 pub mod net;
 pub mod overlay;
+pub mod packet;
 mod policy;
 pub mod registry;
 pub mod ruleset;

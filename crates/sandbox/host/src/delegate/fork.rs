@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::{fs, io, mem};
 
 use anyhow::Context;
-use limen_policy::Policy;
 use limen_policy::fs::file::FileRef;
 use limen_policy::ids::{DELEGATE, Status};
 use limen_policy::view::View;
+use limen_policy::{Policy, packet};
 use limen_protocol::channel::CHILD;
 use limen_protocol::layout::HANDLES;
 use limen_protocol::request::Fork;
@@ -37,7 +37,7 @@ pub enum Side<T> {
 /// Forks a delegate that has its own way to the keeper.
 pub fn fork(policy: &Policy) -> rustix::io::Result<Side<()>> {
     while matches!(sys::reap(false), Ok(Some(_))) {}
-    let (keepers, own) = rpc::pair()?;
+    let (keepers, own) = packet::pair()?;
     rpc::call_with(Method::Admit, &[], &[], &[keepers.as_fd()])?;
     let frozen = (policy.lock_for_fork(), lock(&SOCKET));
     // SAFETY: of what other threads may have locked, the child uses only the allocator,

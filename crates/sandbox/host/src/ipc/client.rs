@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 
 use limen_ipc::{Call, Caller};
+use limen_policy::packet;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::RecvFlags;
@@ -25,7 +26,7 @@ pub struct Connection {
 pub struct Pool(Mutex<Vec<Connection>>);
 
 fn connect() -> Result<Connection> {
-    let (socket, theirs) = rpc::pair()?;
+    let (socket, theirs) = packet::pair()?;
     rpc::call_with(Method::ConnectIpc, &[], &[], &[theirs.as_fd()])?;
     let buffer = vec![0; MAX_PACKET];
     Ok(Connection { socket, buffer })

@@ -8,15 +8,12 @@ mod resources;
 mod server;
 
 use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use limen_ipc::{Call, Caller, MAX_DATA};
-use rustix::io::{Errno, Result, retry_on_intr};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
-};
+use limen_policy::packet;
+use rustix::io::Result;
+use rustix::net::{RecvFlags, SendFlags};
 
 pub use client::{Pool, call};
 pub use server::Server;
@@ -24,7 +21,6 @@ pub use server::Server;
 /// A caller's further groups give it no permission.
 const MAX_GROUPS: usize = 4096;
 const MAX_PACKET: usize = Call::SIZE + 4 * (5 + MAX_GROUPS) + MAX_DATA;
-const MAX_DESCRIPTORS: usize = 2;
 
 /// What follows the call in a request, before its data.
 fn encode_caller(caller: &Caller, may_wait: bool) -> Vec<u8> {
@@ -59,19 +55,8 @@ fn decode_caller(mut bytes: &[u8]) -> Option<(Caller, bool, &[u8])> {
 }
 
 fn send(socket: impl AsFd, parts: &[&[u8]], fds: &[BorrowedFd]) -> Result<()> {
-    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
-    let mut control = SendAncillaryBuffer::new(&mut room);
-    if !fds.is_empty() {
-        control.push(SendAncillaryMessage::ScmRights(fds));
-    }
     let parts: Vec<_> = parts.iter().map(|part| IoSlice::new(part)).collect();
-    sendmsg(
-        socket,
-        &parts,
-        &mut control,
-        SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-    )
-    .map(drop)
+    packet::send(socket, &parts, fds, SendFlags::DONTWAIT)
 }
 
 /// Takes a packet into `buffer`. Gives `EPIPE` once the other end is closed.
@@ -80,18 +65,6 @@ fn receive(
     buffer: &mut [u8],
     flags: RecvFlags,
 ) -> Result<(&[u8], Vec<OwnedFd>)> {
-    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
-    let mut control = RecvAncillaryBuffer::new(&mut room);
-    let (mut parts, flags) = ([IoSliceMut::new(buffer)], flags | RecvFlags::CMSG_CLOEXEC);
-    let len = retry_on_intr(|| recvmsg(&socket, &mut parts, &mut control, flags))?.bytes;
-    let mut fds = Vec::new();
-    for message in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(rights) = message {
-            fds.extend(rights);
-        }
-    }
-    if len == 0 {
-        return Err(Errno::PIPE);
-    }
+    let (len, fds) = packet::receive(socket, &mut [IoSliceMut::new(buffer)], flags)?;
     Ok((&buffer[..len], fds))
 }

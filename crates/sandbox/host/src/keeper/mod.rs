@@ -14,8 +14,8 @@ use std::sync::Arc;
 use std::{io, panic};
 
 use anyhow::{Context, Result};
-use limen_policy::Policy;
 use limen_policy::fs::tmp::PrivateTmp;
+use limen_policy::{Policy, packet};
 use rustix::net::{RecvFlags, Shutdown, shutdown};
 use rustix::process::{Resource, Rlimit, getpid, getrlimit, set_child_subreaper, setrlimit};
 
@@ -90,7 +90,7 @@ unsafe fn start(
 ) -> Result<Option<Keeper>> {
     let prepare = || -> rustix::io::Result<_> {
         set_child_subreaper(Some(getpid()))?;
-        Ok((rpc::pair()?, rpc::pair()?))
+        Ok((packet::pair()?, packet::pair()?))
     };
     let (rpc_socket, event_socket) = prepare().context("cannot set the keeper up")?;
     let mut run = Run {

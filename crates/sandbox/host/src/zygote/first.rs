@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, ensure};
-use limen_policy::{Policy, ruleset};
+use limen_policy::{Policy, packet, ruleset};
 use limen_protocol::join;
 use limen_protocol::layout::{BUFFER, HANDLES, Region, Setting, TEXT};
 use limen_protocol::startup::Record;
@@ -197,7 +197,7 @@ impl Zygote<'_> {
         let region = shared.map().context(
             "cannot map the shared memory: the limit on address space (ulimit -v) or memory is too low",
         )?;
-        let (dispenser, theirs) = rpc::pair().context("cannot make the zygote's socket")?;
+        let (dispenser, theirs) = packet::pair().context("cannot make the zygote's socket")?;
         shutdown(&theirs, Shutdown::Write)?;
         self.write_settings(region, &run, &theirs)?;
         launch.extra.push(theirs.as_raw_fd());
@@ -215,7 +215,8 @@ impl Zygote<'_> {
                 .setting(Setting::HasHandles)
                 .store(handles.iter().any(Option::is_some).into(), Relaxed);
         } else {
-            let (ours, theirs) = rpc::pair().context("cannot make a channel for the delegate")?;
+            let (ours, theirs) =
+                packet::pair().context("cannot make a channel for the delegate")?;
             (channel, launch.channel) = (Some(ours), Some(theirs));
         }
         ruleset::restrict_self(ruleset.as_fd()).context("cannot enter the Landlock domain")?;
@@ -233,7 +234,7 @@ impl Zygote<'_> {
         .context("cannot reach the keeper")?;
         *lock(&SOCKET) = Some(rpc_socket);
         drop((local, theirs));
-        let (service, delegates) = rpc::pair().context("cannot make the zygote's socket")?;
+        let (service, delegates) = packet::pair().context("cannot make the zygote's socket")?;
         run.zygote = Some(delegates);
         let mut running = Running {
             run: Arc::new(run),

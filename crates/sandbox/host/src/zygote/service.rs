@@ -3,6 +3,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
+use limen_policy::packet;
 use rustix::io::{Errno, Result};
 use rustix::net::RecvFlags;
 use rustix::process::Pid;
@@ -20,7 +21,7 @@ const FOREGROUND: u64 = 1;
 const MAX_IDLE: usize = 16;
 
 fn ask(run: &Run, words: &[u64]) -> Result<Packet> {
-    let (ours, theirs) = rpc::pair()?;
+    let (ours, theirs) = packet::pair()?;
     rpc::send(
         run.zygote.as_ref().ok_or(Errno::PIPE)?,
         words,

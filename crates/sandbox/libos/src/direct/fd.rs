@@ -8,7 +8,7 @@ use linux_raw_sys::general::*;
 use syscalls::Sysno;
 
 use super::how::EMPTY_PATH;
-use crate::{Result, platform};
+use crate::{Errno, Result, lock, platform};
 
 /// A descriptor of the host's, which the program never sees. Dropping it closes it.
 pub struct Fd(usize);
@@ -49,6 +49,18 @@ impl Drop for Fd {
 /// `statx` of a descriptor.
 #[inline]
 pub fn status(fd: usize, flags: u32, mask: u32) -> Result<statx> {
+    loop {
+        match lock::unlocked(|| status_unlocked(fd, flags, mask)) {
+            // As in [`super::call`].
+            Err(Errno::EINTR) => {}
+            result => return result,
+        }
+    }
+}
+
+/// One try, for a caller that does not hold the lock.
+#[inline(always)]
+pub fn status_unlocked(fd: usize, flags: u32, mask: u32) -> Result<statx> {
     let mut status = MaybeUninit::<statx>::uninit();
     let (flags, to) = (
         (flags | AT_EMPTY_PATH) as usize,
@@ -56,7 +68,7 @@ pub fn status(fd: usize, flags: u32, mask: u32) -> Result<statx> {
     );
     // SAFETY: on success the kernel has filled the whole structure, which is integers.
     unsafe {
-        super::call(Sysno::statx, [fd, EMPTY_PATH, flags, mask as usize, to])?;
+        platform::host_call(Sysno::statx, [fd, EMPTY_PATH, flags, mask as usize, to])?;
         Ok(status.assume_init())
     }
 }

@@ -3,7 +3,6 @@
 use alloc::borrow::Cow;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
-use core::mem::MaybeUninit;
 
 use limen_protocol::reply::Kind;
 use limen_protocol::startup::Node;
@@ -222,26 +221,13 @@ impl Below {
         } else {
             O_NOFOLLOW
         };
-        let (path, mut status) = (
-            self.arguments(O_PATH | last, 0)?,
-            MaybeUninit::<statx>::uninit(),
-        );
-        let (flags, to) = (
-            (flags & AT_STATX_SYNC_TYPE | AT_EMPTY_PATH) as usize,
-            status.as_mut_ptr() as usize,
-        );
-        // SAFETY: the first call reads the path, which has its NUL, and an entry of the table. The
-        // second writes to `status`.
-        let outcome = lock::unlocked(|| unsafe {
-            let file = Fd::own(platform::host_call(Sysno::openat2, path)?);
-            platform::host_call(
-                Sysno::statx,
-                [file.raw(), how::EMPTY_PATH, flags, mask as usize, to],
-            )
+        let path = self.arguments(O_PATH | last, 0)?;
+        let status = lock::unlocked(|| {
+            // SAFETY: it reads the path, which has its NUL, and an entry of the table.
+            let file = Fd::own(unsafe { platform::host_call(Sysno::openat2, path) }?);
+            fd::status_unlocked(file.raw(), flags & AT_STATX_SYNC_TYPE, mask)
         });
-        outcome.map_err(|errno| self.judge(errno))?;
-        // SAFETY: on success the kernel has filled the whole structure, which is integers.
-        Ok(unsafe { status.assume_init() })
+        status.map_err(|errno| self.judge(errno))
     }
 
     /// Keeps an error that the delegate would give too.

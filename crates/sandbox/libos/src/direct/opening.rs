@@ -4,13 +4,12 @@
 //! then could never close it, and so would keep a FIFO from its end or a lock from its release.
 
 use crate::lock::Locked;
-use crate::task::{time, timer};
-
-/// Nanoseconds between two looks of a fork at the opens.
-const PERIOD: u64 = 50_000;
+use crate::task::sched;
+use crate::task::wait::Queue;
 
 static OPENS: Locked<usize> = Locked::new(0);
 static FORK_WAITS: Locked<bool> = Locked::new(false);
+static FORK: Locked<Queue> = Locked::new(Queue::new());
 
 /// A direct open that is under way.
 pub struct Open(());
@@ -30,6 +29,7 @@ impl Drop for Open {
     #[inline]
     fn drop(&mut self) {
         *OPENS.borrow_mut() -= 1;
+        FORK.borrow().wake();
     }
 }
 
@@ -40,7 +40,8 @@ impl NoOpens {
     pub fn wait() -> Self {
         FORK_WAITS.replace(true);
         while *OPENS.borrow() != 0 {
-            timer::block_until(time::after(PERIOD));
+            FORK.borrow().join();
+            sched::block();
         }
         Self(())
     }

@@ -18,8 +18,8 @@ use linux_raw_sys::general::*;
 use linux_raw_sys::net::{MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL};
 use syscalls::Sysno;
 
-use super::fd::Fd;
-use super::how::{self, EMPTY_PATH, Scope};
+use super::fd::{self, Fd};
+use super::how::{self, Scope};
 use super::{io, paths};
 use crate::files::file::File;
 use crate::task::thread;
@@ -244,8 +244,7 @@ fn stat(dir: usize, path: Option<usize>, to: usize, flags: u32) -> Option<Result
     let start = match dir as i32 {
         AT_FDCWD if path.is_some() => InUse::at(WORKING_DIRECTORY, 0),
         _ => InUse::of(dir),
-    };
-    let (start, mut status) = (start?, core::mem::MaybeUninit::<statx>::uninit());
+    }?;
     let found = match path {
         None => None,
         Some(_) if HAS_CHANGED_USER.load(Relaxed) => return None,
@@ -265,13 +264,7 @@ fn stat(dir: usize, path: Option<usize>, to: usize, flags: u32) -> Option<Result
         }
     };
     let file = found.as_ref().map_or(start.fd, Fd::raw);
-    let (flags, mask) = (AT_EMPTY_PATH as usize, STATX_BASIC_STATS as usize);
-    // SAFETY: on success the kernel has filled the whole structure, which is integers.
-    let status = unsafe {
-        let to = status.as_mut_ptr() as usize;
-        platform::host_call(Sysno::statx, [file, EMPTY_PATH, flags, mask, to]).ok()?;
-        status.assume_init()
-    };
+    let status = fd::status_unlocked(file, 0, STATX_BASIC_STATS).ok()?;
     Some(user::write(to, paths::to_stat(status)).map(|()| 0))
 }
 
