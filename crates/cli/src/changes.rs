@@ -128,6 +128,9 @@ fn list(out: &mut impl Write, review: &Review, change: &Change, cwd: &Path) -> i
         write!(out, " -> {}", escaped(&text))?;
     }
     // A tab cannot be part of an escaped name.
+    if review.changes_acls(change) {
+        write!(out, "\t(other ACL)")?;
+    }
     writeln!(
         out,
         "{}",
@@ -283,14 +286,8 @@ impl NewStore {
             return Ok(true);
         }
         let store = Store::open(&self.0)?;
-        for (root, part) in store.roots()? {
-            if Review::new(Layers::open(&root, &part)?)?
-                .changes
-                .iter()
-                .any(|it| it.differs)
-            {
-                return Ok(false);
-            }
+        if !store.changed_roots(|_| false)?.is_empty() {
+            return Ok(false);
         }
         store.destroy().map(|()| true)
     }

@@ -176,3 +176,55 @@ fn a_store_that_came_from_elsewhere_is_refused() {
         same kept "$(cat ../victim)""#,
     );
 }
+
+#[test]
+fn attributes_and_times_outlast_an_overlay() {
+    const ATTRIBUTES: &str = r#"
+import os, struct, sys
+entries = [(1, 7, -1), (2, 6, 4711), (4, 4, -1), (16, 6, -1), (32, 0, -1)]
+acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *it) for it in entries)
+for path in sys.argv[2:]:
+    if sys.argv[1] == "show":
+        print(path, sorted((it, os.getxattr(path, it)) for it in os.listxattr(path)))
+    elif sys.argv[1] == "drop":
+        os.removexattr(path, "user.old")
+    elif sys.argv[1].startswith("user."):
+        os.setxattr(path, sys.argv[1], b"value")
+    else:
+        os.setxattr(path, "system.posix_acl_" + sys.argv[1], acl)
+"#;
+    crate::script_with(
+        &[("attr", ATTRIBUTES)],
+        r#"attr="python3 $TOP/attr" && mkdir folder && echo old | tee edited marked bare >touched
+        $attr user.old edited bare folder && $attr access edited && $attr default folder
+        cp -a . ../twin
+        job="echo new | tee -a edited added >folder/inherits; mkdir made; touch -d @1000 touched
+            $attr user.new added marked made folder; $attr drop bare"
+        show="$attr show edited marked bare added made folder folder/inherits; stat -c %Y touched"
+        expected=$(cd ../twin && sh -ec "$job; $show")
+        same "$expected" "$(overlaid "$job; $show" --ro "$TOP/attr")"
+        same $'M bare\nM edited\nM folder/\nM marked' "$(changes list | grep ^M)"
+        changes apply
+        same "$expected" "$(sh -ec "$show")"
+        same '' "$(changes list)"
+
+        overlaid "touch folder/more; $attr access bare" --ro "$TOP/attr"
+        $attr drop folder && expected=$($attr show folder)
+        same $'M bare\t(other ACL)' "$(changes list | grep ^M)"
+        changes apply
+        same "$expected" "$($attr show folder)""#,
+    );
+}
+
+#[test]
+fn a_store_does_not_mix_two_projects() {
+    script(
+        r#"mkdir ../other && touch notes && overlaid 'rm notes'
+        cd ../other
+        fails "has changes to '$TOP/work', which this run does not overlay" overlaid 'touch new'
+        overlaid 'touch new' --overlay ../work
+        changes apply ../work
+        overlaid 'touch more'
+        same $'A more\nA new' "$(changes list)""#,
+    );
+}

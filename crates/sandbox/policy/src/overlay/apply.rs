@@ -18,7 +18,7 @@ use rustix::io::Errno;
 use super::changes::{Change, Review};
 use super::stamp::Stamp;
 use super::store::Layers;
-use super::{TOP, copy, is_within, split};
+use super::{TOP, copy, is_within, split, xattrs};
 use crate::dirs::{self, despite_mode, is_dir, kind, open_beneath, open_folder};
 use crate::say::{cause, quoted};
 
@@ -42,7 +42,7 @@ impl From<Errno> for Refusal {
 }
 
 impl Change {
-    fn is_folder(&self) -> [bool; 2] {
+    pub(super) fn is_folder(&self) -> [bool; 2] {
         [self.old, self.new].map(|it| it.as_ref().is_some_and(is_dir))
     }
 
@@ -139,6 +139,11 @@ impl Review {
             }
         }
         self.remove_all(&deleted, &chosen, &mut refused);
+        let touched = self.changes.iter().filter(|it| it.is_touched);
+        for change in touched.filter(|it| it.is_within(paths)) {
+            // Only a file's owner may set its time.
+            _ = self.touch(change);
+        }
         // Last, since a folder's mode may keep us from filling it.
         for change in chosen.iter().rev() {
             if let Some(new) = change
@@ -288,8 +293,6 @@ impl Review {
         let Some(old) = old else { return Ok(()) };
         copy::owner(old, &copy);
         if kind(new) == FileType::RegularFile {
-            let replaced = open_beneath(&self.layers.lower, &change.path, OFlags::empty())?;
-            copy::attributes(replaced, &copy, |name| name == b"system.posix_acl_access");
             dirs::set_mode(&copy, new.st_mode & copy::FILE_MODE)?;
             // The old bytes must not go before the new ones are on disk.
             fsync(&copy)?;
@@ -297,10 +300,21 @@ impl Review {
         Ok(())
     }
 
+    fn touch(&self, change: &Change) -> Result<(), Refusal> {
+        let (folder, name) = self.folder_of(change, change.old.as_ref())?;
+        let file = open_beneath(folder, name, OFlags::empty())?;
+        Ok(change.new.map_or(Ok(()), |new| copy::times(&new, file))?)
+    }
+
     fn finish_folder(&self, change: &Change, new: &Stat) -> Result<(), Refusal> {
         let folder = open_folder(&self.layers.lower, &change.path)?;
         if !change.is_folder()[0] {
             copy::times(new, &folder)?;
+        }
+        if !change.is_folder()[0] || self.has_new_xattrs(&change.path)? {
+            xattrs::copy(open_folder(&self.layers.upper, &change.path)?, &folder)?;
+            self.layers
+                .note_xattrs(&change.path, &xattrs::of(&folder)?)?;
         }
         dirs::set_mode(&folder, new.st_mode)?;
         Ok(self.layers.note_mode(&change.path, new.st_mode)?)

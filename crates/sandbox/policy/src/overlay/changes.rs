@@ -6,6 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use rustix::fs::{FileType, OFlags, Stat, fstat, readlinkat};
@@ -13,7 +14,8 @@ use rustix::io::Errno;
 
 use super::copy::FILE_MODE;
 use super::stamp::Stamp;
-use super::store::Layers;
+use super::store::{Layers, Store};
+use super::xattrs::{self, Xattrs, fingerprint};
 use super::{TOP, join};
 use crate::dirs::{self, is_dir, kind, open_beneath, open_folder};
 use crate::say::{cause, quoted};
@@ -30,6 +32,8 @@ pub struct Change {
     pub differs: bool,
     /// The host's file is no longer the one that the program changed.
     pub is_conflict: bool,
+    /// Only its time of modification is new, the host has left it alone, and it has no other name.
+    pub(super) is_touched: bool,
     /// The host had no file of this name when the program made it.
     pub(super) is_addition: bool,
 }
@@ -51,6 +55,7 @@ pub struct Review {
     /// The paths that are too long to compare. They stay in the store, with all that is below them.
     pub too_long: Vec<Vec<u8>>,
     modes: HashMap<Vec<u8>, u32>,
+    xattrs: HashMap<Vec<u8>, String>,
     /// By inode, the status from before of each upper file whose mode kept us out.
     lifted: HashMap<u64, Stat>,
 }
@@ -60,6 +65,10 @@ fn status(root: &OwnedFd, path: &[u8]) -> rustix::io::Result<Option<Stat>> {
         Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
         file => fstat(file?).map(Some),
     }
+}
+
+fn mtime(status: &Stat) -> (i64, u64) {
+    (status.st_mtime, status.st_mtime_nsec)
 }
 
 fn is_same_data(old: File, new: File) -> io::Result<bool> {
@@ -79,11 +88,13 @@ impl Review {
     /// Compares the store with the real folder. The time that it takes goes by the store's size.
     pub fn new(layers: Layers) -> Result<Self> {
         let modes = layers.noted_modes().context("cannot read the store")?;
+        let xattrs = layers.noted_xattrs().context("cannot read the store")?;
         let mut review = Self {
             layers,
             changes: Vec::new(),
             too_long: Vec::new(),
             modes,
+            xattrs,
             lifted: HashMap::new(),
         };
         let mut pending = vec![TOP.to_vec()];
@@ -166,9 +177,12 @@ impl Review {
             (None, None, _) | (_, None, Base::Absent) => (false, false),
             (Some(old), Some(new), _) if is_dir(old) && is_dir(new) => {
                 let [old, new] = [old, new].map(|it| it.st_mode & 0o7777);
+                let has_new_xattrs = self.has_new_xattrs(path)? && !self.has_same_xattrs(path);
+                let hosts = self.xattrs_in(&self.layers.lower, path);
+                let is_as_noted = hosts.is_ok_and(|it| fingerprint(&it) == self.noted_xattrs(path));
                 (
-                    new != old && noted != Some(new),
-                    noted.is_some_and(|noted| noted != old),
+                    (new != old && noted != Some(new)) || has_new_xattrs,
+                    noted.is_some_and(|noted| noted != old) || (has_new_xattrs && !is_as_noted),
                 )
             }
             (Some(old), Some(new), _) if self.is_same(path, old, new)? => (false, false),
@@ -182,15 +196,50 @@ impl Review {
             (None, Some(new), Base::File(_)) => (true, !is_dir(new)),
             (None, Some(_), Base::Folder | Base::Absent) => (true, false),
         };
+        let is_touched = match (&old, &new, base) {
+            (Some(old), Some(new), Base::File(Some(stamp))) if !differs => {
+                stamp.matches(old) && old.st_nlink == 1 && mtime(old) != mtime(new)
+            }
+            _ => false,
+        };
         self.changes.push(Change {
             path: path.into(),
             old,
             new,
             differs,
             is_conflict: differs && is_conflict,
+            is_touched,
             is_addition: new.is_some() && !matches!(base, Base::File(_)),
         });
         Ok(names)
+    }
+
+    pub(super) fn xattrs_in(&self, layer: &OwnedFd, path: &[u8]) -> rustix::io::Result<Xattrs> {
+        xattrs::of(open_beneath(layer, path, OFlags::empty())?)
+    }
+
+    fn noted_xattrs(&self, path: &[u8]) -> &str {
+        self.xattrs.get(path).map_or("", String::as_str)
+    }
+
+    /// Whether the program has changed the extended attributes of a folder.
+    pub(super) fn has_new_xattrs(&self, path: &[u8]) -> rustix::io::Result<bool> {
+        Ok(fingerprint(&self.xattrs_in(&self.layers.upper, path)?) != self.noted_xattrs(path))
+    }
+
+    fn has_same_xattrs(&self, path: &[u8]) -> bool {
+        let of = |layer| self.xattrs_in(layer, path).map(|it| fingerprint(&it));
+        of(&self.layers.lower).is_ok_and(|lower| of(&self.layers.upper) == Ok(lower))
+    }
+
+    /// Whether applying a change would give its path other ACLs than it has, which no patch shows.
+    pub fn changes_acls(&self, change: &Change) -> bool {
+        let of = |layer| self.xattrs_in(layer, &change.path).unwrap_or_default();
+        let is_kept =
+            change.is_folder() == [true; 2] && self.has_new_xattrs(&change.path) == Ok(false);
+        change.new.is_some()
+            && !is_kept
+            && !xattrs::has_same_acls(&of(&self.layers.lower), &of(&self.layers.upper))
     }
 
     fn is_same(&self, path: &[u8], old: &Stat, new: &Stat) -> io::Result<bool> {
@@ -204,10 +253,9 @@ impl Review {
         match kind(new) {
             FileType::RegularFile => match dirs::reopen(lower?) {
                 // An earlier attempt to apply it has kept its time.
-                Err(Errno::ACCESS) => {
-                    Ok((old.st_mtime, old.st_mtime_nsec) == (new.st_mtime, new.st_mtime_nsec))
-                }
-                lower => is_same_data(lower?.into(), dirs::reopen(upper?)?.into()),
+                Err(Errno::ACCESS) => Ok(mtime(old) == mtime(new)),
+                lower => Ok(self.has_same_xattrs(path)
+                    && is_same_data(lower?.into(), dirs::reopen(upper?)?.into())?),
             },
             FileType::Symlink => Ok(text(lower?)? == text(upper?)?),
             _ => Ok(true),
@@ -229,6 +277,19 @@ impl Review {
             )),
             _ => Box::new(io::empty()),
         })
+    }
+}
+
+impl Store {
+    /// The real folders to which it has changes, but for those that `is_skipped` names.
+    pub fn changed_roots(&self, is_skipped: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
+        let has_changes = |root: &Path, part: &Path| {
+            let review = Layers::open(root, part).and_then(Review::new).ok();
+            review.is_none_or(|it| it.changes.iter().any(|it| it.differs || it.is_touched))
+        };
+        let mut roots = self.roots()?;
+        roots.retain(|(root, part)| !is_skipped(root) && has_changes(root, part));
+        Ok(roots.into_iter().map(|it| it.0).collect())
     }
 }
 

@@ -5,18 +5,18 @@ use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{
-    AtFlags, FileType, Gid, Mode, OFlags, SeekFrom, Stat, Timespec, Timestamps, Uid, XattrFlags,
-    chownat, getxattr, listxattr, mknodat, openat, readlinkat, seek, setxattr, symlinkat,
-    utimensat,
+    AtFlags, FileType, Gid, Mode, OFlags, SeekFrom, Stat, Timespec, Timestamps, Uid, chownat,
+    mknodat, openat, readlinkat, seek, symlinkat, utimensat,
 };
 use rustix::io::{Errno, Result};
 
+use super::xattrs;
 use crate::dirs::{self, errno, kind, proc_fd_path};
 
 /// The bits of a file's mode that a copy has: all but set-user-ID and set-group-ID.
 pub const FILE_MODE: u32 = 0o1777;
 
-/// Makes `name` in `folder` a copy of a regular file, a link or a FIFO, with its mode and times.
+/// Makes `name` in `folder` a copy of a regular file, a link or a FIFO, with its attributes.
 /// Without `has_data` a regular file's copy is empty. Any other kind gives `EXDEV`.
 pub fn file(
     source: BorrowedFd,
@@ -33,7 +33,7 @@ pub fn file(
             if has_data {
                 data(&dirs::reopen(source)?.into(), &copy).map_err(errno)?;
             }
-            attributes(source, &copy, |name| name.starts_with(b"user."));
+            xattrs::copy(source, &copy)?;
             copy.into()
         }
         FileType::Symlink => {
@@ -67,26 +67,6 @@ fn data(mut from: &File, mut to: &File) -> io::Result<()> {
         io::copy(&mut from.take(end - start), &mut to)?;
     }
     to.set_len(len)
-}
-
-/// Copies the chosen extended attributes, as far as both file systems have them.
-pub fn attributes(from: impl AsFd, to: impl AsFd, is_chosen: impl Fn(&[u8]) -> bool) {
-    /// Linux's limit on a value, and on a list of names.
-    const MOST: usize = 64 << 10;
-    let (from, to) = (proc_fd_path(&from), proc_fd_path(&to));
-    if listxattr(&from, &mut [0u8; 0]).unwrap_or(0) == 0 {
-        return;
-    }
-    let (mut names, mut value) = (vec![0u8; MOST], vec![0u8; MOST]);
-    let len = listxattr(&from, &mut names[..]).unwrap_or(0);
-    for name in names[..len]
-        .split(|&byte| byte == 0)
-        .filter(|name| is_chosen(name))
-    {
-        if let Ok(len) = getxattr(&from, name, &mut value[..]) {
-            _ = setxattr(&to, name, &value[..len], XattrFlags::empty());
-        }
-    }
 }
 
 pub fn times(status: &Stat, to: impl AsFd) -> Result<()> {

@@ -20,6 +20,7 @@ mod copy_up;
 mod layers;
 mod stamp;
 mod store;
+mod xattrs;
 
 pub use changes::{Change, Review};
 pub use layers::{Layer, Overlay, Position, Side};

@@ -2,17 +2,18 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use rustix::fs::{FlockOperation, Mode, OFlags, ResolveFlags, flock, fstat, openat2};
+use rustix::fs::{FlockOperation, Mode, OFlags, ResolveFlags, flock, fstat, openat, openat2};
 use rustix::io::Errno;
 
+use super::xattrs::{self, Xattrs};
 use super::{TOP, copy};
 use crate::dirs;
 use crate::fs::file::Meta;
@@ -23,6 +24,8 @@ const VERSION: u32 = 1;
 const SIGNATURE: &str = "limen changes ";
 /// The list of the upper files whose modes would have kept a review out.
 const LIFTED: &str = "lifted";
+/// The list of the extended attributes that folders had when they were copied up.
+const XATTRS: &str = "xattrs";
 
 /// A folder that holds the changes to one or more real folders.
 pub struct Store {
@@ -209,6 +212,7 @@ impl Store {
         }
         symlink(root, new.join("root"))?;
         File::create(new.join("modes"))?;
+        File::create(new.join(XATTRS))?.set_permissions(Permissions::from_mode(0o666))?;
         let layers = Layers::open(root, &new)?;
         // A program that root started may go on as any user. The store's own mode keeps others out.
         dirs::set_mode(&layers.folder, 0o777)?;
@@ -286,6 +290,17 @@ impl Layers {
         Ok(read_modes(&self.path.join("modes"))?.into_iter().collect())
     }
 
+    pub(super) fn note_xattrs(&self, path: &[u8], xattrs: &Xattrs) -> rustix::io::Result<()> {
+        let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let list = File::from(openat(&self.folder, XATTRS, flags, Mode::empty())?);
+        write_note(&list, path, &xattrs::fingerprint(xattrs)).map_err(dirs::errno)
+    }
+
+    /// The last fingerprint noted for each folder.
+    pub(super) fn noted_xattrs(&self) -> io::Result<HashMap<Vec<u8>, String>> {
+        Ok(read_notes(&self.path.join(XATTRS))?.into_iter().collect())
+    }
+
     fn set_upper_mode(&self, path: &[u8], mode: u32) -> rustix::io::Result<()> {
         match path {
             // It may not be searchable.
@@ -325,6 +340,12 @@ impl Layers {
         upper: &OwnedFd,
     ) -> rustix::io::Result<()> {
         self.note_mode(path, lower.st_mode)?;
+        // Those that cannot be copied stay as they are: apply changes none that the copy lacked.
+        _ = xattrs::copy(dirs::open_folder(&self.lower, path)?, upper);
+        let copied = xattrs::of(upper)?;
+        if !copied.is_empty() {
+            self.note_xattrs(path, &copied)?;
+        }
         copy::times(lower, upper)?;
         dirs::set_mode(upper, lower.st_mode)?;
         copy::owner(lower, upper);
@@ -341,19 +362,27 @@ fn open_list(path: &Path) -> io::Result<File> {
         .open(path)
 }
 
-fn write_mode(mut list: &File, path: &[u8], mode: u32) -> io::Result<()> {
-    list.write_all(&[format!("{:o} ", mode & 0o7777).as_bytes(), path, &[0]].concat())
+fn write_note(mut list: &File, path: &[u8], word: &str) -> io::Result<()> {
+    list.write_all(&[word.as_bytes(), b" ", path, b"\0"].concat())
 }
 
-fn read_modes(list: &Path) -> io::Result<Vec<(Vec<u8>, u32)>> {
+fn read_notes(list: &Path) -> io::Result<Vec<(Vec<u8>, String)>> {
     let bytes = match fs::read(list) {
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
         bytes => bytes?,
     };
     let parse = |record: &[u8]| {
-        let (mode, path) = record.split_at(record.iter().position(|&byte| byte == b' ')?);
-        let mode = u32::from_str_radix(std::str::from_utf8(mode).ok()?, 8).ok()?;
-        Some((path[1..].to_vec(), mode))
+        let (word, path) = record.split_at(record.iter().position(|&byte| byte == b' ')?);
+        Some((path[1..].to_vec(), String::from_utf8_lossy(word).into()))
     };
     Ok(bytes.split(|&byte| byte == 0).filter_map(parse).collect())
+}
+
+fn write_mode(list: &File, path: &[u8], mode: u32) -> io::Result<()> {
+    write_note(list, path, &format!("{:o}", mode & 0o7777))
+}
+
+fn read_modes(list: &Path) -> io::Result<Vec<(Vec<u8>, u32)>> {
+    let parse = |(path, word): (_, String)| Some((path, u32::from_str_radix(&word, 8).ok()?));
+    Ok(read_notes(list)?.into_iter().filter_map(parse).collect())
 }
