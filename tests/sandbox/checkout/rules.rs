@@ -69,3 +69,34 @@ fn the_manifest_of_the_run_is_read_only() {
         same "$before" "$(tree .)""#,
     );
 }
+
+#[test]
+fn a_rule_on_a_file_holds_for_its_hard_links() {
+    script(
+        r#"mkdir -p a/b && echo secret >.env && echo kept >settings
+        ln .env a/b/copy && ln .env ../outside && ln settings a/twin
+        for grant in --ro --rw --overlay; do
+            fails 'No such file' limen run $grant . --hide .env -- cat a/b/copy
+        done
+        fails 'Permission denied' limen run --rw . --ro settings -- sh -c 'echo new >a/twin'
+        same kept "$(limen run --rw . --ro settings -- cat a/twin)"
+        for mode in 300 600; do
+            chmod $mode a/b
+            fails "'$PWD/a/b' cannot be searched" limen run --rw . --hide .env -- true
+        done"#,
+    );
+}
+
+#[test]
+fn a_write_to_a_granted_file_that_the_host_has_replaced_fails() {
+    script(
+        r#"echo old >log && mkfifo started replaced
+        limen run --rw log -- sh -c 'echo; read -r _; cat log >&2; echo lost >>log' \
+            >started <replaced 2>said &
+        exec 3<started 4>replaced
+        read -r _ <&3 && echo new >next && mv next log && echo >&4
+        if wait $!; then false; fi
+        same new "$(cat log)"
+        grep -q '^old$' said && grep -q 'Stale file handle' said"#,
+    );
+}

@@ -77,3 +77,20 @@ fn git_commits_under_the_users_name_and_cannot_plant_a_program() {
         test ! -e .git/commondir -a ! -e sub/.git/config";
     assert_eq!(site.run(script).exits(0).text(), "A B\n");
 }
+
+#[test]
+fn git_protects_the_hooks_and_settings_that_its_settings_name() {
+    let site = Site::new();
+    site.write(
+        "shared/settings",
+        "[core]\nhooksPath = .husky/_\n[include]\npath = missing\n",
+    );
+    site.write(".husky/pre-commit", "");
+    site.write("later", "[core]\nhooksPath = hooks\n");
+    let script = "git init -q .; git config include.path ../shared/settings
+        git config includeIf.onbranch:other.path ../later
+        limen run --profile git --rw . -- sh -c '
+            for file in .husky/pre-commit .husky/new shared/settings shared/missing later hooks shared/free
+            do (echo >>$file) 2>&- && echo $file; done'";
+    assert_eq!(site.run(script).exits(0).text(), "shared/free\n");
+}

@@ -5,7 +5,9 @@ use std::os::fd::OwnedFd;
 use limen_protocol::reply::Description;
 use limen_protocol::request;
 use rustix::event::{EventfdFlags, epoll, eventfd};
-use rustix::fs::{FileType, MemfdFlags, Mode, OFlags, fcntl_setfl, memfd_create, openat, openat2};
+use rustix::fs::{
+    FileType, MemfdFlags, Mode, OFlags, fcntl_setfl, fstat, memfd_create, openat, openat2,
+};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 
@@ -203,6 +205,13 @@ impl Call<'_> {
                     Change::Contents
                 };
                 Found { file, meta, .. } = view.writable(Found::new(file, meta), change)?;
+                // The host has removed or replaced a granted file, so nobody would see the write.
+                if file.node.is_some()
+                    && kind == FileType::RegularFile
+                    && fstat(&file)?.st_nlink == 0
+                {
+                    return fail(Errno::STALE);
+                }
             }
             _ => view.need(&file, Access::Read)?,
         }

@@ -2,6 +2,7 @@
 
 pub mod file;
 mod leftovers;
+mod links;
 pub mod path_map;
 pub mod plain;
 mod rules;

@@ -1,15 +1,16 @@
 //! From a run's grants to its [`Tree`].
 
 use std::io::{self, ErrorKind, IsTerminal};
-use std::path::{self, Path};
+use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::tcgetsid;
 
 use super::file::{Access, proc_fd_path};
+use super::links;
 use super::rules::Rule;
 use super::tmp::PrivateTmp;
 use super::tree::Tree;
@@ -93,8 +94,10 @@ impl Setup {
                 return Err(refusal("grant", path, rustix::io::Errno::NOENT.into()));
             }
         }
-        let protected = grants.protect.iter().map(|path| (path, false));
-        for (path, hides) in protected.chain(store.iter().map(|store| (&store.path, true))) {
+        let [read_only, hidden] = hard_links(&tree, grants, &given)?;
+        let protected = grants.protect.iter().chain(&read_only);
+        let hidden = hidden.iter().chain(store.iter().map(|store| &store.path));
+        for (path, hides) in (protected.map(|it| (it, false))).chain(hidden.map(|it| (it, true))) {
             path::absolute(path)
                 .and_then(|path| Ok(tree.protect(&path, hides)?))
                 .map_err(|error| refusal("protect", path, error))?;
@@ -124,6 +127,24 @@ impl Setup {
             store,
         })
     }
+}
+
+/// The names that a wider grant has for the files that are to be read-only, and to be hidden.
+fn hard_links(
+    tree: &Tree,
+    grants: &Grants,
+    given: &[(&PathBuf, Rule, usize)],
+) -> Result<[Vec<PathBuf>; 2]> {
+    let nested = given.iter().filter(|&&(_, rule, node)| {
+        rule == Rule::Read && tree.access(tree.node(node).parent) == Access::Write
+    });
+    // A change in an overlay goes to a copy, which the other names do not share.
+    let read_only = nested.map(|it| it.0).chain(&grants.protect);
+    let visible = grants.write.iter().chain(&grants.overlay);
+    Ok([
+        links::names_of(read_only, grants.write.iter())?,
+        links::names_of(grants.hide.iter(), visible.chain(&grants.read))?,
+    ])
 }
 
 /// Gives the nodes of /dev/tty and /dev/pts.
@@ -175,6 +196,17 @@ fn add_overlays(tree: &mut Tree, grants: &Grants) -> Result<Option<Store>> {
     )?;
     roots.sort();
     roots.dedup_by(|a, b| a.0 == b.0);
+    // If two overlap, adding the overlay has more to say.
+    let is_own =
+        |root: &Path| (roots.iter()).any(|it| it.0.starts_with(root) || root.starts_with(&it.0));
+    if let Some(other) = store.changed_roots(is_own)?.first() {
+        bail!(
+            "the store {} has changes to {}, which this run does not overlay; apply or discard \
+             them, or name another store",
+            quoted(&store.path),
+            quoted(other)
+        );
+    }
     for (root, path) in roots {
         let mut add = || {
             let rule = tree.add_overlay(Overlay::new(store.layers(&root)?)?);

@@ -160,6 +160,11 @@ impl Learnt {
         }));
         let rw = grants(&given.rw, &(&used.write | &made), &Paths::new());
         let mut read = used.read.clone();
+        let listed = read
+            .iter()
+            .filter(|it| it.is_dir() && !given.ro.contains(it));
+        let remark = "the run listed it, and this grants all that is below it";
+        remarks.extend(listed.map(|path| (path.clone(), remark.into())));
         widen(&mut read, &mut remarks);
         let ro = grants(&given.ro, &read, &rw);
         let sockets = given.unix.iter().chain(&used.unix);

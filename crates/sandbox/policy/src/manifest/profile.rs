@@ -1,5 +1,6 @@
 //! Profiles: the manifests for common tools that are built in, and the keys that they need.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
@@ -7,10 +8,11 @@ use std::process::{Command, Stdio};
 use std::str::FromStr;
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::Manifest;
 use crate::breadth::is_personal;
+use crate::say::{escaped, quoted};
 
 /// It runs outside the sandbox, so it is not looked for on `PATH`, where an earlier run may have
 /// put a program of that name.
@@ -81,6 +83,59 @@ fn git_setting(key: &str) -> Option<OsString> {
     value.pop().map(|_| OsString::from_vec(value))
 }
 
+/// What the settings of a repository name as its hooks and as more settings, even if it is missing.
+fn named_by_git(project: &Path) -> Result<Vec<PathBuf>> {
+    const KEYS: &str = r"^(core\.hookspath|include\.path|includeif\..*\.path)$";
+    // An include whose condition is false now may hold later, so each is read by itself too.
+    let (mut named, mut files, mut read) = (Vec::new(), vec![None], BTreeSet::new());
+    while let Some(file) = files.pop() {
+        let mut git = Command::new(GIT);
+        git.args(["config", "--null", "--show-origin"]);
+        git.args(
+            file.iter()
+                .flat_map(|it: &PathBuf| ["--file".as_ref(), it.as_path()]),
+        );
+        git.args(["--get-regexp", KEYS]).current_dir(project);
+        let Ok(output) = git.stdin(Stdio::null()).output() else {
+            break;
+        };
+        ensure!(
+            matches!(output.status.code(), Some(0 | 1)),
+            "cannot read git's settings in {}: {}",
+            quoted(project),
+            escaped(output.stderr.trim_ascii())
+        );
+        // Each setting is its origin, a NUL, its key, a line feed, its value and a NUL.
+        let fields: Vec<_> = output.stdout.split(|&byte| byte == 0).collect();
+        for setting in fields.chunks_exact(2) {
+            let mut parts = setting[1].splitn(2, |&byte| byte == b'\n');
+            let (key, value) = (parts.next(), parts.next().unwrap_or_default());
+            let path = match (value, env::var_os("HOME")) {
+                (b"" | b"/dev/null", _) => continue,
+                ([b'~', b'/', rest @ ..], Some(home)) => {
+                    Path::new(&home).join(OsStr::from_bytes(rest))
+                }
+                _ => OsStr::from_bytes(value).into(),
+            };
+            if key == Some(b"core.hookspath") {
+                // Husky has only stubs in `_`, which run the scripts beside it.
+                let hooks = path.parent().filter(|_| path.ends_with(".husky/_"));
+                named.push(project.join(hooks.unwrap_or(&path)));
+            } else if let Some(origin) = setting[0].strip_prefix(b"file:") {
+                let path = project
+                    .join(OsStr::from_bytes(origin))
+                    .with_file_name("")
+                    .join(path);
+                if path.is_file() && path.canonicalize().is_ok_and(|real| read.insert(real)) {
+                    files.push(Some(path.clone()));
+                }
+                named.push(path);
+            }
+        }
+    }
+    Ok(named)
+}
+
 impl Manifest {
     /// The same policy, with its profiles, optional paths and git's settings spelt out.
     pub fn expanded(&self) -> Result<Self> {
@@ -105,6 +160,13 @@ impl Manifest {
             let projects = folders.iter().filter(has_it);
             self.protect
                 .extend(projects.flat_map(|folder| expand(folder, path)));
+        }
+        if profile.name == "git" {
+            let projects = folders.iter().filter(|it| it.join(".git").exists());
+            let projects: BTreeSet<_> = projects.flat_map(fs::canonicalize).collect();
+            for project in projects {
+                self.protect.extend(named_by_git(&project)?);
+            }
         }
         self.optional.extend(own.optional);
         self.git.extend(own.git);
