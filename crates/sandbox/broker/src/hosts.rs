@@ -42,6 +42,16 @@ fn listed_names(address: IpAddr) -> Vec<String> {
     names
 }
 
+/// Whoever controls a name must not lead it to a link-local address, where clouds hand out a
+/// machine's credentials. A name that a blocklist has taken away has the unspecified one.
+fn may_be_named(address: &IpAddr) -> bool {
+    let is_link_local = match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    };
+    !is_link_local && !address.is_unspecified()
+}
+
 impl Hosts {
     pub fn new(grants: &Grants, is_learning: bool) -> Self {
         let rules = grants.connect.iter().filter(|rule| rule.is_named());
@@ -74,7 +84,8 @@ impl Hosts {
                 .map(|address| address.ip())
                 .collect(),
         };
-        let addresses: Vec<_> = found.iter().map(IpAddr::to_canonical).collect();
+        let found = found.iter().map(IpAddr::to_canonical);
+        let addresses: Vec<_> = found.filter(may_be_named).collect();
         let (now, mut names) = (Instant::now(), lock(&self.names));
         for &address in &addresses {
             let mut aliases = names.get(&address).cloned().unwrap_or_default();
@@ -122,5 +133,25 @@ impl Hosts {
             .filter(|_| !self.is_learning);
         let mut names = self.aliases(address).map(|(name, _)| name).chain(listed);
         names.find(|name| self.allows(name, None))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_leads_to_no_link_local_address() {
+        let is_kept = |text: &str| may_be_named(&text.parse().unwrap());
+        assert!(
+            ["192.0.2.1", "127.0.0.1", "2001:db8::1"]
+                .into_iter()
+                .all(is_kept)
+        );
+        assert!(
+            !["169.254.0.7", "fe80::7", "0.0.0.0", "::"]
+                .into_iter()
+                .any(is_kept)
+        );
     }
 }
