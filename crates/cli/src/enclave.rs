@@ -206,7 +206,11 @@ pub fn enclose(
 ) -> Result<Vec<String>> {
     if cpu == Cpu::Real {
         limen_sgx::open_device().map_err(|why| {
-            anyhow!("{why}. --backend sgx-emu runs the same enclave under an emulator, and --backend process needs none")
+            let process = match manifest.enclave.encrypted[..] {
+                [] => ", and --backend process needs none",
+                _ => "",
+            };
+            anyhow!("{why}. --backend sgx-emu runs the same enclave under an emulator{process}")
         })?;
     }
     let (terms, layout, signature) = match file.filter(|_| manifest.enclave.program.is_some()) {

@@ -6,8 +6,10 @@ use std::process::Command;
 use limen_test::compile::scratch;
 use limen_test::place::{Place, enclave};
 use limen_test::running::{Outcome, run};
+use limen_test::shell::{bash, stdout};
 use serde_json::Value;
 
+use super::onlooker::{STRACE, Wanted};
 use crate::LIMEN;
 use crate::{inside, play};
 
@@ -140,4 +142,31 @@ fn the_image_has_no_instruction_that_an_enclave_may_not_run() {
     for name in forbidden.split_whitespace() {
         assert!(!names.contains(&name), "{name}");
     }
+}
+
+#[test]
+fn the_host_does_not_see_what_a_socket_pair_carries() {
+    const PROGRAM: &str = r#"
+import socket, threading
+def carry(kind, secret):
+    near, far = socket.socketpair(type=kind)
+    sender = threading.Thread(target=lambda: [near.sendall(secret * 9) for _ in range(100)])
+    sender.start()
+    for _ in range(100):
+        assert far.recv(len(secret) * 9, socket.MSG_WAITALL) == secret * 9
+    far.send(secret)
+    assert near.recv(3, socket.MSG_PEEK) == secret[:3] and near.recv(99) == secret
+for kind in socket.SOCK_STREAM, socket.SOCK_DGRAM, socket.SOCK_SEQPACKET:
+    carry(kind, b"terces a"[::-1])
+print(b"nepo eht ni"[::-1].decode())
+"#;
+    let (folder, backend) = (scratch(), enclave().unwrap());
+    fs::write(folder.path().join("carry.py"), PROGRAM).unwrap();
+    let script = format!(
+        "TRACE=trace; {STRACE} limen run --backend {backend} /usr/bin/python3 -I <carry.py"
+    );
+    assert_eq!(stdout(&mut bash(folder.path(), &script)), "in the open\n");
+    let texts = ["a secret", "in the open"].map(|text| (text, text.into()));
+    let found = Wanted(texts.into()).in_trace(&folder.path().join("trace"));
+    assert_eq!(found, ["in the open"].into());
 }

@@ -135,6 +135,7 @@ pub struct Socket {
     pub written: Cell<u32>,
     /// By [`Direction`], or 0.
     pub timeouts: [Cell<u64>; 2],
+    pub(super) pair: OnceCell<super::pair::End>,
 }
 
 /// What only one kind of file has.

@@ -192,6 +192,9 @@ impl File {
         if let Some(contents) = self.as_virtual() {
             return contents.read(self, to, offset);
         }
+        if offset != HERE && self.is_socket() {
+            return Err(Errno::ESPIPE);
+        }
         if offset != HERE {
             return gather(to.len(), |done| {
                 self.read_once(to, done, offset + done as u64)
@@ -236,6 +239,7 @@ impl File {
         } else {
             CONTROL_AT
         };
+        let _in_step = self.pair().map(|it| it.lock(flags)).transpose()?;
         let (mut slot, len) = (self.slot(), (to.len() - at).min(end - ADDRESS));
         let offers = (0..(details.room / 4).min(MAX_RIGHTS)).map_while(|_| Handle::take().ok());
         let offers: Vec<_> = offers.collect();
@@ -252,7 +256,7 @@ impl File {
                 new_handles: offers.len(),
             },
         )?;
-        let (count, whole) = (received.stored, received.message_len);
+        let (count, mut whole) = (received.stored, received.message_len);
         details.control = alloc::vec![0; received.control_len];
         slot.bytes(CONTROL_AT, received.control_len)
             .read(0, &mut details.control);
@@ -260,7 +264,11 @@ impl File {
             let description = slot.call(handle.as_new().0, request::Describe {})?;
             details.files.push(File::foreign(handle, description));
         }
-        if !discards {
+        if let Some(pair) = self.pair() {
+            let bytes;
+            (bytes, whole) = pair.received(count, len, flags);
+            to.store(&bytes, at)?;
+        } else if !discards {
             to.deliver(slot.bytes(ADDRESS, count), at)?;
         }
         details.address = slot.get(received.address_len);

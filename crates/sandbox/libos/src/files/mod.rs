@@ -5,6 +5,7 @@ pub mod file;
 pub mod inode;
 pub mod input;
 pub mod output;
+pub mod pair;
 pub mod ready;
 pub mod sharing;
 pub mod signalfd;

@@ -201,6 +201,12 @@ impl File {
         } else {
             CONTROL_AT
         };
+        let pair = self.pair();
+        // The host could not be held to giving a message to that address, and not to the peer.
+        if pair.is_some() && !address.is_empty() {
+            return Err(Errno::EISCONN);
+        }
+        let _in_step = pair.map(|it| it.lock(flags)).transpose()?;
         let (mut slot, len) = (self.slot(), (from.len() - at).min(end - ADDRESS));
         if self.kind == Kind::MessageSocket && len < from.len() {
             return Err(Errno::EMSGSIZE);
@@ -208,7 +214,14 @@ impl File {
         slot.put(0, address);
         slot.put(CONTROL_AT, &control.bytes);
         control.files.iter().for_each(|file| slot.name(file.handle));
-        from.share(at, slot.bytes(ADDRESS, len))?;
+        let mut kept = Vec::new();
+        if pair.is_some() {
+            // The filler is what the slot held before, which the host has seen.
+            kept.resize(len, 0);
+            from.load(at, &mut kept)?;
+        } else {
+            from.share(at, slot.bytes(ADDRESS, len))?;
+        }
         let count = slot.call(
             self.handle,
             request::Send {
@@ -220,7 +233,7 @@ impl File {
         )?;
         drop(slot);
         self.consider_buffering();
-        Ok(count)
+        Ok(pair.map_or(count, |it| it.sent(&kept, count)))
     }
 
     /// `sendmsg`. Control messages go with the first bytes.

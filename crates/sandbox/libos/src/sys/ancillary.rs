@@ -21,7 +21,7 @@ pub fn outgoing(from: usize, len: usize) -> Result<Control> {
         for number in control::numbers(data).filter(|_| kind == RIGHTS) {
             let file = table::get(i32::from_ne_bytes(*number))?;
             // These are kept here, and would not arrive.
-            if file.as_virtual().is_some() {
+            if file.as_virtual().is_some() || file.pair().is_some() {
                 return Err(Errno::EOPNOTSUPP);
             }
             let _sharing = sharing::LOCK.lock();

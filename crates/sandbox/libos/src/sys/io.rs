@@ -160,7 +160,10 @@ pub fn splice(fds: [i32; 2], at: [usize; 2], len: usize, flags: u32, is_tee: boo
         offset(user::read_optional(at[0])?)?,
         offset(user::read_optional(at[1])?)?,
     ];
-    if from.as_virtual().is_some() || to.as_virtual().is_some() {
+    if files
+        .iter()
+        .any(|it| it.as_virtual().is_some() || it.pair().is_some())
+    {
         super::warn(format_args!(
             "the library OS cannot splice its own files, such as an enclave's pipes, so that fails with EINVAL"
         ));

@@ -14,6 +14,7 @@ use super::ancillary;
 use super::descriptors::{create, create_pair};
 use crate::files::file::{Direction, File, Handle};
 use crate::files::output::{Control, HAS_CONNECTED};
+use crate::files::pair;
 use crate::files::table::{self, Reservation};
 use crate::link::{self, Slot};
 use crate::task::time;
@@ -66,7 +67,10 @@ pub fn socket(family: i32, flags: u32, protocol: i32) -> Result {
 }
 
 pub fn socketpair(family: i32, flags: u32, protocol: i32, to: usize) -> Result {
-    create_pair(to, flags, || open_pair(family, flags, protocol))
+    create_pair(to, flags, || {
+        let files = open_pair(family, flags, protocol)?;
+        pair::adopt(&files, flags & !MODES == SOCK_STREAM).map(|()| files)
+    })
 }
 
 pub fn open_pair(family: i32, flags: u32, protocol: i32) -> Result<[Rc<File>; 2]> {
@@ -105,6 +109,10 @@ pub fn connect(fd: i32, address: usize, len: i32) -> Result {
     /// How often a full Unix listener is tried again: no edge tells of its room.
     const RETRY_NS: u64 = 2_000_000;
     let (socket, address) = (socket_of(fd)?, read_address(address, len)?);
+    // Its new peer would get only filler.
+    if socket.pair().is_some() {
+        return Err(Errno::EISCONN);
+    }
     if socket.kind == Kind::Tcp {
         HAS_CONNECTED.replace(true);
     }

@@ -56,7 +56,7 @@ pub fn print(status: i32) {
     }
     if CALLS_LEFT.take() > 0 {
         warn(format_args!(
-            "the program looked for a file that the manifest does not pin, encrypt or grant; if it needs that, --learn finds it"
+            "the program looked for a file that the manifest does not pin, encrypt or grant; if that is why it failed, --learn finds the file"
         ));
     }
 }
