@@ -277,4 +277,13 @@ fn guest_mounts() {
     assert_eq!(gnu.find_with(&["t"], &["-x"], &["-xdev"]), (0, 2));
     assert_eq!(gnu.du(&["-ax", "t", "t/other"]), (0, 5));
     assert_eq!(gnu.both(&["ring"]), (1, 1));
+
+    tree.file("one/shown/c.hit");
+    tree.file("two/again/covered");
+    mount(
+        &tree.join("one/shown"),
+        &tree.join("two/again"),
+        libc::MS_BIND,
+    );
+    assert_eq!(gnu.du(&["-ac", "one", "two"]), (0, 5));
 }

@@ -117,7 +117,7 @@ struct Usage<'a> {
     totals: Vec<u128>,
     /// The bytes of the roots that are finished.
     sum: u128,
-    /// What may come up again: files with several links, and the roots.
+    /// What may come up again: files with several links, the roots, and the folders of several roots.
     seen: HashSet<(u64, u64)>,
     /// The roots' own identities, of which one may turn up inside another.
     roots: HashSet<(u64, u64)>,
@@ -135,7 +135,13 @@ impl Usage<'_> {
         }
         let id = (stat.st_dev, stat.st_ino);
         let is_folder = entry.file_type == FileType::Directory;
-        let can_recur = (!is_folder && stat.st_nlink > 1) || self.roots.contains(&id);
+        // A bind mount can show a folder under two roots.
+        let can_recur = self.roots.contains(&id)
+            || if is_folder {
+                self.args.roots.len() > 1
+            } else {
+                stat.st_nlink > 1
+            };
         if (self.args.options.one_file_system && stat.st_dev != self.device)
             || (can_recur && !self.seen.insert(id))
         {

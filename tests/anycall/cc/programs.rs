@@ -79,17 +79,19 @@ fn the_function_works_however_it_is_linked() {
     shop.routine(&[&fixture("emit.c"), "-o", "emit.o"]);
     shop.routine(&[&fixture("narrow.c"), "-o", "narrow.o"]);
     shop.routine(&[&fixture("keep.c"), "-o", "keep.o"]);
+    shop.routine(&[&fixture("steps.c"), "-o", "steps.o"]);
     shop.gcc(&[&main, "-fPIE", "-c", "-o", "main.o"]);
     shop.gcc(&[
-        "main.o", "emit.o", "narrow.o", "keep.o", "-pie", "-o", "pie",
+        "main.o", "emit.o", "narrow.o", "keep.o", "steps.o", "-pie", "-o", "pie",
     ]);
     shop.gcc(&[
-        "main.o", "emit.o", "narrow.o", "keep.o", "-static", "-o", "static",
+        "main.o", "emit.o", "narrow.o", "keep.o", "steps.o", "-static", "-o", "static",
     ]);
     shop.gcc(&[
         "emit.o",
         "narrow.o",
         "keep.o",
+        "steps.o",
         "-shared",
         "-Wl,-z,defs,-z,text",
         "-o",

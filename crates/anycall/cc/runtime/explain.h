@@ -24,7 +24,7 @@ static const char advice_leak[] =
 static const struct {
 	const char *words, *advice;
 } advice_table[] = {
-	{ "access 'scalar'", "reach the caller's memory through map(), limen_get() or limen_for_each()" },
+	{ "access 'scalar'", "reach the caller's memory through map(), limen_get(), limen_put() or limen_for_each()" },
 	{ "!read_ok", "use no mapping after its unmap(), and unmap it only once" },
 	{ "_or_null", "check the result of map() for NULL before using it" },
 	{ "Possibly NULL", "check the result of map() for NULL before using it" },

@@ -12,6 +12,7 @@
  * image		the struct image
  * IMAGE_NAME		the routine's name
  * IMAGE_FILE		the name of its file in PRELOADED_FOLDER
+ * IMAGE_FAILURE	what the function returns for a run that has no value
  * IMAGE_USES_SLOTS	whether it passes locals or constants to system calls
  * IMAGE_SCRATCH_SIZE	what it asks for with LIMEN_SCRATCH(), or 0
  */
@@ -324,7 +325,7 @@ static int run_on(enum limen_engine engine, const long *args, struct limen_run *
 	scratch = IMAGE_SCRATCH_SIZE ? take_scratch() : NULL;
 	if (IMAGE_SCRATCH_SIZE && !scratch) {
 		run->why = "there is no memory for the routine's scratch buffer";
-		run->value = -1;
+		run->value = IMAGE_FAILURE;
 		run->error = ENOMEM;
 		errno = saved;
 		return -ENOMEM;
@@ -352,6 +353,11 @@ HIDDEN long LIMEN_FUNCTION(long a0, long a1, long a2, long a3, long a4)
 
 	run_on(LIMEN_ENGINE_AUTO, args, &run);
 	last_run = run;
+	/* A routine that has met no EINTR takes its loops for finished, so its value is wrong. */
+	if (run.stopped && run.error != EINTR) {
+		errno = EINTR;
+		return IMAGE_FAILURE;
+	}
 	if (run.error)
 		errno = run.error;
 	return run.value;

@@ -5,6 +5,7 @@ use std::fmt::Write;
 use anyhow::Result;
 
 use crate::link::Image;
+use crate::signature::Signature;
 use crate::stored::{SECTION, Stored};
 
 /// A C string literal that holds exactly `text`, whatever is in it.
@@ -25,7 +26,8 @@ fn array(declaration: &str, items: impl Iterator<Item = String>) -> String {
     format!("static const {declaration}[] = {{\n{body}}};\n")
 }
 
-pub fn header(name: &str, image: &Image) -> Result<String> {
+pub fn header(signature: &Signature, image: &Image) -> Result<String> {
+    let name = &signature.name;
     let stored = Stored::of(name, image)?;
     let lines = image.lines.iter().map(|line| {
         format!(
@@ -58,6 +60,7 @@ pub fn header(name: &str, image: &Image) -> Result<String> {
         "#pragma once\n#include \"image.h\"\n".into(),
         format!("#define IMAGE_NAME {}\n", literal(name)),
         format!("#define IMAGE_FILE {}\n", literal(&stored.file_name())),
+        format!("#define IMAGE_FAILURE ({})\n", signature.failure),
         format!("#define IMAGE_USES_SLOTS {}\n", u8::from(image.uses_slots)),
         format!("#define IMAGE_SCRATCH_SIZE {}\n", image.scratch_size),
         array(

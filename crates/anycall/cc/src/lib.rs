@@ -122,7 +122,7 @@ impl Build {
 
         fs::write(
             in_dir("runtime/generated.h"),
-            generate::header(name, &image)?,
+            generate::header(&signature, &image)?,
         )?;
         clang::run(
             clang

@@ -11,6 +11,8 @@ pub struct Signature {
     /// For each argument.
     is_bool: Vec<bool>,
     returns: bool,
+    /// What its function returns for a run that has no value: false, NULL or -1.
+    pub failure: i8,
 }
 
 /// Whether the words around a value in LLVM IR make it a plain integer or pointer.
@@ -82,6 +84,11 @@ impl Signature {
             name: name.into(),
             is_bool: parameters.iter().map(|p| p.starts_with("i1 ")).collect(),
             returns,
+            failure: if result.ends_with("i1") || result.ends_with("ptr") {
+                0
+            } else {
+                -1
+            },
         })
     }
 
@@ -139,8 +146,13 @@ mod tests {
             name: "f".into(),
             is_bool: vec![false; 2],
             returns: false,
+            failure: -1,
         };
         assert_eq!(Signature::from_ir(ir).unwrap(), expected);
+        for result in ["zeroext i1", "ptr"] {
+            let ir = ir.replace("void", result);
+            assert_eq!(Signature::from_ir(&ir).unwrap().failure, 0);
+        }
     }
 
     #[test]

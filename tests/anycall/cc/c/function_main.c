@@ -19,9 +19,10 @@
 #define NOBODY	65534
 #define THREADS	8
 
-extern const struct limen_routine emit_routine, narrow_routine, keep_routine;
+extern const struct limen_routine emit_routine, narrow_routine, keep_routine, steps_routine;
 long emit(int to, long count, const char *path);
 long keep(long value, int ready, int go);
+long steps(long count);
 int narrow(int a, bool b, signed char c, unsigned short d, long e);
 
 /* Where a call runs if nothing is in its way. */
@@ -221,6 +222,19 @@ static void a_signal_repeats_nothing(void)
 	/* The writes and the open(). The twin never stops, so it counts all. */
 	CHECK(run.completed == (has_kernel ? 6 : 8));
 	CHECK(open("fifo", O_WRONLY | O_NONBLOCK) < 0 && errno == ENXIO);
+}
+
+static void a_loop_that_a_signal_ends_has_no_value(void)
+{
+	struct itimerval often = { { 0, 20000 }, { 0, 20000 } };
+	struct limen_run run;
+
+	CHECK(steps_routine.engine(NULL) == LIMEN_ENGINE_KERNEL && steps(10) == 5);
+	handle(SIGALRM);
+	CHECK(!setitimer(ITIMER_REAL, &often, NULL));
+	CHECK(steps(1L << 50) == -1 && errno == EINTR);
+	steps_routine.last_run(&run, sizeof(run));
+	CHECK(run.stopped && run.value >= 0);
 }
 
 /* More than there are spare buffers. */
@@ -455,6 +469,7 @@ static const struct {
 	KERNEL(descriptors_closed_and_reused),
 	KERNEL(standard_descriptors_stay_free),
 	KERNEL(loads_under_a_fast_timer),
+	KERNEL(a_loop_that_a_signal_ends_has_no_value),
 	KERNEL(twin_when_traced),
 	KERNEL(twin_without_privilege),
 	KERNEL(twin_under_a_killing_filter),

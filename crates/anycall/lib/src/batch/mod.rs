@@ -263,7 +263,7 @@ impl Batch {
             && self
                 .ring
                 .as_ref()
-                .is_some_and(|ring| !ring.is_this_threads(&mut self.stats))
+                .is_some_and(|ring| !ring.is_usable(&mut self.stats))
         {
             self.ring = None;
         }

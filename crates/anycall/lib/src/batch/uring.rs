@@ -21,6 +21,11 @@ pub fn uring_support() -> Result<(), Error> {
     Ring::new().map(drop)
 }
 
+fn has_filter() -> bool {
+    // SAFETY: this option takes no pointer.
+    (unsafe { libc::prctl(libc::PR_GET_SECCOMP) }) != 0
+}
+
 /// `prctl` comes second, as a filter may kill for it.
 fn under_seccomp() -> bool {
     let status = fs::read("/proc/thread-self/status").unwrap_or_default();
@@ -29,8 +34,7 @@ fn under_seccomp() -> bool {
         .find_map(|line| line.strip_prefix(b"Seccomp:"))
     {
         Some(mode) => mode.trim_ascii() != b"0",
-        // SAFETY: this option takes no pointer.
-        None => (unsafe { libc::prctl(libc::PR_GET_SECCOMP) }) != 0,
+        None => has_filter(),
     }
 }
 
@@ -67,9 +71,10 @@ impl Ring {
         })
     }
 
-    pub fn is_this_threads(&self, stats: &mut Stats) -> bool {
-        stats.crossings += 1;
-        self.owner == gettid()
+    /// Not in another thread, nor under a seccomp filter that has come since the ring was made.
+    pub fn is_usable(&self, stats: &mut Stats) -> bool {
+        stats.crossings += 2;
+        self.owner == gettid() && !has_filter()
     }
 
     pub fn capacity(&self) -> usize {

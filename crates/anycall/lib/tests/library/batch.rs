@@ -256,3 +256,38 @@ fn costs(engine: Engine) {
         Engine::Auto => {}
     }
 }
+
+#[test]
+fn io_uring_ends_with_a_later_seccomp_filter() {
+    if !limen_test::has_uring() {
+        limen_test::skip!("there is no io_uring");
+    }
+    let check = || {
+        let mut batch = Batch::new(Engine::Uring).unwrap();
+        let mut allow = libc::sock_filter {
+            code: (libc::BPF_RET | libc::BPF_K).try_into().unwrap(),
+            jt: 0,
+            jf: 0,
+            k: libc::SECCOMP_RET_ALLOW,
+        };
+        let program = libc::sock_fprog {
+            len: 1,
+            filter: &raw mut allow,
+        };
+        let mode = u64::from(libc::SECCOMP_MODE_FILTER);
+        // SAFETY: the kernel only reads the program. The filter is for this thread alone.
+        unsafe {
+            assert_eq!(
+                libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_u64, 0_u64, 0_u64, 0_u64),
+                0
+            );
+            assert_eq!(
+                libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program),
+                0
+            );
+        }
+        Mix::new(50).check(&mut batch);
+        assert_eq!(batch.stats().engine(), Engine::Native);
+    };
+    thread::spawn(check).join().unwrap();
+}
