@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run tests of the Linux Test Project as nobody, each in a folder of its own on the disk.
+# Run tests of the Linux Test Project as nobody, each with a folder on the disk and System V objects of its own.
 #
 # usage: ltp.sh BIN LIST FOLDER JOBS
 #
@@ -19,5 +19,5 @@ fi
 xargs --arg-file="$2" --max-lines=1 --max-procs="$4" sh -c '
 	export TMPDIR=/var/tmp/ltp.$$
 	install -d -o nobody "$TMPDIR" && cd "$TMPDIR" || exit 255
-	setpriv --reuid=nobody --regid=nogroup --clear-groups "$@" >"$results/$0.log" 2>&1
+	unshare --ipc setpriv --reuid=nobody --regid=nogroup --clear-groups "$@" >"$results/$0.log" 2>&1
 	echo $? >"$results/$0.status"'

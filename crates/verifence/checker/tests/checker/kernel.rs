@@ -92,9 +92,8 @@ struct Sysctl {
 
 impl Sysctl {
     fn set(name: &str, value: &str) -> Self {
-        let command_line = fs::read_to_string("/proc/cmdline").unwrap();
         assert!(
-            command_line.contains("hostname=limen"),
+            std::env::var_os("LIMEN_VM").is_some(),
             "this test sets sysctls: run it in `limen vm`"
         );
         let path = format!("/proc/sys/kernel/{name}");
