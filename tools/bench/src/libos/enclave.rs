@@ -114,7 +114,7 @@ impl Meter {
 
 /// Exits and timer interrupts for a million `fstat` calls in a row, and how many were made.
 fn steady_calls(setup: &Setup, variant: Variant) -> Result<Vec<f64>> {
-    let slice = setup.options.slice();
+    let slice = setup.plan.slice();
     let mut command = setup.command(variant, Cpus::OneSpare, micro::install(setup)?);
     // Longer than it is left to run.
     let job = Job::start(command.args(["600000", "fstat:1"]))?;

@@ -28,7 +28,7 @@ const TABLE: &str = "create table t (n integer primary key, v);\n";
 
 /// Each job's name, its statements, and what they print.
 fn jobs(setup: &Setup) -> [(&'static str, String, usize); 4] {
-    let [commits, rows, lookups] = [1000, 300_000, 200_000].map(|it| setup.options.scaled(it));
+    let [commits, rows, lookups] = [1000, 300_000, 200_000].map(|it| setup.plan.scaled(it));
     let count = "select count(*) from t;\n";
     let one_by_one = "insert into t (v) values (randomblob(100));\n".repeat(commits);
     let fill = |rows: usize| {
@@ -114,7 +114,7 @@ pub fn run(setup: &Setup, report: &mut Report) -> Result<()> {
     for (job, _, expected) in jobs {
         eprintln!("bench: SQLite's {job} in an encrypted folder");
         let (name, mut times) = (format!("encrypted-sqlite-{job}"), [Vec::new(), Vec::new()]);
-        for index in turns(setup.options.rounds.into(), FOLDERS.len()) {
+        for index in turns(setup.plan.rounds, FOLDERS.len()) {
             let took = time(setup, FOLDERS[index], job, expected);
             times[index].push(took.with_context(|| format!("{name}, {}", FOLDERS[index]))?);
         }

@@ -36,7 +36,7 @@ struct Task {
 impl Task {
     /// Makes what the job needs. The counts give each job 0.3 to 1 s natively.
     fn prepare(setup: &Setup, job: Everyday) -> Result<Self> {
-        let scaled = |count| setup.options.scaled(count);
+        let scaled = |count| setup.plan.scaled(count);
         let files = scaled(TREE_FILES);
         let needles = files / NEEDLE_EVERY;
         let sum_to = |count: usize| (count, (count * (count + 1) / 2).to_string());
@@ -159,7 +159,7 @@ pub fn busy(setup: &Setup, report: &mut Report) -> Result<()> {
 }
 
 pub fn deep(setup: &Setup, report: &mut Report) -> Result<()> {
-    let (depth, count) = (setup.options.scaled(DEPTH), setup.options.scaled(10));
+    let (depth, count) = (setup.plan.scaled(DEPTH), setup.plan.scaled(10));
     let _tree = DeepTree::create(setup.dir(), depth)?;
     let task = Task::new(setup, "deep".into(), count, depth.to_string())?;
     task.measure(setup, report).map(drop)

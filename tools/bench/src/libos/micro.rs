@@ -44,7 +44,7 @@ pub fn time_points(
     let program = install(setup).context("cannot write the workloads")?;
     let mut command = setup.command(variant, cpus, &program);
     command
-        .arg(setup.options.slice().as_millis().to_string())
+        .arg(setup.plan.slice().as_millis().to_string())
         .args(points);
     let mut output = String::new();
     let outside = time(|| {
@@ -141,7 +141,7 @@ pub fn fork(setup: &Setup, report: &mut Report) -> Result<()> {
 
 /// From the first byte, of one for each thread, until all have ended.
 pub fn wake(setup: &Setup, report: &mut Report) -> Result<()> {
-    let threads = u32::try_from(setup.options.scaled(4000))?;
+    let threads = u32::try_from(setup.plan.scaled(4000))?;
     let table = measure(setup, report, Cpus::Both, &["wake"], &[threads])?;
     let column = table.column(|round| round[0] * f64::from(threads) / 1e6);
     column.add(report, "wake", Unit::Time("ms"));
@@ -155,7 +155,7 @@ pub fn start(setup: &Setup, report: &mut Report) -> Result<()> {
             let mut command = setup.offline_command(variant, Cpus::Both, "/bin/true");
             time(|| Job::output(&mut command).map(drop))
         };
-        let runs = 0..setup.options.scaled(9);
+        let runs = 0..setup.plan.scaled(9);
         let mut times = runs.map(once).collect::<Result<Vec<_>>>()?;
         times.sort_by(f64::total_cmp);
         Ok(vec![times[times.len() / 2]])

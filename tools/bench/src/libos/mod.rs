@@ -9,6 +9,7 @@ mod everyday;
 mod job;
 mod micro;
 mod options;
+mod plan;
 mod postgres;
 mod programs;
 mod project;
@@ -39,7 +40,7 @@ pub fn run(limen: &Path, options: &Options) -> Result<Report> {
     );
     let mut report = Report::default();
     report.note_machine();
-    let setup = Setup::new(limen, options, &mut report)?;
+    let mut setup = Setup::new(limen, options, &mut report)?;
     for experiment in options.experiments() {
         let run = match experiment {
             Experiment::Everyday => everyday::jobs,
@@ -63,6 +64,7 @@ pub fn run(limen: &Path, options: &Options) -> Result<Report> {
             Experiment::Memcached => servers::memcached,
             Experiment::Postgres => postgres::throughput,
         };
+        setup.begin(experiment, &mut report)?;
         run(&setup, &mut report)?;
     }
     Ok(report)

@@ -1,12 +1,8 @@
 //! Which measurements to make.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::ValueEnum;
-
-/// The default of `--slice`.
-const SLICE: u16 = 40;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Experiment {
@@ -44,7 +40,7 @@ pub enum Experiment {
     NginxWrk,
     /// memcached with four threads
     Memcached,
-    /// PostgreSQL under pgbench, with 8 clients. It runs only if it is named
+    /// PostgreSQL under pgbench, with 8 clients
     Postgres,
     /// An emulated enclave's exits, and switchless against an exit for each call
     Enclave,
@@ -126,20 +122,15 @@ pub struct Options {
     /// Run only these everyday jobs
     #[arg(long, value_delimiter = ',', value_name = "LIST")]
     jobs: Vec<Everyday>,
-    /// Where to run them
-    #[arg(
-        long,
-        value_delimiter = ',',
-        value_name = "LIST",
-        default_value = "native,limen,bubblewrap,sandlock,gvisor"
-    )]
+    /// Where to run them [default: native, limen and the experiment's own]
+    #[arg(long, value_delimiter = ',', value_name = "LIST")]
     variants: Vec<Variant>,
-    /// How often to measure each variant
-    #[arg(long, value_name = "N", default_value_t = 15, value_parser = clap::value_parser!(u16).range(1..))]
-    pub(super) rounds: u16,
-    /// Milliseconds for each small measurement; a server's test takes 10 times that, and idling 25. The jobs' sizes follow it
-    #[arg(long, value_name = "MS", default_value_t = SLICE, value_parser = clap::value_parser!(u16).range(1..=1000))]
-    slice: u16,
+    /// How often to measure each variant [default: 3 to 15, by experiment]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    pub(super) rounds: Option<u16>,
+    /// Milliseconds for each small measurement; a server's test takes 10 times that, and idling 25. The jobs' sizes follow it [default: 15 to 40, by experiment]
+    #[arg(long, value_name = "MS", value_parser = clap::value_parser!(u16).range(1..=1000))]
+    pub(super) slice: Option<u16>,
     /// The limen to measure [default: this one]
     #[arg(long, value_name = "FILE")]
     pub(super) limen: Option<PathBuf>,
@@ -166,25 +157,15 @@ fn chosen<T: ValueEnum + PartialEq>(list: &[T]) -> Vec<T> {
 
 impl Options {
     pub(super) fn experiments(&self) -> Vec<Experiment> {
-        let mut experiments = chosen(&self.only);
-        experiments.retain(|&it| it != Experiment::Postgres || !self.only.is_empty());
-        experiments
+        chosen(&self.only)
     }
 
-    pub(super) fn variants(&self) -> Vec<Variant> {
-        chosen(&self.variants)
+    /// `None` if each experiment is to have its own.
+    pub(super) fn variants(&self) -> Option<Vec<Variant>> {
+        (!self.variants.is_empty()).then(|| chosen(&self.variants))
     }
 
     pub(super) fn jobs(&self) -> Vec<Everyday> {
         chosen(&self.jobs)
-    }
-
-    /// A size that is right for the default slice, in proportion to this one.
-    pub(super) fn scaled(&self, size: usize) -> usize {
-        (size * usize::from(self.slice)).div_ceil(SLICE.into())
-    }
-
-    pub(super) fn slice(&self) -> Duration {
-        Duration::from_millis(self.slice.into())
     }
 }

@@ -97,10 +97,7 @@ impl Cluster<'_> {
 
     /// Gives transactions a second, without the time to connect.
     fn load(&self, test: &str) -> Result<f64> {
-        let seconds = (50 * self.setup.options.slice())
-            .as_secs()
-            .max(1)
-            .to_string();
+        let seconds = (50 * self.setup.plan.slice()).as_secs().max(1).to_string();
         let mut pgbench = self.client("pgbench");
         pgbench.args(["-n", "-b", test, "-c", CLIENTS, "-T", &seconds, "postgres"]);
         let output = Job::output(&mut pgbench)?;
@@ -139,6 +136,12 @@ pub fn throughput(setup: &Setup, report: &mut Report) -> Result<()> {
     };
     if geteuid().is_root() {
         chown(setup.dir(), Some(NOBODY), Some(NOBODY))?;
+        let mut trial = setup.own_command(Cpus::Both);
+        if let Err(error) = Job::output(trial.arg("--version").uid(NOBODY).gid(NOBODY)) {
+            let why = "it runs as nobody, who cannot reach limen or the temporary folder";
+            leave_out(report, "PostgreSQL", &error.context(why));
+            return Ok(chown(setup.dir(), Some(0), Some(0))?);
+        }
     }
     let mut initdb = cluster.command(Variant::Native, "initdb");
     Job::output(initdb.args(["-D", "cluster", "-A", "trust", "-U", "bench", "--no-sync"]))?;

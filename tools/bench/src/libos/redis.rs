@@ -73,7 +73,7 @@ impl<'a> Server<'a> {
 
     /// redis-benchmark stops by count, so the warm-up tells how many requests fill the time.
     pub fn warm_up(&self, test: &[&str]) -> Result<u32> {
-        let wanted = self.load(test, WARM_UP)? * self.setup.options.slice().as_secs_f64() * 10.0;
+        let wanted = self.load(test, WARM_UP)? * self.setup.plan.slice().as_secs_f64() * 10.0;
         #[allow(
             clippy::cast_possible_truncation,
             clippy::cast_sign_loss,
@@ -109,7 +109,7 @@ pub fn throughput(setup: &Setup, report: &mut Report) -> Result<()> {
 
 /// With a spare core, where a sandbox is most tempted to spin, and after some load.
 pub fn idle(setup: &Setup, report: &mut Report) -> Result<()> {
-    let slice = setup.options.slice();
+    let slice = setup.plan.slice();
     let table = setup.rounds(report, "idle Redis", |variant| {
         let server = Server::start(setup, variant, Cpus::Both)?;
         server.load(TESTS[0].1, WARM_UP)?;

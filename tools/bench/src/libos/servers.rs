@@ -41,7 +41,7 @@ fn by_wrk(
     address: SocketAddr,
     tests: &[(&str, Exchange)],
 ) -> Result<Vec<f64>> {
-    let seconds = format!("-d{}s", setup.options.scaled(2));
+    let seconds = format!("-d{}s", setup.plan.scaled(2));
     let mut figures = Vec::new();
     for (page, _) in tests {
         let mut wrk = setup.command(Variant::Native, Cpus::Second, "wrk");
@@ -68,7 +68,7 @@ fn by_client(
     tests: &[(&str, Exchange)],
 ) -> Result<Vec<f64>> {
     sched_setaffinity(None, &setup.cpu_set(Cpus::Second))?;
-    let slice = setup.options.slice();
+    let slice = setup.plan.slice();
     let mut client = Client::connect(address, LONGEST_REPLY)?;
     let mut figures = Vec::new();
     for (_, exchange) in tests {

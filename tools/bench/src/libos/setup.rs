@@ -13,7 +13,8 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tempfile::TempDir;
 
 use super::job::Job;
-use super::options::{Options, Variant};
+use super::options::{Experiment, Options, Variant, name_of};
+use super::plan::Plan;
 use super::programs::peer;
 use super::table::Table;
 use crate::Report;
@@ -37,6 +38,8 @@ pub enum Cpus {
 
 pub struct Setup<'a> {
     pub options: &'a Options,
+    /// That of the experiment in progress.
+    pub plan: Plan,
     limen: PathBuf,
     dir: TempDir,
     /// Each run with an overlay gets a new store in here.
@@ -44,7 +47,6 @@ pub struct Setup<'a> {
     stores_made: AtomicUsize,
     /// The same one twice, if there is no other.
     cpus: [usize; 2],
-    variants: Vec<Variant>,
 }
 
 /// The first CPU that this process may use, and if possible one of another core.
@@ -70,33 +72,38 @@ impl<'a> Setup<'a> {
     pub fn new(limen: &Path, options: &'a Options, report: &mut Report) -> Result<Self> {
         let limen = options.limen.as_deref().unwrap_or(limen);
         let folder = || tempfile::tempdir().context("cannot make a temporary folder");
-        let mut setup = Self {
+        let setup = Self {
             options,
+            plan: Plan::default(),
             limen: (limen.canonicalize())
                 .with_context(|| format!("cannot find {}", limen.display()))?,
             dir: folder()?,
             stores: folder()?,
             stores_made: AtomicUsize::new(0),
             cpus: two_cpus()?,
-            variants: options.variants(),
         };
         if setup.cpus[0] == setup.cpus[1] {
             eprintln!("bench: with one CPU, no figure has the spare core that it is meant to have");
         }
         report.note("cpus used", setup.cpus.to_vec());
-        report.note("rounds", options.rounds);
         if !options.run_options.is_empty() {
             report.note("run options", options.run_options.as_str());
         }
-        for peer in options.variants().into_iter().filter(|it| it.is_peer()) {
-            let mut trial = setup.command(peer, Cpus::Both, "/bin/true");
-            if let Err(error) = Job::output(&mut trial) {
-                leave_out(report, &peer.name(), &error);
-                setup.variants.retain(|&variant| variant != peer);
-            }
-        }
-        ensure!(!setup.variants.is_empty(), "there is nothing to measure");
         Ok(setup)
+    }
+
+    /// Takes up the plan of an experiment, less the peers that do not work here.
+    pub fn begin(&mut self, experiment: Experiment, report: &mut Report) -> Result<()> {
+        let mut plan = Plan::new(experiment, self.options);
+        plan.variants.retain(|&variant| {
+            let trial = || Job::output(&mut self.command(variant, Cpus::Both, "/bin/true"));
+            let leave_out = |error: &_| leave_out(report, &variant.name(), error);
+            !variant.is_peer() || trial().inspect_err(leave_out).is_ok()
+        });
+        ensure!(!plan.variants.is_empty(), "there is nothing to measure");
+        report.note(&format!("rounds of {}", name_of(experiment)), plan.rounds);
+        self.plan = plan;
+        Ok(())
     }
 
     /// Every command's working directory.
@@ -116,7 +123,7 @@ impl<'a> Setup<'a> {
 
     /// All that were chosen and work here.
     pub fn variants(&self) -> &[Variant] {
-        &self.variants
+        &self.plan.variants
     }
 
     /// Runs `program` with the folder to write in, and the network.
@@ -218,7 +225,7 @@ impl<'a> Setup<'a> {
         title: &str,
         measure: impl FnMut(Variant) -> Result<Vec<f64>>,
     ) -> Result<Table> {
-        let mut variants = self.variants.clone();
+        let mut variants = self.variants().to_vec();
         variants.retain(|it| !matches!(it, Variant::Bubblewrap | Variant::Sandlock));
         self.rounds_of(&variants, report, title, measure)
     }
@@ -233,7 +240,7 @@ impl<'a> Setup<'a> {
     ) -> Result<Table> {
         eprintln!("bench: {title}");
         let mut table = Table::new(variants);
-        for index in turns(self.options.rounds.into(), variants.len()) {
+        for index in turns(self.plan.rounds, variants.len()) {
             let variant = variants[index];
             if !table.has(variant) {
                 continue;
