@@ -42,7 +42,7 @@ fn it_grants_what_was_used_and_no_more() {
 ro = [
     "given",
     "in/a",
-    "listed",
+    "listed", # the run listed it, and this grants all that is below it
 ]
 rw = [
     "log",
@@ -135,9 +135,8 @@ fn a_server_is_learnt_until_it_is_interrupted() {
     }
     let text = site.read("m.toml");
     assert!(
-        text.ends_with(&format!(
-            "rw = [\"data\"]\n\n[network]\nlisten = [\"{address}\"]\n"
-        )),
+        text.ends_with(&format!("]\n\n[network]\nlisten = [\"{address}\"]\n"))
+            && text.contains("[paths]\nrw = [\n    \"data\", # the run listed it"),
         "{text}"
     );
 }
