@@ -8,7 +8,8 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 limen=target/release/limen out=target/bench
-[ $# -gt 0 ] || set -- anycall uses projection libos sbpf safefetch verifence delegates
+# The last three only count instructions, and so do not need an idle machine.
+[ $# -gt 0 ] || set -- libos sbpf projection anycall verifence uses safefetch delegates
 mkdir -p $out
 
 failed=()

@@ -60,7 +60,8 @@ impl Cluster<'_> {
             .setup
             .command(variant, Cpus::Both, self.programs.join(program));
         if geteuid().is_root() {
-            command.uid(NOBODY).gid(NOBODY);
+            // Root's folder for temporary files may be closed to nobody.
+            command.uid(NOBODY).gid(NOBODY).env_remove("TMPDIR");
         }
         command.env("LC_ALL", "C").env("HOME", self.setup.dir());
         command
