@@ -5,6 +5,8 @@
 //! if r1 s> 5 goto again; goto again; call map_lookup_elem; call again; kfunc bpf_throw; exit
 //! r1 = map hash; r1 = value data; r2 = function again; r0 = percpu r0; barrier
 //! ```
+//!
+//! A function that starts with `global` is verified by itself, and takes a pointer to 8 bytes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -29,6 +31,9 @@ pub const HELPERS: [(&str, i32); 16] = [
     ("dynptr_write", 202),
     ("dynptr_data", 203),
 ];
+
+/// `r1 = r1`, which marks a function as global.
+pub const GLOBAL: Insn = Insn::new(0xbf, 1, 1, 0, 0);
 
 /// `map` gives the number that stands for the name of a map or a kfunc.
 pub fn assemble(text: &str, map: &mut dyn FnMut(&str) -> i32) -> Vec<Insn> {
@@ -64,6 +69,7 @@ pub fn assemble(text: &str, map: &mut dyn FnMut(&str) -> i32) -> Vec<Insn> {
         let near = |label| i16::try_from(distance(label)).unwrap();
         let insn = match words[..] {
             ["exit"] => Insn::new(0x95, 0, 0, 0, 0),
+            ["global"] => GLOBAL,
             ["barrier"] => Insn::new(BARRIER, 0, 0, 0, 0),
             ["goto", label] => Insn::new(0x05, 0, 0, near(label), 0),
             ["kfunc", name] => Insn::new(0x85, 0, 2, 0, map(name)),

@@ -4,6 +4,7 @@ mod asm;
 mod callbacks;
 mod cases;
 mod generate;
+mod globals;
 mod inputs;
 mod kernel;
 mod model;

@@ -154,10 +154,20 @@ unsafe fn describe(fd: &OwnedFd, info: &mut Fields, length: u64) {
     .unwrap();
 }
 
-/// BTF whose type 3 is `static int f(void)`. Callbacks need a type.
+/// BTF whose type 3 is `static int fn(void)`, which callbacks need, and type 7 `int fn(long *fn)`.
 pub fn function_type() -> OwnedFd {
-    let header = [0x0001_eb9f, 24, 0, 40, 40, 8];
-    let types = [1, 1 << 24, 4, 32, 0, 13 << 24, 1, 5, 12 << 24, 2];
+    let types = [
+        &[1, 1 << 24, 4, 32][..],
+        &[0, 13 << 24, 1],
+        &[5, 12 << 24, 2],
+        &[1, 1 << 24, 8, 64],
+        &[0, 2 << 24, 4],
+        &[0, (13 << 24) | 1, 1, 5, 5],
+        &[5, (12 << 24) | 1, 6],
+    ]
+    .concat();
+    let size = u32::try_from(4 * types.len()).unwrap();
+    let header = [0x0001_eb9f, 24, 0, size, size, 8];
     let mut btf: Vec<u8> = header
         .into_iter()
         .chain(types)
@@ -171,9 +181,10 @@ pub fn function_type() -> OwnedFd {
 /// Gives the verifier's errors and statistics too.
 pub fn load(kind: u32, code: &[Insn], flags: u32, btf: &OwnedFd) -> (io::Result<OwnedFd>, String) {
     let starts = crate::asm::functions(code);
+    let type_of = |at: usize| if code[at] == crate::asm::GLOBAL { 7 } else { 3 };
     let functions: Vec<[u32; 2]> = starts
         .iter()
-        .map(|&at| [at.try_into().unwrap(), 3])
+        .map(|&at| [at.try_into().unwrap(), type_of(at)])
         .collect();
     let mut log = vec![0u8; 1 << 16];
     let mut fields = vec![

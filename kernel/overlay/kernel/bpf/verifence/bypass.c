@@ -40,6 +40,8 @@ struct flow {
 	struct vf_range *loop_reads;
 	/* Some function puts a byte of its caller at risk */
 	bool callers_at_risk;
+	/* Some global function is given bytes that a store would put at risk */
+	bool arguments_at_risk;
 };
 
 static bool any(const unsigned long *map, struct vf_range range)
@@ -80,8 +82,9 @@ static void run_insn(struct flow *flow, u32 idx, struct bytes *bytes)
 	const struct bpf_insn *insn = &env->prog->insnsi[idx];
 	const struct vf_insn *seen = &env->verifence->insns[idx];
 	const struct vf_stack_use *use = &seen->stack;
+	bool calls_global = bpf_pseudo_call(insn) && !calls_static(env, idx);
 	/* What a global function fills in is read on many paths, which one barrier serves. */
-	bool at_once = use->hidden_reader || (bpf_pseudo_call(insn) && !calls_static(env, idx));
+	bool at_once = use->hidden_reader || calls_global;
 
 	if (!seen->removed && any(bytes->at_risk, use->read))
 		vf_fence(env, idx, BPF_NOSPEC_LOAD);
@@ -94,6 +97,8 @@ static void run_insn(struct flow *flow, u32 idx, struct bytes *bytes)
 	write_bytes(bytes, use, calls_static(env, idx) || vf_is_loop(insn));
 	if (any(bytes->secret, use->lent))
 		flow->callers_at_risk = true;
+	if (calls_global && any(bytes->secret, use->written))
+		flow->arguments_at_risk = true;
 
 	/* Arguments on the stack lie outside the frame, and the callee is sure to load them. */
 	if ((at_once && any(bytes->at_risk, use->written)) ||
@@ -223,6 +228,10 @@ static int analyse(struct flow *flow)
 	if (unsettled < 0)
 		return unsettled;
 
+	/* A callee may hand on what it was lent. An extension's caller is another program. */
+	if (flow->callers_at_risk || env->prog->type == BPF_PROG_TYPE_EXT)
+		flow->arguments_at_risk = true;
+
 	/* Where the analysis does not reach, or gave up, a barrier follows each store. */
 	for (u32 i = 0; i < vf->insn_cnt; i++) {
 		const struct vf_stack_use *use = &vf->insns[i].stack;
@@ -230,6 +239,7 @@ static int analyse(struct flow *flow)
 		if (vf->insns[i].removed || calls_static(env, i))
 			continue;
 		if ((use->writes_caller && (flow->callers_at_risk || unsettled)) ||
+		    (use->writes_argument && (flow->arguments_at_risk || unsettled)) ||
 		    (!vf_empty(use->written) && unsettled))
 			env->insn_aux_data[i].nospec_result = true;
 	}

@@ -25,6 +25,8 @@ struct vf_stack_use {
 	bool hidden_reader;
 	/* It writes to the frame of a caller */
 	bool writes_caller;
+	/* It writes to what may be an argument of a global function, and so a caller's frame */
+	bool writes_argument;
 };
 
 enum vf_operands {

@@ -26,7 +26,8 @@ static void merge(struct bpf_verifier_env *env, struct vf_stack_use *sum,
 		env->verifence->step.unsafe |=
 			!within(use->read, sum->read) || !within(use->written, sum->written) ||
 			!within(use->lent, sum->lent) || use->pointer > sum->pointer ||
-			use->writes_caller > sum->writes_caller;
+			use->writes_caller > sum->writes_caller ||
+			use->writes_argument > sum->writes_argument;
 		return;
 	}
 	vf_extend(&sum->read, use->read);
@@ -35,6 +36,7 @@ static void merge(struct bpf_verifier_env *env, struct vf_stack_use *sum,
 	sum->pointer |= use->pointer;
 	sum->hidden_reader |= use->hidden_reader;
 	sum->writes_caller |= use->writes_caller;
+	sum->writes_argument |= use->writes_argument;
 }
 
 /* What a function does to the frame of a caller counts for the call in that caller. */
@@ -86,6 +88,18 @@ void bpf_verifence_stack_store(struct bpf_verifier_env *env, const struct bpf_fu
 		merge(env, use_of_call(env, frame), &call);
 		use_of_call(env, frame)->certain = false;
 	}
+}
+
+/*
+ * A global function is verified by itself, as is an extension that replaces one.
+ * What its caller passes is plain memory to it, even if that is on the stack.
+ */
+void bpf_verifence_mem_access(struct bpf_verifier_env *env, const struct bpf_reg_state *reg,
+			      enum bpf_access_type type)
+{
+	if (type != BPF_READ && (reg->type & ~PTR_MAYBE_NULL) == PTR_TO_MEM &&
+	    (env->cur_state->frame[0]->subprogno || env->prog->type == BPF_PROG_TYPE_EXT))
+		env->verifence->step.stack.writes_argument = true;
 }
 
 void vf_merge_stack_use(struct bpf_verifier_env *env, const struct bpf_insn *insn)

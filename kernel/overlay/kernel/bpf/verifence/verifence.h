@@ -47,6 +47,8 @@ void bpf_verifence_stack_access(struct bpf_verifier_env *env, const struct bpf_f
 				int from, int to, enum bpf_access_type type);
 void bpf_verifence_stack_store(struct bpf_verifier_env *env, const struct bpf_func_state *frame,
 			       int off, int size, bool pointer);
+void bpf_verifence_mem_access(struct bpf_verifier_env *env, const struct bpf_reg_state *reg,
+			      enum bpf_access_type type);
 
 /* After the real paths */
 int bpf_verifence_begin_speculation(struct bpf_verifier_env *env);
