@@ -184,7 +184,8 @@ impl Machine<'_> {
             "s" | "l" if fails => Value::signed(-EFAULT),
             "s" => Value::number(0),
             "l" => Value::number(draw % (size + 1)),
-            "p" => Value {
+            "q" if draw % 2 == 1 => Value::NULL,
+            "p" | "q" => Value {
                 bits: draw | 8,
                 tag: Tag::Kernel,
             },

@@ -220,7 +220,13 @@ pub(crate) enum Op {
 }
 
 /// Decodes a program, or gives the position of the first instruction that has no model.
-pub(crate) fn decode(code: &[Insn]) -> Result<Vec<Op>, usize> {
+pub(crate) fn decode(code: &[Insn], functions: usize) -> Result<Vec<Op>, usize> {
+    // A function that ends by throwing hides the start of the next.
+    let is_far_call = |insn: &Insn| (insn.code, insn.registers >> 4, insn.off) == (0x85, 1, 0);
+    match code.iter().position(is_far_call) {
+        Some(at) if function_starts(code).count() != functions => return Err(at),
+        _ => {}
+    }
     let mut ops = Vec::with_capacity(code.len());
     while ops.len() < code.len() {
         let at = ops.len();
@@ -230,6 +236,24 @@ pub(crate) fn decode(code: &[Insn]) -> Result<Vec<Op>, usize> {
         }
     }
     Ok(ops)
+}
+
+/// The kernel has removed dead code, so a function starts wherever the code before cannot lead.
+fn function_starts(program: &[Insn]) -> impl Iterator<Item = usize> {
+    let mut end = 0;
+    (0..program.len()).filter(move |&at| {
+        let (Insn { code, off, imm, .. }, is_start) = (program[at], at >= end);
+        let furthest = match code {
+            0x95 => 0,
+            0x05 => isize::from(off) + 1,
+            0x06 => imm as isize + 1,
+            0x85 => 1,
+            _ if matches!(code & 7, 5 | 6) => isize::from(off.max(0)) + 1,
+            _ => 1,
+        };
+        end = end.max((at + 1).saturating_add_signed(furthest));
+        is_start
+    })
 }
 
 fn decode_one(program: &[Insn], at: usize) -> Option<Op> {
@@ -292,9 +316,12 @@ fn decode_one(program: &[Insn], at: usize) -> Option<Op> {
         },
         0x06 => Op::Jump { to: target(imm)? },
         0x85 if src == 0 || src == 2 => Op::Helper(imm),
-        // The dump gives 0 for a distance that does not fit.
-        0x85 if src == 1 && off != 0 => Op::Call {
-            to: target(off.into())?,
+        0x85 if src == 1 => Op::Call {
+            to: match off {
+                // The dump gives 0 for a distance that does not fit.
+                0 => function_starts(program).nth(imm.try_into().ok()?)?,
+                _ => target(off.into())?,
+            },
             function: imm.try_into().ok()?,
         },
         0x95 => Op::Exit,
@@ -312,6 +339,13 @@ fn decode_one(program: &[Insn], at: usize) -> Option<Op> {
             dst,
             src,
             bits: off as u32,
+        },
+        // The kernel's own prologues clear a register so, whatever it held.
+        0xac | 0xaf if dst == src => Op::Alu {
+            alu: Alu::Mov,
+            wide: true,
+            dst,
+            src: Operand::Immediate(0),
         },
         // To little-endian is to cut.
         0xd4 if imm == 16 || imm == 32 => Op::Alu {

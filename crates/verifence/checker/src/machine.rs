@@ -28,7 +28,8 @@ const PRELUDE: usize = 24;
 /// If there is no input, if something has no model, or if a real path is at fault.
 pub fn check(program: &Program, inputs: &[Input], bounds: Bounds) -> Result<Report, Error> {
     let unmodelled = |at, what| Error::Unmodelled { at, what };
-    let ops = insn::decode(&program.code).map_err(|at| unmodelled(at, "this instruction"))?;
+    let ops = insn::decode(&program.code, program.frames.len())
+        .map_err(|at| unmodelled(at, "this instruction"))?;
     if inputs.is_empty() {
         return Err(unmodelled(0, "a run without an input"));
     }

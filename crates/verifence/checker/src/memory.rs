@@ -143,6 +143,10 @@ impl Machine<'_> {
             (Some(Field::Data), 8) => Ok(Value::pointer(Object::Packet, 0)),
             (Some(Field::DataEnd), 8) => Ok(Value::pointer(Object::Packet, length)),
             (Some(Field::Length), 4) => Ok(Value::signed(length)),
+            (Some(Field::Protocol), 2) => {
+                let bytes = self.input.packet.get(12..14).unwrap_or_default();
+                Ok(Value::number(crate::heap::little_endian(bytes)))
+            }
             _ => match self.program.other_fields {
                 OtherFields::Kernel => Ok(self.kernel_bytes(offset, size)),
                 OtherFields::Memory(_) => {

@@ -33,6 +33,8 @@ pub enum Field {
     DataEnd,
     /// Its length, in 32 bits.
     Length,
+    /// The type of its Ethernet frame, in 16 bits.
+    Protocol,
 }
 
 /// The parts of a context that are no [`Field`].

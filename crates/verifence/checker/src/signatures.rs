@@ -51,16 +51,16 @@ pub enum Helper {
     DynptrSlice,
     /// A function of which only the arguments and the kind of result matter.
     ///
-    /// The arguments are `n` a number, `c` the context, `m` a map, `k` a key of that map, `l` a lock,
+    /// The arguments are `n` a number, `c` the context, `m` a map, `k` a key of that map, `l` a lock or another 4 bytes,
     /// `i` memory that is read and `o` memory that is written, each with its size in
     /// the next argument. After `>`, the result is `n` any number,
     /// `s` 0 or an error, `l` a length within the last size, `p` a pointer into the kernel,
-    /// or `c` the context.
+    /// `q` that or NULL, or `c` the context.
     Plain(&'static str),
 }
 
 /// Signatures, each with the symbols that have it. `bpf_` is left out.
-const PLAIN: [(&str, &str); 29] = [
+const PLAIN: [(&str, &str); 33] = [
     (
         ">n",
         "get_current_pid_tgid get_current_uid_gid get_current_cgroup_id get_smp_processor_id \
@@ -70,7 +70,7 @@ const PLAIN: [(&str, &str); 29] = [
     (">p", "get_current_task get_current_task_btf"),
     (">c", "anycall_context"),
     ("n>n", "get_socket_ptr_cookie"),
-    ("n>s", "send_signal send_signal_thread"),
+    ("n>s", "send_signal send_signal_thread sk_release"),
     ("n>p", "task_pt_regs this_cpu_ptr"),
     ("nn>p", "per_cpu_ptr"),
     ("nn>n", "redirect xdp_redirect"),
@@ -85,6 +85,10 @@ const PLAIN: [(&str, &str); 29] = [
         "xdp_adjust_head xdp_adjust_tail xdp_adjust_meta skb_pull_data csum_level",
     ),
     ("cnnn>s", "skb_adjust_room"),
+    ("cnnnn>s", "l3_csum_replace"),
+    ("cnl>s", "skb_check_mtu"),
+    ("cinnn>q", "tc_sk_lookup_udp tc_skc_lookup_tcp"),
+    ("ninin>s", "tcp_check_syncookie"),
     ("cnin>s", "xdp_store_bytes skb_store_bytes"),
     ("cinn>n", "xdp_fib_lookup skb_fib_lookup"),
     ("on>s", "get_current_comm"),

@@ -6,6 +6,7 @@
 mod audits;
 mod corpus;
 mod figures;
+mod inputs;
 mod native;
 mod own;
 mod runtime;
@@ -58,7 +59,7 @@ pub struct Options {
     /// Take the undefended and 7.3 results from an earlier kernel, to try a change sooner
     #[arg(long, conflicts_with = "fresh")]
     keep_baseline: bool,
-    /// How many guests load the corpus [default: one for each CPU]
+    /// How many guests load the corpus, and how many threads check it [default: one for each CPU]
     #[arg(long, value_name = "N")]
     jobs: Option<NonZeroUsize>,
     /// Measure the server on the running kernel, with the tools in this folder
@@ -121,7 +122,7 @@ pub fn run(limen: &Path, kernel: &Path, options: &Options) -> Result<Results> {
             .as_ref()
             .filter(|_| options.has(Part::Checker));
         let files = audited.map_or(&[][..], |audited| &audited.corpus.files);
-        results.checked = checks.then(|| soundness::run(&own, files));
+        results.checked = checks.then(|| soundness::run(&own, files, options.jobs()));
         results.runtime = (options.has(Part::Native).then(|| native::run(&own))).transpose()?;
     }
     if options.has(Part::Runtime) {

@@ -22,7 +22,7 @@ macro_rules! object {
 /// Each has one program, of its own name.
 const TIMED: [(&str, &[u8]); 3] = [object!("filter"), object!("balancer"), object!("tracer")];
 const FIELDS: (&str, &[u8]) = object!("fields");
-const FIELD_READERS: [&str; 7] = [
+const FIELD_READERS: [&str; 8] = [
     "xdp_data",
     "xdp_data_end",
     "xdp_data_meta",
@@ -30,6 +30,7 @@ const FIELD_READERS: [&str; 7] = [
     "tc_data_end",
     "tc_data_meta",
     "tc_len",
+    "tc_protocol",
 ];
 
 pub const VARIANTS: [(&str, Option<Defences>); 3] = [

@@ -1,9 +1,9 @@
 //! Runs the speculative checker on real programs, as VeriFence has translated them.
 
 use std::collections::BTreeMap;
-use std::fmt;
+use std::sync::Mutex;
+use std::{fmt, slice, thread};
 
-use fastrand::Rng;
 use libbpf_sys as sys;
 use limen_audit::Translation;
 use limen_checker::insn::{BARRIER, Insn};
@@ -12,10 +12,12 @@ use limen_checker::{
 };
 
 use super::corpus::File;
+use super::inputs::inputs;
 use super::own::Own;
 use super::table::Table;
 
-const INPUTS: u64 = 48;
+/// Once a program has run this many instructions speculatively, its other inputs get one guess.
+const BUDGET: u64 = 400_000_000;
 const BOUNDS: Bounds = Bounds {
     depth: 2,
     window: 100,
@@ -25,11 +27,15 @@ const BOUNDS: Bounds = Bounds {
 /// `sizeof(struct bpf_anycall_ctx)`
 const ROUTINE_CONTEXT: u32 = 80;
 
+const NO_PANIC: &str = "no thread panics with the lock held";
+
 /// Sums over some programs.
 #[derive(Default)]
 struct Tally {
     programs: usize,
     passed: usize,
+    /// Those that have spent their budget.
+    shallow: usize,
     instructions: usize,
     reached: usize,
     barriers: usize,
@@ -108,6 +114,7 @@ fn packet_fields(own: &Own, section: &str) -> BTreeMap<i64, Field> {
     let field = |(name, &offset): (&String, &i16)| {
         let field = match name.strip_prefix(kind)? {
             "len" => Field::Length,
+            "protocol" => Field::Protocol,
             "data_end" => Field::DataEnd,
             _ => Field::Data,
         };
@@ -116,69 +123,48 @@ fn packet_fields(own: &Own, section: &str) -> BTreeMap<i64, Field> {
     own.fields.iter().filter_map(field).collect()
 }
 
-/// A frame whose headers are often right, and which is often cut short.
-fn packet(rng: &mut Rng) -> Vec<u8> {
-    let mut bytes = vec![2; 12];
-    for _ in 0..rng.u8(..6).saturating_sub(3) {
-        bytes.extend([0x81, 0, 0, 1]);
-    }
-    let protocol = rng.choice([6, 6, 17, 17, 1, 58, 0, 4]).unwrap_or(0);
-    match rng.u8(..8) {
-        0 => bytes.extend([8, 6, 0, 1, 8, 0, 6, 4, 0, 1]),
-        1..4 => bytes.extend([0x86, 0xdd, 0x60, 0, 0, 0, 0, 64, protocol, 64]),
-        _ => bytes.extend([
-            8,
-            0,
-            0x45 + rng.u8(..8) / 6,
-            0,
-            0,
-            84,
-            0,
-            0,
-            0,
-            0,
-            64,
-            protocol,
-        ]),
-    }
-    bytes.extend((0..160).map(|_| rng.u8(..) & rng.choice([0, 1, 0x57, 0xff]).unwrap_or(0)));
-    if rng.bool() {
-        bytes.truncate(rng.usize(..80));
-    }
-    bytes
-}
-
-fn inputs(translation: &Translation) -> Vec<Input> {
-    let maps = translation.maps.iter();
-    let constants = maps.filter_map(|map| Some((map.id, [(0, map.constants.clone()?)].into())));
-    let constants: BTreeMap<_, _> = constants.collect();
-    let input = |seed| {
-        let mut rng = Rng::with_seed(seed);
-        Input {
-            packet: packet(&mut rng),
-            maps: constants.clone(),
-            random: rng.u32(..),
-            full: seed % 8 == 7,
-            tail_calls: u8::from(seed % 4 == 3),
-            seed: Some(seed),
+/// Runs each input. Says too whether each got both guesses.
+fn check_within_budget(program: &Program, inputs: &[Input]) -> Result<(Vec<bool>, bool), String> {
+    let (mut reached, mut spent, mut bounds) = (vec![false; program.code.len()], 0, BOUNDS);
+    for (index, input) in inputs.iter().enumerate() {
+        if spent > BUDGET {
+            bounds.depth = 1;
         }
-    };
-    (0..INPUTS).map(input).collect()
+        let blame = |what: &dyn fmt::Display| format!("with the seed {index}, {what}");
+        let report = check(program, slice::from_ref(input), bounds).map_err(|it| blame(&it))?;
+        if let Some(violation) = report.violations.first() {
+            return Err(blame(violation));
+        }
+        spent += report.speculated;
+        for (at, reached) in reached.iter_mut().enumerate() {
+            *reached |= report.reached[at] || report.reached_speculatively[at];
+        }
+    }
+    Ok((reached, bounds.depth == BOUNDS.depth))
 }
 
 impl Tally {
+    fn add(&mut self, more: &Self) {
+        self.programs += more.programs;
+        self.passed += more.passed;
+        self.shallow += more.shallow;
+        self.instructions += more.instructions;
+        self.reached += more.reached;
+        self.barriers += more.barriers;
+        self.fenced += more.fenced;
+        self.hazardous += more.hazardous;
+    }
+
     fn check(&mut self, translation: &Translation, mut program: Program) -> Result<(), String> {
         self.programs += 1;
         let functions = translation.functions.iter();
         let functions: Vec<_> = functions.map(|it| (it.address, &it.code[..])).collect();
         check_jit(&program.code, &functions, translation.call_base)
             .map_err(|at| format!("the machine code lacks the barrier or the call at {at}"))?;
-        let inputs = inputs(translation);
-        let report = check(&program, &inputs, BOUNDS).map_err(|error| error.to_string())?;
-        if let Some(violation) = report.violations.first() {
-            return Err(violation.to_string());
-        }
+        let inputs = inputs(translation, !program.context.is_empty());
+        let (reached, is_deep) = check_within_budget(&program, &inputs)?;
         self.passed += 1;
+        self.shallow += usize::from(!is_deep);
         let mut barriers = 0;
         // The second half of a 64-bit immediate has no opcode.
         for (at, insn) in program
@@ -188,7 +174,7 @@ impl Tally {
             .filter(|(_, it)| it.code != 0)
         {
             self.instructions += 1;
-            self.reached += usize::from(report.reached[at] || report.reached_speculatively[at]);
+            self.reached += usize::from(reached[at]);
             if insn.code == BARRIER {
                 *insn = Insn::NOTHING;
                 barriers += 1;
@@ -205,16 +191,16 @@ impl Tally {
 }
 
 impl Checked {
-    fn check(&mut self, group: &str, label: String, translation: &Translation, program: Program) {
-        let tally = self.groups.entry(group.into()).or_default();
-        if let Err(failure) = tally.check(translation, program) {
-            self.failures.insert(label, failure);
-        }
-    }
-
     pub fn table(&self) -> Table {
         let row = |(group, it): (&String, &Tally)| {
-            let counts = [it.programs, it.passed, it.barriers, it.fenced, it.hazardous];
+            let counts = [
+                it.programs,
+                it.passed,
+                it.shallow,
+                it.barriers,
+                it.fenced,
+                it.hazardous,
+            ];
             let mut row = counts.map(|count| count as f64).to_vec();
             row.push(100.0 * it.reached as f64 / it.instructions as f64);
             (group.clone(), row)
@@ -222,10 +208,12 @@ impl Checked {
         Table {
             name: "checker",
             title: "The checker on VeriFence's code. A program that passes has each of its barriers in the\n\
-                    JIT's code too. A hazardous one fails once its barriers are taken out.",
+                    JIT's code too. A hazardous one fails once its barriers are taken out. A shallow one took so long\n\
+                    that its later inputs were followed one guess deep, and not two.",
             columns: &[
                 ("programs", "programs", 0),
                 ("pass", "programs", 0),
+                ("shallow", "programs", 0),
                 ("barriers", "barriers", 0),
                 ("with-barriers", "programs", 0),
                 ("hazardous", "programs", 0),
@@ -250,8 +238,8 @@ impl fmt::Display for Checked {
 }
 
 /// Checks the routines, and each program of the applications among `files`.
-pub fn run(own: &Own, files: &[File]) -> Checked {
-    let mut checked = Checked::default();
+pub fn run(own: &Own, files: &[File], threads: usize) -> Checked {
+    let mut subjects = Vec::new();
     for (name, translation) in &own.routines {
         // Whoever runs a routine need not have its loader's capabilities.
         let program = Program {
@@ -259,7 +247,7 @@ pub fn run(own: &Own, files: &[File]) -> Checked {
             perfmon: false,
             ..describe(translation)
         };
-        checked.check("routines", name.clone(), translation, program);
+        subjects.push(("routines", name.clone(), translation, program));
     }
     for file in files.iter().filter(|file| file.is_application()) {
         for loaded in &file.programs {
@@ -272,8 +260,21 @@ pub fn run(own: &Own, files: &[File]) -> Checked {
                 ..describe(translation)
             };
             let label = format!("{}: {}", file.path, loaded.name);
-            checked.check(file.project(), label, translation, program);
+            subjects.push((file.project(), label, translation, program));
         }
     }
-    checked
+    eprintln!("bench: checking {} programs", subjects.len());
+    let (subjects, checked) = (Mutex::new(subjects), Mutex::new(Checked::default()));
+    let next = || subjects.lock().expect(NO_PANIC).pop();
+    let work = || {
+        while let Some((group, label, translation, program)) = next() {
+            let mut tally = Tally::default();
+            let failure = tally.check(translation, program).err();
+            let mut checked = checked.lock().expect(NO_PANIC);
+            checked.groups.entry(group.into()).or_default().add(&tally);
+            checked.failures.extend(failure.map(|why| (label, why)));
+        }
+    };
+    thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+    checked.into_inner().expect(NO_PANIC)
 }

@@ -279,6 +279,29 @@ fn helpers_and_functions_bypass_stores_too() {
 }
 
 #[test]
+fn a_register_may_be_cleared_with_itself() {
+    let cleared = program("r2 ^= r2; r7 += r2; r2 = u64[r7+0]", false);
+    assert_eq!(faults(&cleared, Bounds::default()), []);
+}
+
+#[test]
+fn a_call_is_followed_when_the_dump_has_no_distance() {
+    // The last function, with the label `end`, uses a register that it has not set.
+    let mut far = program(
+        "call last; if r9 == 0 goto late; exit; early: exit; late: goto early; last: r8 += 1",
+        false,
+    );
+    let run = |program: &Program| check(program, &[Input::default()], Bounds::default());
+    let near = run(&far).unwrap_err().to_string();
+    let call = far.code.iter_mut().find(|insn| insn.code == 0x85).unwrap();
+    call.off = 0;
+    assert_eq!(run(&far).unwrap_err().to_string(), near);
+    // It does not guess, if it cannot find every function.
+    far.frames.push(0);
+    assert!(matches!(run(&far), Err(Error::Unmodelled { .. })));
+}
+
+#[test]
 fn a_skipped_store_or_assignment() {
     needs_barrier_or_perfmon(
         Fault::UnwrittenStack,
