@@ -26,8 +26,21 @@ fn bench(path: &str, cache: &Path, args: &[&str]) -> Value {
 fn every_experiment_gives_its_figures() {
     let unpacked = unpacked();
     let cache = unpacked.ancestors().nth(2).unwrap();
-    let report = bench("/usr/bin:/bin", cache, &["--variants", "native,limen"]);
-    let results = report["results"].as_array().unwrap();
+    // In one run, they can outlast a test's time limit on a busy machine.
+    let groups = [
+        "everyday,deep,wake,start,fork",
+        "busy",
+        "mutex,calls,write,read,switch",
+        "redis,redis-saturated,idle",
+        "nginx,nginx-wrk,memcached",
+        "enclave,encrypted",
+    ];
+    let figures = |only| {
+        let args = ["--only", only, "--variants", "native,limen"];
+        let report = bench("/usr/bin:/bin", cache, &args);
+        report["results"].as_array().unwrap().clone()
+    };
+    let results: Vec<_> = groups.into_iter().flat_map(figures).collect();
     for (name, variant) in [
         ("build", "limen/native"),
         ("sqlite-cpu", "limen/native"),
