@@ -147,6 +147,7 @@ impl Machine<'_> {
 
     pub fn may_speculate(&self) -> bool {
         self.depth < self.bounds.depth
+            && (self.depth == 0 || self.report.speculated <= self.bounds.budget)
             && self.report.violations.len() < self.bounds.violations.max(1)
     }
 

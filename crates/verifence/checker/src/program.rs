@@ -109,6 +109,8 @@ pub struct Input {
 pub struct Bounds {
     /// How many mispredictions and bypasses one path may have.
     pub depth: u32,
+    /// Once this many instructions have run speculatively, a path may have only one.
+    pub budget: u64,
     /// How many instructions a path runs after the first of them.
     pub window: u32,
     /// How many of the latest stores to the stack a load may bypass.
@@ -121,6 +123,7 @@ impl Default for Bounds {
     fn default() -> Self {
         Self {
             depth: 3,
+            budget: u64::MAX,
             window: 200,
             stores: 128,
             violations: 1,

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
-use std::{fmt, slice, thread};
+use std::{fmt, thread};
 
 use libbpf_sys as sys;
 use limen_audit::Translation;
 use limen_checker::insn::{BARRIER, Insn};
 use limen_checker::{
-    Bounds, Field, Helper, Input, Map, MapKind, OtherFields, Program, check, check_jit, frame_size,
+    Bounds, Field, Helper, Map, MapKind, OtherFields, Program, check, check_jit, frame_size,
 };
 
 use super::corpus::File;
@@ -16,10 +16,10 @@ use super::inputs::inputs;
 use super::own::Own;
 use super::table::Table;
 
-/// Once a program has run this many instructions speculatively, its other inputs get one guess.
-const BUDGET: u64 = 400_000_000;
 const BOUNDS: Bounds = Bounds {
     depth: 2,
+    // Two guesses in each of pyperf's 600 rounds would take hours.
+    budget: 100_000_000,
     window: 100,
     stores: 128,
     violations: 1,
@@ -123,26 +123,6 @@ fn packet_fields(own: &Own, section: &str) -> BTreeMap<i64, Field> {
     own.fields.iter().filter_map(field).collect()
 }
 
-/// Runs each input. Says too whether each got both guesses.
-fn check_within_budget(program: &Program, inputs: &[Input]) -> Result<(Vec<bool>, bool), String> {
-    let (mut reached, mut spent, mut bounds) = (vec![false; program.code.len()], 0, BOUNDS);
-    for (index, input) in inputs.iter().enumerate() {
-        if spent > BUDGET {
-            bounds.depth = 1;
-        }
-        let blame = |what: &dyn fmt::Display| format!("with the seed {index}, {what}");
-        let report = check(program, slice::from_ref(input), bounds).map_err(|it| blame(&it))?;
-        if let Some(violation) = report.violations.first() {
-            return Err(blame(violation));
-        }
-        spent += report.speculated;
-        for (at, reached) in reached.iter_mut().enumerate() {
-            *reached |= report.reached[at] || report.reached_speculatively[at];
-        }
-    }
-    Ok((reached, bounds.depth == BOUNDS.depth))
-}
-
 impl Tally {
     fn add(&mut self, more: &Self) {
         self.programs += more.programs;
@@ -162,9 +142,12 @@ impl Tally {
         check_jit(&program.code, &functions, translation.call_base)
             .map_err(|at| format!("the machine code lacks the barrier or the call at {at}"))?;
         let inputs = inputs(translation, !program.context.is_empty());
-        let (reached, is_deep) = check_within_budget(&program, &inputs)?;
+        let report = check(&program, &inputs, BOUNDS).map_err(|error| error.to_string())?;
+        if let Some(violation) = report.violations.first() {
+            return Err(violation.to_string());
+        }
         self.passed += 1;
-        self.shallow += usize::from(!is_deep);
+        self.shallow += usize::from(report.speculated > BOUNDS.budget);
         let mut barriers = 0;
         // The second half of a 64-bit immediate has no opcode.
         for (at, insn) in program
@@ -174,7 +157,7 @@ impl Tally {
             .filter(|(_, it)| it.code != 0)
         {
             self.instructions += 1;
-            self.reached += usize::from(reached[at]);
+            self.reached += usize::from(report.reached[at] || report.reached_speculatively[at]);
             if insn.code == BARRIER {
                 *insn = Insn::NOTHING;
                 barriers += 1;
@@ -209,7 +192,7 @@ impl Checked {
             name: "checker",
             title: "The checker on VeriFence's code. A program that passes has each of its barriers in the\n\
                     JIT's code too. A hazardous one fails once its barriers are taken out. A shallow one took so long\n\
-                    that its later inputs were followed one guess deep, and not two.",
+                    that its later paths were followed one guess deep, and not two.",
             columns: &[
                 ("programs", "programs", 0),
                 ("pass", "programs", 0),

@@ -387,6 +387,13 @@ fn the_bounds_hold() {
         ),
         [Fault::ScalarDereference]
     );
+    let spent = Bounds {
+        budget: 0,
+        ..Bounds::default()
+    };
+    assert_eq!(faults(&twice, spent), []);
+    let once = program(&format!("{gate} r0 = u8[r8+0]"), true);
+    assert_eq!(faults(&once, spent), [Fault::ScalarDereference]);
     let far = program(
         &format!("{gate} {} r0 = u8[r8+0]", "r1 += 1;".repeat(9)),
         true,
