@@ -118,13 +118,16 @@ readonly for_postgres=(libicu-dev libpq5 libxml2)
 whole=false
 case ${1:-} in
 '') whole=true ;;
-full) whole=true packages+=(default-jdk-headless e2fsprogs golang-go kmod nodejs npm pypy3 python3-psutil python3-venv "libpython$python-testsuite" "${for_postgres[@]}") ;;
+full) whole=true packages+=(default-jdk-headless e2fsprogs golang-go kmod nodejs pypy3 python3-psutil python3-venv "libpython$python-testsuite" "${for_postgres[@]}") ;;
 ltp) whole=true packages+=(autoconf automake) ;;
 system) whole=true packages+=(autoconf automake e2fsprogs mmdebstrap) ;;
 bench) whole=true packages+=(bubblewrap pypy3 "${for_postgres[@]}") ;;
 source | kernel | package) ;;
 *) die "usage: setup.sh [full|ltp|system|bench|source|kernel|package]" ;;
 esac
+
+# Node's own package of nodejs has npm in it, and conflicts with Debian's npm.
+[[ ${1:-} != full || -x /usr/bin/npm ]] || packages+=(npm)
 
 if $whole && ! rust_is_complete; then
 	# Debian's Rust would be no help behind another one on PATH.
