@@ -171,7 +171,6 @@ TEST_WITH(each_allocation_fails, FAILSLAB "ignore-gfp-wait", "N")
 	char *buf = alloc(_metadata, SIZE + PAGE, 0), *seen = alloc(_metadata, SIZE, 1), text[16];
 	int nth = open("/proc/thread-self/fail-nth", O_RDWR), atomic, n, i, failures[2] = {};
 	struct sf_step steps[WORDS + 3];
-	int last = 0;
 
 	DRIVER(fd);
 	ASSERT_EQ(0, write_file(FAILSLAB "verbose", "0"));
@@ -187,29 +186,34 @@ TEST_WITH(each_allocation_fails, FAILSLAB "ignore-gfp-wait", "N")
 		steps[WORDS + 2] = (struct sf_step)STEP(op, buf, SIZE, seen);
 
 		/*
-		 * The cache's five allocations all come before the first copy to user
-		 * space. Those of kmemleak come between them, and their failures pass.
+		 * The cache's allocations all come before the driver's first copy to user
+		 * space, which can be made to fail too. The failures of kmemleak's pass.
 		 */
-		for (n = 1; atomic ? n <= last : failures[0] < 5 && n <= 20; n++) {
+		for (n = 1; ; n++) {
 			long counted = read_number(_metadata, SYSCTL "refused");
 			int failed = 0;
 
+			ASSERT_GT(50, n);
 			memset(buf, 'a', SIZE + PAGE);
 			ASSERT_LT(0, pwrite(nth, text, sprintf(text, "%d", n), 0));
-			RUN(fd, steps);
+			if (ioctl(fd, SF_RUN(ARRAY_SIZE(steps)), steps) || steps[WORDS + 1].result)
+				break;
 			ASSERT_LT(0, pread(nth, text, sizeof(text), 0));
 			ASSERT_EQ('0', text[0]);
 
+			counted = read_number(_metadata, SYSCTL "refused") - counted;
 			for (i = 0; i < ARRAY_SIZE(steps); i++)
 				failed += steps[i].result == -EFAULT;
 			if (!steps[WORDS].result && !steps[WORDS + 2].result)
 				EXPECT_TRUE(all(seen, SIZE, 'a'));
-			EXPECT_EQ(counted + failed, read_number(_metadata, SYSCTL "refused"));
+			EXPECT_EQ(counted, failed);
 			failures[atomic] += failed;
 		}
-		last = n - 1;
+		/* Two pages of ranges and three of bytes */
+		EXPECT_LT(5, n);
 	}
-	EXPECT_EQ(5, failures[0]);
+	/* Not each costs a fetch: the window of a digest can stand in for a page. */
+	EXPECT_LE(3, failures[0]);
 	/* An atomic fetch gets its memory when the loop around it sleeps. */
 	EXPECT_EQ(0, failures[1]);
 }
