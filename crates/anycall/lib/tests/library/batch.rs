@@ -259,11 +259,13 @@ fn costs(engine: Engine) {
 
 #[test]
 fn io_uring_ends_with_a_later_seccomp_filter() {
-    if !limen_test::has_uring() {
-        limen_test::skip!("there is no io_uring");
-    }
-    let check = || {
-        let mut batch = Batch::new(Engine::Uring).unwrap();
+    let engines = || Vec::from_iter(limen_test::has_uring().then_some(Engine::Uring));
+    crate::support::run_alone(engines, under_a_later_filter);
+}
+
+fn under_a_later_filter(engine: Engine) {
+    let check = move || {
+        let mut batch = Batch::new(engine).unwrap();
         let mut allow = libc::sock_filter {
             code: (libc::BPF_RET | libc::BPF_K).try_into().unwrap(),
             jt: 0,

@@ -41,15 +41,7 @@ pub fn run_alone(engines: fn() -> Vec<Engine>, check: fn(Engine)) {
         println!("engine {engine}");
         let before = descriptors(true);
         check(engine);
-        // Another thread's libc may have a file open for a moment. A leak stays.
-        let leaked = || -> Vec<_> {
-            let open = descriptors(true).into_iter();
-            open.filter(|fd| !before.contains(fd)).collect()
-        };
-        if !leaked().is_empty() {
-            thread::sleep(Duration::from_secs(1));
-        }
-        assert_eq!(leaked(), [0; 0]);
+        assert_eq!(descriptors(true), before);
     }
 }
 
