@@ -223,14 +223,15 @@ pub(crate) enum Op {
 pub(crate) fn decode(code: &[Insn], functions: usize) -> Result<Vec<Op>, usize> {
     // A function that ends by throwing hides the start of the next.
     let is_far_call = |insn: &Insn| (insn.code, insn.registers >> 4, insn.off) == (0x85, 1, 0);
+    let starts: Vec<_> = function_starts(code).collect();
     match code.iter().position(is_far_call) {
-        Some(at) if function_starts(code).count() != functions => return Err(at),
+        Some(at) if starts.len() != functions => return Err(at),
         _ => {}
     }
     let mut ops = Vec::with_capacity(code.len());
     while ops.len() < code.len() {
         let at = ops.len();
-        ops.push(decode_one(code, at).ok_or(at)?);
+        ops.push(decode_one(code, &starts, at).ok_or(at)?);
         if code[at].code == 0x18 {
             ops.push(Op::Continued);
         }
@@ -256,7 +257,7 @@ fn function_starts(program: &[Insn]) -> impl Iterator<Item = usize> {
     })
 }
 
-fn decode_one(program: &[Insn], at: usize) -> Option<Op> {
+fn decode_one(program: &[Insn], starts: &[usize], at: usize) -> Option<Op> {
     let Insn {
         code,
         registers,
@@ -319,7 +320,7 @@ fn decode_one(program: &[Insn], at: usize) -> Option<Op> {
         0x85 if src == 1 => Op::Call {
             to: match off {
                 // The dump gives 0 for a distance that does not fit.
-                0 => function_starts(program).nth(imm.try_into().ok()?)?,
+                0 => *starts.get(usize::try_from(imm).ok()?)?,
                 _ => target(off.into())?,
             },
             function: imm.try_into().ok()?,
@@ -409,7 +410,8 @@ fn decode_one(program: &[Insn], at: usize) -> Option<Op> {
 
 /// Shows translated code, one numbered instruction a line.
 pub fn listing(code: &[Insn]) -> String {
-    let line = |(at, insn): (usize, &Insn)| match decode_one(code, at) {
+    let starts: Vec<_> = function_starts(code).collect();
+    let line = |(at, insn): (usize, &Insn)| match decode_one(code, &starts, at) {
         Some(Op::Barrier) => format!("{at:5}: barrier {:#x} for {}\n", insn.off, insn.imm),
         Some(op) => format!("{at:5}: {op}\n"),
         None if insn.code == 0 => String::new(),
