@@ -4,6 +4,7 @@ use crate::machine::Machine;
 use crate::program::MapKind;
 use crate::report::{Fault, Stop};
 use crate::signatures::Helper;
+use crate::stack::Span;
 use crate::value::{Object, Tag, Value};
 
 const EAGAIN: i64 = 11;
@@ -147,6 +148,23 @@ impl Machine<'_> {
         Ok(())
     }
 
+    /// A helper that fails may leave its buffer as it is. The verifier counts it as written all
+    /// the same, so what it holds are numbers from here on.
+    pub fn leave(&mut self, buffer: Option<Buffer>) -> Result<(), Stop> {
+        let Some(Buffer {
+            object: Object::Frame(frame),
+            start,
+            size,
+        }) = buffer
+        else {
+            return Ok(());
+        };
+        self.fill(buffer, |machine, done| {
+            let (start, size) = (start + done, (size - done).min(8));
+            machine.stack.load(Span { frame, start, size }).bits
+        })
+    }
+
     /// Something that a helper makes up, which differs from call to call.
     fn made_up(&self, which: usize) -> u64 {
         let unknown = self.heap.unknown.as_ref();
@@ -260,6 +278,7 @@ impl Machine<'_> {
         };
         let source = self.locate(Object::Packet, from.into(), size.into()).ok();
         if source.is_none() && !clears {
+            self.leave(Some(to))?;
             return Ok(Value::signed(-EINVAL));
         }
         self.fill(Some(to), |machine, done| {

@@ -127,6 +127,7 @@ impl Machine<'_> {
         let (size, offset) = (self.scalar(2)?, self.scalar(4)?);
         let to = self.buffer(1, size)?;
         let Some(from) = self.part(3, offset, size)? else {
+            self.leave(to)?;
             return Ok(Value::signed(-E2BIG));
         };
         self.cpu.registers[5] = from;

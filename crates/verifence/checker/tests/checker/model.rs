@@ -339,6 +339,26 @@ fn a_dynptr_is_stored_and_its_bounds_are_a_branch() {
 }
 
 #[test]
+fn a_helper_that_fails_counts_as_writing_its_buffer() {
+    let dynptr = "r1 = r7; r2 = 32; r3 = 0; r4 = r10; r4 += -32; call dynptr_from_mem; barrier
+        r1 = r10; r1 += -8; r2 = 8; r3 = r10; r3 += -32; r4 = 99; r5 = 0; call dynptr_read";
+    let packet = "r1 = r6; r2 = 9999; r3 = r10; r3 += -8; r4 = 8; call xdp_load_bytes";
+    for fail in [dynptr, packet] {
+        needs_barrier(
+            Fault::StaleUnwritten,
+            &format!("{fail}; @ r2 = u64[r10-8]; r2 += 1"),
+        );
+        let kept = format!("u64[r10-8] = 7; {fail}; barrier; r0 = u64[r10-8]; exit");
+        let report = check(
+            &program(&kept, false),
+            &[Input::default()],
+            Bounds::default(),
+        );
+        assert_eq!(report.unwrap().returned, [Some(7)]);
+    }
+}
+
+#[test]
 fn speculation_goes_on_through_a_tail_call() {
     // Only the second run finds the mark that the first leaves.
     let body = "r2 = u64[r7+16]; if r2 == 0 goto first; barrier; r0 = 9; exit
