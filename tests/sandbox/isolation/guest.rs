@@ -80,7 +80,7 @@ impl Remote {
     }
 
     /// The system call that a request stands for.
-    fn call(&mut self, op: Op, handle: u32, args: [u64; 6], inputs: [&[u8]; 2]) -> i64 {
+    fn call(&mut self, op: Op, handle: u32, args: [u64; 6], inputs: [&[u8]; 2]) -> Option<i64> {
         let descriptor = |handle: u64| {
             Value(if handle == u64::from(CWD) {
                 word(AT_FDCWD)
@@ -138,7 +138,7 @@ impl Remote {
             Op::Receive => (SYS_recvfrom, vec![fd, out, a, b, zero, zero]),
             _ => unreachable!("{op:?}"),
         };
-        self.syscall(number, &args).expect("the program has ended")
+        self.syscall(number, &args)
     }
 }
 
@@ -225,7 +225,7 @@ impl Guest {
                 let args = std::array::from_fn(|index| args.get(index).copied().unwrap_or(0));
                 let result = remote.call(op, handle, args, inputs);
                 self.out = remote.data[limen_protocol::size(OUT)..].into();
-                result
+                result.unwrap_or_else(|| panic!("ended at {op:?}: {}", self.running.finish()))
             }
             Driver::Forged(forger) => {
                 let buffer = forger.region.slot(0);

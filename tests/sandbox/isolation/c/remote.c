@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /* Makes the raw system calls that arrive on stdin, a socket, and answers there. */
+#include <err.h>
 #include <sys/socket.h>
 
 static struct {
@@ -30,13 +31,17 @@ static long make(long site, long number, const long *args)
 
 int main(void)
 {
-	while (recv(0, &call, sizeof(call), MSG_WAITALL) == sizeof(call)) {
+	long got;
+
+	while ((got = recv(0, &call, sizeof(call), MSG_WAITALL)) == sizeof(call)) {
 		for (int i = 0; i < 6; i++)
 			if (call.pointers >> i & 1)
 				call.args[i] += (long)call.data;
 		call.number = make(call.site ?: (long)own_site, call.number, call.args);
 		if (send(0, &call, sizeof(call), 0) != sizeof(call))
-			return 1;
+			err(1, "send");
 	}
+	if (got)
+		err(1, "recv gives %ld", got);
 	return 0;
 }
