@@ -118,39 +118,9 @@ impl Run for Command {
     }
 
     fn killed_for(&mut self, calls: &[i64]) -> &mut Self {
-        let insn = |code: u32, k, jf| libc::sock_filter {
-            code: code.try_into().unwrap(),
-            jt: 0,
-            jf,
-            k,
-        };
-        let mut filter = vec![insn(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
-        for &call in calls {
-            filter.push(insn(
-                libc::BPF_JMP | libc::BPF_JEQ,
-                call.try_into().unwrap(),
-                1,
-            ));
-            filter.push(insn(libc::BPF_RET, libc::SECCOMP_RET_KILL_PROCESS, 0));
-        }
-        filter.push(insn(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0));
-        let len = filter.len().try_into().unwrap();
-        // SAFETY: the closure allocates nothing, and owns the filter that it points to.
-        unsafe {
-            self.pre_exec(move || {
-                let filter = filter.as_mut_ptr();
-                let program = libc::sock_fprog { len, filter };
-                check(libc::prctl(
-                    libc::PR_SET_NO_NEW_PRIVS,
-                    1_u64,
-                    0_u64,
-                    0_u64,
-                    0_u64,
-                ))?;
-                let mode = u64::from(libc::SECCOMP_MODE_FILTER);
-                check(libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program))
-            })
-        }
+        let filter = limen_test::seccomp::Filter::killing(calls);
+        // SAFETY: the closure allocates nothing.
+        unsafe { self.pre_exec(move || filter.install()) }
     }
 
     fn fed(&mut self, input: &[u8]) -> Output {

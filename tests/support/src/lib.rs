@@ -5,6 +5,7 @@ pub mod compile;
 pub mod place;
 pub mod role;
 pub mod running;
+pub mod seccomp;
 pub mod shell;
 pub mod skip;
 

@@ -266,28 +266,7 @@ fn io_uring_ends_with_a_later_seccomp_filter() {
 fn under_a_later_filter(engine: Engine) {
     let check = move || {
         let mut batch = Batch::new(engine).unwrap();
-        let mut allow = libc::sock_filter {
-            code: (libc::BPF_RET | libc::BPF_K).try_into().unwrap(),
-            jt: 0,
-            jf: 0,
-            k: libc::SECCOMP_RET_ALLOW,
-        };
-        let program = libc::sock_fprog {
-            len: 1,
-            filter: &raw mut allow,
-        };
-        let mode = u64::from(libc::SECCOMP_MODE_FILTER);
-        // SAFETY: the kernel only reads the program. The filter is for this thread alone.
-        unsafe {
-            assert_eq!(
-                libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_u64, 0_u64, 0_u64, 0_u64),
-                0
-            );
-            assert_eq!(
-                libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program),
-                0
-            );
-        }
+        limen_test::seccomp::Filter::killing(&[]).install().unwrap();
         Mix::new(50).check(&mut batch);
         assert_eq!(batch.stats().engine(), Engine::Native);
     };
