@@ -13,8 +13,20 @@ pub const OWN_FAILURE: usize = 125;
 
 limen_protocol::entry_point!(start::start);
 
+// Which of these the compiler calls depends on its version.
 global_asm!(
-    ".globl memcpy, memset, memcmp, bcmp, strlen, rust_eh_personality",
+    ".globl memcpy, memmove, memset, memcmp, bcmp, strlen, rust_eh_personality",
+    // Forwards is right unless the target starts inside the source.
+    "memmove:",
+    "    mov rax, rdi",
+    "    sub rax, rsi",
+    "    cmp rax, rdx",
+    "    jae 3f",
+    "2:  mov al, [rsi + rdx - 1]",
+    "    mov [rdi + rdx - 1], al",
+    "    dec rdx",
+    "    jnz 2b",
+    "3:",
     "memcpy:",
     "    mov rax, rdi",
     "    mov rcx, rdx",
