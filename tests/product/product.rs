@@ -127,6 +127,7 @@ fn bench_has_every_experiment_and_says_what_each_figure_is() {
         ),
         ("auto-find-10", &["twin"], "guest instructions"),
         ("preloaded-first-call", &["extra"], "guest instructions"),
+        ("preload-limen_transfer", &["anycall"], "guest instructions"),
         ("seccomp-getpid", &["anycall"], "guest instructions a call"),
         ("audit-search", &["anycall"], "guest instructions a file"),
         (

@@ -114,6 +114,12 @@ fn as_ordinary_user(report: &mut Report, files: usize) -> Result<()> {
     let extra = (0..clock.rounds()).map(|_| first_call());
     let extra = extra.collect::<Result<Vec<_>>>()?;
     report.add("preloaded-first-call", "extra", clock.unit(), &extra);
+    for routine in limen_load::own_routines()? {
+        let loads = (0..clock.rounds()).map(|_| time(|| limen_load::load(&routine).map(drop)));
+        let loads = loads.collect::<Result<Vec<_>>>()?;
+        let name = format!("preload-{}", routine.name());
+        report.add(&name, "anycall", clock.unit(), &loads);
+    }
     cost(ROOT, &["load", "--unload"], "").map(drop)
 }
 
