@@ -1,4 +1,4 @@
-//! Links libbpf's libelf and zlib statically where their archives are installed, so that
+//! Links libbpf's libelf and zlib statically where their archives can be linked, so that
 //! `limen` starts on a machine that has only libc.
 
 use std::path::{Path, PathBuf};
@@ -26,6 +26,13 @@ fn archives() -> Option<Vec<String>> {
     names.chain(["z"]).map(archive).collect()
 }
 
+/// Debian 13's libelf.a calls functions that no archive has.
+fn is_complete(script: &Path) -> bool {
+    let mut link = Command::new("cc");
+    link.args(["-nostartfiles", "-Wl,-u,elf_begin", "-o"]);
+    output(link.arg(script.with_extension("out")).arg(script)).is_some()
+}
+
 fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
     let (Some(archives), Some(out)) = (archives(), env::var_os("OUT_DIR").map(PathBuf::from))
@@ -36,6 +43,8 @@ fn main() -> io::Result<()> {
     for name in ["libelf.a", "libz.a"] {
         fs::write(out.join(name), format!("GROUP({})\n", archives.join(" ")))?;
     }
-    println!("cargo::rustc-link-search=native={}", out.display());
+    if is_complete(&out.join("libelf.a")) {
+        println!("cargo::rustc-link-search=native={}", out.display());
+    }
     Ok(())
 }
