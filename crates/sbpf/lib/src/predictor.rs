@@ -76,10 +76,12 @@ impl Predictor {
     pub(crate) fn on_map(map: Fd, access: Access) -> Result<Self> {
         let region = Region::new(map, None, Shape::of(LAYOUT)?, access, Loaded::built_in())?;
         let region = Arc::new(region);
-        // SAFETY: the programs are constants of this library, which the verifier accepts for these
-        // two sizes whenever a model is made.
-        let own =
-            |name| unsafe { Program::own(&region, &Code::from_elf(OBJECT, name)?, QUERY_SIZE) };
+        let own = |name| {
+            let code = Code::from_elf(OBJECT, name)?;
+            // SAFETY: the programs are constants of this library, which the verifier accepts for
+            // these two sizes whenever a model is made.
+            unsafe { Program::own(&region, &code, QUERY_SIZE) }
+        };
         Ok(Self {
             predict: own("predict")?,
             update: own("update")?,
