@@ -79,19 +79,7 @@ test: all lint host-test guest-test
 test-full: test kernel-debug $(if $(LTP),ltp)
 	$(if $(LTP),,@echo 'skipped: the Linux Test Project; name its checkout with LTP=DIR')
 	scripts/setup.sh full
-	tools/scripts/guest-test.sh --debug $(if $(T),'$(T)')
-	tools/scripts/soak.sh 60
-	tools/scripts/other-kernels.sh
-	LIMEN_TEST_DEBUG=1 $(CARGO_TEST) --workspace --test anycall cc::
-	tree=$$(kernel/kernel.sh tree) && LIMEN_LINUX_TREE=$$tree \
-		$(CARGO_TEST) --workspace --tests -- --ignored full_ --skip guest_
-	SAFEFETCH_TRIES=1000000 kernel/selftest.sh safefetch/patterns
-	kernel/safefetch/upstream.sh
-	tree=$$(kernel/kernel.sh tree) && kernel/safefetch/survey.sh "$$tree"
-	kernel/verifence/upstream.sh
-	rm -rf target/patches && target/release/limen kernel export target/patches
-	kernel/check-export.sh target/patches
-	kernel/check-configs.sh
+	tools/scripts/long-tests.sh
 
 system-test: tools
 	scripts/setup.sh system
