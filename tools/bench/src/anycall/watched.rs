@@ -46,7 +46,7 @@ fn enable_audit() -> Result<()> {
     // SAFETY: the descriptor is new, and nobody else has seen it.
     let mut socket = unsafe { File::from_raw_fd(fd) };
     // A netlink header, and the first two fields of `struct audit_status`.
-    let kind = AUDIT_SET | u32::try_from(libc::NLM_F_REQUEST)? << u16::BITS;
+    let kind = AUDIT_SET | (u32::try_from(libc::NLM_F_REQUEST)? << u16::BITS);
     let mut words = [0, kind, 0, 0, AUDIT_STATUS_ENABLED, 1];
     words[0] = size_of_val(&words).try_into()?;
     Ok(socket.write_all(words.map(u32::to_le_bytes).as_flattened())?)

@@ -149,8 +149,8 @@ impl UserRingbuf {
         attr[10] = address(functions.as_ptr());
         attr[11] = 2;
         // SAFETY: BPF_PROG_LOAD gets a C string, and two arrays with their counts.
-        let program =
-            unsafe { create(command::PROG_LOAD, &mut attr) }.context("cannot load the baseline")?;
+        let program = unsafe { create(command::PROG_LOAD, &mut attr) };
+        let program = program.context("cannot load the baseline")?;
         Ok(Self {
             consumer: Mapped::new(map.as_raw_fd(), 0, PAGE, false)?,
             producer: Mapped::new(map.as_raw_fd(), PAGE.try_into()?, PAGE + 2 * capacity, true)?,
