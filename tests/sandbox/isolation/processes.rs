@@ -80,6 +80,17 @@ fn a_killed_delegate_takes_the_sandbox_along() {
     assert!(site.is_cleaned_up());
 }
 
+/// The keeper tells Limen's own processes by their names, and may look before `execve` has ended.
+#[test]
+fn the_sandbox_drops_the_zygotes_name_before_it_executes() {
+    let site = Site::new();
+    let mut strace = site.command("strace");
+    strace.args(["-f", "--decode-pids=comm", "--trace=execveat", LIMEN]);
+    run(strace.args(["run", "--delegate-all", "--", "true"]))
+        .exits(0)
+        .complains(&["<limen-sandbox>] execveat("]);
+}
+
 #[test]
 fn the_sandbox_starts_with_nothing() {
     let site = Site::new();

@@ -246,6 +246,9 @@ impl Launch {
 impl Handover<'_> {
     fn execute(&mut self) -> Result<Infallible, (&'static str, Errno)> {
         let step = |name| move |error| (name, error);
+        // `execve` lets the zygote go on before it renames us. Under the zygote's name we would be
+        // none of the run's processes, and get no delegate.
+        rustix::thread::set_name(c"limen-sandbox").map_err(step("change its name"))?;
         process::set_parent_process_death_signal(Some(process::Signal::KILL))
             .map_err(step("tie its life to the keeper's"))?;
         if let Some(count) = self.launch.limits.descriptors {
