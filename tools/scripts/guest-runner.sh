@@ -14,4 +14,5 @@ mapfile -t tests < <(sed -n 's/: test$//p' <<<"$listing" | grep -F -e "$filter")
 
 printf '%s\n' "${tests[@]}" >>"$matches"
 echo "guest-test: booting for ${binary##*/}" >&2
-exec "$@" -- "$binary" --ignored --exact "${tests[@]}" </dev/null
+# We make the guest, so any skip there that is not expected is a failure.
+exec "$@" -- env CI=true "$(dirname "$0")/test-runner.sh" "$binary" --ignored --exact "${tests[@]}" </dev/null

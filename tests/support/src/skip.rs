@@ -1,7 +1,7 @@
 //! Saying that a test, or a part of one, cannot run on this machine.
 //!
-//! `tools/scripts/test-runner.sh` shows and counts these. Without that runner, as in a guest,
-//! nothing would report a skip, so it is a failure.
+//! `tools/scripts/test-runner.sh` shows and counts these. Without that runner nothing would
+//! report a skip, so it is a failure.
 
 use std::fmt::Display;
 use std::fs::OpenOptions;

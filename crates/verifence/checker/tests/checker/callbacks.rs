@@ -80,7 +80,12 @@ fn guest_a_return_to_code_that_was_removed() {
             check: if r1 == 0 goto back; r1 = 0; kfunc bpf_throw
             back: r0 = 4242; exit"
         ));
-        let loaded = must(Subject::new(Kind::Xdp, &text).load(Loader::Flag));
+        let loaded = match Subject::new(Kind::Xdp, &text).load(Loader::Flag) {
+            Err(log) if log.contains("JIT does not support calling kfunc bpf_throw") => {
+                limen_test::skip!("BPF exceptions need the ORC unwinder")
+            }
+            result => must(result),
+        };
         let after = position(&loaded.program.code, "r0 = 4242") + 1;
         let next = loaded.program.code[after].code;
         assert!(
