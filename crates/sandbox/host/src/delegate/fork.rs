@@ -135,8 +135,11 @@ impl Seed {
             .map_or_else(|| channel::sender(&self.channel), Ok)
             .and_then(|sandbox| {
                 let inbox = Inbox::new(sandbox)?;
-                rpc::call(Method::Serves, &[word(sandbox), std::process::id().into()])?;
-                Ok((sandbox, inbox))
+                match rpc::call(Method::Serves, &[word(sandbox), std::process::id().into()]) {
+                    // The keeper gives the same answer if it cannot read /proc.
+                    Err(Errno::SRCH) if !sys::has_ended(&inbox.sandbox) => Err(Errno::IO),
+                    answer => answer.map(|_| (sandbox, inbox)),
+                }
             });
         // The sandbox has ended meanwhile, or has a delegate already.
         let Ok((sandbox, inbox)) = found else {
@@ -153,7 +156,11 @@ impl Seed {
             .unwrap_or_else(|error| {
                 // A sandbox that was killed meanwhile closes its channel before it is a zombie.
                 let has_failed = error.downcast_ref() != Some(&Errno::PIPE)
-                    && Status::of(sandbox).is_some_and(|it| it.state != b'Z');
+                    && match Status::of(sandbox) {
+                        Some(status) => status.state != b'Z',
+                        // We may only lack a descriptor to read it with.
+                        None => rpc::call(Method::Signal, &[0]).is_ok(),
+                    };
                 if has_failed {
                     say(format_args!("cannot set a delegate up: {error:#}"));
                     _ = rpc::call(Method::Signal, &[word(libc::SIGKILL)]);
