@@ -14,5 +14,8 @@ mapfile -t tests < <(sed -n 's/: test$//p' <<<"$listing" | grep -F -e "$filter")
 
 printf '%s\n' "${tests[@]}" >>"$matches"
 echo "guest-test: booting for ${binary##*/}" >&2
+# Of a checkout under /tmp, the guest sees only its working directory.
+package=$PWD
+cd "$(dirname "$0")/../.."
 # We make the guest, so any skip there that is not expected is a failure.
-exec "$@" -- env CI=true "$(dirname "$0")/test-runner.sh" "$binary" --ignored --exact "${tests[@]}" </dev/null
+exec "$@" -- env -C "$package" CI=true "$PWD/tools/scripts/test-runner.sh" "$binary" --ignored --exact "${tests[@]}" </dev/null

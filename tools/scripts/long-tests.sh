@@ -2,7 +2,7 @@
 # Run the steps that `make test-full` adds to `make test`, or those that are named.
 # Both kernels and the tests must be built already.
 #
-# usage: long-tests.sh [STEP]...
+# usage: [T=FILTER] long-tests.sh [STEP]...    (FILTER picks among the debug kernel's guest tests)
 #
 # An emulated guest keeps only one core busy, so two steps run at a time. A step's output is shown
 # when it ends, and grows in target/long-tests/STEP.log until then. A failure stops no other step.
@@ -10,7 +10,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 # The longest come first, so that both cores finish together.
-readonly steps=(debug ignored export debug-cc other-kernels verifence-upstream safefetch-upstream soak races survey configs)
+readonly steps=(debug ignored export debug-cc verifence-upstream other-kernels soak safefetch-upstream races survey configs)
 readonly out=target/long-tests
 
 # A shell starts background jobs with these signals ignored, and tests send them.
@@ -20,7 +20,7 @@ step() {
 	local tree
 	tree=$(kernel/kernel.sh tree)
 	case $1 in
-	debug) tools/scripts/guest-test.sh --debug ;;
+	debug) tools/scripts/guest-test.sh --debug ${T:+"$T"} ;;
 	ignored) LIMEN_LINUX_TREE=$tree cargo_test --tests --no-fail-fast -- --ignored full_ --skip guest_ ;;
 	export)
 		rm -rf target/patches
@@ -29,12 +29,14 @@ step() {
 		;;
 	debug-cc) LIMEN_TEST_DEBUG=1 cargo_test --test anycall cc:: ;;
 	other-kernels) tools/scripts/other-kernels.sh ;;
-	verifence-upstream) kernel/verifence/upstream.sh ;;
-	safefetch-upstream) kernel/safefetch/upstream.sh ;;
+	# Each of these starts several guests, so they take turns.
+	verifence-upstream) flock $out kernel/verifence/upstream.sh ;;
+	safefetch-upstream) flock $out kernel/safefetch/upstream.sh ;;
 	soak) tools/scripts/soak.sh 60 ;;
 	races) SAFEFETCH_TRIES=1000000 kernel/selftest.sh safefetch/patterns ;;
 	survey) kernel/safefetch/survey.sh "$tree" ;;
 	configs) kernel/check-configs.sh ;;
+	*) return 2 ;;
 	esac
 }
 

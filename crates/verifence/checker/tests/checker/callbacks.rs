@@ -82,7 +82,8 @@ fn guest_a_return_to_code_that_was_removed() {
         ));
         let loaded = match Subject::new(Kind::Xdp, &text).load(Loader::Flag) {
             Err(log) if log.contains("JIT does not support calling kfunc bpf_throw") => {
-                limen_test::skip!("BPF exceptions need the ORC unwinder")
+                let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+                limen_test::skip!("BPF exceptions need the ORC unwinder, on {kernel}")
             }
             result => must(result),
         };
