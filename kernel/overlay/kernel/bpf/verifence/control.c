@@ -42,7 +42,8 @@ static int check_exemption(struct bpf_verifier_env *env, u32 prog_flags)
 	}
 	/* Some types of program are defended whoever loads them. */
 	if (prog_flags & BPF_F_VERIFENCE || !env->bypass_spec_v1) {
-		bpf_verifier_log_write(env, "BPF_F_NO_VERIFENCE on a program that must be defended\n");
+		bpf_verifier_log_write(env,
+				       "BPF_F_NO_VERIFENCE on a program that must be defended\n");
 		return -EINVAL;
 	}
 	return 0;

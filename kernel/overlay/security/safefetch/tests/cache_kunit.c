@@ -37,7 +37,8 @@ static const struct shape shapes[] = {
 	{ "few bytes",		12,	60,	ARENA,	2048,	15, 24 },
 	{ "few ranges",		6,	500,	ARENA,	24,	15, 8 },
 	{ "digests",		12,	60,	ARENA,	2048,	15, .digests = true },
-	{ "constant digests",	12,	60,	ARENA,	2048,	15, .digests = true, .constant = true },
+	{ "constant digests",	12,	60,	ARENA,	2048,	15, .digests = true,
+	  .constant = true },
 };
 
 KUNIT_ARRAY_PARAM_DESC(shapes, shapes, name);

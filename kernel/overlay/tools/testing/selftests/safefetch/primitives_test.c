@@ -155,7 +155,8 @@ TEST(short_copies_of_each_size)
 		for (later = 0; later < 2; later++) {
 			char *src = end - size;
 			struct sf_step steps[] = {
-				STEP(SF_COPY, buf, later, NULL), STEP(SF_COPY, src, size + 1, seen[0]),
+				STEP(SF_COPY, buf, later, NULL),
+				STEP(SF_COPY, src, size + 1, seen[0]),
 				FILL(src, size, 'b'), STEP(SF_COPY, src, size, seen[1]),
 			};
 
@@ -171,7 +172,7 @@ TEST(short_copies_of_each_size)
 	}
 }
 
-/* The source is the page that is being written, so a byte that was read twice would have changed. */
+/* The source is the page being written, so a byte that was read twice would have changed. */
 TEST(write_from_just_above_the_target)
 {
 	int fd = memfd_create("overlap", 0), size, shift, at;
