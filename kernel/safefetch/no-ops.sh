@@ -9,8 +9,9 @@
 set -euo pipefail
 export LC_ALL=C
 
-fields=$(pahole -C task_struct "${1:?usage: no-ops.sh OBJECT...}" |
-	awk '/ safefetch(_state)?;/ { printf "%s0x%x", n++ ? "|" : "", $(NF - 2) }')
+# With --class_name, pahole 1.30 prints the class and then fails.
+fields=$(pahole -F dwarf "${1:?usage: no-ops.sh OBJECT...}" | sed -n '/^struct task_struct {/,/^}/p' |
+	awk '/ safefetch(_state)?;/ { printf "%s0x%x", n++ ? "|" : "", $(NF - 2) } END { exit n != 2 }')
 
 for object; do
 	{
