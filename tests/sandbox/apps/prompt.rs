@@ -81,6 +81,9 @@ fn python_edits_lines_and_is_interrupted() {
         python.finish().exits(0);
         assert!(site.read(".python_history").contains("6 * 9\n"));
         // The terminal's echo of it races with Python's answer.
-        screen.replace("^C", "")
+        let screen = screen.replace("^C", "");
+        // Python 3.13 underlines the expression that happened to run then.
+        let underlines = |line: &str| line.trim_start().starts_with(['~', '^']);
+        Vec::from_iter(screen.split('\n').filter(|line| !underlines(line))).join("\n")
     });
 }
