@@ -5,18 +5,18 @@ use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::atomic::Ordering::Relaxed;
 
 use limen_protocol::call::CWD;
 use limen_protocol::request::Op;
 use limen_test::place::ios;
 use limen_test::running::{Running, eventually, run, timeout};
-use rustix::process::{Pid, Signal, geteuid, kill_process};
+use rustix::process::{Pid, Signal, geteuid, kill_process, kill_process_group};
 
 use crate::forger::{self, Forger};
 use crate::guest::{each_guest, word};
-use crate::site::{LIMEN, Site, family, program, status};
+use crate::site::{LIMEN, Site, children, family, program, status};
 
 fn idle(site: &Site) -> Command {
     let mut command = forger::command(site, &["--rw", "rw", "--"]);
@@ -134,7 +134,7 @@ fn a_signal_reaches_the_program_once_whether_it_is_for_the_supervisor_or_the_job
     running.says("up");
     kill_process(family(running.pid()).0, Signal::USR2).unwrap();
     for _ in 0..5 {
-        rustix::process::kill_process_group(running.pid(), Signal::USR1).unwrap();
+        kill_process_group(running.pid(), Signal::USR1).unwrap();
         running.says("usr1");
         running.signal(Signal::USR2);
         running.says("usr2");
@@ -161,6 +161,30 @@ fn a_stop_stops_the_job_until_it_is_continued() {
         forger.call(Op::Stop, 0, &[word(libc::SIGKILL)]),
         -i64::from(libc::EINVAL)
     );
+}
+
+#[test]
+fn a_stop_that_the_keeper_hears_of_late_does_not_outlast_the_next_continue() {
+    let site = Site::new();
+    let mut command = site.run(&["--", "sh", "-c", "echo ready; read word; echo $word"]);
+    let mut running = Running::start(command.stdin(Stdio::piped()));
+    running.says("ready");
+    let (supervisor, keeper) = (running.pid(), children(running.pid())[0]);
+    let has_told = || {
+        let is_taken = || u64::from_str_radix(&status(supervisor, "ShdPnd")?, 16).ok();
+        eventually(|| is_taken().filter(|&pending| pending == 0)).unwrap();
+        reaches(supervisor, 'S');
+    };
+    kill_process(keeper, Signal::STOP).unwrap();
+    reaches(keeper, 'T');
+    running.signal(Signal::TSTP);
+    has_told();
+    kill_process_group(supervisor, Signal::CONT).unwrap();
+    has_told();
+    kill_process(keeper, Signal::CONT).unwrap();
+    reaches(keeper, 'S');
+    running.tell("on\n");
+    assert_eq!(running.finish().exits(0).text(), "on\n");
 }
 
 #[test]

@@ -270,12 +270,17 @@ pub fn is_stop_signal(signal: i32) -> bool {
     (libc::SIGSTOP..=libc::SIGTTOU).contains(&signal)
 }
 
-/// Whether a pidfd's process has ended.
-pub fn has_ended(pidfd: impl AsFd) -> bool {
+/// Whether a read would not wait.
+pub fn is_readable(file: impl AsFd) -> bool {
     poll(
-        &mut [PollFd::new(&pidfd, PollFlags::IN)],
+        &mut [PollFd::new(&file, PollFlags::IN)],
         Some(&Timespec::default()),
     ) == Ok(1)
+}
+
+/// Whether a pidfd's process has ended.
+pub fn has_ended(pidfd: impl AsFd) -> bool {
+    is_readable(pidfd)
 }
 
 /// The next child that has ended, stopped or gone on, with its wait status.

@@ -43,6 +43,8 @@ pub struct Job {
     pub fatal: Option<i32>,
     /// Whoever stands for the program is known to be stopped.
     is_stopped: bool,
+    /// We have sent it a stop, which it may have yet to take.
+    is_stopping: bool,
     looked: Instant,
 }
 
@@ -57,6 +59,7 @@ impl Job {
             ended: None,
             fatal: None,
             is_stopped: false,
+            is_stopping: false,
             looked: Instant::now(),
         }
     }
@@ -100,25 +103,32 @@ impl Job {
         was && rpc::send(&self.zygote_socket, &[word(signal)], &[], &[]).is_ok()
     }
 
-    /// Passes on a signal that the supervisor has got.
-    pub fn forward(&mut self, signal: i32) {
+    /// Passes on a signal that the supervisor has got. `later` are those that it has got since.
+    pub fn forward(&mut self, signal: i32, later: &[u8]) {
         let was_for_group = self.was_for_group(signal);
+        // Linux discards a stop at the next `SIGCONT`. Passed on late, it would outlast that one.
+        let is_continued = || later.iter().any(|&it| i32::from(it) == SIGCONT);
+        let is_stop = sys::is_stop_signal(signal);
+        if is_stop && ((self.is_stopped && self.status.is_none()) || is_continued()) {
+            return;
+        }
         for (pid, group) in self.heads() {
             let has_it = was_for_group && group == self.ids.group;
             // It may have been stopped since, for the supervisor's sake.
-            if !has_it || (signal == SIGCONT && Status::of(pid).is_some_and(|it| it.state == b'T'))
-            {
+            let is_held = || self.is_stopping || Status::of(pid).is_some_and(|it| it.state == b'T');
+            if !has_it || (signal == SIGCONT && is_held()) {
                 sys::kill(pid, signal);
+                self.is_stopping |= is_stop;
             }
         }
         if signal == SIGCONT {
-            self.is_stopped = false;
+            (self.is_stopped, self.is_stopping) = (false, false);
             // A stop of the whole job has reached it, and the program cannot go on without it.
             self.zygote
                 .filter(|&it| Status::of(it).is_some_and(|it| it.state == b'T'))
                 .inspect(|&it| sys::kill(it, SIGCONT));
             self.tell_supervisor(CONTINUED);
-        } else if self.status.is_some() && sys::is_stop_signal(signal) {
+        } else if self.status.is_some() && is_stop {
             self.tell_supervisor(signal.to_le_bytes()[0]);
         }
     }
@@ -130,7 +140,7 @@ impl Job {
         }
         self.looked = Instant::now();
         if Status::of(self.ids.pid).is_some_and(|it| it.state == b'T') {
-            self.is_stopped = true;
+            (self.is_stopped, self.is_stopping) = (true, true);
             self.heads()
                 .into_iter()
                 .for_each(|(pid, _)| sys::kill(pid, SIGSTOP));
@@ -153,6 +163,7 @@ impl Job {
             return;
         }
         if libc::WIFSTOPPED(status) {
+            self.is_stopping = false;
             self.tell_supervisor(libc::WSTOPSIG(status).to_le_bytes()[0]);
         } else if self.is_stopped {
             self.continue_supervisor();

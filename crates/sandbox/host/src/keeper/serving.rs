@@ -146,7 +146,8 @@ impl Keeper {
             _ = epoll::delete(&self.set, &self.job.supervisor);
             return self.abort();
         };
-        for signal in bytes[..len].iter().map(|&byte| byte.into()) {
+        for at in 0..len {
+            let signal = bytes[at].into();
             if signal == i32::from(LIMIT_PASSED) {
                 self.has_passed_limit = true;
                 continue;
@@ -154,7 +155,7 @@ impl Keeper {
             if matches!(signal, SIGHUP | SIGINT | SIGQUIT | SIGTERM) {
                 self.delegates.signal_lingering(SIGTERM);
             }
-            self.job.forward(signal);
+            self.job.forward(signal, &bytes[at + 1..len]);
         }
     }
 
@@ -166,6 +167,13 @@ impl Keeper {
                 Ok(Some((pid, status))) => {
                     if self.job.is_zygotes_failure(pid, status) {
                         self.abort();
+                    }
+                    // What the supervisor said before it stopped belongs to the time before this.
+                    if libc::WIFCONTINUED(status)
+                        && !self.is_aborted
+                        && sys::is_readable(&self.job.supervisor)
+                    {
+                        self.read_supervisor();
                     }
                     self.job.note_change(pid, status);
                 }
