@@ -61,6 +61,8 @@ for object; do
 		section && /^\t+[0-9a-f]+: R_X86_64/ {
 			# A jump out of the section has no target here.
 			delete jumps[last]
+			if ($3 ~ /^__stack_chk_fail/)
+				stops[last]
 			if ($3 ~ /safefetch/)
 				ours[last]
 		}
