@@ -348,14 +348,27 @@ static void drop(void)
 	OK(execlp("id", "id", "-G", NULL));
 }
 
+static void try_to_become_root(void)
+{
+	if (!geteuid()) {
+		OK(setgid(65534));
+		OK(setuid(65534));
+	}
+	FAILS(setuid(0), EPERM);
+	FAILS(setgroups(0, NULL), EPERM);
+	FAILS(setregid(0, 0) & setresgid(0, 0, 0) & setreuid(0, 0) & setresuid(0, 0, 0), EPERM);
+	OK(getresgid((gid_t *)buf, (gid_t *)buf, (gid_t *)buf));
+}
+
+CASE(an_ordinary_user_cannot_become_root)
+{
+	EQ(reap(CHILD(try_to_become_root())), 0);
+}
+
 CASE(dropping_credentials)
 {
 	if (geteuid()) {
 		puts("skipped: only root can change its user");
-		FAILS(setuid(0), EPERM);
-		FAILS(setgroups(0, NULL), EPERM);
-		FAILS(setregid(0, 0) & setresgid(0, 0, 0) & setreuid(0, 0) & setresuid(0, 0, 0), EPERM);
-		OK(getresgid((gid_t *)buf, (gid_t *)buf, (gid_t *)buf));
 		return;
 	}
 	OK(fchmod(create("private", "x"), 0600));

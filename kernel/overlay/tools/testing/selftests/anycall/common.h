@@ -47,6 +47,9 @@ static inline struct bpf_object *open_prog(struct __test_metadata *_metadata, co
 
 	ASSERT_LT(0, readlink("/proc/self/exe", exe, sizeof(exe) - 1));
 	snprintf(path, sizeof(path), "%s/%s.bpf.o", dirname(exe), file);
+	/* Without capabilities, a private home may bar the way to the working directory. */
+	if (faccessat(AT_FDCWD, path, R_OK, AT_EACCESS))
+		snprintf(path, sizeof(path), "%s.bpf.o", file);
 	libbpf_set_print(NULL);
 	obj = bpf_object__open(path);
 	ASSERT_NE(NULL, obj);
