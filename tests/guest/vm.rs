@@ -560,7 +560,10 @@ fn icount_makes_a_nanosecond_one_instruction() {
 
         int main(void)
         {
-            printf("%ld\n", measure(1000001) - measure(1));
+            /* Reading the clock takes longer from a new second until the next tick. */
+            long before = measure(1), loop = measure(1000001), after = measure(1);
+
+            printf("%ld\n", loop - (before < after ? before : after));
         }
     "#;
     let dir = folder_in("/tmp");
