@@ -12,7 +12,10 @@ fn limen(args: &[&str]) -> Output {
 }
 
 fn bench(case: &str) -> Vec<Value> {
-    let output = limen(&["bench", "safefetch", "--json", "--case", case]);
+    results_of(&limen(&["bench", "safefetch", "--json", "--case", case]))
+}
+
+fn results_of(output: &Output) -> Vec<Value> {
     let messages = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{messages}");
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
@@ -44,6 +47,17 @@ fn a_bad_mode_leaves_the_last_good_one_and_fetches_says_that_it_is_off() {
     assert_eq!(output.status.code(), Some(1));
 }
 
+fn assert_copies_nothing(results: &[Value], name: &str) {
+    let mib = f64::from(1 << 20);
+    for (variant, bytes) in [
+        ("on-fetched", mib),
+        ("on-copied", 0.0),
+        ("twice-copied", mib),
+    ] {
+        assert_eq!(figure(results, name, variant)["median"], bytes, "{variant}");
+    }
+}
+
 #[test]
 fn bench_counts_the_bytes_that_zero_copy_saves() {
     let name = "bandwidth/pipe";
@@ -53,18 +67,16 @@ fn bench_counts_the_bytes_that_zero_copy_saves() {
         figure(&results, name, "on-overhead")["unit"],
         "% more guest instructions"
     );
-    let mib = f64::from(1 << 20);
-    for (variant, bytes) in [
-        ("on-fetched", mib),
-        ("on-copied", 0.0),
-        ("twice-copied", mib),
-    ] {
-        assert_eq!(
-            figure(&results, name, variant)["median"],
-            bytes,
-            "{variant}"
-        );
-    }
+    assert_copies_nothing(&results, name);
+}
+
+#[test]
+fn bench_leaves_out_what_other_processes_fetch() {
+    let script = r#"while :; do echo noise >/dev/shm/noise; done &
+        "$0" bench safefetch --json --here --case bandwidth/pipe && kill $!"#;
+    let vm = ["vm", "--timeout", "300", "--icount", "--"];
+    let output = limen(&[&vm[..], &["sh", "-c", script, LIMEN]].concat());
+    assert_copies_nothing(&results_of(&output), "bandwidth/pipe");
 }
 
 #[test]

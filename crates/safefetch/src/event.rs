@@ -12,6 +12,13 @@ pub struct Call {
     nr: i64,
 }
 
+impl Call {
+    pub(crate) const WRITE: Self = Self {
+        compat: false,
+        nr: syscalls::Sysno::write as i64,
+    };
+}
+
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let nr = usize::try_from(self.nr).ok();

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::mem;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use std::process::{self, Child, Command};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use crate::event::Event;
+use crate::event::{Call, Event};
 use crate::profile::Profile;
 
 const MODE: &str = "/proc/sys/kernel/safefetch/mode";
@@ -91,6 +92,7 @@ pub struct Tracer {
     switch: File,
     instance: Instance,
     line: Vec<u8>,
+    /// Whether the event of the write that switched tracing on has been read.
     started: bool,
     profile: Profile,
 }
@@ -130,13 +132,29 @@ impl Tracer {
         })
     }
 
-    /// Starts to trace every task.
+    /// Traces only the main thread, and the threads and processes that it makes from now on.
     ///
     /// # Errors
     ///
     /// tracefs refused.
-    pub fn start(&mut self) -> Result<()> {
-        self.switch.write_all(b"1").context("cannot start tracing")
+    pub fn follow_self(&mut self) -> Result<()> {
+        self.instance
+            .set("set_event_pid", &process::id().to_string())
+    }
+
+    /// Returns what the followed tasks fetched during `work`.
+    ///
+    /// # Errors
+    ///
+    /// `work` failed, or as for [`read`](Self::read).
+    pub fn trace(&mut self, work: impl FnOnce() -> Result<()>) -> Result<Profile> {
+        self.started = false;
+        self.switch
+            .write_all(b"1")
+            .context("cannot start tracing")?;
+        let result = work();
+        self.switch.write_all(b"0").context("cannot stop tracing")?;
+        result.and(self.take_profile())
     }
 
     /// Starts `command`, and traces it and its descendants from its exec on.
@@ -179,13 +197,17 @@ impl Tracer {
     fn take_line(&mut self) -> Result<()> {
         let line = String::from_utf8_lossy(&self.line);
         let line = line.trim_end();
-        // The first event is the write that started the trace. Losses are counted at the end.
-        if self.started && !line.starts_with("CPU:") {
+        // Losses are counted at the end.
+        if !line.starts_with("CPU:") {
             let event = line.parse::<Event>();
-            self.profile
-                .add(event.with_context(|| format!("cannot read the event {line:?}"))?);
+            match event.with_context(|| format!("cannot read the event {line:?}"))? {
+                // The write that started the trace. Another task's call may end before it does.
+                Event::Scope(it) if !self.started && (it.call, it.bytes) == (Call::WRITE, 1) => {
+                    self.started = true;
+                }
+                event => self.profile.add(event),
+            }
         }
-        self.started = true;
         self.line.clear();
         Ok(())
     }
@@ -199,8 +221,12 @@ impl Tracer {
         self.switch.write_all(b"0").context("cannot stop tracing")?;
         // Reading is a system call too, and need not take the slow path.
         self.instance.set("events/safefetch/enable", "0")?;
+        self.take_profile()
+    }
+
+    fn take_profile(&mut self) -> Result<Profile> {
         while self.read()? {}
         self.profile.lost = self.instance.lost()?;
-        Ok(self.profile)
+        Ok(mem::take(&mut self.profile))
     }
 }

@@ -18,8 +18,8 @@ pub struct Meter {
     filter: String,
     group: &'static str,
     measured: bool,
-    /// Whether this is the second pass, which traces and measures no cost.
-    tracing: bool,
+    /// Set in the second pass, which traces and measures no cost.
+    tracer: Option<Tracer>,
     /// The group's scopes.
     memory: Histogram,
     pinned: Histogram,
@@ -48,7 +48,7 @@ impl Meter {
             filter: filter.into(),
             group: "",
             measured: false,
-            tracing: false,
+            tracer: None,
             memory: Histogram::default(),
             pinned: Histogram::default(),
             report,
@@ -57,9 +57,14 @@ impl Meter {
 
     /// Ends the first pass, and says whether there is a second. They are apart because a trace
     /// leaves the kernel work to do later, which would be counted against the next case.
-    pub fn start_tracing(&mut self) -> bool {
-        self.tracing = true;
-        self.mode != "off"
+    pub fn start_tracing(&mut self) -> Result<bool> {
+        if self.mode != "off" {
+            // The cases' peers and servers start later, so they are followed too.
+            self.tracer
+                .insert(Tracer::new(false, 1024)?)
+                .follow_self()?;
+        }
+        Ok(self.tracer.is_some())
     }
 
     pub fn finish(self) -> Result<Report> {
@@ -71,7 +76,11 @@ impl Meter {
     pub fn group(&mut self, name: &'static str, cases: fn(&mut Self) -> Result<()>) -> Result<()> {
         eprintln!(
             "bench: {name}{}",
-            if self.tracing { ", traced" } else { "" }
+            if self.tracer.is_some() {
+                ", traced"
+            } else {
+                ""
+            }
         );
         self.group = name;
         cases(self)?;
@@ -107,7 +116,7 @@ impl Meter {
     }
 
     fn cost(&mut self, case: &str, variant: &str, count: u32, operation: Operation) -> Result<()> {
-        if self.tracing {
+        if self.tracer.is_some() {
             return Ok(());
         }
         // Time needs longer rounds than a count does.
@@ -125,15 +134,11 @@ impl Meter {
 
     fn trace(&mut self, case: &str, variant: &str, operation: Operation) -> Result<()> {
         const COUNT: u32 = 8;
-        if !self.tracing {
+        let Some(tracer) = &mut self.tracer else {
             return Ok(());
-        }
-        // A peer that is already waiting in a call is not traced until its next.
-        let mut tracer = Tracer::new(false, 1024)?;
+        };
         operation()?;
-        tracer.start()?;
-        (0..COUNT).try_for_each(|_| operation())?;
-        let profile = tracer.finish()?;
+        let profile = tracer.trace(|| (0..COUNT).try_for_each(|_| operation()))?;
         ensure!(profile.lost == 0, "the trace overflowed");
 
         let total = profile.total;

@@ -57,10 +57,12 @@ pub fn run_here(filter: &str) -> Result<Report> {
         let mut groups = GROUPS.iter();
         groups.try_for_each(|&(name, cases)| meter.group(name, cases))
     };
-    let mut result = pass(&mut meter);
-    if result.is_ok() && meter.start_tracing() {
-        result = pass(&mut meter);
-    }
+    let result = pass(&mut meter).and_then(|()| {
+        if meter.start_tracing()? {
+            pass(&mut meter)?;
+        }
+        Ok(())
+    });
     env::set_current_dir(home)?;
     result.and_then(|()| meter.finish())
 }
