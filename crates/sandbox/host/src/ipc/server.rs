@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
 
 use limen_ipc::{Answer, Call, Namespace, Request, WOULD_BLOCK};
 use limen_policy::ids::Ids;
@@ -13,14 +14,21 @@ use rustix::net::RecvFlags;
 
 use super::resources::{Notice, Resources};
 use super::{MAX_PACKET, decode_caller, receive, send};
+use crate::sys;
 
 /// The token of the set of watched processes. A connection's token is its calls' ticket.
 const EXITS: u64 = 0;
 
+struct Connection {
+    socket: OwnedFd,
+    /// A pidfd of the process whose calls come on it.
+    caller: Rc<OwnedFd>,
+}
+
 pub struct Server {
     namespace: Namespace<Resources>,
     set: OwnedFd,
-    connections: HashMap<u64, OwnedFd>,
+    connections: HashMap<u64, Connection>,
     accepted: u64,
     buffer: Vec<u8>,
 }
@@ -50,7 +58,7 @@ impl Server {
         })
     }
 
-    pub fn accept(&mut self, socket: OwnedFd) -> Result<()> {
+    pub fn accept(&mut self, socket: OwnedFd, caller: Rc<OwnedFd>) -> Result<()> {
         self.accepted += 1;
         epoll::add(
             &self.set,
@@ -58,7 +66,8 @@ impl Server {
             EventData::new_u64(self.accepted),
             EventFlags::IN,
         )?;
-        self.connections.insert(self.accepted, socket);
+        self.connections
+            .insert(self.accepted, Connection { socket, caller });
         Ok(())
     }
 
@@ -73,8 +82,8 @@ impl Server {
             self.settle();
             if self.read(token).is_err_and(|error| error != Errno::AGAIN) {
                 self.namespace.cancel(token);
-                let socket = self.connections.remove(&token);
-                socket.inspect(|socket| _ = epoll::delete(&self.set, socket));
+                let connection = self.connections.remove(&token);
+                connection.inspect(|it| _ = epoll::delete(&self.set, &it.socket));
             }
         }
         self.settle();
@@ -92,7 +101,7 @@ impl Server {
     }
 
     fn read(&mut self, ticket: u64) -> Result<()> {
-        let Some(socket) = self.connections.get(&ticket) else {
+        let Some(Connection { socket, caller }) = self.connections.get(&ticket) else {
             return Ok(());
         };
         let (packet, descriptors) = receive(socket, &mut self.buffer, RecvFlags::DONTWAIT)?;
@@ -100,6 +109,12 @@ impl Server {
             self.namespace.cancel(ticket);
             return Ok(());
         };
+        // A delegate outlives its process. A late call could take a semaphore or a message that
+        // was given after the death, by one who had waited for that.
+        if sys::has_ended(caller) {
+            self.answer(ticket, Err(limen_ipc::Errno::ESRCH));
+            return Ok(());
+        }
         let (caller, may_wait, data) = decode_caller(rest).ok_or(Errno::INVAL)?;
         let request = Request {
             caller,
@@ -115,7 +130,7 @@ impl Server {
     }
 
     fn answer(&self, ticket: u64, outcome: limen_ipc::Result<Answer<Resources>>) {
-        let Some(socket) = self.connections.get(&ticket) else {
+        let Some(Connection { socket, .. }) = self.connections.get(&ticket) else {
             return;
         };
         let error = |errno: i32| send(socket, &[&(-i64::from(errno)).to_ne_bytes()], &[]);
@@ -132,5 +147,82 @@ impl Server {
             }
             Err(errno) => error(errno.into_raw()),
         };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    use limen_ipc::{Caller, command};
+    use limen_policy::packet;
+    use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+    use super::*;
+    use crate::ipc::encode_caller;
+
+    struct Client(OwnedFd, Caller);
+
+    impl Client {
+        fn new(server: &mut Server, pid: u32) -> Self {
+            let process = Pid::from_raw(pid.try_into().unwrap()).unwrap();
+            let pidfd = pidfd_open(process, PidfdFlags::empty()).unwrap();
+            let (own, theirs) = packet::pair().unwrap();
+            server.accept(theirs, Rc::new(pidfd)).unwrap();
+            let caller = Caller {
+                pid,
+                ..Caller::default()
+            };
+            Self(own, caller)
+        }
+
+        /// The call's result, or `None` if it waits.
+        fn call(&self, server: &mut Server, call: Call, data: &[u8]) -> Option<i64> {
+            let (call, caller) = (call.encode(), encode_caller(&self.1, true));
+            send(&self.0, &[call.as_flattened(), &caller, data], &[]).unwrap();
+            server.serve();
+            let mut answer = [0; 8];
+            receive(&self.0, &mut answer, RecvFlags::DONTWAIT).ok()?;
+            Some(i64::from_ne_bytes(answer))
+        }
+    }
+
+    #[test]
+    fn a_call_that_arrives_after_its_process_has_died_takes_no_semaphore() {
+        let ids = Ids {
+            pid: 0,
+            parent: 0,
+            group: 0,
+            session: 0,
+            keeper: 0,
+            first: 0,
+        };
+        let server = &mut Server::new(ids).unwrap();
+        let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        let [survivor, victim] = [std::process::id(), child.id()].map(|it| Client::new(server, it));
+        let get = Call::SemGet {
+            key: 0,
+            count: 1,
+            flags: 0o600,
+        };
+        let id = survivor.call(server, get, &[]).unwrap().try_into().unwrap();
+        let mut add = |client: &Client, amount: i16| {
+            let sembuf = [0, amount, 0].map(i16::to_ne_bytes);
+            client.call(server, Call::SemOp { id }, sembuf.as_flattened())
+        };
+        assert_eq!(add(&survivor, 1), Some(0));
+        assert_eq!(add(&victim, -1), Some(0));
+
+        child.kill().unwrap();
+        child.wait().unwrap();
+        assert_eq!(add(&survivor, 1), Some(0));
+        assert_eq!(add(&victim, -1), Some((-libc::ESRCH).into()));
+        let value = Call::SemCtl {
+            id,
+            number: 0,
+            command: command::GETVAL,
+            value: 0,
+        };
+        assert_eq!(survivor.call(server, value, &[]), Some(1));
     }
 }

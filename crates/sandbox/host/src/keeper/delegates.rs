@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
+use std::rc::Rc;
 
 use rustix::io::{Errno, Result};
 
@@ -14,7 +15,7 @@ const UNCLAIMED: usize = 16;
 /// The process that a delegate serves.
 pub struct Served {
     pub pid: i32,
-    pidfd: OwnedFd,
+    pub pidfd: Rc<OwnedFd>,
     /// The delegate's own pid.
     delegate: i32,
 }
@@ -78,7 +79,7 @@ impl Delegates {
         let asker = self.all.get_mut(&token).ok_or(Errno::SRCH)?;
         asker.served = Some(Served {
             pid,
-            pidfd,
+            pidfd: Rc::new(pidfd),
             delegate,
         });
         Ok(())

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -265,7 +266,10 @@ impl Keeper {
             }
             Method::Signal => served.as_ref().ok_or(Errno::SRCH)?.signal(int(a))?,
             Method::Passed => self.delegates.has_passed = true,
-            Method::ConnectIpc => self.connect_ipc(asked.fds.pop().ok_or(Errno::MFILE)?)?,
+            Method::ConnectIpc => {
+                let caller = Rc::clone(&served.as_ref().ok_or(Errno::SRCH)?.pidfd);
+                self.connect_ipc(asked.fds.pop().ok_or(Errno::MFILE)?, caller)?;
+            }
             Method::Inspect => {
                 self.run.ids.member(int(a)).ok_or(Errno::SRCH)?;
                 return super::inspection::inspect(int(a), b, asked.words[3]);
@@ -297,7 +301,7 @@ impl Keeper {
         }
     }
 
-    fn connect_ipc(&mut self, socket: OwnedFd) -> Result<()> {
+    fn connect_ipc(&mut self, socket: OwnedFd, caller: Rc<OwnedFd>) -> Result<()> {
         let server = match self.ipc.take() {
             Some(server) => server,
             None => {
@@ -305,7 +309,7 @@ impl Keeper {
                 self.watch(&server, IPC).map(|()| server)?
             }
         };
-        self.ipc.insert(server).accept(socket)
+        self.ipc.insert(server).accept(socket, caller)
     }
 
     /// Adds a process's counters and calls to the run's.

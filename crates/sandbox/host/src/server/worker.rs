@@ -21,10 +21,8 @@ pub fn work(process: &Process) {
                 break fail(Errno::INTR);
             }
             match call.dispatch() {
-                // The signal may have been meant for an earlier call. But the keeper also ends the
-                // IPC calls of a process that has died, and may know of that before we do.
-                Err(Fault::Errno(Errno::INTR))
-                    if call.is_cancellable() && !sys::has_ended(&process.inbox.sandbox) => {}
+                // The signal may have been meant for an earlier call.
+                Err(Fault::Errno(Errno::INTR)) if call.is_cancellable() => {}
                 outcome => break outcome,
             }
         };
