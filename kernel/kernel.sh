@@ -349,8 +349,11 @@ lint() {
 
 	check_patches "$here"/patches/*.patch
 	mapfile -t sources < <(files_in "$here/overlay" | grep '\.[ch]$')
+	# As the patch that adds it: with --file, checkpatch lets long lines and misspellings pass.
 	for file in "${sources[@]}"; do
-		(cd "$here/overlay" && checkpatch "$file" --file "$file") || die "checkpatch found the above in $file"
+		diff -u --label /dev/null --label "b/$file" /dev/null "$here/overlay/$file" >"$scratch/new.patch" || true
+		checkpatch "$file" --no-signoff --ignore FILE_PATH_CHANGES - <"$scratch/new.patch" ||
+			die "checkpatch found the above in $file"
 	done
 
 	# Kbuild skips a sparse that lacks __typeof_unqual__, as Debian's 0.6.4 does.
