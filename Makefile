@@ -13,8 +13,6 @@
 #   make lint | kernel | kernel-debug | clean
 
 CARGO_FLAGS := --release --locked
-# A shell starts background jobs with these signals ignored, and tests send them.
-CARGO_TEST := env --default-signal=INT,QUIT cargo test $(CARGO_FLAGS)
 # Signs SBPF's VM library. It is made if it is missing.
 SBPF_KEY ?= target/sbpf-key.pem
 SOAK ?= 1800
@@ -67,7 +65,7 @@ lint: setup
 	kernel/kernel.sh lint
 
 host-test: all
-	$(CARGO_TEST) --workspace
+	cargo test $(CARGO_FLAGS) --workspace
 
 guest-test: $(GUEST_KERNEL) tools
 	tools/scripts/guest-test.sh $(GUEST_FLAGS) $(if $(T),'$(T)')

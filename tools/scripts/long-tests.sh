@@ -13,8 +13,7 @@ cd "$(dirname "$0")/../.."
 readonly steps=(debug ignored export debug-cc verifence-upstream other-kernels soak safefetch-upstream races survey configs)
 readonly out=target/long-tests
 
-# A shell starts background jobs with these signals ignored, and tests send them.
-cargo_test() { env --default-signal=INT,QUIT cargo test --release --locked --workspace "$@"; }
+cargo_test() { cargo test --release --locked --workspace "$@"; }
 
 step() {
 	local tree

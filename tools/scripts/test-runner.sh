@@ -68,4 +68,5 @@ report() {
 	return "$status"
 }
 
-LIMEN_TEST_SKIPS=$records "$@" | report
+# A shell starts background jobs with these signals ignored, and tests send them.
+LIMEN_TEST_SKIPS=$records env --default-signal=INT,QUIT "$@" | report
