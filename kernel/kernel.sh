@@ -352,7 +352,7 @@ lint() {
 	# As the patch that adds it: with --file, checkpatch lets long lines and misspellings pass.
 	for file in "${sources[@]}"; do
 		diff -u --label /dev/null --label "b/$file" /dev/null "$here/overlay/$file" >"$scratch/new.patch" || true
-		checkpatch "$file" --no-signoff --ignore FILE_PATH_CHANGES - <"$scratch/new.patch" ||
+		(cd "$scratch" && checkpatch "$file" --no-signoff --ignore FILE_PATH_CHANGES,COMMIT_MESSAGE new.patch) ||
 			die "checkpatch found the above in $file"
 	done
 
