@@ -1,6 +1,6 @@
 //! The enclave under the emulator: its exits, and switchless against an exit for each call.
 //!
-//! Counts are what hardware would have, but for the host's own interrupts. Times are not:
+//! Counts are what hardware would have, but that the host's interrupts are emulated. Times are not:
 //! an emulated transition is two signals, and enclave memory costs nothing extra here.
 
 use std::fs::{self, File};
@@ -78,8 +78,8 @@ impl Meter {
         meter.context("cannot read the enclave's counters in /proc")
     }
 
-    /// Delegated calls, exits by EEXIT or by a fault, and timer interrupts.
-    fn read(&self) -> Result<[f64; 3]> {
+    /// Delegated calls, and exits: by EEXIT, by a fault or the host's interrupt, and by our timer.
+    fn read(&self) -> Result<[f64; 4]> {
         let get = |counter: Counter| {
             let (mut word, at) = ([0; 8], self.region + counter.offset() as u64);
             let read = self.memory.read_exact_at(&mut word, at);
@@ -88,7 +88,8 @@ impl Meter {
         };
         Ok([
             get(Counter::Delegated)?,
-            get(Counter::Exits)? + get(Counter::Traps)?,
+            get(Counter::Exits)?,
+            get(Counter::Traps)?,
             get(Counter::Ticks)?,
         ])
     }
@@ -106,13 +107,13 @@ impl Meter {
         Ok(())
     }
 
-    fn since(&self, before: [f64; 3]) -> Result<[f64; 3]> {
+    fn since(&self, before: [f64; 4]) -> Result<[f64; 4]> {
         let now = self.read()?;
-        Ok([0, 1, 2].map(|index| now[index] - before[index]))
+        Ok(std::array::from_fn(|index| now[index] - before[index]))
     }
 }
 
-/// Exits and timer interrupts for a million `fstat` calls in a row, and how many were made.
+/// Exits of each kind for a million `fstat` calls in a row, and how many were made.
 fn steady_calls(setup: &Setup, variant: Variant) -> Result<Vec<f64>> {
     let slice = setup.plan.slice();
     let mut command = setup.command(variant, Cpus::OneSpare, micro::install(setup)?);
@@ -126,10 +127,10 @@ fn steady_calls(setup: &Setup, variant: Variant) -> Result<Vec<f64>> {
     while meter.since(before)?[0] < CALLS && start.elapsed() < enough {
         sleep(5 * slice);
     }
-    let [calls, exits, ticks] = meter.since(before)?;
+    let [calls, exits, traps, ticks] = meter.since(before)?;
     job.terminate();
     let scale = CALLS / calls.max(1.0);
-    Ok(vec![exits * scale, ticks * scale, calls])
+    Ok(vec![exits * scale, traps * scale, ticks * scale, calls])
 }
 
 /// Requests a second, and exits of all kinds for each request, for each of [`REDIS`].
@@ -142,8 +143,8 @@ fn redis(setup: &Setup, variant: Variant) -> Result<Vec<f64>> {
         }
         let (requests, before) = (server.warm_up(&["-t", test])?, meter.read()?);
         let rate = server.load(&["-t", test], requests)?;
-        let [_, exits, ticks] = meter.since(before)?;
-        figures.extend([rate, (exits + ticks) / f64::from(requests)]);
+        let [_, exits, traps, ticks] = meter.since(before)?;
+        figures.extend([rate, (exits + traps + ticks) / f64::from(requests)]);
     }
     server.stop().map(|()| figures)
 }
@@ -184,8 +185,9 @@ pub fn run(setup: &Setup, report: &mut Report) -> Result<()> {
     })?;
     for (index, name, unit) in [
         (0, "enclave-exits", "in a million calls"),
-        (1, "enclave-ticks", "in a million calls"),
-        (2, "enclave-counted", "calls"),
+        (1, "enclave-traps", "in a million calls"),
+        (2, "enclave-ticks", "in a million calls"),
+        (3, "enclave-counted", "calls"),
     ] {
         table
             .column(|round| round[index])
