@@ -80,6 +80,16 @@ fn bench_leaves_out_what_other_processes_fetch() {
 }
 
 #[test]
+fn bench_refuses_to_count_in_a_pid_namespace() {
+    let vm = ["vm", "--timeout", "300", "--icount", "--"];
+    let here = ["bench", "safefetch", "--here", "--case", "bandwidth/pipe"];
+    let output = limen(&[&vm[..], &["unshare", "--pid", "--fork", LIMEN], &here].concat());
+    let error = String::from_utf8_lossy(&output.stderr);
+    assert!(error.contains("the first PID namespace"), "{error}");
+    assert_eq!(output.status.code(), Some(1));
+}
+
+#[test]
 #[ignore = "takes minutes"]
 fn full_bench_has_every_experiment() {
     let results = bench("");

@@ -8,4 +8,4 @@ mod tracer;
 
 pub use event::{Call, Site};
 pub use profile::{DoubleFetch, Histogram, Profile, Totals};
-pub use tracer::{Tracer, mode};
+pub use tracer::{Tracer, mode, remove_abandoned_tracers};

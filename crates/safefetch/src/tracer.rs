@@ -32,19 +32,23 @@ pub fn mode() -> Result<String> {
     }
 }
 
+/// Removes the instances that killed runs have left, which keep every system call on the slow path.
+pub fn remove_abandoned_tracers() {
+    for entry in fs::read_dir(INSTANCES).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let pid = name.to_str().and_then(|name| name.strip_prefix(PREFIX));
+        if pid.is_some_and(|pid| !Path::new("/proc").join(pid).exists()) {
+            // The kernel refuses to remove one whose files are open.
+            let _ = fs::remove_dir(entry.path());
+        }
+    }
+}
+
 struct Instance(PathBuf);
 
 impl Instance {
     fn new() -> Result<Self> {
-        // An instance that a killed run has left keeps every system call on the slow path.
-        // The kernel refuses to remove one whose files are open.
-        for entry in fs::read_dir(INSTANCES).into_iter().flatten().flatten() {
-            let name = entry.file_name();
-            let pid = name.to_str().and_then(|name| name.strip_prefix(PREFIX));
-            if pid.is_some_and(|pid| !Path::new("/proc").join(pid).exists()) {
-                let _ = fs::remove_dir(entry.path());
-            }
-        }
+        remove_abandoned_tracers();
         let dir = Path::new(INSTANCES).join(format!("{PREFIX}{}", process::id()));
         fs::create_dir(&dir).with_context(|| {
             format!("cannot trace, which takes root and a mounted tracefs: {INSTANCES}")
@@ -146,7 +150,7 @@ impl Tracer {
     ///
     /// # Errors
     ///
-    /// `work` failed, or as for [`read`](Self::read).
+    /// `work` failed, the caller is in a PID namespace of its own, or as for [`read`](Self::read).
     pub fn trace(&mut self, work: impl FnOnce() -> Result<()>) -> Result<Profile> {
         self.started = false;
         self.switch
@@ -154,7 +158,12 @@ impl Tracer {
             .context("cannot start tracing")?;
         let result = work();
         self.switch.write_all(b"0").context("cannot stop tracing")?;
-        result.and(self.take_profile())
+        let profile = result.and(self.take_profile())?;
+        ensure!(
+            self.started || profile.lost > 0,
+            "nothing was traced: tracefs knows only the pids of the first PID namespace"
+        );
+        Ok(profile)
     }
 
     /// Starts `command`, and traces it and its descendants from its exec on.

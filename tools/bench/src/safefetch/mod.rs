@@ -49,6 +49,7 @@ pub fn run(limen: &Path, filter: &str) -> Result<Report> {
 /// Measures this kernel, in the mode that it was booted in. This takes root, and changes
 /// SafeFetch's settings for a while.
 pub fn run_here(filter: &str) -> Result<Report> {
+    limen_safefetch::remove_abandoned_tracers();
     let mut meter = Meter::new(Clock::here()?, limen_safefetch::mode()?, filter);
     let dir = tempfile::tempdir_in("/dev/shm").context("cannot make a folder in /dev/shm")?;
     let home = env::current_dir()?;
