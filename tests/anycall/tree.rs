@@ -61,15 +61,19 @@ impl Tree {
     /// folder and one made after it, so that there is something to come back for.
     pub fn chain(&self, name: &str, levels: usize) {
         let mut folder = OwnedFd::from(File::open(&self.0).unwrap());
+        // Other tests start programs meanwhile, and some leave those no descriptor to spare.
+        let open = |folder: &OwnedFd, name: &str, flags| {
+            openat(folder, name, flags | OFlags::CLOEXEC, Mode::RWXU).unwrap()
+        };
         for _ in 0..levels {
             let hit = |name| {
-                let fd = openat(&folder, name, OFlags::CREATE | OFlags::WRONLY, Mode::RWXU);
-                File::from(fd.unwrap()).write_all(MAGIC.as_bytes()).unwrap();
+                let fd = open(&folder, name, OFlags::CREATE | OFlags::WRONLY);
+                File::from(fd).write_all(MAGIC.as_bytes()).unwrap();
             };
             hit("a.hit");
             mkdirat(&folder, name, Mode::RWXU).unwrap();
             hit("z.hit");
-            folder = openat(&folder, name, OFlags::DIRECTORY, Mode::empty()).unwrap();
+            folder = open(&folder, name, OFlags::DIRECTORY);
         }
     }
 
