@@ -38,8 +38,13 @@ static bool enter_cgroup(struct __test_metadata *_metadata)
 
 static void leave_cgroup(struct __test_metadata *_metadata)
 {
-	EXPECT_EQ(0, write_file("/sys/fs/cgroup/cgroup.procs", "0"));
-	EXPECT_EQ(0, rmdir(CGROUP));
+	int ret;
+
+	ASSERT_EQ(0, write_file("/sys/fs/cgroup/cgroup.procs", "0"));
+	/* A thread can be joined while it is still in the cgroup, and too far gone to move. */
+	while ((ret = rmdir(CGROUP)) && errno == EBUSY)
+		usleep(1000);
+	EXPECT_EQ(0, ret);
 }
 
 TEST_WITH(memory_is_charged_and_returned, SYSCTL "keep_kb", "4096")
