@@ -26,7 +26,7 @@ packages=(
 	# Programs for the library OS. redis-tools has the server too, and starts no service.
 	acl attr musl-tools procps redis-tools sqlite3 wrk
 	# What the servers below link with
-	libpcre2-8-0 libsasl2-2
+	libevent-2.1-7 libpcre2-8-0 libsasl2-2
 )
 # Installing these would start services, nginx on every address. So they are only unpacked.
 servers=(memcached nginx nginx-common redis-server)
@@ -105,8 +105,12 @@ esac
 # shellcheck source=/dev/null
 release=$(. /etc/os-release && echo "$ID ${VERSION_ID:-}")
 case $release in
-'debian 12') python=3.11 postgres=15 libevent=libevent-2.1-7 rust=(rustc-web cargo-web rust-web-clippy rustfmt-web) ;;
-debian*) python=3.13 postgres=17 libevent=libevent-2.1-7t64 rust=(rustc cargo rust-clippy rustfmt) ;;
+'debian 12') python=3.11 postgres=15 rust=(rustc-web cargo-web rust-web-clippy rustfmt-web) ;;
+debian*)
+	python=3.13 postgres=17 rust=(rustc cargo rust-clippy rustfmt)
+	# apt would take the old name too, but dpkg would go on calling it missing.
+	packages=("${packages[@]/libevent-2.1-7/libevent-2.1-7t64}")
+	;;
 *)
 	say "this is not Debian, so nothing is installed. The build needs Rust $min_rust and the like of: ${packages[*]} ${servers[*]}"
 	exit 0
@@ -137,9 +141,6 @@ if $whole && ! rust_is_complete; then
 		"with rustup, run 'rustup default stable && rustup update stable && rustup component add clippy rustfmt'" ;;
 	esac
 fi
-
-# For memcached. apt would take Debian 12's name on 13 too, but dpkg would go on calling it missing.
-! $whole || packages+=("$libevent")
 
 # dpkg-query fails when it has never heard of a package.
 installed=$(dpkg-query -W -f '${db:Status-Status} ${Package}\n' "${packages[@]}" 2>/dev/null || true)
